@@ -1,0 +1,1 @@
+"""Timed passes over images, and their statistics."""

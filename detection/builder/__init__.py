@@ -1,0 +1,1 @@
+"""The one place where the config tree becomes networks, runtimes and datasets."""

@@ -1,0 +1,94 @@
+"""From a resolved config to a network with its weights."""
+
+import numpy as np
+import torch
+from yacs.config import CfgNode
+
+from detection.builder.setup import Setup
+from detection.data.resizing import Resizer
+from detection.data.scenes import generated_scenes
+from detection.errors import InputError, notices
+from detection.models.blocks import Style
+from detection.models.darknet.network import DarknetNetwork
+from detection.models.fusion import fuse_batch_norms
+from detection.models.network import Network, check_input_size
+from detection.models.recomputation import recompute_in_backward
+from detection.models.scaled_yolov4 import ScaledYOLOv4, level_names
+from detection.models.seeding import seed_weights
+from detection.models.stage_table import StageTable
+from detection.structures import Size
+
+_MOST_PARAMETERS = 2_000_000_000  # P7 has 287 million
+_SEEDING_SIDE = 256
+
+
+def input_size(config: CfgNode) -> Size:
+    size = config.model.image_size
+    return Size(size, size) if isinstance(size, int) else Size(*size)
+
+
+def build_skeleton(setup: Setup) -> Network:
+    """The network on torch's meta device: all its shapes, and no memory."""
+    model, size = setup.config.model, input_size(setup.config)
+    network: Network
+    if setup.darknet_sections:
+        network = DarknetNetwork(setup.darknet_sections, size)
+    else:
+        with torch.device("meta"):
+            network = _scaled_yolov4(model)
+    check_input_size(size, network.coarsest_stride)
+    if (parameters := count_parameters(network)) > _MOST_PARAMETERS:
+        raise InputError(f"The network would have {parameters:,} parameters. Check its widths.")
+    recompute_in_backward(network, model.recomputation_ckpts)
+    return network
+
+
+def build_network(setup: Setup) -> Network:
+    """In evaluation mode, with its weights, and fused unless the config says otherwise."""
+    model = setup.config.model
+    network = build_skeleton(setup).to_empty(device="cpu").eval()
+    for buffer in network.buffers():
+        buffer.zero_()  # weights files do not count the batches that a norm has seen
+    if setup.checkpoint is None:
+        notices.warning(
+            "The weights are seeded: timings are true, but nothing is detected and accuracy is "
+            "not measured. For that, give the trained weights with --weights FILE"
+            + (f", or put {model.default_weights} in weights/." if model.default_weights else ".")
+        )
+        seed = setup.config.system.seed
+        seed_weights(network, _seeding_images(network, seed), seed)
+    else:
+        setup.checkpoint.load_into(network)
+    if model.fuse_batch_norm:
+        fuse_batch_norms(network)
+    return network
+
+
+def count_parameters(network: Network) -> int:
+    return sum(parameter.numel() for parameter in network.parameters())
+
+
+def _scaled_yolov4(model: CfgNode) -> ScaledYOLOv4:
+    table = StageTable(
+        stem_width=model.stem_width,
+        stage_widths=tuple(model.stage_widths),
+        stage_repeats=tuple(model.stage_repeats),
+        neck_widths=tuple(model.neck_widths),
+        neck_repeats=model.neck_repeats,
+        head_widths=tuple(model.head_widths or (2 * width for width in model.neck_widths)),
+        plain_first_stage=model.plain_first_stage,
+    ).scaled(model.width_multiple, model.depth_multiple)
+    anchors = [
+        list(zip(model.anchors[f"{level}width"], model.anchors[f"{level}height"], strict=True))
+        for level in level_names(table)
+    ]
+    style = Style(model.activation, model.normalization, model.norm_epsilon, model.join_norm)
+    return ScaledYOLOv4(table, anchors, model.n_classes, model.input_channels, style)
+
+
+def _seeding_images(network: Network, seed: int) -> torch.Tensor:
+    stride = network.coarsest_stride
+    side = stride * max(_SEEDING_SIDE // stride, 4)
+    resizer = Resizer("letterbox", Size(side, side), stride, network.input_channels)
+    images = np.stack([resizer(scene.read())[0] for scene in generated_scenes(4, seed).samples])
+    return torch.from_numpy(images).permute(0, 3, 1, 2) / 255

@@ -1,0 +1,45 @@
+"""From a resolved config to the parts of a detector."""
+
+from dataclasses import dataclass
+
+import torch
+
+from detection.builder.network import build_network, input_size
+from detection.builder.setup import Setup
+from detection.data.resizing import Resizer
+from detection.postprocess.nms import Thresholds
+from detection.runtimes.protocol import Runtime
+from detection.runtimes.selection import create_runtime
+from detection.structures import Head
+
+
+@dataclass(frozen=True)
+class DetectorParts:
+    resizer: Resizer
+    runtime: Runtime
+    heads: tuple[Head, ...]
+    thresholds: Thresholds
+    classes: int
+    class_names: tuple[str, ...] | None  # None where the model does not name its classes
+
+
+def build_parts(setup: Setup) -> DetectorParts:
+    system, model, inference = setup.config.system, setup.config.model, setup.config.inference
+    if system.threads:
+        torch.set_num_threads(system.threads)
+    network = build_network(setup)
+    size = input_size(setup.config)
+    return DetectorParts(
+        resizer=Resizer(inference.resize, size, network.coarsest_stride, network.input_channels),
+        runtime=create_runtime(network, system.runtime, model.precision, system.device),
+        heads=network.heads,
+        thresholds=Thresholds(
+            objectness=inference.obj_threshold,
+            score=inference.class_conf_threshold,
+            iou=inference.iou_threshold,
+            max_boxes=inference.pre_nms_topk_k or None,
+            max_detections=inference.nms_max_detections,
+        ),
+        classes=network.classes,
+        class_names=tuple(model.class_names) or None,
+    )

@@ -1,0 +1,1 @@
+"""Weights files, a module per format."""

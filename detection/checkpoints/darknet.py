@@ -1,0 +1,80 @@
+"""Darknet `.weights`: a short header, then bare float32 values in the order of the cfg."""
+
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from detection.errors import InputError
+from detection.models.network import Network
+
+_MEND = "Use the cfg or config that these weights were trained with"
+
+
+def header_size(start: bytes) -> int | None:
+    """From the first 12 bytes of a file; None if they are not a Darknet version."""
+    if len(start) < 12:
+        return None
+    major, minor, revision = struct.unpack_from("<3i", start)
+    if not all(0 <= part < 1000 for part in (major, minor, revision)):
+        return None
+    return 12 + (8 if 10 * major + minor >= 2 else 4)  # the count of images seen grew to 64 bits
+
+
+@torch.no_grad()
+def load_darknet_weights(network: Network, path: Path) -> None:
+    """Fills an unfused network. The file must hold exactly as many values as the network."""
+    tensors = list(_stored_tensors(network, path))
+    with path.open("rb") as file:
+        header = header_size(file.read(12))
+        if header is None:
+            raise InputError(f"{path} does not begin like a Darknet weights file.")
+        _check_size(path, header + 4 * sum(tensor.numel() for _, tensor in tensors))
+        file.seek(header)
+        for name, tensor in tensors:
+            values = np.fromfile(file, "<f4", tensor.numel())
+            if not np.isfinite(values).all():
+                raise InputError(
+                    f"{path}: {name} holds values that are not finite. The file is damaged, "
+                    "or its training diverged: use an earlier or a fresh copy."
+                )
+            # The file names nothing, so this is the one sign of layers in another order.
+            if name.endswith("running_var") and values.min() < 0:
+                raise InputError(
+                    f"{path} has the right size but not this network's layout: "
+                    f"it gives {name} a negative variance. {_MEND}."
+                )
+            tensor.copy_(torch.from_numpy(values).view_as(tensor))
+
+
+def _stored_tensors(network: Network, path: Path) -> Iterator[tuple[str, Tensor]]:
+    names = {module: name for name, module in network.named_modules()}
+    remaining = {
+        key: tensor for key, tensor in network.state_dict().items() if tensor.is_floating_point()
+    }
+    for unit in network.darknet_order():
+        parts = ["conv.bias"] if unit.conv.bias is not None else []
+        if isinstance(unit.norm, nn.BatchNorm2d):
+            parts = ["norm.bias", "norm.weight", "norm.running_mean", "norm.running_var"]
+        for part in [*parts, "conv.weight"]:
+            key = f"{names[unit]}.{part}"
+            yield key, remaining.pop(key)
+    if remaining:
+        raise InputError(
+            f"{path} is a Darknet file, which has no place for {next(iter(remaining))}. "
+            "Set model.normalization to batch and model.join_norm to false."
+        )
+
+
+def _check_size(path: Path, needed: int) -> None:
+    size = path.stat().st_size
+    if size != needed:
+        cause = "It is cut short, or is" if size < needed else "It is"
+        again = ", or download it again" if size < needed else ""
+        raise InputError(
+            f"{path} has {size:,} bytes, but this network needs {needed:,}. "
+            f"{cause} for another network or number of classes. {_MEND}{again}."
+        )

@@ -1,0 +1,41 @@
+"""Lists of class names: reading them, and telling when two spellings mean one class."""
+
+from pathlib import Path
+
+from detection.errors import InputError
+from detection.files import read_text, read_yaml
+from detection.locations import COCO_NAMES
+
+_DARKNET_SPELLINGS = {
+    "motorbike": "motorcycle",
+    "aeroplane": "airplane",
+    "sofa": "couch",
+    "tvmonitor": "tv",
+}
+
+
+def plain_name(name: str) -> str:
+    """The name without case, spaces, underscores and hyphens, and in COCO's spelling."""
+    plain = "".join(name.casefold().replace("_", " ").replace("-", " ").split())
+    return _DARKNET_SPELLINGS.get(plain, plain)
+
+
+def read_class_names(path: Path) -> list[str]:
+    """From YAML (a list, or `class_names` or `names` in a map) or text with a name a line."""
+    if path.suffix.lower() not in (".yaml", ".yml"):
+        return [line.strip() for line in read_text(path).split("\n") if line.strip()]
+    names = read_yaml(path)
+    if isinstance(names, dict):
+        names = names.get("class_names", names.get("names"))
+    if isinstance(names, dict) and set(names) == set(range(len(names))):
+        names = [names[index] for index in range(len(names))]
+    if not isinstance(names, list):
+        raise InputError(f"{path} holds no class names. Write `class_names: [first, second]`.")
+    for index, name in enumerate(names):
+        if type(name) not in (str, int):
+            raise InputError(f"{path}: YAML does not read name {index} as text. Put it in quotes.")
+    return [str(name) for name in names]
+
+
+def coco_names() -> list[str]:
+    return read_class_names(COCO_NAMES)

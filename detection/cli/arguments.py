@@ -1,0 +1,110 @@
+"""The command line's flags. Most are short for a config key."""
+
+import argparse
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from detection.config.options import OPTIONS
+from detection.config.values import OneOf
+from detection.errors import InputError, suggestion
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    key: str  # a config key, or else a name among the parsed arguments
+    metavar: str | None = None
+    sets: Any = None  # for a flag that takes no value
+    help: str | None = None  # where the key's own meaning would not fit
+
+    def argparse_options(self) -> dict[str, Any]:
+        option = OPTIONS.get(self.key)
+        options = {"dest": self.key, "help": self.help or (option and option.meaning)}
+        if self.sets is not None:
+            return options | {"action": "store_const", "const": self.sets}
+        choices = option.parse.choices if option and isinstance(option.parse, OneOf) else ()
+        return options | {"metavar": self.metavar or "|".join(choices)}
+
+
+MODEL_FLAGS = (
+    Flag(
+        "--config",
+        "config",
+        "FILE",
+        help="A YACS file, the name of a bundled one, or a Darknet cfg. Default: yolov4_p5.yaml.",
+    ),
+    Flag("--weights", "model.weights", "FILE"),
+    Flag("--class-name-path", "model.class_name_path", "FILE"),
+    Flag("--num-classes", "model.n_classes", "N"),
+    Flag("--image-size", "model.image_size", "SIZE"),
+    Flag("--activation", "model.activation"),
+    Flag("--normalization", "model.normalization"),
+)
+RUNTIME_FLAGS = (
+    Flag("--runtime", "system.runtime"),
+    Flag("--precision", "model.precision"),
+    Flag("--device", "system.device", "NAME"),
+    Flag("--cpu", "system.device", sets="cpu", help="The same as --device cpu."),
+    Flag("--threads", "system.threads", "N"),
+)
+DETECTION_FLAGS = (
+    Flag("--resize", "inference.resize"),
+    Flag("--obj-threshold", "inference.obj_threshold", "T"),
+    Flag("--class-conf-threshold", "inference.class_conf_threshold", "T"),
+    Flag("--iou-threshold", "inference.iou_threshold", "T"),
+    Flag("--pre-nms-topk-k", "inference.pre_nms_topk_k", "N"),
+    Flag("--nms-max-detections", "inference.nms_max_detections", "N"),
+)
+
+
+class CommandParser(argparse.ArgumentParser):
+    """Parses flags and `KEY VALUE` pairs into `overrides`, a dict of config keys."""
+
+    def __init__(self, prog: str, usage: str, description: str, examples: str) -> None:
+        super().__init__(
+            prog,
+            usage=f"%(prog)s {usage}",
+            description=description,
+            epilog=examples,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,  # a new flag must never change what an old command line means
+        )
+        self.add_argument("words", nargs="*", help=argparse.SUPPRESS)
+
+    def add_flags(self, title: str, flags: Iterable[Flag]) -> argparse._ArgumentGroup:
+        group = self.add_argument_group(title)
+        for flag in flags:
+            group.add_argument(flag.name, **flag.argparse_options())
+        return group
+
+    def parse(self, argv: Sequence[str]) -> argparse.Namespace:
+        for word in argv:
+            flag = word.partition("=")[0]
+            if word.startswith("--") and flag not in self._option_string_actions:
+                hint = suggestion(flag, self._option_string_actions) or " --help lists the flags."
+                raise InputError(f"There is no flag {flag}.{hint}")
+        args = self.parse_intermixed_args(argv)
+        args.overrides = {
+            key: value for key, value in vars(args).items() if key in OPTIONS and value is not None
+        }
+        return args
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See --help.")
+
+
+def key_value_pairs(words: Sequence[str]) -> dict[str, str]:
+    """From `KEY VALUE ...`; `KEY=VALUE` means the same."""
+    pairs = {}
+    remaining = iter(words)
+    for word in remaining:
+        key, equals, value = word.partition("=")
+        given = value if equals else next(remaining, None)
+        if given is None and key in OPTIONS:
+            raise InputError(f"The config key {key} needs a value after it.")
+        if given is None:
+            hint = suggestion(key, OPTIONS) if "." in key else ""
+            raise InputError(f"'{key}' is not a command, a flag or a config key.{hint} See --help.")
+        pairs[key] = given
+    return pairs

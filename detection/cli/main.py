@@ -1,0 +1,42 @@
+"""The entry point: picks the command and turns its outcome into an exit status."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from detection.cli import parsers
+from detection.errors import InputError, notices
+
+BAD_INPUT = 2
+INTERRUPTED = 130
+BROKEN_PIPE = 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(logging.Formatter("note: %(message)s"))
+    notices.addHandler(handler)
+    try:
+        _dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        print("\nInterrupted.", file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:  # as in `--print-summary | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return BROKEN_PIPE
+    finally:
+        notices.removeHandler(handler)
+    return 0
+
+
+def _dispatch(argv: list[str]) -> None:
+    """A command's module imports torch, so it is loaded only after its flags are parsed."""
+    args = parsers.measure_parser().parse(argv)
+    from detection.cli.measure import run
+
+    run(args)

@@ -1,0 +1,62 @@
+"""Describing a run's model, data and protocol for its record."""
+
+import hashlib
+from collections.abc import Sequence
+
+from yacs.config import CfgNode
+
+from detection.benchmark.measurement import Measurement
+from detection.builder.setup import Setup
+from detection.cli.scoring import Scoring
+from detection.config.options import SEEDED
+from detection.data.dataset import Dataset
+from detection.models.summary import LayerSummary
+from detection.reporting.record import DataRecord, ModelRecord, ProtocolRecord
+
+
+def describe_model(setup: Setup, layers: Sequence[LayerSummary]) -> ModelRecord:
+    model, checkpoint = setup.config.model, setup.checkpoint
+    digest = None
+    if checkpoint is not None:
+        with checkpoint.path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+    return ModelRecord(
+        name=setup.name,
+        weights=model.weights if checkpoint else None,
+        weights_format=checkpoint.format if checkpoint else SEEDED,
+        weights_sha256=digest,
+        parameters=sum(layer.parameters for layer in layers),
+        gflop=sum(layer.flops for layer in layers) / 1e9,
+        classes=model.n_classes,
+        fused=model.fuse_batch_norm and model.normalization == "batch",
+    )
+
+
+def describe_data(dataset: Dataset, scoring: Scoring, images: int) -> DataRecord:
+    unscored = [] if scoring.skipped_because else dataset.unmatched(scoring.categories.values())
+    return DataRecord(
+        format=dataset.format,
+        source=dataset.source,
+        images=images,
+        total_images=dataset.total_images,
+        subset=images < dataset.total_images,
+        class_matching=scoring.matching,
+        unscored_categories=unscored,
+    )
+
+
+def describe_protocol(config: CfgNode, measurement: Measurement, *, scored: bool) -> ProtocolRecord:
+    resizer, thresholds = measurement.detector.resizer, measurement.detector.thresholds
+    return ProtocolRecord(
+        mode="benchmark" if config.model.mode == "test_inference" else "accuracy",
+        image_size=resizer.size,
+        resize=resizer.mode,
+        batch_size=config.model.micro_batch_size,
+        obj_threshold=thresholds.objectness,
+        class_conf_threshold=thresholds.score,
+        iou_threshold=thresholds.iou,
+        pre_nms_topk_k=thresholds.max_boxes,
+        nms_max_detections=thresholds.max_detections,
+        warmup_batches=measurement.warmup_batches,
+        evaluator=config.eval.backend if scored else None,
+    )

@@ -1,0 +1,55 @@
+"""Deciding, before any image is run, whether and how its detections will be scored."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from detection.builder.setup import Setup
+from detection.config.options import GENERATED
+from detection.data.dataset import Dataset, Id
+from detection.errors import InputError
+from detection.evaluation.class_matching import match_classes
+
+
+@dataclass(frozen=True)
+class Scoring:
+    skipped_because: str | None
+    matching: str | None  # None where the classes are not the dataset's
+    categories: dict[int, int]  # from a class to an index into `category_ids`
+    category_ids: Sequence[Id]
+    captions: Sequence[str]  # a name for each class
+
+
+def plan_scoring(setup: Setup, dataset: Dataset) -> Scoring:
+    model = setup.config.model
+    skipped_because = _reason_not_to_score(setup, dataset)
+    labels = range(model.n_classes)
+    captions = list(model.class_names) or [f"class {label}" for label in labels]
+    try:
+        match = match_classes(model.class_names or None, model.n_classes, dataset)
+    except InputError:
+        if skipped_because is None and dataset.format != GENERATED:
+            raise
+        reason = (
+            skipped_because or "the model's classes are not in the generated scenes; give --data"
+        )
+        return Scoring(reason, None, {label: label for label in labels}, labels, captions)
+    if not model.class_names:
+        for label, category in match.categories.items():
+            captions[label] = dataset.categories[category].name
+    category_ids = [category.id for category in dataset.categories]
+    return Scoring(skipped_because, match.method, match.categories, category_ids, captions)
+
+
+def _reason_not_to_score(setup: Setup, dataset: Dataset) -> str | None:
+    config = setup.config
+    if setup.checkpoint is None:
+        return "the weights are seeded; give trained ones with --weights FILE"
+    if config.model.mode == "test_inference":
+        return "this is a latency benchmark"
+    if not config.eval.metrics:
+        return "scoring is switched off (--no-eval)"
+    if dataset.format == GENERATED and not config.model.class_names:
+        return "nothing says that the model was trained on generated scenes; give --data"
+    if not any(sample.annotations for sample in dataset.samples):
+        return "the images have no annotations"
+    return None

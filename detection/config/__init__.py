@@ -1,0 +1,1 @@
+"""Config keys, config files and the order in which settings are merged."""

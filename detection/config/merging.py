@@ -1,0 +1,86 @@
+"""Layers of settings, checked key by key and merged into one YACS tree."""
+
+import reprlib
+from collections.abc import Iterable, Mapping
+from functools import reduce
+from typing import Any
+
+import yaml
+from yacs.config import CfgNode
+
+from detection.config.options import OPTIONS, STAGE_TABLE_KEYS
+from detection.errors import InputError, suggestion
+
+Settings = dict[str, Any]
+"""Checked values under dotted keys."""
+
+
+def checked(settings: Mapping[str, Any], origin: str) -> Settings:
+    """Converts each value to its key's type. `origin` starts the message if one cannot be."""
+    result = {}
+    for key, value in settings.items():
+        if key not in OPTIONS:
+            raise InputError(f"{origin}: there is no config key {key}.{_nearest_key(key)}")
+        try:
+            result[key] = OPTIONS[key].parse(value)
+        except ValueError as error:
+            given = reprlib.repr(value)
+            raise InputError(f"{origin}: {key} must be {error}, not {given}.") from None
+    return result
+
+
+def _nearest_key(key: str) -> str:
+    leaf = key.rpartition(".")[2].lower().replace("-", "_")
+    if within := [known for known in OPTIONS if known.startswith(f"{key}.")]:
+        return f" It is a section, with keys such as {within[0]}."
+    if elsewhere := [known for known in OPTIONS if known.endswith(f".{leaf}")]:
+        return f" Did you mean {elsewhere[0]}?"
+    return suggestion(key.lower(), OPTIONS) or " --show-config lists the keys."
+
+
+def flatten(layers: Iterable[Settings]) -> Settings:
+    """The defaults, overruled by each layer in turn."""
+    merged = {key: option.default for key, option in OPTIONS.items()}
+    for layer in layers:
+        # Names from an earlier layer yield to new names, and to another number of classes.
+        classes = merged["model.n_classes"]
+        if layer.get("model.class_names") or layer.get("model.n_classes", classes) != classes:
+            merged.update({"model.class_name_path": "", "model.class_names": []})
+        merged.update(layer)
+    return merged
+
+
+def as_tree(settings: Settings) -> CfgNode:
+    config = CfgNode(_nested(settings))
+    config.freeze()
+    return config
+
+
+def lookup(config: CfgNode, key: str) -> Any:
+    return reduce(lambda node, name: node[name], key.split("."), config)
+
+
+def _nested(settings: Settings) -> dict[str, Any]:
+    root: dict[str, Any] = {}
+    for key, value in settings.items():
+        *sections, leaf = key.split(".")
+        reduce(lambda node, name: node.setdefault(name, {}), sections, root)[leaf] = value
+    return root
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_list(self, data: Iterable[Any]) -> yaml.SequenceNode:
+        return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=True)
+
+
+_Dumper.add_representer(list, _Dumper.represent_list)
+
+
+def as_yaml(config: CfgNode) -> str:
+    """Every key that applies, in the documented order: a config file that repeats this one."""
+    unused = STAGE_TABLE_KEYS if config.model.darknet_cfg else ()
+    nested = _nested({key: lookup(config, key) for key in OPTIONS if key not in unused})
+    return yaml.dump(nested, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=96)

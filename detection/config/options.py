@@ -1,0 +1,152 @@
+"""Every config key, with its default, its meaning and the values that it can take."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from detection.config.values import (
+    OneOf,
+    Parser,
+    boolean,
+    fraction,
+    image_size,
+    length,
+    list_of,
+    positive,
+    text,
+    whole,
+)
+
+SEEDED = "seeded"
+GENERATED = "generated"
+
+
+@dataclass(frozen=True)
+class Option:
+    default: Any
+    parse: Parser
+    meaning: str
+
+
+_WIDTH = whole(2, 16384)
+_P5_ANCHORS = {
+    "p3": ([13, 31, 24, 61], [17, 25, 51, 45]),
+    "p4": ([48, 119, 97, 217], [102, 96, 189, 184]),
+    "p5": ([171, 324, 616, 800], [384, 451, 618, 800]),
+    "p6": ([], []),
+    "p7": ([], []),
+}
+ANCHOR_LEVELS = tuple(_P5_ANCHORS)
+
+
+# fmt: off
+# These describe a Scaled-YOLOv4 network. A Darknet cfg takes their place.
+_STAGE_TABLE = {
+    "model.activation": Option("mish", OneOf(("mish", "relu")), "Activation of every unit."),
+    "model.normalization": Option("batch", OneOf(("batch", "group")),
+        "Normalisation of every unit. Group norm has 2 groups and cannot be folded."),
+    "model.norm_epsilon": Option(1e-5, positive,
+        "Added to a batch norm's variance: 1e-5 in Darknet, 1e-3 in Scaled-YOLOv4."),
+    "model.join_norm": Option(False, boolean,
+        "Give the long branch of SPP and neck blocks a second norm, as Scaled-YOLOv4 does."),
+    "model.stem_width": Option(32, _WIDTH, "Channels of the first convolution."),
+    "model.stage_widths": Option([64, 128, 256, 512, 1024], list_of(_WIDTH),
+        "Channels of each backbone stage. Every stage halves the map."),
+    "model.stage_repeats": Option([1, 3, 15, 15, 7], list_of(whole(1, 256)),
+        "Residual pairs in each stage."),
+    "model.plain_first_stage": Option(False, boolean,
+        "Make the first stage plain residual pairs, not a CSP block, as YOLOv4-CSP does."),
+    "model.neck_widths": Option([128, 256, 512], list_of(_WIDTH),
+        "Channels of each output level, fine to coarse. The levels are the last stages."),
+    "model.neck_repeats": Option(3, whole(1, 256), "Pairs in each neck block."),
+    "model.head_widths": Option([], list_of(_WIDTH),
+        "Channels of each head's 3x3 unit. Empty is twice the neck's."),
+    "model.width_multiple": Option(1.0, positive,
+        "Scales every width, which is then rounded up to a multiple of 8."),
+    "model.depth_multiple": Option(1.0, positive, "Scales every number of repeats above 1."),
+    "model.strides": Option([], list_of(whole(1)),
+        "Stride of each level. It follows from the stage table; if given, it is checked."),
+    **{
+        f"model.anchors.{level}{side}": Option(values, list_of(length),
+            f"Anchor {side}s in input pixels at stride {2 ** int(level[1])}.")
+        for level, sides in _P5_ANCHORS.items()
+        for side, values in zip(("width", "height"), sides, strict=True)
+    },
+}
+STAGE_TABLE_KEYS = tuple(_STAGE_TABLE)
+
+OPTIONS: dict[str, Option] = {
+    "schema": Option(1, whole(1, 1), "Version of this config format."),
+
+    "system.runtime": Option("auto", OneOf(("auto", "native", "eager")),
+        "What executes the network. auto is native on a CPU in single precision, else eager."),
+    "system.device": Option("auto", text,
+        "A torch device such as cpu, cuda:0 or mps. auto is CUDA where there is one, else cpu."),
+    "system.threads": Option(0, whole(0, 1024),
+        "CPU threads for the network. 0 keeps torch's choice, one per core."),
+    "system.num_workers": Option(1, whole(0, 1024),
+        "Processes that read and resize images. 0 does that in the main process."),
+    "system.seed": Option(0, whole(0),
+        "Seeds the seeded weights, the generated scenes and the sample that dataset.limit takes."),
+
+    "model.mode": Option("test", OneOf(("test", "test_inference")),
+        "test measures accuracy and latency; test_inference is the latency benchmark."),
+    "model.weights": Option("", text,
+        f"The weights file, or `{SEEDED}` for weights that give true timings and detect nothing."),
+    "model.default_weights": Option("yolov4-p5.weights", text,
+        "The file to look for in weights/ when model.weights is empty."),
+    "model.darknet_cfg": Option("", text,
+        "A Darknet cfg that describes the network, in place of the stage table."),
+    "model.n_classes": Option(80, whole(1, 100_000), "Number of classes."),
+    "model.class_name_path": Option("", text,
+        "A file of class names: YAML, or text with a name a line."),
+    "model.class_names": Option([], list_of(text), "The class names, in place of that file."),
+    "model.image_size": Option(896, image_size,
+        "Input size: one side, or width and height as 640x384. Multiples of the coarsest stride."),
+    "model.input_channels": Option(3, whole(1, 3), "3 for RGB, 1 for grey."),
+    "model.micro_batch_size": Option(1, whole(1, 65536), "Images per batch."),
+    "model.precision": Option("auto", OneOf(("auto", "single", "half", "mixed", "bfloat16")),
+        "Number format of the network. auto is single; mixed is half with the heads in single."),
+    "model.fuse_batch_norm": Option(True, boolean,
+        "Fold each batch norm into the convolution before it."),
+    "model.recomputation_ckpts": Option([], list_of(text),
+        "Modules whose activations are recomputed in the backward pass instead of kept."),
+    **_STAGE_TABLE,
+
+    "inference.resize": Option("letterbox", OneOf(("letterbox", "rect", "stretch")),
+        "letterbox pads to the input size; rect pads each image as little as the published "
+        "protocol does; stretch ignores the aspect ratio."),
+    "inference.obj_threshold": Option(0.001, fraction, "Keep boxes with objectness above this."),
+    "inference.class_conf_threshold": Option(0.001, fraction,
+        "Keep each class of a box with objectness x class probability above this."),
+    "inference.iou_threshold": Option(0.65, fraction,
+        "NMS drops a box that overlaps a better one of its class by more than this."),
+    "inference.pre_nms_topk_k": Option(0, whole(0),
+        "Boxes kept by objectness before NMS. 0 is no cap."),
+    "inference.nms_max_detections": Option(300, whole(1), "Detections kept per image."),
+    "inference.plot_output": Option(False, boolean, "Draw detections on the images."),
+    "inference.plot_step": Option(1, whole(1), "Draw one image in this many."),
+    "inference.plot_dir": Option("", text,
+        "Folder for the pictures. Empty is plots/ in the run's folder."),
+    "inference.plot_threshold": Option(0.25, fraction, "Lowest score that is drawn."),
+
+    "dataset.path": Option("", text,
+        f"A dataset's folder or COCO annotation file, or `{GENERATED}` for generated scenes."),
+    "dataset.name": Option("coco", text,
+        "The folder to look for in data/ when dataset.path is empty."),
+    "dataset.test.annotation": Option("instances_val2017.json", text,
+        "The annotation file to take where a dataset's folder has several."),
+    "dataset.limit": Option(0, whole(0), "Use a seeded sample of this many images. 0 is all."),
+    "dataset.scenes": Option(32, whole(1, 1_000_000), "Number of generated scenes."),
+
+    "eval.metrics": Option(True, boolean, "Score the detections."),
+    "eval.verbose": Option(False, boolean, "Print all figures for each class."),
+    "eval.backend": Option("hotcoco", OneOf(("hotcoco", "pycocotools")),
+        "The library that scores. Both give the same figures; hotcoco is much faster."),
+
+    "benchmark.warmup": Option(2, whole(1), "Batches run before the benchmark measures."),
+    "benchmark.iterations": Option(0, whole(0),
+        "Batches to measure. 0 measures for benchmark.seconds."),
+    "benchmark.seconds": Option(60.0, positive,
+        "The benchmark's time budget. At least 5 batches are measured, however long they take."),
+}
+# fmt: on

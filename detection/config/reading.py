@@ -1,0 +1,71 @@
+"""Finding a config file and reading it into settings."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from detection.config.merging import Settings, checked
+from detection.config.options import GENERATED, OPTIONS, SEEDED
+from detection.errors import InputError, suggestion
+from detection.files import read_text, read_yaml
+from detection.locations import CONFIGS
+
+DEFAULT_CONFIG = "yolov4_p5.yaml"
+_PATH_KEYS = ("model.weights", "model.darknet_cfg", "model.class_name_path", "dataset.path")
+
+
+def find_config(name: str | Path) -> Path:
+    """A path, or the name of a bundled config, with or without its extension."""
+    given = Path(name).expanduser()
+    for path in (given, CONFIGS / given, CONFIGS / f"{given}.yaml"):
+        if path.is_file():
+            return path
+    bundled = sorted(path.name for path in CONFIGS.glob("yolo*.yaml"))
+    hint = suggestion(given.name, bundled) or f" The bundled ones are {', '.join(bundled)}."
+    raise InputError(f"There is no config file {name}.{hint}")
+
+
+def read_config(path: Path) -> Settings:
+    """The settings in a YAML file. A Darknet cfg, told by its content, is one setting."""
+    lines = (line.strip() for line in read_text(path).split("\n"))
+    first = next((line for line in lines if line and line[0] not in "#;"), "")
+    if first.startswith("[") or path.suffix.lower() == ".cfg":
+        return {"model.darknet_cfg": str(path)}
+
+    tree = read_yaml(path)
+    if not isinstance(tree, dict):
+        raise InputError(f"{path} holds no config keys. Start from what --show-config prints.")
+    given: dict[str, Any] = {}
+    for key, value in _dotted(tree):
+        if key in given:
+            raise InputError(f"{path}: {key} is given twice. Remove one.")
+        given[key] = value
+    settings = checked(given, str(path))
+    for key, name in paths_in(settings):
+        settings[key] = str(_locate(name, path.parent))
+    return settings
+
+
+def paths_in(settings: Settings) -> list[tuple[str, str]]:
+    """The keys that name a file or folder to read, with their values."""
+    given = ((key, settings.get(key, "")) for key in _PATH_KEYS)
+    return [(key, name) for key, name in given if name not in ("", SEEDED, GENERATED)]
+
+
+def _dotted(tree: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        is_section = any(known.startswith(f"{key}.") for known in OPTIONS)
+        if is_section and isinstance(value, dict):
+            yield from _dotted(value, f"{key}.")
+        elif not (is_section and value is None):
+            yield key, value
+
+
+def _locate(name: str, config_folder: Path) -> Path:
+    given = Path(name).expanduser()
+    if given.is_absolute():
+        return given
+    portable = Path(name.replace("\\", "/"))
+    places = (given, portable, config_folder / portable, config_folder / portable.name)
+    return next((place for place in places if place.exists()), given)

@@ -1,0 +1,106 @@
+"""Converting and checking single config values."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+Parser = Callable[[Any], Any]
+"""Takes a value from YAML or text from the command line. A ValueError says what it must be."""
+
+
+def whole(least: int, most: int = 2**31 - 1) -> Parser:
+    def parse(value: Any) -> int:
+        if isinstance(value, str) and re.fullmatch(r"\s*[+-]?[0-9]{1,18}\s*", value):
+            value = int(value)
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        if type(value) is not int or not least <= value <= most:
+            limits = f"{least} or more" if most == 2**31 - 1 else f"{least} to {most}"
+            raise ValueError(f"a whole number, {limits}")
+        return value
+
+    return parse
+
+
+def _number(value: Any) -> float:
+    """Text is converted too, because YAML reads 1e-3 as text."""
+    try:
+        return math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+
+
+def fraction(value: Any) -> float:
+    if not 0 <= (number := _number(value)) <= 1:
+        raise ValueError("a number from 0 to 1")
+    return number
+
+
+def positive(value: Any) -> float:
+    if not 0 < (number := _number(value)) < math.inf:
+        raise ValueError("a number above 0")
+    return number
+
+
+def boolean(value: Any) -> bool:
+    word = str(value).lower() if isinstance(value, str | int) else ""
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("true or false")
+    return word in ("true", "yes", "on", "1")
+
+
+def text(value: Any) -> str:
+    if value is not None and (type(value) not in (str, int) or "\0" in str(value)):
+        raise ValueError("text")
+    return "" if value is None else str(value)
+
+
+@dataclass(frozen=True)
+class OneOf:
+    choices: tuple[str, ...]
+
+    def __call__(self, value: Any) -> str:
+        if not isinstance(value, str) or value.lower() not in self.choices:
+            raise ValueError(f"one of {', '.join(self.choices)}")
+        return value.lower()
+
+
+def list_of(item: Parser) -> Parser:
+    def parse(value: Any) -> list[Any]:
+        try:
+            if isinstance(value, str):
+                value = yaml.safe_load(value if value.lstrip().startswith("[") else f"[{value}]")
+            if not isinstance(value, list | tuple):
+                raise ValueError("a list, such as [1, 2]")
+            return [item(entry) for entry in value]
+        except yaml.YAMLError:
+            raise ValueError("a list, such as [1, 2]") from None
+        except ValueError as error:
+            if str(error).startswith("a list"):
+                raise
+            raise ValueError(f"a list in which each entry is {error}") from None
+
+    return parse
+
+
+def image_size(value: Any) -> int | list[int]:
+    """One side of a square, or width and height."""
+    sides: Any = (
+        re.split(r"[x,]", value.lower().strip("[]() ")) if isinstance(value, str) else value
+    )
+    try:
+        sides = list_of(whole(1, 16384))(sides if isinstance(sides, list | tuple) else [sides])
+    except ValueError:
+        sides = []
+    if len(sides) not in (1, 2):
+        raise ValueError("a side such as 896, or width and height such as 640x384, up to 16384")
+    return sides[0] if sides[0] == sides[-1] else sides
+
+
+def length(value: Any) -> float:
+    side = positive(value)
+    return int(side) if side.is_integer() else side

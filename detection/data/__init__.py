@@ -1,0 +1,1 @@
+"""Datasets, images, resizing and batching."""

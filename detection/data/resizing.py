@@ -1,0 +1,72 @@
+"""Fitting an image to the network's input, and taking boxes back to the image."""
+
+import math
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from detection.data.images import size_of, with_channels
+from detection.structures import Image, Size
+
+PADDING_GREY = 114
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where an image lies in the network's input."""
+
+    original: Size
+    resized: Size
+    canvas: Size
+
+    @property
+    def corner(self) -> tuple[int, int]:
+        """Left and top of the resized image, which is centred."""
+        return (
+            (self.canvas.width - self.resized.width) // 2,
+            (self.canvas.height - self.resized.height) // 2,
+        )
+
+    def to_original(self, boxes: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Maps (N, 4) x1, y1, x2, y2 from input pixels to the image's own, clipped to it."""
+        # Each axis has its own scale, since the resized sides were rounded to whole pixels.
+        limits = np.tile(self.original, 2)
+        mapped = (boxes - np.tile(self.corner, 2)) * (limits / np.tile(self.resized, 2))
+        return mapped.clip(0, limits).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Resizer:
+    mode: str  # letterbox, rect or stretch
+    size: Size
+    stride: int  # the network's coarsest
+    channels: int = 3
+
+    def place(self, original: Size) -> Placement:
+        if self.mode == "stretch":
+            return Placement(original, self.size, self.size)
+        scale = min(self.size.width / original.width, self.size.height / original.height)
+        resized = Size(*(max(round(side * scale), 1) for side in original))
+        if self.mode == "letterbox":
+            return Placement(original, resized, self.size)
+        canvas = Size(*(math.ceil(side / self.stride + 0.5) * self.stride for side in resized))
+        return Placement(original, resized, canvas)
+
+    def __call__(self, image: Image) -> tuple[Image, Placement]:
+        placement = self.place(size_of(image))
+        resized, canvas = placement.resized, placement.canvas
+        image = with_channels(image, self.channels)
+        if resized != placement.original:
+            # As published: Darknet stretches bilinearly, Scaled-YOLOv4 shrinks by area.
+            shrinks = self.mode != "stretch" and max(resized) < max(placement.original)
+            interpolation = cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR
+            scaled = cv2.resize(image, resized, interpolation=interpolation)
+            image = np.asarray(scaled, np.uint8).reshape(resized.height, resized.width, -1)
+        if canvas == resized:
+            return image, placement
+        left, top = placement.corner
+        padded = np.full((canvas.height, canvas.width, self.channels), PADDING_GREY, np.uint8)
+        padded[top : top + resized.height, left : left + resized.width] = image
+        return padded, placement

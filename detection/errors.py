@@ -1,0 +1,42 @@
+"""How the program tells its user about bad input and about choices made on their behalf."""
+
+import difflib
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+notices = logging.getLogger("yolometer")
+
+
+class InputError(Exception):
+    """Something that the user gave cannot be used. The message names the cause and the mend."""
+
+
+@contextmanager
+def collected_notices() -> Iterator[list[str]]:
+    """A list that receives the notices given within the block. None is given twice."""
+    messages: list[str] = []
+
+    def collect(entry: logging.LogRecord) -> bool:
+        is_new = entry.getMessage() not in messages
+        if is_new:
+            messages.append(entry.getMessage())
+        return is_new
+
+    notices.addFilter(collect)
+    try:
+        yield messages
+    finally:
+        notices.removeFilter(collect)
+
+
+def suggestion(word: str, known: Iterable[str], count: int = 1) -> str:
+    """A sentence, with a leading space, that offers the nearest known words; or nothing."""
+    near = difflib.get_close_matches(word, list(known), n=count, cutoff=0.5)
+    return f" Did you mean {' or '.join(near)}?" if near else ""
+
+
+def listing(items: Sequence[object], limit: int = 8) -> str:
+    """The first few items, separated by commas, and how many were left out."""
+    shown = ", ".join(str(item) for item in items[:limit])
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"

@@ -1,0 +1,123 @@
+"""The network that a Darknet cfg describes."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from detection.errors import InputError
+from detection.models.blocks import Unit
+from detection.models.darknet.cfg import Section
+from detection.models.darknet.sections import IMAGE, Layer, Map, build_layer
+from detection.models.darknet.unread_options import check_unread_options
+from detection.models.network import Network
+from detection.structures import Head, Size
+
+
+def declared_size(net: Section) -> Size:
+    if "width" not in net.values or "height" not in net.values:
+        raise net.error("[net] needs width= and height=.")
+    return Size(net.integer("width", 0, most=16384), net.integer("height", 0, most=16384))
+
+
+def declared_channels(net: Section) -> int:
+    channels = net.integer("channels", 3)
+    if channels not in (1, 3):
+        raise net.error(f"channels must be 3 (RGB) or 1 (grey), not {channels}.", "channels")
+    return channels
+
+
+def declared_classes(sections: Sequence[Section]) -> int:
+    yolos = [section for section in sections if section.kind == "yolo"]
+    counts = [section.integer("classes", 20, most=100_000) for section in yolos]
+    for section, count in zip(yolos, counts, strict=True):
+        if count != counts[0]:
+            raise section.error(
+                f"classes={count}, but the [yolo] on line {yolos[0].line} has {counts[0]}. "
+                "Give every [yolo] the same number.",
+                "classes",
+            )
+    return counts[0] if counts else 1  # a cfg without [yolo] is refused when it is built
+
+
+class DarknetNetwork(Network):
+    """`layers.N` is the cfg's layer N, counted as Darknet counts. Weights start out unset."""
+
+    def __init__(self, sections: Sequence[Section], size: Size) -> None:
+        """The layers' sizes are checked against each other for an input of `size`."""
+        super().__init__()
+        self.input_channels = declared_channels(sections[0])
+        self.classes = declared_classes(sections)
+        self._outputs: list[int] = []
+        heads = []
+        layers: list[Layer] = []
+        maps = {IMAGE: Map(self.input_channels, size)}
+        for index, section in enumerate(sections[1:]):
+            if section.kind == "yolo":
+                before = layers[-1] if layers else None
+                heads.append(_head(section, sections[index], before, self.classes))
+                self._outputs.append(index - 1)
+                layers.append(Layer(nn.Identity(), (index - 1,), maps[index - 1]))
+                if heads[-1].sizes == "squared":
+                    del maps[index - 1]  # it has lost its sigmoid, so nothing else may read it
+            else:
+                with torch.device("meta"):
+                    layers.append(build_layer(section, index, maps))
+                maps[index] = layers[-1].output
+            check_unread_options(section)
+        if not heads:
+            raise InputError(f"{sections[0].source} has no [yolo] section: it is not a detector.")
+
+        self.heads = tuple(heads)
+        self.coarsest_stride = max(1, *(round(layer.output.stride) for layer in layers))
+        self.layers = nn.ModuleList(layer.module for layer in layers)
+        self._inputs = [layer.inputs for layer in layers]
+        self._last_reader = {
+            source: index for index, inputs in enumerate(self._inputs) for source in inputs
+        }
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        alive = {IMAGE: images}
+        for index, (layer, inputs) in enumerate(zip(self.layers, self._inputs, strict=True)):
+            alive[index] = layer(*(alive[source] for source in inputs))
+            for source in set(inputs):
+                if self._last_reader[source] == index and source not in self._outputs:
+                    del alive[source]
+        return [alive[index] for index in self._outputs]
+
+    def output_units(self) -> list[Unit]:
+        return [unit for index in self._outputs if isinstance(unit := self.layers[index], Unit)]
+
+
+def _head(section: Section, section_before: Section, before: Layer | None, classes: int) -> Head:
+    if before is None or not isinstance(unit := before.module, Unit):
+        raise section.error("[yolo] must follow a [convolutional].")
+    sides = section.numbers("anchors")
+    if not sides or len(sides) % 2 or min(sides) <= 0:
+        raise section.error("anchors must be pairs of width and height, all above 0.", "anchors")
+    anchors = list(zip(sides[::2], sides[1::2], strict=True))
+    count = section.integer("num", 1)
+    mask = [int(index) for index in section.numbers("mask")] or list(range(count))
+    if not all(0 <= index < len(anchors) for index in mask):
+        raise section.error(f"mask must pick from anchors 0 to {len(anchors) - 1}.", "mask")
+
+    filters = len(mask) * (5 + classes)
+    if before.output.channels != filters:
+        raise section_before.error(
+            f"filters={before.output.channels} does not fit the [yolo] on line {section.line}, "
+            f"which has {len(mask)} anchors and classes={classes}. "
+            f"Set filters={filters}, that is {len(mask)} x (5 + {classes}).",
+            "filters",
+        )
+    squared = bool(section.number("new_coords", 0))
+    if squared:
+        if not isinstance(unit.activation, nn.Sigmoid | nn.Identity):
+            message = "before a [yolo] with new_coords=1, activation must be logistic or linear."
+            raise section_before.error(message, "activation")
+        unit.activation = nn.Identity()  # the decoder applies the sigmoid
+    return Head(
+        anchors=tuple(anchors[index] for index in mask),
+        stride=max(round(before.output.stride), 1),
+        scale_xy=section.number("scale_x_y", 1.0),
+        sizes="squared" if squared else "exponential",
+    )

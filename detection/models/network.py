@@ -1,0 +1,38 @@
+"""What every network offers to the rest of the program."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor, nn
+
+from detection.errors import InputError
+from detection.models.blocks import Unit
+from detection.structures import Head, Size
+
+
+class Network(nn.Module, ABC):
+    """Maps images (batch, channels, height, width), scaled to 0..1, to one raw map per head."""
+
+    heads: tuple[Head, ...]
+    input_channels: int
+    classes: int
+    coarsest_stride: int
+
+    @abstractmethod
+    def forward(self, images: Tensor) -> list[Tensor]: ...
+
+    @abstractmethod
+    def output_units(self) -> list[Unit]:
+        """The unit that produces each head's map."""
+
+    def darknet_order(self) -> list[Unit]:
+        """All units, in the order in which a Darknet weights file holds them."""
+        return [module for module in self.modules() if isinstance(module, Unit)]
+
+
+def check_input_size(size: Size, stride: int) -> None:
+    if size.width % stride or size.height % stride or min(size) < 1:
+        nearest = Size(*(max(round(side / stride), 1) * stride for side in size))
+        raise InputError(
+            f"The image size {size} is not a multiple of the network's coarsest stride, {stride}. "
+            f"The nearest that is: {nearest}."
+        )

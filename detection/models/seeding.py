@@ -1,0 +1,65 @@
+"""Weights made from a seed. They detect nothing, but cost what trained weights cost to run.
+
+Default initialisation would not do: over 160 layers its activations fade to nothing, and its
+heads pass every cell or none to NMS. Here each norm takes its statistics from sample images, and
+each head is scaled until its scores are spread like a trained detector's.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from detection.models.blocks import Unit
+from detection.models.network import Network
+
+# (mean, standard deviation) of the raw outputs. About 2 % of boxes then pass an objectness of
+# 0.001, with a few classes each.
+_BOX_LOGITS = (0.0, 0.5)
+_OBJECTNESS_LOGITS = (-11.0, 2.0)
+_CLASS_LOGITS = (-4.0, 1.5)
+
+
+@torch.no_grad()
+def seed_weights(network: Network, images: Tensor, seed: int) -> None:
+    """Fills every tensor. `images` is a float batch as the network takes it."""
+    generator = torch.Generator().manual_seed(seed)
+    for module in network.modules():
+        if isinstance(module, nn.Conv2d):
+            module.weight.normal_(0, module.weight[0].numel() ** -0.5, generator=generator)
+            if module.bias is not None:
+                module.bias.zero_()
+        elif isinstance(module, nn.BatchNorm2d | nn.GroupNorm):
+            module.reset_parameters()
+            # Mostly on the straight part of the activation, where a deep random network does
+            # not amplify rounding errors.
+            module.weight.uniform_(0.4, 0.8, generator=generator)
+            module.bias.uniform_(0.3, 0.9, generator=generator)
+
+    norms = [module for module in network.modules() if isinstance(module, nn.BatchNorm2d)]
+    hooks = [norm.register_forward_pre_hook(_take_statistics) for norm in norms]
+    for unit in network.output_units():
+        hooks.append(unit.conv.register_forward_hook(partial(_spread_head, network.classes, unit)))
+    network.eval()(images)
+    for hook in hooks:
+        hook.remove()
+
+
+def _take_statistics(norm: nn.Module, inputs: tuple[Tensor]) -> None:
+    variance, mean = torch.var_mean(inputs[0], dim=(0, 2, 3), correction=0)
+    norm.get_buffer("running_mean").copy_(mean)
+    # The floor keeps a channel that is quiet on these images from being loud on others.
+    norm.get_buffer("running_var").copy_(variance + 0.1 * variance.mean() + 1e-6)
+
+
+def _spread_head(classes: int, unit: Unit, _: nn.Module, __: tuple[Tensor], output: Tensor) -> None:
+    per_anchor = [_BOX_LOGITS] * 4 + [_OBJECTNESS_LOGITS] + [_CLASS_LOGITS] * classes
+    wanted_mean, wanted_spread = torch.tensor(per_anchor * (output.shape[1] // len(per_anchor))).T
+    if isinstance(unit.norm, nn.BatchNorm2d):
+        unit.norm.weight.copy_(wanted_spread)
+        unit.norm.bias.copy_(wanted_mean)
+    elif unit.conv.bias is not None:
+        spread, mean = torch.std_mean(output, dim=(0, 2, 3), correction=0)
+        gain = wanted_spread / spread.clamp(min=1e-3)
+        unit.conv.weight.mul_(gain[:, None, None, None])
+        unit.conv.bias.copy_(wanted_mean - gain * mean)

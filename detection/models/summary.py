@@ -1,0 +1,68 @@
+"""A network's layers, with their shapes, parameters and arithmetic."""
+
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from detection.models.blocks import Unit
+from detection.models.network import Network
+from detection.structures import Size
+
+
+@dataclass(frozen=True)
+class LayerSummary:
+    name: str
+    kind: str
+    shape: tuple[int, ...]  # channels, height, width
+    parameters: int
+    flops: int  # of convolutions only, computed directly; a multiply-add counts as two
+
+
+def summarize(network: Network, size: Size) -> list[LayerSummary]:
+    """For one image, in the order of execution. Nothing is computed but shapes."""
+    rows: list[LayerSummary] = []
+
+    def record(name: str, module: nn.Module, _: object, output: Tensor) -> None:
+        parameters = sum(parameter.numel() for parameter in module.parameters())
+        flops = (
+            2 * output.numel() * module.conv.weight[0].numel() if isinstance(module, Unit) else 0
+        )
+        rows.append(LayerSummary(name, _kind(module), tuple(output.shape[1:]), parameters, flops))
+
+    hooks = [
+        module.register_forward_hook(partial(record, name)) for name, module in _layers(network)
+    ]
+    tensors = chain(network.named_parameters(), network.named_buffers())
+    shapes_only = {name: tensor.to("meta") for name, tensor in tensors}
+    images = torch.empty(1, network.input_channels, size.height, size.width, device="meta")
+    try:
+        with torch.no_grad():
+            torch.func.functional_call(network, shapes_only, images)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return rows
+
+
+def _layers(parent: nn.Module, prefix: str = "") -> list[tuple[str, nn.Module]]:
+    found = []
+    for name, module in parent.named_children():
+        if not isinstance(module, Unit) and any(True for _ in module.children()):
+            found += _layers(module, f"{prefix}{name}.")
+        elif not isinstance(module, nn.Identity):
+            found.append((f"{prefix}{name}", module))
+    return found
+
+
+def _kind(module: nn.Module) -> str:
+    if not isinstance(module, Unit):
+        return type(module).__name__
+    conv = module.conv
+    kind = "Conv {}x{}".format(*conv.kernel_size)
+    kind += f" /{max(conv.stride)}" if max(conv.stride) > 1 else ""
+    kind += f" groups {conv.groups}" if conv.groups > 1 else ""
+    rest = [part for part in (module.norm, module.activation) if not isinstance(part, nn.Identity)]
+    return ", ".join([kind, *(type(part).__name__.removesuffix("2d") for part in rest)])

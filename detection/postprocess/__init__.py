@@ -1,0 +1,1 @@
+"""From raw head maps to boxes: decoding and non-maximum suppression."""

@@ -1,0 +1,69 @@
+"""Choosing an image's detections from its decoded candidates."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torchvision.ops import box_convert, nms
+
+from detection.structures import Detections
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """The defaults are the published protocol."""
+
+    objectness: float = 0.001
+    score: float = 0.001  # on objectness x class probability
+    iou: float = 0.65
+    max_boxes: int | None = None  # kept by objectness before NMS
+    max_detections: int = 300
+
+    @property
+    def min_objectness(self) -> float:
+        """No class of a box can score above the box's objectness."""
+        return max(self.objectness, self.score)
+
+
+def select_detections(candidates: Tensor, thresholds: Thresholds) -> Detections:
+    """`candidates` is what `decode` returns. A box may be kept for several classes."""
+    candidates = candidates[candidates[:, 4] > thresholds.objectness]
+    if thresholds.max_boxes is not None:
+        best = candidates[:, 4].argsort(descending=True, stable=True)
+        candidates = candidates[best[: thresholds.max_boxes]]
+    class_scores = candidates[:, 4:5] * candidates[:, 5:]
+    rows, labels = (class_scores > thresholds.score).nonzero(as_tuple=True)
+    boxes = box_convert(candidates[:, :4], "cxcywh", "xyxy")[rows]
+    scores = class_scores[rows, labels]
+    kept = per_class_nms(boxes, scores, labels, thresholds.iou, thresholds.max_detections)
+    return Detections(
+        boxes[kept].numpy(force=True),
+        scores[kept].numpy(force=True),
+        labels[kept].numpy(force=True),
+    )
+
+
+def per_class_nms(boxes: Tensor, scores: Tensor, labels: Tensor, iou: float, limit: int) -> Tensor:
+    """Indices of the best `limit` survivors, best first. `boxes` is (N, 4): x1, y1, x2, y2.
+
+    A box's fate depends only on better boxes. So NMS runs on the best few, and on more only
+    while fewer than `limit` survive: the result is that of NMS on all of them.
+    """
+    order = scores.argsort(descending=True, stable=True)
+    considered = 4 * limit
+    while True:
+        best = order[:considered]
+        kept = best[_survivors(boxes[best], scores[best], labels[best], iou)]
+        if len(kept) >= limit or considered >= len(order):
+            return kept[:limit]
+        considered *= 4
+
+
+def _survivors(boxes: Tensor, scores: Tensor, labels: Tensor, iou: float) -> Tensor:
+    """A mask. torchvision's batched_nms shifts boxes by class, which rounds their corners."""
+    by_class = labels.argsort(stable=True)
+    counts = labels[by_class].unique_consecutive(return_counts=True)[1].tolist()
+    mask = torch.zeros_like(labels, dtype=torch.bool)
+    for members in by_class.split(counts):
+        mask[members[nms(boxes[members], scores[members], iou)]] = True
+    return mask

@@ -1,0 +1,132 @@
+"""What a run prints."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from tabulate import tabulate
+
+from detection.errors import listing
+from detection.evaluation.metrics import Accuracy
+from detection.models.summary import LayerSummary
+from detection.reporting.record import Record
+from detection.structures import Size
+
+
+def format_record(record: Record, *, per_class: bool) -> str:
+    blocks = [_setting(record)]
+    if record.accuracy is None:
+        blocks.append(f"Accuracy is not measured: {record.accuracy_note}.")
+    else:
+        blocks.append(_accuracy(record, record.accuracy))
+        if per_class:
+            blocks.append(_per_class(record.accuracy))
+    return "\n\n".join([*blocks, _latency(record)])
+
+
+def format_layers(layers: Sequence[LayerSummary], size: Size) -> str:
+    rows = [
+        (
+            layer.name,
+            layer.kind,
+            " x ".join(map(str, layer.shape)),
+            f"{layer.parameters:,}",
+            f"{layer.flops / 1e6:,.1f}",
+        )
+        for layer in layers
+    ]
+    table = _table(("Layer", "Kind", "Output (C x H x W)", "Parameters", "MFLOP"), rows, left=2)
+    parameters = sum(layer.parameters for layer in layers)
+    gflop = sum(layer.flops for layer in layers) / 1e9
+    return (
+        f"{table}\n\n{parameters:,} parameters before fusion; {gflop:,.2f} GFLOP per image at "
+        f"{size}\n(convolutions only, a multiply-add counted as two)"
+    )
+
+
+def _setting(record: Record) -> str:
+    model, data, protocol, runtime = record.model, record.data, record.protocol, record.runtime
+    details = "".join(f", {value}" for value in runtime.details.values())
+    images = f"a subset: {data.images} of {data.total_images}" if data.subset else data.images
+    source = f"generated scenes, {data.source}" if data.format == "generated" else data.source
+    cap = f", {protocol.pre_nms_topk_k} boxes before NMS" if protocol.pre_nms_topk_k else ""
+    lines = {
+        "Model": f"{model.name}, {model.parameters / 1e6:.2f} M parameters, "
+        f"{model.gflop:.2f} GFLOP",
+        "Weights": Path(model.weights).name if model.weights else "seeded (they detect nothing)",
+        "Runtime": f"{runtime.name}{details}, {runtime.precision} precision, {runtime.device}, "
+        f"{_count(runtime.threads, 'thread', 'threads')}",
+        "Data": f"{source} ({images} {'image' if data.total_images == 1 else 'images'})",
+        "Protocol": f"{protocol.resize} to {protocol.image_size}, "
+        f"objectness > {protocol.obj_threshold:g}, score > {protocol.class_conf_threshold:g}{cap}, "
+        f"NMS at IoU {protocol.iou_threshold:g}, best {protocol.nms_max_detections}",
+    }
+    return "\n".join(f"{name:<9} {_printable(text)}" for name, text in lines.items())
+
+
+def _accuracy(record: Record, accuracy: Accuracy) -> str:
+    title = f"Accuracy on {_count(accuracy.images, 'image', 'images')}"
+    title += ", a subset" if record.data.subset else ""
+    title += ", generated scenes" if record.data.format == "generated" else ""
+    figures = {
+        "AP": accuracy.ap, "AP50": accuracy.ap50, "AP75": accuracy.ap75,
+        "APs": accuracy.ap_small, "APm": accuracy.ap_medium, "APl": accuracy.ap_large,
+        "AR1": accuracy.ar1, "AR10": accuracy.ar10, "AR100": accuracy.ar100,
+        "ARs": accuracy.ar_small, "ARm": accuracy.ar_medium, "ARl": accuracy.ar_large,
+    }  # fmt: skip
+    cells = [f"{name:<5} {_figure(value, 4):>6}" for name, value in figures.items()]
+    lines = [f"{title} (COCO metrics by {record.protocol.evaluator})"]
+    lines += ["  " + "   ".join(cells[start : start + 3]) for start in range(0, len(cells), 3)]
+    if unscored := record.data.unscored_categories:
+        lines.append(
+            f"Not scored, for want of a class in the model: {_printable(listing(unscored))}"
+        )
+    return "\n".join(lines)
+
+
+def _per_class(accuracy: Accuracy) -> str:
+    rows = []
+    for entry in accuracy.per_class:
+        figures = entry.ap, entry.ap50, entry.precision, entry.recall, entry.f1, entry.threshold
+        rows.append((entry.name, str(entry.objects), *(_figure(value, 3) for value in figures)))
+    headers = ("Class", "Objects", "AP", "AP50", "Precision", "Recall", "F1", "Threshold")
+    note = "Precision and recall are at IoU 0.5 and at the score threshold with the best F1."
+    return f"{_table(headers, rows)}\n{note}"
+
+
+def _latency(record: Record) -> str:
+    rows = []
+    for name, stage in record.latency_ms.items():
+        figures = stage.min, stage.mean, stage.p50, stage.p90, stage.p99, stage.max
+        rows.append((name, *(_figure(value, 2) for value in figures)))
+    sizes = record.batch_sizes
+    size = f"{min(sizes)} to {max(sizes)}" if min(sizes) < max(sizes) else sizes[0]
+    lines = [
+        f"Latency in ms per batch ({_count(len(sizes), 'batch', 'batches')} of {size})",
+        _table(("Stage", "min", "mean", "p50", "p90", "p99", "max"), rows),
+    ]
+    if record.latency_ms["total"].p99 is None:
+        lines.append("A dash: too few batches for that percentile.")
+    memory = f"; peak memory {record.peak_memory_mb:,.0f} MB" if record.peak_memory_mb else ""
+    startup = ", ".join(f"{name} {value:.2f} s" for name, value in record.startup_seconds.items())
+    lines += ["", f"{record.images_per_second:.2f} images per second{memory}"]
+    return "\n".join([*lines, f"Timed apart: {startup}"])
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> str:
+    """The first `left` columns are aligned left, the others right."""
+    align = ["left"] * left + ["right"] * (len(headers) - left)
+    cells = [[_printable(cell) for cell in row] for row in rows]
+    return tabulate(cells, headers, colalign=align, disable_numparse=True)
+
+
+def _figure(value: float | None, decimals: int) -> str:
+    return "-" if value is None else f"{value:.{decimals}f}"
+
+
+def _count(number: int, singular: str, plural: str) -> str:
+    return f"{number} {singular if number == 1 else plural}"
+
+
+def _printable(text: str) -> str:
+    """Keeps names from users' files from acting as terminal control codes."""
+    return "".join(character if character.isprintable() else "?" for character in text)

@@ -1,0 +1,81 @@
+import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from detection import locations
+from detection.cli.main import main
+from tests.support.squares import write_square_detector
+
+ROOT = Path(__file__).resolve().parent.parent
+REFERENCE = Path(os.environ.get("YOLOMETER_REFERENCE", ROOT.parent / "shared")).resolve()
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    """Keeps the developer's own data and weights out of the tests, and the tests out of runs/."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(locations, "_ROOT", tmp_path)
+    threads = torch.get_num_threads()
+    torch.manual_seed(0)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def reference():
+    if not (REFERENCE / "golden").is_dir():
+        pytest.skip(f"no reference data in {REFERENCE}: set YOLOMETER_REFERENCE")
+    return REFERENCE
+
+
+@pytest.fixture(scope="session")
+def golden_weights(reference, tmp_path_factory):
+    """Writes the full-size weights with which Darknet computed a golden output."""
+    folder = tmp_path_factory.mktemp("golden")
+
+    @functools.cache
+    def write(name):
+        path = folder / f"{name}.weights"
+        tool = reference / "tools" / "seeded_weights.py"
+        subprocess.run([sys.executable, tool, name, path], check=True)
+        return path
+
+    yield write
+    for path in folder.iterdir():
+        path.unlink()
+
+
+@pytest.fixture(params=["eager"])
+def runtime(request):
+    return request.param
+
+
+@pytest.fixture
+def squares(tmp_path):
+    return write_square_detector(tmp_path)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line in this process. `record` is the result.json of a finished run."""
+
+    def run(*words):
+        capsys.readouterr()
+        status = main([str(word) for word in words])
+        out, err = capsys.readouterr()
+        result = SimpleNamespace(status=status, out=out, err=err, folder=None, record=None)
+        for line in out.splitlines():
+            if line.startswith("Results are in "):
+                result.folder = Path(line.removeprefix("Results are in "))
+                if (result.folder / "result.json").exists():
+                    result.record = json.loads((result.folder / "result.json").read_text())
+        return result
+
+    return run

@@ -1,0 +1,97 @@
+"""Right answers from other programs: Darknet's outputs, and known COCO scores."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+from detection import Detector
+from detection.data.coco import read_coco
+from detection.evaluation.metrics import evaluate
+from tests.support.checks import assert_same_candidates
+
+FIGURES = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large", "ar100")
+XL, SMALL = "yolo-fastest-1.1-xl", "yolo-fastest-1.1"
+SCORES = {
+    XL: (0.198584, 0.379495, 0.193114, 0.068411, 0.213760, 0.337370, 0.345166),
+    SMALL: (0.141557, 0.281857, 0.133914, 0.033594, 0.141188, 0.248347, 0.287217),
+}
+
+
+def check_golden(detector, reference, name):
+    golden = np.load(reference / "golden" / f"{name}.npz")
+    assert_same_candidates(detector.candidates(golden["image"][None])[0], golden["decoded"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fused", [True, False], ids=["fused", "unfused"])
+@pytest.mark.parametrize("source", ["yaml", "cfg"])
+def test_p5_gives_darknets_output(reference, golden_weights, runtime, source, fused):
+    config = "yolov4_p5.yaml" if source == "yaml" else reference / "darknet" / "yolov4-p5.cfg"
+    settings = {"model.fuse_batch_norm": fused}
+    detector = Detector.load(config, golden_weights("yolov4-p5"), runtime, settings=settings)
+    assert detector.runtime.info.name == runtime
+    check_golden(detector, reference, "yolov4-p5")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["yolov3-tiny", "yolov4-tiny", "yolov4", "yolov4-csp", "yolov4-p6"]
+)
+def test_cfg_gives_darknets_output(reference, golden_weights, runtime, name):
+    detector = Detector.load(reference / "darknet" / f"{name}.cfg", golden_weights(name), runtime)
+    check_golden(detector, reference, name)
+
+
+@pytest.mark.parametrize("name", SCORES)
+def test_trained_detector_scores_its_ap(reference, cli, runtime, name):
+    model = reference / "darknet" / name
+    result = cli(
+        *("--config", f"{model}.cfg", "--weights", f"{model}.weights", "--runtime", runtime),
+        *("--data", reference / "coco", "--micro-batch-size", 5),
+        *(("--class-name-path", reference / "darknet" / "coco.names") if name == XL else ()),
+    )
+    accuracy = result.record["accuracy"]
+    assert [accuracy[figure] for figure in FIGURES] == pytest.approx(SCORES[name], abs=0.002)
+    assert (accuracy["images"], len(accuracy["per_class"])) == (156, 80)
+
+
+def score_file(annotations, results, backend):
+    dataset = read_coco(annotations)
+    images = {sample.id: index for index, sample in enumerate(dataset.samples)}
+    categories = {category.id: index for index, category in enumerate(dataset.categories)}
+    rows = [
+        [
+            images[entry["image_id"]],
+            *entry["bbox"],
+            entry["score"],
+            categories[entry["category_id"]],
+        ]
+        for entry in json.loads(results.read_text())
+    ]
+    return evaluate(dataset, np.array(rows), categories.values(), backend)
+
+
+@pytest.mark.parametrize("backend", ["hotcoco", "pycocotools"])
+def test_darknets_own_detections_score_the_same(reference, backend):
+    accuracy = score_file(
+        reference / "coco" / "annotations" / "instances_val2017.json",
+        reference / "evaluator" / f"{XL}_results.json",
+        backend,
+    )
+    assert [getattr(accuracy, figure) for figure in FIGURES] == pytest.approx(SCORES[XL], abs=1e-6)
+
+
+@pytest.mark.parametrize("backend", ["hotcoco", "pycocotools"])
+def test_cocoapis_example_scores_all_twelve_figures(reference, backend):
+    folder = reference / "evaluator"
+    accuracy = score_file(
+        folder / "instances_val2014_100.json",
+        folder / "instances_val2014_fakebbox100_results.json",
+        backend,
+    )
+    block = (folder / "val2014_fake_eval_res.txt").read_text().split("type=bbox")[1]
+    published = [float(figure) for figure in re.findall(r"\] = (\S+)", block)[:12]]
+    assert list(vars(accuracy).values())[:12] == pytest.approx(published, abs=5e-4)
+    assert accuracy.ap == pytest.approx(0.504581, abs=1e-6)
