@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+KERNELS := $(wildcard detection/runtimes/native/kernels/*)
 
-.PHONY: install run test lint format
+.PHONY: install run test lint format peers
 
 install: $(INSTALLED)
 
@@ -15,16 +16,24 @@ test: $(INSTALLED)
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(KERNELS) tests/native/*.cpp
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
 format: $(INSTALLED)
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(KERNELS) tests/native/*.cpp
+
+peers: $(INSTALLED)
+	$(BIN)/pip install --quiet --editable '.[peers]'
+	$(PYTHON) -m venv .venv-opencv4
+	.venv-opencv4/bin/pip install --quiet 'opencv-python-headless<5'
+	$(BIN)/python benchmarks/peers.py $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-$(INSTALLED): pyproject.toml | $(BIN)/pip
+$(INSTALLED): pyproject.toml CMakeLists.txt $(KERNELS) | $(BIN)/pip
 	$(BIN)/pip install --editable '.[dev]'
 	touch $@

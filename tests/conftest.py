@@ -11,6 +11,7 @@ import torch
 
 from detection import locations
 from detection.cli.main import main
+from detection.runtimes.native.engine import usable_instruction_sets
 from tests.support.squares import write_square_detector
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -52,8 +53,16 @@ def golden_weights(reference, tmp_path_factory):
         path.unlink()
 
 
-@pytest.fixture(params=["eager"])
+@pytest.fixture(scope="session")
+def built_engine():
+    if not usable_instruction_sets():
+        pytest.skip("the native engine was not built")
+
+
+@pytest.fixture(params=["eager", "native"])
 def runtime(request):
+    if request.param == "native":
+        request.getfixturevalue("built_engine")
     return request.param
 
 

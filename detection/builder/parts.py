@@ -31,7 +31,9 @@ def build_parts(setup: Setup) -> DetectorParts:
     size = input_size(setup.config)
     return DetectorParts(
         resizer=Resizer(inference.resize, size, network.coarsest_stride, network.input_channels),
-        runtime=create_runtime(network, system.runtime, model.precision, system.device),
+        runtime=create_runtime(
+            network, system.runtime, model.precision, system.device, system.instruction_set
+        ),
         heads=network.heads,
         thresholds=Thresholds(
             objectness=inference.obj_threshold,

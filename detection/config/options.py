@@ -79,6 +79,8 @@ OPTIONS: dict[str, Option] = {
 
     "system.runtime": Option("auto", OneOf(("auto", "native", "eager")),
         "What executes the network. auto is native on a CPU in single precision, else eager."),
+    "system.instruction_set": Option("auto", OneOf(("auto", "avx512", "avx2", "neon", "portable")),
+        "Build of the native engine's kernels. auto is the best that the processor has."),
     "system.device": Option("auto", text,
         "A torch device such as cpu, cuda:0 or mps. auto is CUDA where there is one, else cpu."),
     "system.threads": Option(0, whole(0, 1024),

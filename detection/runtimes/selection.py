@@ -2,16 +2,36 @@
 
 import torch
 
-from detection.errors import InputError
+from detection.errors import InputError, notices
 from detection.models.network import Network
 from detection.runtimes.eager import EagerRuntime
+from detection.runtimes.native.engine import EngineUnavailableError
+from detection.runtimes.native.runtime import NativeRuntime
 from detection.runtimes.protocol import Runtime
 
 
-def create_runtime(network: Network, name: str, precision: str, device_name: str) -> Runtime:
-    """Takes the network over. `name`, `precision` and `device_name` may each be "auto"."""
+def create_runtime(
+    network: Network, name: str, precision: str, device_name: str, instruction_set: str
+) -> Runtime:
+    """Takes the network over. Each of the choices may be "auto"."""
     precision = "single" if precision == "auto" else precision
-    return EagerRuntime(network, precision, _device(device_name))
+    device = _device("cpu" if (name, device_name) == ("native", "auto") else device_name)
+    suits_native = device.type == "cpu" and precision == "single"
+    if name == "native" and not suits_native:
+        raise InputError(
+            f"The native engine runs in single precision on the CPU, not in {precision} on "
+            f"{device}. Use --runtime eager, or --precision single with --cpu."
+        )
+    if name != "eager" and suits_native:
+        try:
+            return NativeRuntime(network, instruction_set)
+        except EngineUnavailableError as error:
+            if name == "native" or instruction_set != "auto":
+                raise InputError(f"The native engine cannot be used: {error}.") from None
+            notices.warning(
+                f"Fell back to the slower eager runtime. The native engine cannot be used: {error}."
+            )
+    return EagerRuntime(network, precision, device)
 
 
 def _device(name: str) -> torch.device:

@@ -1,0 +1,64 @@
+"""Loading the build of the kernels that suits this processor."""
+
+import ctypes
+import functools
+import importlib
+import importlib.util
+from types import ModuleType
+
+import torch
+
+
+class EngineUnavailableError(Exception):
+    """The message says why, and what to do about it."""
+
+
+def usable_instruction_sets() -> list[str]:
+    """Those that were built and that this processor has, best first."""
+    by_capability = {"AVX512": ["avx512", "avx2"], "AVX2": ["avx2"]}
+    names = [*by_capability.get(torch.backends.cpu.get_cpu_capability(), []), "neon", "portable"]
+    return [name for name in names if importlib.util.find_spec(_module_name(name))]
+
+
+def choose_instruction_set(wanted: str) -> str:
+    usable = usable_instruction_sets()
+    if not usable:
+        raise EngineUnavailableError(
+            "it was not built. Install a C++ compiler (GCC 11 or Clang 14, or later), "
+            "then install yolometer again (in a checkout: pip install -e .)"
+        )
+    if wanted not in ("auto", *usable):
+        raise EngineUnavailableError(
+            f"{wanted} cannot run here. Set system.instruction_set to one of {', '.join(usable)}"
+        )
+    return usable[0] if wanted == "auto" else wanted
+
+
+@functools.cache
+def load_engine(instruction_set: str) -> ModuleType:
+    """The extension module, after its kernels have agreed with plain code."""
+    try:
+        engine = importlib.import_module(_module_name(instruction_set))
+    except ImportError as error:
+        raise EngineUnavailableError(f"it does not load ({error}). Install it again") from None
+    if failure := engine.self_check(rounds=2, threads=1):
+        raise EngineUnavailableError(
+            f"its {instruction_set} build fails its self-check ({failure}). "
+            "Build it with another compiler, or set another system.instruction_set"
+        )
+    return engine
+
+
+@functools.cache
+def torch_thread_pool() -> int:
+    """The address of GOMP_parallel in the OpenMP library that torch uses, or 0 if it has none."""
+    try:
+        # A symbol is looked up in a library's dependencies too, whatever the wheel calls them.
+        function = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except (OSError, AttributeError):
+        return 0
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def _module_name(instruction_set: str) -> str:
+    return f"{__package__}._engine_{instruction_set}"

@@ -1,0 +1,80 @@
+// Convolution of each channel with its own filter, a vector of channels at a time.
+// Weights: [tap][channel], the channels padded with zeros to whole vectors.
+#pragma once
+
+#include "layer.hpp"
+
+namespace yolometer {
+
+class DepthwiseConvolution final : public Layer {
+ public:
+  DepthwiseConvolution(const Filters& filters, Epilogue epilogue)
+      : window_(filters.window),
+        padded_channels_(round_up(filters.outputs, kLanes)),
+        weights_(window_.taps() * padded_channels_),
+        zeros_(padded_channels_),
+        epilogue_(std::move(epilogue)) {
+    for (int channel = 0; channel < filters.outputs; ++channel) {
+      for (int tap = 0; tap < window_.taps(); ++tap) {
+        weights_.data()[tap * padded_channels_ + channel] = filters.taps(channel, 0)[tap];
+      }
+    }
+  }
+
+  const char* algorithm() const override { return "depthwise"; }
+
+  void add_to(Program& program, const View& input, const Destination& to) const override {
+    const int height = to.output.height;
+    const auto run = [=, this](Index row, Scratch scratch) {
+      convolve_row(input, to, row / height, row % height, scratch.own);
+    };
+    const Index pointer_floats = window_.taps() * kPixels * sizeof(float*) / sizeof(float);
+    program.phases.push_back({Index{to.output.batch} * height, run, sum_floats() + pointer_floats});
+  }
+
+ private:
+  static constexpr int kPixels = 5;  // at a time: independent sums hide the latency of each
+
+  Index sum_floats() const { return kPixels * padded_channels_; }
+
+  void convolve_row(const View& input, const Destination& to, int image, int y,
+                    float* scratch) const {
+    const float** const rows = reinterpret_cast<const float**>(scratch + sum_floats());
+    for (int left = 0; left < to.output.width; left += kPixels) {
+      const float** next = rows;  // [tap][pixel]
+      for (int tap_y = 0; tap_y < window_.y.size; ++tap_y) {
+        const int source_y = window_.y.source(y, tap_y);
+        for (int tap_x = 0; tap_x < window_.x.size; ++tap_x) {
+          for (int x = left; x < left + kPixels; ++x) {
+            const int source_x = window_.x.source(x, tap_x);
+            const bool inside = input.contains(source_y, source_x);
+            *next++ = inside ? input.at(image, source_y, source_x) : zeros_.data();
+          }
+        }
+      }
+      const int taps = window_.taps();
+      const Index stride = padded_channels_;
+      const float* const weights = weights_.data();
+      for_each_vector(input.channels, [&](int channel, auto lanes) INLINE_LAMBDA {
+        Vec sums[kPixels] = {};
+        for (int tap = 0; tap < taps; ++tap) {
+          const Vec weight = load(weights + tap * stride + channel);
+          UNROLL for (int i = 0; i < kPixels; ++i) {
+            sums[i] += weight * load(rows[tap * kPixels + i] + channel, lanes);
+          }
+        }
+        UNROLL for (int i = 0; i < kPixels; ++i) store(scratch + i * stride + channel, sums[i]);
+      });
+      const int count = std::min(kPixels, to.output.width - left);
+      epilogue_.apply(scratch, stride, to,
+                      {to.output.pixel(image, y, left), count, 0, input.channels});
+    }
+  }
+
+  Window window_;
+  Index padded_channels_;
+  Buffer weights_, zeros_;
+  Epilogue epilogue_;
+};
+
+}  // namespace yolometer

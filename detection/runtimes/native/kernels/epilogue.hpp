@@ -1,0 +1,125 @@
+// What happens to a layer's sums on their way to memory: scale, shift, activation, residual sum.
+#pragma once
+
+#include <vector>
+
+#include "activation.hpp"
+#include "view.hpp"
+
+namespace yolometer {
+
+// activation(x * scale + shift), per channel. A bias is a shift; an unfolded norm is both.
+struct Stage {
+  std::vector<float> scale, shift;
+  Activation activation = Activation::linear;
+  float slope = 0.f;  // of leaky
+};
+
+// Where finished values go. `residual`, if it has data, is added to them last.
+struct Destination {
+  View output, residual;
+
+  Destination slice(int first, int count) const {
+    return {output.slice(first, count), residual.slice(first, count)};
+  }
+};
+
+// Some channels of consecutive pixels.
+struct Patch {
+  Index first_pixel;
+  int pixels, first_channel, channels;
+};
+
+class Epilogue {
+ public:
+  Epilogue(std::vector<Stage> stages, int channels) : stages_(std::move(stages)) {
+    require(!stages_.empty(), "an epilogue needs a stage");
+    for (const Stage& stage : stages_) {
+      require(Index(stage.scale.size()) == channels && Index(stage.shift.size()) == channels,
+              "a stage needs a scale and a shift for each channel");
+    }
+  }
+
+  int channels() const { return static_cast<int>(stages_[0].scale.size()); }
+
+  Epilogue slice(int first, int count) const {
+    std::vector<Stage> stages;
+    for (const Stage& stage : stages_) {
+      const float *scale = stage.scale.data() + first, *shift = stage.shift.data() + first;
+      stages.push_back(
+          {{scale, scale + count}, {shift, shift + count}, stage.activation, stage.slope});
+    }
+    return Epilogue(std::move(stages), count);
+  }
+
+  void check(const Destination& to) const {
+    require(to.output.channels == channels(), "the output has the wrong number of channels");
+    require(!to.residual.data || to.residual.same_shape(to.output),
+            "the residual must have the output's shape");
+  }
+
+  // Finishes `patch` from `sums`, whose pixels are `stride` floats apart.
+  void apply(const float* sums, Index stride, const Destination& to, const Patch& patch) const {
+    const Rows output = rows_of(to.output, patch);
+    Rows input = {const_cast<float*>(sums), stride};
+    for (const Stage& stage : stages_) {
+      const bool adds = to.residual.data && &stage == &stages_.back();
+      const Pass pass = adds ? pass_for<true>(stage.activation) : pass_for<false>(stage.activation);
+      pass(stage, input, adds ? rows_of(to.residual, patch) : Rows{}, output, patch);
+      input = output;
+    }
+  }
+
+  // Asks for the memory that `apply` will touch, so that it arrives while the sums are computed.
+  static void prefetch_for(const Destination& to, const Patch& patch) {
+    for (const View* view : {&to.output, &to.residual}) {
+      if (!view->data) continue;
+      const Rows rows = rows_of(*view, patch);
+      for (int pixel = 0; pixel < patch.pixels; ++pixel) {
+        for (int channel = 0; channel < patch.channels; channel += kLineFloats) {
+          prefetch(reinterpret_cast<std::uintptr_t>(rows.at(pixel, channel)));
+        }
+      }
+    }
+  }
+
+ private:
+  struct Rows {
+    float* data = nullptr;
+    Index stride = 0;
+    float* at(int pixel, int channel) const { return data + pixel * stride + channel; }
+  };
+  using Pass = void (*)(const Stage&, Rows, Rows, Rows, Patch);
+
+  static Rows rows_of(const View& view, const Patch& patch) {
+    return {view.at(patch.first_pixel) + patch.first_channel, view.stride};
+  }
+
+  template <Activation Kind, bool Adds>
+  static void pass(const Stage& stage, Rows input, Rows residual, Rows output, Patch patch) {
+    const float* scale = stage.scale.data() + patch.first_channel;
+    const float* shift = stage.shift.data() + patch.first_channel;
+    const float slope = stage.slope;
+    for (int pixel = 0; pixel < patch.pixels; ++pixel) {
+      for_each_vector(patch.channels, [&](int channel, auto lanes) INLINE_LAMBDA {
+        Vec x = load(input.at(pixel, channel), lanes);
+        x = activate<Kind>(x * load(scale + channel, lanes) + load(shift + channel, lanes), slope);
+        if constexpr (Adds) x += load(residual.at(pixel, channel), lanes);
+        store(output.at(pixel, channel), x, lanes);
+      });
+    }
+  }
+
+  template <bool Adds>
+  static Pass pass_for(Activation activation) {
+    using enum Activation;
+    static constexpr Pass kPasses[] = {pass<linear, Adds>,  pass<relu, Adds>, pass<relu6, Adds>,
+                                       pass<leaky, Adds>,   pass<mish, Adds>, pass<swish, Adds>,
+                                       pass<logistic, Adds>};
+    return kPasses[static_cast<int>(activation)];
+  }
+
+  std::vector<Stage> stages_;
+};
+
+}  // namespace yolometer

@@ -1,0 +1,130 @@
+// A network for one input shape, as phases of independent tasks, and the threads that run them.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <functional>
+#include <thread>
+#include <vector>
+
+#include "buffer.hpp"
+#include "view.hpp"
+
+namespace yolometer {
+
+struct Scratch {
+  float* own;     // this thread's, for one task
+  float* shared;  // all threads', from one phase to the next
+};
+
+// All tasks of a phase end before any task of the next begins.
+struct Phase {
+  Index tasks;
+  std::function<void(Index task, Scratch)> run;
+  Index own_floats = 0, shared_floats = 0;
+};
+
+// Part `index` of `total` items that are cut into `parts` nearly equal parts.
+struct Share {
+  Index first, end;
+
+  Share(Index index, Index parts, Index total)
+      : first(total * index / parts), end(total * (index + 1) / parts) {}
+  int count() const { return static_cast<int>(end - first); }
+};
+
+// Threads and scratch memory, for one program at a time.
+class Team {
+ public:
+  // OpenMP's GOMP_parallel. Given the one that torch uses, the engine runs on torch's threads
+  // instead of competing with them while they spin. Without it, threads are started per run.
+  using Parallel = void (*)(void (*)(void*), void*, unsigned threads, unsigned flags);
+
+  explicit Team(int threads, Parallel parallel = nullptr) : threads_(threads), parallel_(parallel) {
+    require(threads >= 1, "a team needs a thread");
+  }
+
+  int threads() const { return threads_; }
+
+  void run(const std::vector<Phase>& phases) {
+    for (const Phase& phase : phases) {
+      own_floats_ = std::max(own_floats_, round_up(phase.own_floats, kLineFloats));
+      if (shared_.size() < phase.shared_floats) shared_ = Buffer(phase.shared_floats);
+    }
+    if (own_.size() < own_floats_ * threads_) own_ = Buffer(own_floats_ * threads_);
+
+    Run run{*this, phases, std::vector<Counter>(phases.size() * (threads_ + 1))};
+    if (threads_ > 1 && parallel_) {
+      parallel_([](void* self) { static_cast<Run*>(self)->work(); }, &run, threads_, 0);
+      return;
+    }
+    std::vector<std::thread> helpers;
+    try {
+      while (Index(helpers.size()) < threads_ - 1) helpers.emplace_back([&run] { run.work(); });
+    } catch (const std::exception&) {
+      // Fewer threads do the same work.
+    }
+    run.work();
+    for (std::thread& helper : helpers) helper.join();
+  }
+
+ private:
+  struct alignas(64) Counter {
+    std::atomic<Index> value{0};
+  };
+
+  struct Run {
+    Team& team;
+    const std::vector<Phase>& phases;
+    std::vector<Counter> counters;  // per phase: tasks taken from each thread's share, tasks done
+    std::atomic<int> joined{0};
+
+    // A thread starts on its own share, whose input it mostly wrote itself, and then helps with
+    // the others'. It waits for tasks and not for threads, so a late one holds nobody up.
+    void work() {
+      const int threads = team.threads_, me = joined++;
+      const Scratch scratch{team.own_.data() + me * team.own_floats_, team.shared_.data()};
+      Counter* taken = counters.data();
+      for (const Phase& phase : phases) {
+        Index finished = 0;
+        for (int turn = 0; turn < threads; ++turn) {
+          const int owner = (me + turn) % threads;
+          const Share share(owner, threads, phase.tasks);
+          for (Index task; (task = share.first + taken[owner].value++) < share.end; ++finished) {
+            phase.run(task, scratch);
+          }
+        }
+        std::atomic<Index>& done = taken[threads].value;
+        done += finished;
+        for (int spins = 0; done < phase.tasks; ++spins) relax(spins);
+        taken += threads + 1;
+      }
+    }
+  };
+
+  static void relax(int spins) {
+    if (spins > 2000) return std::this_thread::yield();  // the awaited thread may need this core
+#if defined(__SSE__)
+    _mm_pause();
+#endif
+  }
+
+  int threads_;
+  Parallel parallel_;
+  Index own_floats_ = 0;
+  Buffer own_, shared_;
+};
+
+// Layers add their phases here. They and the views that they were given must outlive it.
+struct Program {
+  int threads;  // the work is cut for this many, though any number can run it
+  std::vector<Phase> phases;
+
+  // How many blocks of at most `most` to cut `items` into, so that the threads get equally many.
+  Index blocks(Index items, Index most) const {
+    const Index needed = ceil_div(items, most);
+    return needed < threads ? needed : std::min(round_up(needed, threads), items);
+  }
+};
+
+}  // namespace yolometer

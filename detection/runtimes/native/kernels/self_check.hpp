@@ -1,0 +1,148 @@
+// Compares this build's kernels with plain loops in double precision. A build is checked before
+// its first use, so one that a compiler or processor gets wrong is refused and not trusted.
+#pragma once
+
+#include <cmath>
+#include <random>
+#include <string>
+
+#include "convolution.hpp"
+#include "max_pool.hpp"
+#include "pointwise.hpp"
+
+namespace yolometer {
+
+class SelfCheck {
+ public:
+  // Returns a description of the first disagreement, or nothing. Each round has new sizes.
+  static std::string run(int rounds, int threads) {
+    SelfCheck check(threads);
+    for (int round = 0; round < rounds && check.failure_.empty(); ++round) {
+      const int inputs = check.between(8, 2 * kLanes + 3);
+      const int outputs = check.between(1, kPanelWidth + kLanes);
+      check.convolution(inputs, outputs, 1, {3, 1, 1});
+      check.convolution(inputs, outputs, 1, {1, 1, 0});
+      check.convolution(check.between(1, 4), outputs, 1, {3, 2, 2, 2});
+      check.convolution(2, 6, 2, {2, 1, 0});
+      check.convolution(1, inputs, inputs, {5, check.between(1, 2), 2});
+      check.pool_and_upsample(inputs, {check.between(2, 5), check.between(1, 2), 1});
+    }
+    return check.failure_;
+  }
+
+ private:
+  // Exactly as long as its view needs, so that a sanitizer sees any access beyond it.
+  struct Tensor {
+    std::vector<float> values;
+    View view;
+  };
+
+  explicit SelfCheck(int threads) : team_(threads) {}
+
+  int between(int least, int most) { return least + random_() % (most - least + 1); }
+
+  std::vector<float> noise(Index count, float reach) {
+    std::vector<float> values(count);
+    for (float& value : values) value = reach * between(-1000, 1000) / 1000;
+    return values;
+  }
+
+  Tensor tensor(int batch, int height, int width, int channels) {
+    View view{nullptr, batch, height, width, channels, channels + between(0, 3)};
+    Tensor result{noise((view.pixels() - 1) * view.stride + channels, 2), view};
+    result.view.data = result.values.data();
+    return result;
+  }
+
+  Tensor output_for(const View& input, int channels, const Axis& axis) {
+    const auto side = [&](int length) {
+      return (length + 2 * axis.padding - axis.dilation * (axis.size - 1) - 1) / axis.stride + 1;
+    };
+    return tensor(input.batch, side(input.height), side(input.width), channels);
+  }
+
+  static double plain_activation(double x, const Stage& stage) {
+    switch (stage.activation) {
+      case Activation::relu: return std::max(x, 0.0);
+      case Activation::relu6: return std::clamp(x, 0.0, 6.0);
+      case Activation::leaky: return x < 0 ? stage.slope * x : x;
+      case Activation::mish: return x * std::tanh(std::log1p(std::exp(x)));
+      case Activation::swish: return x / (1 + std::exp(-x));
+      case Activation::logistic: return 1 / (1 + std::exp(-x));
+      default: return x;
+    }
+  }
+
+  template <class Visit>
+  static void for_each_tap(const View& input, const Axis& axis, int image, int y, int x,
+                           Visit visit) {
+    for (int tap = 0; tap < axis.size * axis.size; ++tap) {
+      const int row = y * axis.stride - axis.padding + tap / axis.size * axis.dilation;
+      const int column = x * axis.stride - axis.padding + tap % axis.size * axis.dilation;
+      if (input.contains(row, column)) visit(tap, input.at(image, row, column));
+    }
+  }
+
+  template <class Expected>
+  void compare(const char* name, const View& output, Expected expected) {
+    for (Index pixel = 0; pixel < output.pixels(); ++pixel) {
+      const int x = pixel % output.width, y = pixel / output.width % output.height;
+      for (int channel = 0; channel < output.channels; ++channel) {
+        const double right = expected(pixel / output.width / output.height, y, x, channel);
+        const double actual = output.at(pixel)[channel];
+        if (std::abs(actual - right) <= 1e-3) continue;
+        failure_ = std::string(name) + " gives " + std::to_string(actual) + " for " +
+                   std::to_string(right);
+        return;
+      }
+    }
+  }
+
+  void convolution(int inputs, int outputs, int groups, const Axis& axis) {
+    const Tensor input = tensor(between(1, 2), between(3, 11), between(3, 11), inputs * groups);
+    const Tensor output = output_for(input.view, outputs, axis);
+    const Tensor residual = output_for(input.view, outputs, axis);
+    const int depth = inputs * axis.size * axis.size;
+    const std::vector<float> weights = noise(outputs * depth, 3 / std::sqrt(depth));
+    const Filters filters{weights.data(), outputs, inputs, {axis, axis}};
+    const Stage stage{noise(outputs, 2), noise(outputs, 1), Activation(activations_++ % 7), 0.1f};
+
+    const Convolution layer(filters, groups, Epilogue({stage}, outputs));
+    Program program{team_.threads(), {}};
+    layer.add_to(program, input.view, {output.view, residual.view});
+    team_.run(program.phases);
+    compare(layer.algorithm(), output.view, [&](int image, int y, int x, int channel) {
+      double sum = 0;
+      for_each_tap(input.view, axis, image, y, x, [&](int tap, const float* pixel) {
+        pixel += channel / (outputs / groups) * inputs;
+        for (int i = 0; i < inputs; ++i) sum += double{pixel[i]} * filters.taps(channel, i)[tap];
+      });
+      return plain_activation(sum * stage.scale[channel] + stage.shift[channel], stage) +
+             residual.view.at(image, y, x)[channel];
+    });
+  }
+
+  void pool_and_upsample(int channels, const Axis& axis) {
+    const Tensor input = tensor(between(1, 2), between(3, 9), between(3, 9), channels);
+    const Tensor pooled = output_for(input.view, channels, axis);
+    const Tensor output =
+        tensor(input.view.batch, 2 * pooled.view.height, 2 * pooled.view.width, channels);
+    Program program{team_.threads(), {}};
+    add_max_pool(program, input.view, pooled.view, {axis, axis});
+    add_upsample(program, pooled.view, output.view);
+    team_.run(program.phases);
+    compare("pooling and upsampling", output.view, [&](int image, int y, int x, int channel) {
+      float best = -INFINITY;
+      for_each_tap(input.view, axis, image, y / 2, x / 2,
+                   [&](int, const float* pixel) { best = std::max(best, pixel[channel]); });
+      return best;
+    });
+  }
+
+  Team team_;
+  std::minstd_rand random_;
+  int activations_ = 0;
+  std::string failure_;
+};
+
+}  // namespace yolometer

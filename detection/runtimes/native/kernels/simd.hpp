@@ -1,0 +1,88 @@
+// The vector type of this build. All kernels are written against it with the compiler's vector
+// extensions, and compiled once for each instruction set.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#if defined(__SSE__)
+#include <immintrin.h>
+#endif
+
+// Tests set this to run any width on any processor.
+#ifndef YOLOMETER_LANES
+#if defined(__AVX512F__)
+#define YOLOMETER_LANES 16
+#elif defined(__AVX2__)
+#define YOLOMETER_LANES 8
+#else
+#define YOLOMETER_LANES 4
+#endif
+#endif
+
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+#define INLINE_LAMBDA __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace yolometer {
+
+constexpr int kLanes = YOLOMETER_LANES;
+constexpr int kLineFloats = 16;  // in a cache line
+
+using Index = std::int64_t;
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using UnalignedVec = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+using AllLanes = std::integral_constant<int, kLanes>;
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }
+
+// Both return `x` when it is NaN.
+ALWAYS_INLINE Vec at_least(Vec x, Vec floor) { return floor > x ? floor : x; }
+ALWAYS_INLINE Vec at_most(Vec x, Vec ceiling) { return ceiling < x ? ceiling : x; }
+
+ALWAYS_INLINE Vec load(const float* from, AllLanes = {}) {
+  return *reinterpret_cast<const UnalignedVec*>(from);
+}
+ALWAYS_INLINE void store(float* to, Vec x, AllLanes = {}) {
+  *reinterpret_cast<UnalignedVec*>(to) = x;
+}
+
+// The first `count` lanes only: no memory beyond them is touched, and the rest load as zero.
+#if defined(__AVX512F__) && YOLOMETER_LANES == 16
+ALWAYS_INLINE Vec load(const float* from, int count) {
+  return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+}
+ALWAYS_INLINE void store(float* to, Vec x, int count) {
+  _mm512_mask_storeu_ps(to, (1u << count) - 1, x);
+}
+#else
+inline Vec load(const float* from, int count) {
+  Vec x{};
+  for (int lane = 0; lane < count; ++lane) x[lane] = from[lane];
+  return x;
+}
+inline void store(float* to, Vec x, int count) {
+  for (int lane = 0; lane < count; ++lane) to[lane] = x[lane];
+}
+#endif
+
+// Calls body(first channel, lanes) for each vector of `channels`. `lanes` is AllLanes, known at
+// compile time, for all but a last partial vector.
+template <class Body>
+ALWAYS_INLINE void for_each_vector(int channels, Body body) {
+  int channel = 0;
+  for (; channel + kLanes <= channels; channel += kLanes) body(channel, AllLanes{});
+  if (channel < channels) body(channel, channels - channel);
+}
+
+// Into the second-level cache. The address need not be valid.
+ALWAYS_INLINE void prefetch(std::uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
+}  // namespace yolometer

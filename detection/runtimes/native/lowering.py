@@ -1,0 +1,166 @@
+"""From a network's traced graph to the engine's operations, with their weights packed."""
+
+import operator
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from detection.models.darknet import layers as darknet
+from detection.runtimes.native import operations as ops
+
+_ACTIVATIONS: dict[type[nn.Module], str] = {
+    nn.ReLU: "relu",
+    nn.ReLU6: "relu6",
+    nn.LeakyReLU: "leaky",
+    nn.Mish: "mish",
+    nn.SiLU: "swish",
+    nn.Sigmoid: "logistic",
+}
+
+
+class _Tracer(fx.Tracer):
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        if isinstance(m, nn.Identity):
+            return False  # traced through, it leaves no node
+        return isinstance(m, darknet.MaxPool) or super().is_leaf_module(m, module_qualified_name)
+
+
+@torch.no_grad()
+def lower(network: nn.Module, engine: Any) -> ops.Graph:
+    """Takes the network over: a convolution gives up its weights once they are packed."""
+    placeholder, *nodes, result = _Tracer().trace(network.eval()).nodes
+    modules = {
+        node: network.get_submodule(str(node.target)) for node in nodes if node.op == "call_module"
+    }
+    calls_left = Counter(modules.values())
+    steps: list[ops.Step] = []
+    absorbed: set[fx.Node] = set()
+    for node in nodes:
+        if node in absorbed:
+            continue
+        module = modules.get(node)
+        inputs = tuple(source.name for source in node.all_input_nodes)
+        if _is_plain_convolution(module):
+            assert isinstance(module, nn.Conv2d)
+            bias = 0.0 if module.bias is None else module.bias.numpy(force=True)
+            stages, chain = _absorb_followers(ops.Stage(shift=bias), node, modules)
+            absorbed.update(chain)
+            steps.append(ops.Step(chain[-1].name, inputs, _convolution(module, stages, engine)))
+            calls_left[module] -= 1
+            if not calls_left[module]:
+                module.to("meta")
+        else:
+            operation, operands = _module_operation(module), inputs
+            if node.op == "call_function":
+                operation, operands = _function_operation(node) or (None, inputs)
+            steps.append(ops.Step(node.name, operands, operation, _torch_call(node, network)))
+    outputs = tuple(output.name for output in result.args[0])  # type: ignore[union-attr]
+    return ops.Graph(placeholder.name, tuple(steps), outputs)
+
+
+def _is_plain_convolution(module: nn.Module | None) -> bool:
+    return (
+        type(module) is nn.Conv2d
+        and module.padding_mode == "zeros"
+        and not isinstance(module.padding, str)
+    )
+
+
+def _convolution(conv: nn.Conv2d, stages: list[ops.Stage], engine: Any) -> ops.Convolution:
+    padding = _pair(conv.padding)
+    window = ops.Window(
+        _pair(conv.kernel_size), _pair(conv.stride), padding, padding, _pair(conv.dilation)
+    )
+    layer = engine.Convolution(
+        conv.weight.contiguous().numpy(force=True),
+        window.stride,
+        padding,
+        window.dilation,
+        conv.groups,
+        [stage.for_engine(engine, conv.out_channels) for stage in stages],
+    )
+    return ops.Convolution(layer, window, conv.out_channels)
+
+
+def _absorb_followers(
+    first: ops.Stage, node: fx.Node, modules: dict[fx.Node, nn.Module]
+) -> tuple[list[ops.Stage], list[fx.Node]]:
+    """Takes in the norms and activations that follow `node`, while nothing else reads between."""
+    stages, chain = [first], [node]
+    while len(users := list(chain[-1].users)) == 1 and (stage := _stage(modules.get(users[0]))):
+        chain.append(users[0])
+        if stage.activation != "linear" and stages[-1].activation == "linear":
+            stages[-1] = replace(stages[-1], activation=stage.activation, slope=stage.slope)
+        else:
+            stages.append(stage)
+    return stages, chain
+
+
+def _stage(module: nn.Module | None) -> ops.Stage | None:
+    if type(module) is nn.BatchNorm2d and module.affine and module.running_var is not None:
+        scale = module.weight / (module.running_var + module.eps).sqrt()
+        shift = module.bias - module.get_buffer("running_mean") * scale
+        return ops.Stage(scale.numpy(force=True), shift.numpy(force=True))
+    if module is not None and (activation := _ACTIVATIONS.get(type(module))):
+        return ops.Stage(activation=activation, slope=getattr(module, "negative_slope", 0.0))
+    return None
+
+
+def _module_operation(module: nn.Module | None) -> ops.Operation | None:
+    if stage := _stage(module):
+        return ops.Pointwise((stage,))
+    if isinstance(module, darknet.MaxPool):
+        size, before, after = map(_pair, (module.size, module.before, module.after))
+        return ops.MaxPool(ops.Window(size, module.stride, before, after))
+    if type(module) is nn.MaxPool2d and _pair(module.dilation) == (1, 1):
+        size, stride, padding = map(_pair, (module.kernel_size, module.stride, module.padding))
+        is_plain = not (module.ceil_mode or module.return_indices)
+        return ops.MaxPool(ops.Window(size, stride, padding, padding)) if is_plain else None
+    if type(module) is nn.Upsample and module.mode == "nearest":
+        factor = module.scale_factor
+        if isinstance(factor, float) and factor.is_integer():
+            return ops.Upsample(int(factor))
+    return None
+
+
+def _function_operation(node: fx.Node) -> tuple[ops.Operation, tuple[str, ...]] | None:
+    """The operation and its operands, among which one value may occur twice."""
+    match node.target, node.args, node.kwargs:
+        case operator.add, (fx.Node() as first, fx.Node() as second), _:
+            return ops.Add(), (first.name, second.name)
+        case torch.cat, ([*parts],), {"dim": 1}:
+            return ops.Concatenate(), tuple(str(part) for part in parts)
+        case operator.getitem, (fx.Node() as source, (batch, slice() as channels)), _:
+            is_fixed = node.all_input_nodes == [source]
+            if is_fixed and batch == slice(None) and channels.step is None:
+                return ops.Slice(channels), (source.name,)
+    return None
+
+
+def _torch_call(node: fx.Node, network: nn.Module) -> Callable[[dict[str, Any]], Any]:
+    """Holds on to what the node needs, and not to the network."""
+    target: Any = node.target
+    if node.op in ("call_module", "get_attr"):
+        target = reduce(getattr, target.split("."), network)
+    if node.op == "get_attr":
+        return lambda _: target
+    function = partial(_call_method, target) if node.op == "call_method" else target
+
+    def call(values: dict[str, Any]) -> Any:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: values[source.name])
+        return function(*args, **kwargs)
+
+    return call
+
+
+def _call_method(name: str, owner: Any, *args: Any, **kwargs: Any) -> Any:
+    return getattr(owner, name)(*args, **kwargs)
+
+
+def _pair(value: Any) -> ops.Pair:
+    return (value, value) if isinstance(value, int) else (value[0], value[1])

@@ -1,0 +1,67 @@
+"""The native engine as a runtime."""
+
+import os
+from math import prod
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from detection.runtimes.native.engine import choose_instruction_set, load_engine, torch_thread_pool
+from detection.runtimes.native.lowering import lower
+from detection.runtimes.native.memory import new_arena, plan_memory
+from detection.runtimes.native.operations import Shape
+from detection.runtimes.native.plan import Plan
+from detection.runtimes.native.specializing import specialize
+from detection.runtimes.protocol import RuntimeInfo
+
+_MOST_PLANS = 64
+_FIRST_PROCESS = os.getpid()
+
+
+class NativeRuntime:
+    """Weights are packed once. Each input shape gets a plan, and all plans share one arena."""
+
+    def __init__(self, network: nn.Module, instruction_set: str = "auto") -> None:
+        """Takes the network over, unless it raises EngineUnavailableError."""
+        self._instruction_set = choose_instruction_set(instruction_set)
+        self._engine = load_engine(self._instruction_set)
+        self._graph = lower(network, self._engine)
+        self._threads = torch.get_num_threads()
+        self._on_torchs_threads = self._engine.Team(self._threads, torch_thread_pool())
+        self._on_own_threads = self._engine.Team(self._threads)
+        self._plans: dict[Shape, Plan] = {}
+        self._arena = new_arena(0)
+        self._images = np.empty(0, np.uint8)
+
+    @property
+    def info(self) -> RuntimeInfo:
+        details = {"instruction_set": self._instruction_set}
+        return RuntimeInfo("native", "single", "cpu", self._threads, details)
+
+    def prepare(self, shape: tuple[int, ...]) -> None:
+        self._plan_for(Shape(*shape))
+
+    @torch.inference_mode()
+    def __call__(self, images: Tensor) -> list[Tensor]:
+        # OpenMP's threads do not exist in a forked child, and waiting for them never ends.
+        forked = os.getpid() != _FIRST_PROCESS
+        team = self._on_own_threads if forked else self._on_torchs_threads
+        return self._plan_for(Shape(*images.shape)).run(images, team)
+
+    @torch.inference_mode()
+    def _plan_for(self, shape: Shape) -> Plan:
+        if shape not in self._plans:
+            graph, shapes = specialize(self._graph, shape)
+            layout = plan_memory(graph, shapes)
+            if layout.floats > len(self._arena) or prod(shape) > len(self._images):
+                self._plans.clear()  # they hold on to the old memory
+                self._arena = new_arena(max(layout.floats, len(self._arena)))
+                self._images = np.empty(max(prod(shape), len(self._images)), np.uint8)
+            elif len(self._plans) == _MOST_PLANS:
+                del self._plans[next(iter(self._plans))]
+            images = self._images[: prod(shape)].reshape(shape)
+            self._plans[shape] = Plan(
+                graph, layout, self._arena, images, self._engine, self._threads
+            )
+        return self._plans[shape]

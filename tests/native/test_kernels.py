@@ -1,0 +1,173 @@
+"""Each kernel alone against torch in double precision, on odd shapes, for each instruction set."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as F
+
+from detection.runtimes.native.engine import load_engine, torch_thread_pool
+from detection.runtimes.native.operations import Stage
+
+GUARD = 12345.0
+ACTIVATIONS = {
+    "linear": lambda x: x,
+    "relu": F.relu,
+    "relu6": F.relu6,
+    "leaky": lambda x: F.leaky_relu(x, 0.2),
+    "mish": F.mish,
+    "swish": F.silu,
+    "logistic": torch.sigmoid,
+}
+
+
+@pytest.fixture
+def engine(instruction_set):
+    return load_engine(instruction_set)
+
+
+def view_of(tensor):
+    """Channels-last, as some of the channels of a wider array whose others must stay untouched."""
+    batch, channels, height, width = tensor.shape
+    wide = np.full((batch, height, width, channels + 3), GUARD, np.float32)
+    wide[..., 1:-2] = tensor.permute(0, 2, 3, 1).numpy()
+    return wide[..., 1:-2]
+
+
+def run(engine, add, expected, threads=2):
+    """`add(program, output)` adds the layer. Returns the output as torch lays it out."""
+    output = view_of(torch.full_like(expected, np.nan))
+    program = engine.Program(threads)
+    add(program, output)
+    engine.Team(threads, torch_thread_pool() if threads == 2 else 0).run(program)
+    assert (output.base[..., [0, -2, -1]] == GUARD).all()
+    return torch.from_numpy(output).permute(0, 3, 1, 2).to(expected.dtype)
+
+
+def check_convolution(engine, shape, outputs, size, threads=2, **options):
+    options = dict(stride=(1, 1), padding=(0, 0), dilation=(1, 1), groups=1) | options
+    x = torch.randn(shape)
+    weights = torch.randn(outputs, shape[1] // options["groups"], *size)
+    weights /= weights[0].numel() ** 0.5
+    bias, scale, shift = torch.randn(3, outputs, 1, 1)
+    expected = F.mish(F.conv2d(x.double(), weights.double(), **options) + bias)
+    residual = torch.randn(expected.shape)
+    expected = F.leaky_relu(expected * scale + shift, 0.2) + residual
+
+    bias, scale, shift = (values.ravel().numpy() for values in (bias, scale, shift))
+    stages = [Stage(1, bias, "mish"), Stage(scale, shift, "leaky", 0.2)]
+    stages = [stage.for_engine(engine, outputs) for stage in stages]
+    layer = engine.Convolution(weights.numpy(), stages=stages, **options)
+
+    def add(program, output):
+        program.add_layer(layer, view_of(x), output, view_of(residual))
+
+    torch.testing.assert_close(run(engine, add, expected, threads), expected, atol=1e-4, rtol=0)
+    return layer.algorithm
+
+
+def random_case(seed):
+    random = np.random.default_rng(seed)
+
+    def pick(*choices):
+        return choices[random.integers(len(choices))]
+
+    inputs, outputs = pick(8, 13, 16, 33, 70), pick(1, 7, 16, 17, 65, 100)
+    return pick, (pick(1, 2, 3), inputs, pick(1, 2, 5, 9, 23), pick(1, 3, 4, 14, 31)), outputs
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_winograd(engine, seed):
+    pick, shape, outputs = random_case(seed)
+    padding = pick((1, 1), (1, 1), (2, 1), (0, 0) if min(shape[2:]) > 2 else (1, 3))
+    threads = pick(1, 2, 5)
+    assert check_convolution(engine, shape, outputs, (3, 3), threads, padding=padding) == "winograd"
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_direct(engine, seed):
+    pick, (batch, inputs, height, width), outputs = random_case(seed)
+    size, stride, dilation = [
+        ((1, 1), (1, 1), (1, 1)),
+        ((3, 3), (2, 2), (1, 1)),
+        ((3, 3), (1, 1), (2, 3)),
+        ((2, 5), (3, 1), (1, 1)),
+    ][seed % 4]
+    padding = tuple(spread * (side // 2) for side, spread in zip(size, dilation, strict=True))
+    options = dict(stride=stride, padding=padding, dilation=dilation)
+    shape = batch, pick(2, 3, inputs), height, width
+    assert check_convolution(engine, shape, outputs, size, pick(1, 2, 5), **options) == "direct"
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_depthwise(engine, seed):
+    pick, shape, _ = random_case(seed)
+    size, stride, dilation = pick(3, 5), pick(1, 2), pick(1, 1, 2)
+    options = dict(stride=(stride,) * 2, padding=(dilation * (size // 2),) * 2, groups=shape[1])
+    algorithm = check_convolution(
+        engine, shape, shape[1], (size, size), dilation=(dilation,) * 2, **options
+    )
+    assert algorithm == "depthwise"
+
+
+@pytest.mark.parametrize(
+    ("shape", "outputs", "size", "options"),
+    [
+        ((1, 9, 61, 67), 20, 3, {}),  # enough blocks for each thread to take its own
+        ((2, 260, 22, 21), 70, 3, {}),  # the largest blocks, shared between threads
+        ((1, 130, 21, 23), 70, 3, dict(stride=(2, 2))),  # taps in chunks of 3
+        ((1, 600, 9, 7), 40, 3, dict(stride=(2, 2))),  # and one by one
+        ((2, 30, 9, 7), 12, 3, dict(groups=3)),
+        ((2, 6, 9, 7), 18, 3, dict(groups=6)),
+        ((1, 1, 9, 7), 18, 3, {}),
+    ],
+)
+def test_blocking_and_groups(engine, shape, outputs, size, options):
+    assert check_convolution(engine, shape, outputs, (size, size), padding=(1, 1), **options)
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activations_over_the_whole_range(engine, name):
+    extremes = torch.tensor([-1e6, -200, -88, -0.0, 1e-30, 88, 200, 1e30, np.nan])
+    x = torch.cat([torch.linspace(-45, 45, 9000), extremes]).reshape(1, 13, 9, 77)
+    expected = ACTIVATIONS[name](x.double())
+    layer = engine.Pointwise([Stage(activation=name, slope=0.2).for_engine(engine, 13)], 13)
+    actual = run(
+        engine, lambda program, output: program.add_layer(layer, view_of(x), output), expected
+    )
+    torch.testing.assert_close(actual, expected, atol=2e-7, rtol=2e-6, equal_nan=True)
+
+
+@pytest.mark.parametrize(("size", "stride"), list(itertools.product((2, 3, 13), (1, 2))))
+def test_max_pool(engine, size, stride):
+    x = torch.randn(2, 21, 7, 10) - 3  # padding with zeros would win
+    x[1, 4, 3, 3] = np.nan
+    before, after = (size - 1) // 2, size // 2
+    expected = F.max_pool2d(F.pad(x, (before, after) * 2, value=-np.inf), size, stride)
+
+    def add(program, output):
+        program.add_max_pool(view_of(x), output, (size,) * 2, (stride,) * 2, (before,) * 2)
+
+    torch.testing.assert_close(run(engine, add, expected), expected, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("factor", [1, 2, 3])
+def test_upsample(engine, factor):
+    x = torch.randn(2, 5, 3, 7)
+    expected = F.interpolate(x, scale_factor=factor)
+    assert torch.equal(
+        run(engine, lambda p, output: p.add_upsample(view_of(x), output), expected), expected
+    )
+
+
+def test_arrays_that_do_not_fit_are_refused(engine):
+    layer = engine.Pointwise([Stage().for_engine(engine, 4)], 4)
+    good = np.zeros((1, 4, 4, 4), np.float32)
+    for bad, message in [
+        (np.zeros((1, 4, 4, 5), np.float32), "one shape"),
+        (good.transpose(0, 3, 1, 2), "contiguous"),
+        (np.zeros((1, 4, 6, 4), np.float32)[:, :, :4], "evenly spaced"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            engine.Program(1).add_layer(layer, good, bad)
