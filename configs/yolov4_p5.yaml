@@ -27,12 +27,10 @@ model:
 
   recomputation_ckpts:
     - backbone.stem
-    - backbone.stage1
-    - backbone.stage2
-    - backbone.stage3
-    - backbone.stage4
-    - backbone.stage5
-    - neck
+    - backbone.*.down
+    - backbone.*.block
+    - backbone.*.block.pairs.*
+    - neck.*
     - head
 
 inference:

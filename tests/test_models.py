@@ -108,6 +108,13 @@ def test_recomputation_changes_neither_gradients_nor_statistics(extra):
     torch.testing.assert_close(*gradients, atol=0, rtol=0)
 
 
+def test_a_star_in_a_recomputation_checkpoint_stays_within_one_name():
+    network = narrow_p5(recomputation_ckpts=["*.stage*.down", "neck.top_down"])
+    changed = [name for name, module in network.named_modules() if "forward" in vars(module)]
+    stages = [f"backbone.stage{number}.down" for number in range(1, 6)]
+    assert changed == [*stages, "neck.top_down.p4", "neck.top_down.p3"]
+
+
 def test_unknown_recomputation_checkpoint_suggests_near_names():
     with pytest.raises(
         InputError, match=r"no module backbone\.stag3\. Did you mean backbone.stage3"

@@ -111,7 +111,8 @@ OPTIONS: dict[str, Option] = {
     "model.fuse_batch_norm": Option(True, boolean,
         "Fold each batch norm into the convolution before it."),
     "model.recomputation_ckpts": Option([], list_of(text),
-        "Modules whose activations are recomputed in the backward pass instead of kept."),
+        "Modules whose activations are recomputed in the backward pass instead of kept. "
+        "In a name, * stands for any text without a dot."),
     **_STAGE_TABLE,
 
     "inference.resize": Option("letterbox", OneOf(("letterbox", "rect", "stretch")),

@@ -1,5 +1,8 @@
 """Recomputation checkpoints: activations that are made again in the backward pass, not kept."""
 
+import ctypes
+import re
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -11,20 +14,28 @@ from torch.utils.checkpoint import checkpoint
 
 from detection.errors import InputError, suggestion
 
+# glibc keeps freed tensors of under 32 MB in a heap that autograd's small allocations fragment.
+# Unless those pages are handed back, much of what recomputation saves stays resident.
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
 
 def recompute_in_backward(network: nn.Module, names: Iterable[str]) -> None:
-    """Changes the named modules in place. Outputs, gradients and the state dict stay the same."""
+    """Changes the named modules in place. Outputs, gradients and the state dict stay the same.
+
+    In a name, * stands for any text without a dot. Named modules may lie within each other.
+    """
     modules = {name: module for name, module in network.named_modules() if name}
     for name in names:
-        if name not in modules:
+        pattern = re.compile("[^.]*".join(map(re.escape, re.split(r"\*+", name))))
+        matches = [module for known, module in modules.items() if pattern.fullmatch(known)]
+        if not matches:
             hint = suggestion(name, modules, count=3) or " --print-summary lists the names."
             raise InputError(f"model.recomputation_ckpts: the network has no module {name}.{hint}")
-        module = modules[name]
-        if isinstance(module, nn.ModuleList | nn.ModuleDict):
-            # Never called themselves, these stand for their members.
-            recompute_in_backward(module, [member for member, _ in module.named_children()])
-        else:
-            module.forward = partial(_checkpointed_forward, module)
+        for module in matches:
+            if isinstance(module, nn.ModuleList | nn.ModuleDict):
+                recompute_in_backward(module, ["*"])  # never called itself, only its members are
+            else:
+                module.forward = partial(_checkpointed_forward, module)
 
 
 def _checkpointed_forward(module: nn.Module, *inputs: Any) -> Any:
@@ -35,13 +46,15 @@ def _checkpointed_forward(module: nn.Module, *inputs: Any) -> Any:
         forward,
         *inputs,
         use_reentrant=False,
-        context_fn=lambda: (nullcontext(), _spare_buffers(module)),
+        context_fn=lambda: (nullcontext(), _second_pass(module)),
     )
 
 
 @contextmanager
-def _spare_buffers(module: nn.Module) -> Iterator[None]:
+def _second_pass(module: nn.Module) -> Iterator[None]:
     """Lets the second forward pass update copies, so running statistics move once per step."""
+    if _malloc_trim and any(parameter.is_cpu for parameter in module.parameters()):
+        _malloc_trim(0)
     originals = [
         (owner, name, buffer)
         for owner in module.modules()
