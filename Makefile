@@ -11,7 +11,7 @@ run: $(INSTALLED)
 	$(BIN)/python run.py --config yolov4_p5.yaml --limit 4
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -24,7 +24,7 @@ from tqdm import trange
 
 from detection.builder.network import build_network, input_size
 from detection.builder.setup import resolve_setup
-from detection.cli.arguments import key_value_pairs
+from detection.cli.arguments import COMMAND_LINE, key_value_pairs
 from detection.data.resizing import Resizer
 from detection.data.scenes import generated_scenes
 from detection.reporting.environment import describe_environment
@@ -76,7 +76,7 @@ def prepare(args: argparse.Namespace, folder: Path) -> str:
     """Writes the input, PyTorch's output for it and each peer's model. Returns a title."""
     settings = key_value_pairs(args.settings) | {"system.threads": args.threads}
     settings |= {"system.device": "cpu"} | ({"model.weights": args.weights} if args.weights else {})
-    setup = resolve_setup(args.config, settings, "On the command line")
+    setup = resolve_setup(args.config, settings, COMMAND_LINE)
     network, size = build_network(setup), input_size(setup.config)
     resizer = Resizer("stretch", size, network.coarsest_stride, network.input_channels)
     images = resizer(generated_scenes(1, seed=1).samples[0].read())[0][None]

@@ -1,6 +1,9 @@
-"""Where the bundled configs and the weights are found, in a checkout and when installed."""
+"""Where bundled files and downloads are kept, in a checkout and when installed."""
 
+import os
 from pathlib import Path
+
+from platformdirs import user_cache_path
 
 _PACKAGE = Path(__file__).resolve().parent
 _INSTALLED = (_PACKAGE / "configs").is_dir()
@@ -10,6 +13,13 @@ CONFIGS = _ROOT / "configs"
 COCO_NAMES = CONFIGS / "coco_names.yaml"
 
 
-def weights_folders() -> list[Path]:
-    """Where weights that the user did not name are looked for, in order."""
-    return [Path("weights"), _ROOT / "weights"]
+def download_folder() -> Path:
+    """Holds weights/ and data/. An installed package never writes into itself."""
+    if chosen := os.environ.get("YOLOMETER_HOME"):
+        return Path(chosen).expanduser()
+    return user_cache_path("yolometer") if _INSTALLED else _ROOT
+
+
+def usual_places(kind: str, name: str) -> list[Path]:
+    """Where `weights` or `data` that the user did not name is looked for, in order."""
+    return [folder / kind / name for folder in (Path(), download_folder(), _ROOT)]

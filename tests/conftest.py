@@ -12,6 +12,8 @@ import torch
 from detection import locations
 from detection.cli.main import main
 from detection.runtimes.native.engine import usable_instruction_sets
+from tests.support import plain_darknet
+from tests.support.checks import noise
 from tests.support.squares import write_square_detector
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -23,6 +25,7 @@ def _isolated(tmp_path, monkeypatch):
     """Keeps the developer's own data and weights out of the tests, and the tests out of runs/."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(locations, "_ROOT", tmp_path)
+    monkeypatch.setenv("YOLOMETER_HOME", str(tmp_path))
     threads = torch.get_num_threads()
     torch.manual_seed(0)
     yield
@@ -69,6 +72,20 @@ def runtime(request):
 @pytest.fixture
 def squares(tmp_path):
     return write_square_detector(tmp_path)
+
+
+@pytest.fixture
+def darknet_files(tmp_path):
+    """Writes a network's cfg and weights, and returns them with an image and its right answer."""
+
+    def write(layers, channels=3):
+        image = noise(24, 40, channels)
+        weights, expected = plain_darknet.run(layers, image)
+        (tmp_path / "net.cfg").write_text(plain_darknet.cfg_text(layers, 40, 24, channels))
+        (tmp_path / "net.weights").write_bytes(weights)
+        return tmp_path / "net.cfg", tmp_path / "net.weights", image[None], expected[None]
+
+    return write
 
 
 @pytest.fixture

@@ -139,7 +139,7 @@ def test_an_earlier_run_is_not_overwritten(cli, squares):
     assert first.folder != second.folder
     third = cli(*squares.words, "--output", first.folder)
     assert third.status == 2
-    assert "holds an earlier run" in third.err
+    assert "already holds result.json" in third.err
 
 
 @pytest.mark.parametrize(

@@ -8,84 +8,26 @@ import pytest
 from detection import Detector, InputError
 from tests.support import plain_darknet
 from tests.support.checks import NARROW, assert_same_candidates, narrow_p5, noise
-
-ANCHORS = [10, 14, 23, 27, 37.5, 58]
-
-
-def conv(filters, size=3, activation="leaky", **options):
-    defaults = dict(batch_normalize=1, filters=filters, size=size, pad=1, activation=activation)
-    return "convolutional", defaults | options
-
-
-def head(mask=(0, 2), **options):
-    activation = "logistic" if options.get("new_coords") else "linear"
-    yolo = dict(mask=list(mask), anchors=ANCHORS, classes=2, num=3) | options
-    return [conv(7 * len(mask), 1, activation, batch_normalize=0), ("yolo", yolo)]
-
-
-def route(*layers, **options):
-    return "route", dict(layers=list(layers)) | options
-
-
-def reading(kind, *layers, **options):
-    return kind, {"from": list(layers)} | options
-
-
-def pool(size, stride, **options):
-    return "maxpool", dict(size=size, stride=stride) | options
-
-
-STEM = conv(12, stride=2)
-NETWORKS = {
-    "activations": [STEM, *(conv(9, 1, name) for name in plain_darknet.ACTIVATIONS), *head()],
-    "relu6 clips": [conv(40, 1, "linear"), reading("shortcut", *[-1] * 7, activation="relu6"), *head()],
-    "default activation": [STEM, ("convolutional", dict(filters=5, size=1)), *head()],
-    "groups": [STEM, conv(18, groups=3), conv(18, 5, groups=18), conv(36, groups=18), *head()],
-    "dilation": [STEM, conv(8, dilation=2), conv(8, dilation=3, stride=2, groups=8), *head()],
-    "uneven strides": [conv(8, stride_x=2), conv(8, stride_y=4), *head()],
-    "explicit padding": [STEM, conv(8, 3, pad=0), conv(8, 2, pad=0, padding=1), *head()],
-    "pools": [STEM, pool(2, 2), pool(2, 1), pool(5, 1), pool(3, 2), pool(2, 1, padding=0), *head()],
-    "route slices": [STEM, conv(6), route(-1, 0, groups=3, group_id=1), conv(4), route(-1, -2, -1), *head()],
-    "shortcut": [STEM, conv(12), ("dropout", {}), reading("shortcut", -3, activation="mish"), *head()],
-    "uneven shortcuts": [STEM, conv(5), conv(8), reading("shortcut", -2, -3), *head()],
-    "sam": [STEM, conv(12, 1, "logistic"), reading("sam", -2), *head()],
-    "squeeze and excite": [STEM, ("avgpool", {}), conv(4, 1, "swish"), conv(12, 1, "logistic"), reading("scale_channels", -4), *head()],
-    "spatial attention": [STEM, conv(1, 3, "logistic"), reading("scale_channels", -2, scale_wh=1), *head()],
-    "both box conventions": [STEM, conv(8, stride=2), *head([1], scale_x_y=1.1), route(-3), ("upsample", dict(stride=2)), route(-1, 0), *head(new_coords=1, scale_x_y=2)],
-}  # fmt: skip
-
-
-@pytest.fixture
-def files(tmp_path):
-    """Writes a network's cfg and weights, and returns them with an image and its right answer."""
-
-    def write(layers, channels=3):
-        image = noise(24, 40, channels)
-        weights, expected = plain_darknet.run(layers, image)
-        (tmp_path / "net.cfg").write_text(plain_darknet.cfg_text(layers, 40, 24, channels))
-        (tmp_path / "net.weights").write_bytes(weights)
-        return tmp_path / "net.cfg", tmp_path / "net.weights", image[None], expected[None]
-
-    return write
+from tests.support.darknet_networks import NETWORKS, STEM, conv, head, pool, reading, route
 
 
 @pytest.mark.parametrize("fused", [True, False], ids=["fused", "unfused"])
 @pytest.mark.parametrize("name", NETWORKS)
-def test_layers_compute_what_darknet_computes(files, runtime, name, fused):
-    cfg, weights, batch, expected = files(NETWORKS[name])
+def test_layers_compute_what_darknet_computes(darknet_files, runtime, name, fused):
+    cfg, weights, batch, expected = darknet_files(NETWORKS[name])
     detector = Detector.load(cfg, weights, runtime, settings={"model.fuse_batch_norm": fused})
     assert_same_candidates(detector.candidates(batch), expected)
 
 
-def test_one_input_channel_takes_grey_and_rgb(files, runtime):
-    cfg, weights, batch, expected = files([STEM, *head()], channels=1)
+def test_one_input_channel_takes_grey_and_rgb(darknet_files, runtime):
+    cfg, weights, batch, expected = darknet_files([STEM, *head()], channels=1)
     detector = Detector.load(cfg, weights, runtime)
     assert_same_candidates(detector.candidates(batch), expected)
     assert_same_candidates(detector.candidates(batch.repeat(3, axis=3)), expected)
 
 
-def test_new_coords_applies_the_sigmoid_once_after_a_linear_convolution(files):
-    cfg, weights, batch, expected = files([STEM, *head(new_coords=1, scale_x_y=2)])
+def test_new_coords_applies_the_sigmoid_once_after_a_linear_convolution(darknet_files):
+    cfg, weights, batch, expected = darknet_files([STEM, *head(new_coords=1, scale_x_y=2)])
     cfg.write_text(cfg.read_text().replace("logistic", "linear"))
     assert_same_candidates(Detector.load(cfg, weights).candidates(batch), expected)
 
@@ -107,8 +49,8 @@ def test_new_coords_applies_the_sigmoid_once_after_a_linear_convolution(files):
         lambda text: text.replace("stride=2", "stride=2\nxnor=0\nantialiasing=0").encode(),
     ],
 )
-def test_cfg_as_people_save_it(files, caplog, save):
-    cfg, weights, batch, expected = files([STEM, *head()])
+def test_cfg_as_people_save_it(darknet_files, caplog, save):
+    cfg, weights, batch, expected = darknet_files([STEM, *head()])
     cfg.write_bytes(save(cfg.read_text()))
     assert_same_candidates(Detector.load(cfg, weights).candidates(batch), expected)
     assert not caplog.messages
@@ -144,23 +86,23 @@ def test_cfg_as_people_save_it(files, caplog, save):
         ("channels=3", "channels=4", r"line 4: channels must be 3"),
     ],
 )
-def test_cfg_that_cannot_be_run_is_refused_with_its_line(files, old, new, message):
-    cfg, weights, *_ = files([STEM, *head()])
+def test_cfg_that_cannot_be_run_is_refused_with_its_line(darknet_files, old, new, message):
+    cfg, weights, *_ = darknet_files([STEM, *head()])
     cfg.write_text(cfg.read_text().replace(old, new))
     with pytest.raises(InputError, match=message):
         Detector.load(cfg, weights)
 
 
-def test_misspelt_option_is_ignored_as_in_darknet_but_not_silently(files, caplog):
-    cfg, weights, batch, expected = files([STEM, *head()])
+def test_misspelt_option_is_ignored_as_in_darknet_but_not_silently(darknet_files, caplog):
+    cfg, weights, batch, expected = darknet_files([STEM, *head()])
     cfg.write_text(cfg.read_text().replace("stride=2", "stride=2\ngroup=3"))
     assert_same_candidates(Detector.load(cfg, weights).candidates(batch), expected)
     assert "line 12: [convolutional] has no option group" in caplog.text
     assert "Did you mean groups?" in caplog.text
 
 
-def test_header_with_a_32_bit_counter(files):
-    cfg, weights, batch, expected = files([STEM, *head()])
+def test_header_with_a_32_bit_counter(darknet_files):
+    cfg, weights, batch, expected = darknet_files([STEM, *head()])
     weights.write_bytes(struct.pack("<4i", 0, 1, 0, 64) + weights.read_bytes()[20:])
     assert_same_candidates(Detector.load(cfg, weights).candidates(batch), expected)
 
@@ -178,8 +120,8 @@ def test_header_with_a_32_bit_counter(files):
         (lambda data: data[:20] + data[220:] + data[20:220], "not this network's layout"),
     ],
 )
-def test_damaged_weights_exit_2_with_the_cause(files, cli, damage, message):
-    cfg, weights, *_ = files([STEM, *head()])
+def test_damaged_weights_exit_2_with_the_cause(darknet_files, cli, damage, message):
+    cfg, weights, *_ = darknet_files([STEM, *head()])
     weights.write_bytes(damage(weights.read_bytes()))
     with pytest.raises(InputError, match=message):
         Detector.load(cfg, weights)

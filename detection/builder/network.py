@@ -1,12 +1,11 @@
 """From a resolved config to a network with its weights."""
 
-import numpy as np
 import torch
 from yacs.config import CfgNode
 
 from detection.builder.setup import Setup
-from detection.data.resizing import Resizer
-from detection.data.scenes import generated_scenes
+from detection.data.scenes import sample_batch
+from detection.downloads.weights import PUBLISHED
 from detection.errors import InputError, notices
 from detection.models.blocks import Style
 from detection.models.darknet.network import DarknetNetwork
@@ -52,16 +51,27 @@ def build_network(setup: Setup) -> Network:
     if setup.checkpoint is None:
         notices.warning(
             "The weights are seeded: timings are true, but nothing is detected and accuracy is "
-            "not measured. For that, give the trained weights with --weights FILE"
-            + (f", or put {model.default_weights} in weights/." if model.default_weights else ".")
+            f"not measured. For that, {_ways_to_real_weights(model.default_weights)}."
         )
         seed = setup.config.system.seed
         seed_weights(network, _seeding_images(network, seed), seed)
     else:
         setup.checkpoint.load_into(network)
+        if setup.checkpoint.format == "darknet" and model.activation != "mish":
+            notices.warning(
+                f"The activation is {model.activation}, but Darknet's published weights were "
+                "trained with mish, and a weights file does not say which it needs."
+            )
     if model.fuse_batch_norm:
         fuse_batch_norms(network)
     return network
+
+
+def _ways_to_real_weights(default: str) -> str:
+    ways = ["give trained weights with --weights FILE"]
+    ways += [f"put {default} in weights/"] if default else []
+    ways += ["add --download"] if default in PUBLISHED else []
+    return ", or ".join(ways)
 
 
 def count_parameters(network: Network) -> int:
@@ -89,6 +99,5 @@ def _scaled_yolov4(model: CfgNode) -> ScaledYOLOv4:
 def _seeding_images(network: Network, seed: int) -> torch.Tensor:
     stride = network.coarsest_stride
     side = stride * max(_SEEDING_SIDE // stride, 4)
-    resizer = Resizer("letterbox", Size(side, side), stride, network.input_channels)
-    images = np.stack([resizer(scene.read())[0] for scene in generated_scenes(4, seed).samples])
-    return torch.from_numpy(images).permute(0, 3, 1, 2) / 255
+    images = sample_batch(4, Size(side, side), network.input_channels, seed, "letterbox")
+    return torch.from_numpy(images)

@@ -1,4 +1,8 @@
-"""Resolving a config file, a weights file and the user's overrides into one config."""
+"""Resolving a config file, a weights file and the user's overrides into one config.
+
+Each of these overrules those before it: the defaults, the input size and resizing that a cfg or
+a checkpoint suggests, the config file, what the checkpoint says of itself, the overrides.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,45 +15,123 @@ from detection.checkpoints.checkpoint import Checkpoint
 from detection.checkpoints.opening import open_checkpoint
 from detection.class_names import read_class_names
 from detection.config.merging import Settings, as_tree, checked, flatten
-from detection.config.options import SEEDED
+from detection.config.options import (
+    DESCRIBING_KEYS,
+    OPTIONS,
+    SEEDED,
+    STAGE_TABLE_KEYS,
+    SUGGESTED_KEYS,
+)
 from detection.config.reading import DEFAULT_CONFIG, find_config, paths_in, read_config
 from detection.config.validation import validate
-from detection.errors import InputError
+from detection.downloads.weights import download_weights
+from detection.errors import InputError, listing, notices
 from detection.files import read_text
-from detection.locations import weights_folders
+from detection.locations import CONFIGS, download_folder, usual_places
 from detection.models.darknet import network as darknet
 from detection.models.darknet.cfg import Section, parse_sections
 
 
 @dataclass(frozen=True)
 class Setup:
-    name: str  # of the config file
+    name: str  # of the config file, or of a checkpoint that needs none
     config: CfgNode
     checkpoint: Checkpoint | None  # None for seeded weights
-    darknet_sections: list[Section] | None
+    darknet_cfg: str  # its text; empty for a stage table
+    darknet_sections: list[Section]
 
 
-def resolve_setup(config: str | Path | None, overrides: Mapping[str, Any], origin: str) -> Setup:
+def resolve_setup(
+    config: str | Path | None, overrides: Mapping[str, Any], origin: str, *, download: bool = False
+) -> Setup:
     """`overrides` has dotted keys; `origin` says in messages where they came from."""
     from_user = checked(overrides, origin)
     path = find_config(config or DEFAULT_CONFIG)
-    layers = [read_config(path), from_user]
-
-    sections = None
-    if cfg := flatten(layers)["model.darknet_cfg"]:
-        sections = parse_sections(read_text(Path(cfg).expanduser()), cfg)
-        layers.insert(0, _darknet_settings(sections, Path(cfg)))
-    settings = flatten(layers)
-    if sections:
-        _check_against_cfg(settings, layers[0], cfg)
-
-    weights = _find_weights(settings)
-    settings["model.weights"] = str(weights or SEEDED)
+    from_file = read_config(path)
+    weights = _find_weights(from_file | from_user, download)
     checkpoint = open_checkpoint(weights) if weights else None
+
+    name = path.stem
+    suggested: Settings = {}
+    from_checkpoint: Settings = {}
+    if checkpoint and checkpoint.settings:
+        suggested, from_checkpoint = _checkpoint_layers(checkpoint)
+        if config is None:
+            name, from_file = checkpoint.path.stem, _family_settings(checkpoint)
+        elif overruled := _conflicts(from_file, from_checkpoint):
+            notices.warning(f"{checkpoint.path} overrules {path} on {listing(overruled, 6)}.")
+        if overruled := _conflicts(from_checkpoint, from_user):
+            notices.warning(f"Your settings overrule {checkpoint.path} on {listing(overruled, 6)}.")
+    layers = [suggested, from_file, from_checkpoint, from_user]
+
+    text, sections = "", []
+    if cfg := flatten(layers)["model.darknet_cfg"]:
+        is_held = cfg == from_checkpoint.get("model.darknet_cfg")
+        text = (
+            checkpoint.darknet_cfg if checkpoint and is_held else read_text(Path(cfg).expanduser())
+        )
+        sections = parse_sections(text, cfg)
+        layers.insert(0, _darknet_settings(sections, Path(cfg)))
+        _check_against_cfg(flatten(layers), layers[0], cfg)
+
+    settings = flatten(layers) | {"model.weights": str(weights or SEEDED)}
     _make_portable(settings)
     tree = as_tree(settings)
     validate(tree)
-    return Setup(path.stem, tree, checkpoint, sections)
+    return Setup(name, tree, checkpoint, text, sections)
+
+
+def _find_weights(given: Settings, download: bool) -> Path | None:
+    settings = flatten([given])
+    if named := settings["model.weights"]:
+        return None if named == SEEDED else Path(named).expanduser()
+    default = settings["model.default_weights"]
+    if settings["model.darknet_cfg"] and "model.default_weights" not in given:
+        default = _weights_name(Path(settings["model.darknet_cfg"]))
+    found = next((path for path in usual_places("weights", default) if path.is_file()), None)
+    if found is None and download:
+        return download_weights(
+            default, settings["download.weights_url"], download_folder() / "weights"
+        )
+    return found
+
+
+def _weights_name(cfg: Path) -> str:
+    return f"{cfg.stem}.weights"
+
+
+def _checkpoint_layers(checkpoint: Checkpoint) -> tuple[Settings, Settings]:
+    """What it suggests, and what it says of itself."""
+    source = str(checkpoint.path)
+    own: Settings = {"model.darknet_cfg": ""}
+    if checkpoint.darknet_cfg:  # a config file's stage table and module names do not apply to it
+        own = {
+            key: OPTIONS[key].default for key in (*STAGE_TABLE_KEYS, "model.recomputation_ckpts")
+        }
+        own["model.darknet_cfg"] = str(checkpoint.path.absolute())
+    # A weights file may describe its network, but never direct the program to files or addresses.
+    allowed = {*STAGE_TABLE_KEYS, *DESCRIBING_KEYS, *SUGGESTED_KEYS, "model.fuse_batch_norm"}
+    if foreign := sorted(map(str, {*checkpoint.settings, *checkpoint.defaults} - allowed)):
+        raise InputError(
+            f"{source} sets {listing(foreign)}, which a checkpoint may not. Export it again."
+        )
+    return checked(checkpoint.defaults, source), own | checked(checkpoint.settings, source)
+
+
+def _family_settings(checkpoint: Checkpoint) -> Settings:
+    """The published input size and anchors. Nothing says that its classes are COCO's too."""
+    if checkpoint.family_config is None:
+        return {}
+    return read_config(CONFIGS / checkpoint.family_config) | {"model.class_name_path": ""}
+
+
+def _conflicts(earlier: Settings, later: Settings) -> list[str]:
+    keys = [key for key, value in later.items() if earlier.get(key, value) != value]
+    if earlier.get("model.class_names") and later.get("model.class_name_path"):
+        keys.append("model.class_names")
+    elif earlier.get("model.class_name_path") and later.get("model.class_names"):
+        keys.append("model.class_name_path")
+    return keys
 
 
 def _darknet_settings(sections: list[Section], path: Path) -> Settings:
@@ -58,7 +140,7 @@ def _darknet_settings(sections: list[Section], path: Path) -> Settings:
         "model.image_size": darknet.declared_size(net),
         "model.input_channels": darknet.declared_channels(net),
         "model.n_classes": darknet.declared_classes(sections),
-        "model.default_weights": f"{path.stem}.weights",
+        "model.default_weights": _weights_name(path),
         "inference.resize": "letterbox" if net.number("letter_box", 0) else "stretch",
     }
     return checked(declared, str(path))
@@ -70,14 +152,6 @@ def _check_against_cfg(settings: Settings, declared: Settings, cfg: str) -> None
             raise InputError(
                 f"{key} is {settings[key]}, but {cfg} has {declared[key]}. Change the cfg instead."
             )
-
-
-def _find_weights(settings: Settings) -> Path | None:
-    named, default = settings["model.weights"], settings["model.default_weights"]
-    if named:
-        return None if named == SEEDED else Path(named).expanduser()
-    candidates = (folder / default for folder in weights_folders())
-    return next((path for path in candidates if path.is_file()), None)
 
 
 def _make_portable(settings: Settings) -> None:

@@ -1,9 +1,13 @@
 """A weights file that has been recognised, whatever its format."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from torch import Tensor
+
+from detection.errors import InputError, listing
 from detection.models.network import Network
 
 
@@ -12,3 +16,40 @@ class Checkpoint:
     path: Path
     format: str
     load_into: Callable[[Network], None]
+    # What the file says of itself, under config keys. It overrules a config file.
+    settings: dict[str, Any] = field(default_factory=dict)
+    # What a config file may overrule, such as the input size.
+    defaults: dict[str, Any] = field(default_factory=dict)
+    family_config: str | None = None  # the bundled config to start from when none is given
+    darknet_cfg: str = ""  # the text of a cfg that the file holds
+
+
+def check_tensors(
+    path: Path, stored: Mapping[str, Tensor], needed: Mapping[str, tuple[int, ...]]
+) -> None:
+    """Refuses, by name, tensors that are missing, left over, of another shape or not finite."""
+    shared = [name for name in needed if name in stored]
+    faults = {
+        "missing": [name for name in needed if name not in stored],
+        "left over": [name for name in stored if name not in needed],
+        "of another shape": [
+            f"{name} {tuple(stored[name].shape)} instead of {needed[name]}"
+            for name in shared
+            if stored[name].shape != needed[name]
+        ],
+    }
+    if any(faults.values()):
+        found = "; ".join(f"{kind}: {listing(names, 4)}" for kind, names in faults.items() if names)
+        raise InputError(
+            f"{path} does not fit its network. Tensors {found}. Use an intact copy of the file, "
+            "and no flags or keys that change the architecture."
+        )
+    if damaged := [name for name in shared if not stored[name].isfinite().all()]:
+        raise not_finite(path, listing(damaged, 4))
+
+
+def not_finite(path: Path, tensor: str) -> InputError:
+    return InputError(
+        f"{path}: {tensor} holds values that are not finite. The file is damaged, or its "
+        "training diverged: use an earlier or a fresh copy."
+    )

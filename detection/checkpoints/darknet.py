@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from detection.checkpoints.checkpoint import not_finite
 from detection.errors import InputError
 from detection.models.network import Network
 
-_MEND = "Use the cfg or config that these weights were trained with"
+_MEND = "Give --config the cfg or config that these weights were trained with"
 
 
 def header_size(start: bytes) -> int | None:
@@ -37,10 +38,7 @@ def load_darknet_weights(network: Network, path: Path) -> None:
         for name, tensor in tensors:
             values = np.fromfile(file, "<f4", tensor.numel())
             if not np.isfinite(values).all():
-                raise InputError(
-                    f"{path}: {name} holds values that are not finite. The file is damaged, "
-                    "or its training diverged: use an earlier or a fresh copy."
-                )
+                raise not_finite(path, name)
             # The file names nothing, so this is the one sign of layers in another order.
             if name.endswith("running_var") and values.min() < 0:
                 raise InputError(
@@ -65,7 +63,8 @@ def _stored_tensors(network: Network, path: Path) -> Iterator[tuple[str, Tensor]
     if remaining:
         raise InputError(
             f"{path} is a Darknet file, which has no place for {next(iter(remaining))}. "
-            "Set model.normalization to batch and model.join_norm to false."
+            "Set model.normalization to batch and model.join_norm to false, or give other "
+            "--weights (`seeded` for timings alone)."
         )
 
 

@@ -5,6 +5,9 @@ from pathlib import Path
 
 from detection.checkpoints import darknet
 from detection.checkpoints.checkpoint import Checkpoint
+from detection.checkpoints.safetensors_file import is_safetensors, open_safetensors
+from detection.checkpoints.scaled_yolov4.recognition import scaled_yolov4_checkpoint
+from detection.checkpoints.torch_file import is_torch_file, read_model
 from detection.errors import InputError
 
 
@@ -16,6 +19,10 @@ def open_checkpoint(path: Path) -> Checkpoint:
         raise InputError(
             f"Cannot read the weights {path}: {error.strerror}. Check the path."
         ) from None
+    if is_safetensors(start):
+        return open_safetensors(path)
+    if is_torch_file(start):
+        return scaled_yolov4_checkpoint(path, read_model(path))
     if darknet.header_size(start):
         return Checkpoint(path, "darknet", partial(darknet.load_darknet_weights, path=path))
     raise InputError(f"{path} {_diagnosis(start)}")
@@ -28,6 +35,13 @@ def _diagnosis(start: bytes) -> str:
         return "is a web page, not weights: the download failed. Download the file itself."
     if start.startswith(b"version https://git-lfs"):
         return "is a Git LFS pointer, not weights. Run `git lfs pull` where it came from."
-    if len(start) < 20:
+    if len(start) < 20 and not start.startswith(b"\x80"):
         return f"has only {len(start)} bytes: it is cut short. Download or copy it again."
-    return "is not a Darknet weights file."
+    if start.startswith(b"\x80"):
+        return "is refused: it is a bare pickle, not a file from torch.save. Nothing in it was run."
+    if b"[net" in start or b"model:" in start:
+        return "is a cfg or a config, not weights. Give it as --config."
+    return (
+        "is not Darknet weights, a PyTorch checkpoint or a safetensors file. "
+        "If it is compressed, unpack it; if it was exported, give the file that it was made from."
+    )

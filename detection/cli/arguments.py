@@ -9,6 +9,8 @@ from detection.config.options import OPTIONS
 from detection.config.values import OneOf
 from detection.errors import InputError, suggestion
 
+COMMAND_LINE = "On the command line"  # how a message names the origin of a flag or pair
+
 
 @dataclass(frozen=True)
 class Flag:
@@ -32,9 +34,16 @@ MODEL_FLAGS = (
         "--config",
         "config",
         "FILE",
-        help="A YACS file, the name of a bundled one, or a Darknet cfg. Default: yolov4_p5.yaml.",
+        help="A YACS file, the name of a bundled one, or a Darknet cfg. "
+        "Default: what the weights say of themselves, or else yolov4_p5.yaml.",
     ),
     Flag("--weights", "model.weights", "FILE"),
+    Flag(
+        "--download",
+        "download",
+        sets=True,
+        help="Fetch the published weights, and COCO val2017 where it is needed, if missing.",
+    ),
     Flag("--class-name-path", "model.class_name_path", "FILE"),
     Flag("--num-classes", "model.n_classes", "N"),
     Flag("--image-size", "model.image_size", "SIZE"),

@@ -4,9 +4,10 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 from detection.cli import parsers
-from detection.errors import InputError, notices
+from detection.errors import InputError, collected_notices, notices
 
 BAD_INPUT = 2
 INTERRUPTED = 130
@@ -36,7 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _dispatch(argv: list[str]) -> None:
     """A command's module imports torch, so it is loaded only after its flags are parsed."""
-    args = parsers.measure_parser().parse(argv)
-    from detection.cli.measure import run
-
-    run(args)
+    command = argv.pop(0) if argv and argv[0] in parsers.COMMANDS else None
+    args = parsers.COMMANDS.get(command or "", parsers.measure_parser)().parse(argv)
+    os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")  # its failures get our own messages
+    with collected_notices() as args.notices:
+        import_module(f"detection.cli.{command or 'measure'}").run(args)

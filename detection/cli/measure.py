@@ -13,13 +13,13 @@ from detection.builder.network import build_skeleton, input_size
 from detection.builder.parts import build_parts
 from detection.builder.setup import Setup, resolve_setup
 from detection.cli import recording
-from detection.cli.arguments import key_value_pairs
+from detection.cli.arguments import COMMAND_LINE, key_value_pairs
 from detection.cli.scoring import Scoring, plan_scoring
 from detection.config.merging import as_yaml
 from detection.config.options import GENERATED
 from detection.data.dataset import Dataset
 from detection.detector import Detector
-from detection.errors import InputError, collected_notices
+from detection.errors import InputError
 from detection.evaluation.metrics import evaluate
 from detection.evaluation.results import as_coco_results, tabulate_results
 from detection.models.summary import summarize
@@ -31,26 +31,30 @@ from detection.reporting.terminal import format_layers, format_record
 
 
 def run(args: argparse.Namespace) -> None:
-    with collected_notices() as notices:
-        overrides = args.overrides | key_value_pairs(args.words)
-        setup = resolve_setup(args.config, overrides, "On the command line")
-        if "benchmark.iterations" in overrides and not _is_benchmark(setup.config):
-            raise InputError("--iterations counts a benchmark's batches: add --benchmark.")
-        size = input_size(setup.config)
-        layers = summarize(build_skeleton(setup), size)
-        if args.show_config:
-            print(as_yaml(setup.config), end="")
-        if args.print_summary:
-            print(format_layers(layers, size))
-        if not (args.show_config or args.print_summary):
-            output = Path(args.output) if args.output else None
-            _measure(setup, recording.describe_model(setup, layers), output, notices)
+    overrides = args.overrides | key_value_pairs(args.words)
+    setup = resolve_setup(args.config, overrides, COMMAND_LINE, download=bool(args.download))
+    if "benchmark.iterations" in overrides and not _is_benchmark(setup.config):
+        raise InputError("--iterations counts a benchmark's batches: add --benchmark.")
+    size = input_size(setup.config)
+    layers = summarize(build_skeleton(setup), size)
+    if args.show_config:
+        print(as_yaml(setup.config), end="")
+    if args.print_summary:
+        print(format_layers(layers, size))
+    if not (args.show_config or args.print_summary):
+        _measure(args, setup, recording.describe_model(setup, layers))
 
 
-def _measure(setup: Setup, model: ModelRecord, output: Path | None, notices: list[str]) -> None:
+def _measure(args: argparse.Namespace, setup: Setup, model: ModelRecord) -> None:
     config = setup.config
+    if config.model.mode == "train":
+        raise InputError(
+            "model.mode is train, and this release cannot train. To measure this model, add "
+            "`model.mode test` or --benchmark."
+        )
+    output = Path(args.output) if args.output else None
     run_folder.check_run_folder(output)
-    dataset = build_dataset(config)
+    dataset = build_dataset(config, download=bool(args.download))
     scoring = plan_scoring(setup, dataset)
 
     start = time.perf_counter()
@@ -83,7 +87,7 @@ def _measure(setup: Setup, model: ModelRecord, output: Path | None, notices: lis
         model=model,
         data=recording.describe_data(dataset, scoring, len(measurement.found)),
         protocol=recording.describe_protocol(config, measurement, scored=accuracy is not None),
-        notices=notices,
+        notices=args.notices,
     )
     run_folder.write_record(folder, record)
     print(format_record(record, per_class=config.eval.verbose))

@@ -28,6 +28,25 @@ _OUTPUT_FLAGS = (
     Flag("--plot-dir", "inference.plot_dir", "DIR"),
     Flag("--plot-threshold", "inference.plot_threshold", "T"),
 )
+_DETECT_FLAGS = (
+    Flag("--output", "output", "DIR", help="Where results go. Default: a new folder under runs/."),
+    Flag("--threshold", "inference.plot_threshold", "T",
+        help="Lowest score that is drawn and listed. Default: 0.25."),
+    Flag("--plot-threshold", "inference.plot_threshold", "T", help="The same as --threshold."),
+)
+_EXPORT_FLAGS = (
+    Flag("--output", "output", "FILE",
+        help="Its extension, .onnx or .safetensors, sets the format."),
+    Flag("--force", "force", sets=True, help="Replace that file if it exists."),
+    Flag("--no-fuse", "model.fuse_batch_norm", sets=False,
+        help="Keep batch norms apart from their convolutions."),
+)
+_ONNX_FLAGS = (
+    Flag("--dynamic-batch", "dynamic_batch", sets=True, help="Accept any batch size."),
+    Flag("--dynamic-size", "dynamic_size", sets=True,
+        help="Accept any height and width that are multiples of the coarsest stride."),
+    Flag("--micro-batch-size", "model.micro_batch_size", "N"),
+)
 # fmt: on
 
 
@@ -37,8 +56,13 @@ def measure_parser() -> CommandParser:
         "[flags] [KEY VALUE ...]",
         "Measure a YOLOv4-family detector's COCO accuracy and its latency on this machine.\n"
         "Any config key can be set after the flags; --show-config lists them.",
-        """examples:
-  yolometer --config yolov4_p5.yaml --weights yolov4-p5.weights --data coco
+        """other commands, each with its own --help:
+  detect    draw and list what a model finds in images and videos
+  export    write a model as ONNX or safetensors
+
+examples:
+  yolometer --config yolov4_p5.yaml --download
+  yolometer --weights best.pt --data annotations.json
   yolometer --config yolov4_p5.yaml --benchmark
   yolometer --config net.cfg --weights net.weights --data val.json model.image_size 416""",
     )
@@ -50,3 +74,45 @@ def measure_parser() -> CommandParser:
     parser.add_flags("detection", DETECTION_FLAGS)
     parser.add_flags("output", _OUTPUT_FLAGS)
     return parser
+
+
+def detect_parser() -> CommandParser:
+    parser = CommandParser(
+        "yolometer detect",
+        "SOURCE... [flags] [KEY VALUE ...]",
+        "Write annotated pictures or videos, and their detections as JSON.\n"
+        "A SOURCE is an image, a video, a folder, or a glob pattern in quotes.\n"
+        "For a readable picture, NMS runs at IoU 0.45 unless you set another.",
+        """examples:
+  yolometer detect photo.jpg --weights best.pt
+  yolometer detect 'photos/**/*.jpg' street.mp4 --config net.cfg --weights net.weights""",
+    )
+    parser.add_flags("output", _DETECT_FLAGS)
+    parser.add_flags("model", MODEL_FLAGS)
+    parser.add_flags("runtime", RUNTIME_FLAGS)
+    parser.add_flags("detection", DETECTION_FLAGS)
+    return parser
+
+
+def export_parser() -> CommandParser:
+    parser = CommandParser(
+        "yolometer export",
+        "--output FILE [flags] [KEY VALUE ...]",
+        "Write a model as ONNX or safetensors.\n"
+        "The file is run and compared with its source, and kept only if they agree.",
+        """examples:
+  yolometer export --weights best.pt --output best.onnx --outputs nms --dynamic-batch
+  yolometer export --config net.cfg --weights net.weights --output net.safetensors""",
+    )
+    parser.add_flags("output", _EXPORT_FLAGS)
+    parser.add_flags("model", MODEL_FLAGS)
+    parser.add_flags("ONNX", _ONNX_FLAGS).add_argument(
+        "--outputs",
+        choices=("raw", "decoded", "nms"),
+        help="Raw head maps, every box decoded (the default), or detections after NMS.",
+    )
+    parser.add_flags("detection, for --outputs nms", DETECTION_FLAGS)
+    return parser
+
+
+COMMANDS = {"detect": detect_parser, "export": export_parser}

@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from yacs.config import CfgNode
+
 from detection.builder.setup import Setup
 from detection.config.options import GENERATED
 from detection.data.dataset import Dataset, Id
-from detection.errors import InputError
+from detection.errors import InputError, notices
 from detection.evaluation.class_matching import match_classes
+from detection.postprocess.nms import Thresholds
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class Scoring:
 def plan_scoring(setup: Setup, dataset: Dataset) -> Scoring:
     model = setup.config.model
     skipped_because = _reason_not_to_score(setup, dataset)
+    if setup.config.model.mode == "test" and setup.config.eval.metrics:
+        _warn_of_understated_ap(setup.config.inference)
     labels = range(model.n_classes)
     captions = list(model.class_names) or [f"class {label}" for label in labels]
     try:
@@ -38,6 +43,21 @@ def plan_scoring(setup: Setup, dataset: Dataset) -> Scoring:
             captions[label] = dataset.categories[category].name
     category_ids = [category.id for category in dataset.categories]
     return Scoring(skipped_because, match.method, match.categories, category_ids, captions)
+
+
+def _warn_of_understated_ap(inference: CfgNode) -> None:
+    published = Thresholds()
+    stricter = {
+        "obj_threshold": inference.obj_threshold > published.objectness,
+        "class_conf_threshold": inference.class_conf_threshold > published.score,
+        "pre_nms_topk_k": inference.pre_nms_topk_k > 0,
+        "nms_max_detections": inference.nms_max_detections < published.max_detections,
+    }
+    if keys := [f"inference.{key} {inference[key]}" for key, is_so in stricter.items() if is_so]:
+        notices.warning(
+            f"AP will be understated by {', '.join(keys)}. Published figures use thresholds of "
+            f"{published.score}, no cap before NMS and {published.max_detections} detections."
+        )
 
 
 def _reason_not_to_score(setup: Setup, dataset: Dataset) -> str | None:

@@ -41,7 +41,8 @@ ANCHOR_LEVELS = tuple(_P5_ANCHORS)
 # fmt: off
 # These describe a Scaled-YOLOv4 network. A Darknet cfg takes their place.
 _STAGE_TABLE = {
-    "model.activation": Option("mish", OneOf(("mish", "relu")), "Activation of every unit."),
+    "model.activation": Option("mish", OneOf(("mish", "relu", "leaky", "swish")),
+        "Activation of every unit."),
     "model.normalization": Option("batch", OneOf(("batch", "group")),
         "Normalisation of every unit. Group norm has 2 groups and cannot be folded."),
     "model.norm_epsilon": Option(1e-5, positive,
@@ -73,6 +74,9 @@ _STAGE_TABLE = {
     },
 }
 STAGE_TABLE_KEYS = tuple(_STAGE_TABLE)
+# What else a checkpoint can say of itself, and what it can suggest.
+DESCRIBING_KEYS = ("model.n_classes", "model.class_names", "model.input_channels")
+SUGGESTED_KEYS = ("model.image_size", "inference.resize")
 
 OPTIONS: dict[str, Option] = {
     "schema": Option(1, whole(1, 1), "Version of this config format."),
@@ -90,8 +94,9 @@ OPTIONS: dict[str, Option] = {
     "system.seed": Option(0, whole(0),
         "Seeds the seeded weights, the generated scenes and the sample that dataset.limit takes."),
 
-    "model.mode": Option("test", OneOf(("test", "test_inference")),
-        "test measures accuracy and latency; test_inference is the latency benchmark."),
+    "model.mode": Option("test", OneOf(("test", "test_inference", "train")),
+        "test measures accuracy and latency; test_inference is the latency benchmark. "
+        "A config with train loads, but this release cannot train."),
     "model.weights": Option("", text,
         f"The weights file, or `{SEEDED}` for weights that give true timings and detect nothing."),
     "model.default_weights": Option("yolov4-p5.weights", text,
@@ -151,5 +156,13 @@ OPTIONS: dict[str, Option] = {
         "Batches to measure. 0 measures for benchmark.seconds."),
     "benchmark.seconds": Option(60.0, positive,
         "The benchmark's time budget. At least 5 batches are measured, however long they take."),
+
+    "download.weights_url": Option("https://github.com/AlexeyAB/darknet/releases/download", text,
+        "Where --download finds the published weights, or a mirror of it."),
+    "download.coco_url": Option("http://images.cocodataset.org", text,
+        "Where --download finds COCO, or a mirror of it."),
+
+    "training.gradient_accumulation": Option(1, whole(1),
+        "Batches per optimiser step. Read from configs made for training; measuring ignores it."),
 }
 # fmt: on

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from detection.config import graphcore
 from detection.config.merging import Settings, checked
 from detection.config.options import GENERATED, OPTIONS, SEEDED
 from detection.errors import InputError, suggestion
@@ -40,9 +41,15 @@ def read_config(path: Path) -> Settings:
         if key in given:
             raise InputError(f"{path}: {key} is given twice. Remove one.")
         given[key] = value
-    settings = checked(given, str(path))
+    settings = checked(graphcore.translate_keys(given, set(OPTIONS), str(path)), str(path))
     for key, name in paths_in(settings):
-        settings[key] = str(_locate(name, path.parent))
+        # A bundled config means its own files, whatever the working folder holds.
+        is_bundled = path.parent == CONFIGS
+        settings[key] = str(
+            CONFIGS / name
+            if is_bundled and (CONFIGS / name).exists()
+            else _locate(name, path.parent)
+        )
     return settings
 
 
@@ -55,7 +62,9 @@ def paths_in(settings: Settings) -> list[tuple[str, str]]:
 def _dotted(tree: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in tree.items():
         key = f"{prefix}{name}"
-        is_section = any(known.startswith(f"{key}.") for known in OPTIONS)
+        is_section = key in graphcore.SECTIONS or any(
+            known.startswith(f"{key}.") for known in OPTIONS
+        )
         if is_section and isinstance(value, dict):
             yield from _dotted(value, f"{key}.")
         elif not (is_section and value is None):

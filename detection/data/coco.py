@@ -71,7 +71,14 @@ def read_coco(path: Path) -> Dataset:
 
     folder = _image_folder(path, [name for _, name, _ in images])
     samples = tuple(
-        Sample(image_id, name, size, tuple(own), partial(read_image, folder / name, size))
+        Sample(
+            image_id,
+            name,
+            size,
+            tuple(own),
+            partial(read_image, folder / name, size),
+            folder / name,
+        )
         for (image_id, name, size), own in zip(images, annotations, strict=True)
     )
     return Dataset("coco", str(path.resolve()), tuple(categories), samples, len(samples))

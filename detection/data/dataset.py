@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from detection.structures import Image, Size
 
@@ -31,6 +31,11 @@ class Sample:
     size: Size
     annotations: tuple[Annotation, ...]
     read: Callable[[], Image]  # can be pickled, for the loader's workers
+    path: Path | None = None
+
+    @property
+    def is_missing(self) -> bool:
+        return self.path is not None and not self.path.is_file()
 
 
 @dataclass(frozen=True)

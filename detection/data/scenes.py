@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detection.data.dataset import Annotation, Category, Dataset, Sample
+from detection.data.resizing import Resizer
 from detection.structures import Image, Size
 
 SHAPES = ("ellipse", "rectangle", "triangle", "star", "cross")
@@ -37,6 +38,15 @@ def generated_scenes(count: int, seed: int) -> Dataset:
         samples.append(Sample(index + 1, name, size, annotations, partial(_draw, seed, index)))
     categories = tuple(Category(index + 1, name) for index, name in enumerate(SHAPES))
     return Dataset("generated", f"seed {seed}", categories, tuple(samples), count)
+
+
+def sample_batch(
+    count: int, size: Size, channels: int, seed: int = 0, resize: str = "stretch"
+) -> NDArray[np.float32]:
+    """Scenes as a network takes them: (count, channels, height, width), from 0 to 1."""
+    resizer = Resizer(resize, size, 1, channels)
+    images = np.stack([resizer(_draw(seed, index))[0] for index in range(count)])
+    return np.ascontiguousarray(images.transpose(0, 3, 1, 2) / np.float32(255), np.float32)
 
 
 def _random(seed: int, index: int) -> np.random.RandomState:

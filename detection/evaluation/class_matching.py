@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from detection.class_names import coco_names, plain_name
+from detection.class_names import ASSUMING_COCO, coco_names, plain_name
 from detection.data.dataset import Dataset
 from detection.errors import InputError, listing, notices
 
@@ -40,10 +40,7 @@ def _match_unnamed(classes: int, dataset: Dataset) -> ClassMatch:
     coco = coco_names()
     matched = _by_name(coco, dataset) if classes == len(coco) else {}
     if matched and not dataset.unmatched(matched.values()):
-        notices.warning(
-            "The model does not name its 80 classes, so they are taken to be COCO's. "
-            "If they are not, give --class-name-path."
-        )
+        notices.warning(ASSUMING_COCO)
         return ClassMatch(matched, "by name, assuming COCO's classes")
     if classes != len(dataset.categories):
         raise InputError(

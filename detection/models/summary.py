@@ -35,16 +35,22 @@ def summarize(network: Network, size: Size) -> list[LayerSummary]:
     hooks = [
         module.register_forward_hook(partial(record, name)) for name, module in _layers(network)
     ]
-    tensors = chain(network.named_parameters(), network.named_buffers())
-    shapes_only = {name: tensor.to("meta") for name, tensor in tensors}
-    images = torch.empty(1, network.input_channels, size.height, size.width, device="meta")
     try:
-        with torch.no_grad():
-            torch.func.functional_call(network, shapes_only, images)
+        head_sizes(network, size)
     finally:
         for hook in hooks:
             hook.remove()
     return rows
+
+
+@torch.no_grad()
+def head_sizes(network: Network, size: Size) -> list[Size]:
+    """Columns and rows of each head's map. The network runs on shapes alone."""
+    tensors = chain(network.named_parameters(), network.named_buffers())
+    shapes_only = {name: tensor.to("meta") for name, tensor in tensors}
+    images = torch.empty(1, network.input_channels, size.height, size.width, device="meta")
+    maps = torch.func.functional_call(network, shapes_only, images)
+    return [Size(raw.shape[3], raw.shape[2]) for raw in maps]
 
 
 def _layers(parent: nn.Module, prefix: str = "") -> list[tuple[str, nn.Module]]:

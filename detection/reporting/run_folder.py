@@ -3,20 +3,23 @@
 import itertools
 import json
 import tempfile
+from collections.abc import Iterable
 from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from detection.errors import InputError
+from detection.errors import InputError, listing
 from detection.files import write_text
 from detection.reporting.record import Record
 
+RUN_FILES = ("result.json", "detections.json", "config.yaml")
 
-def check_run_folder(path: Path | None) -> None:
+
+def check_run_folder(path: Path | None, names: Iterable[str] = RUN_FILES) -> None:
     """Fails now, not after hours of work, if the results could not be stored there."""
-    if path is not None and (path / "result.json").exists():
-        raise InputError(f"{path} holds an earlier run. Choose another --output, or remove it.")
+    if path is not None and (taken := [name for name in names if (path / name).exists()]):
+        raise InputError(f"{path} already holds {listing(taken, 3)}. Choose another --output.")
     target = (path or Path("runs")).absolute()
     nearest = next(place for place in (target, *target.parents) if place.exists())
     try:

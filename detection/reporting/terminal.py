@@ -60,7 +60,7 @@ def _setting(record: Record) -> str:
         f"objectness > {protocol.obj_threshold:g}, score > {protocol.class_conf_threshold:g}{cap}, "
         f"NMS at IoU {protocol.iou_threshold:g}, best {protocol.nms_max_detections}",
     }
-    return "\n".join(f"{name:<9} {_printable(text)}" for name, text in lines.items())
+    return "\n".join(f"{name:<9} {printable(text)}" for name, text in lines.items())
 
 
 def _accuracy(record: Record, accuracy: Accuracy) -> str:
@@ -78,7 +78,7 @@ def _accuracy(record: Record, accuracy: Accuracy) -> str:
     lines += ["  " + "   ".join(cells[start : start + 3]) for start in range(0, len(cells), 3)]
     if unscored := record.data.unscored_categories:
         lines.append(
-            f"Not scored, for want of a class in the model: {_printable(listing(unscored))}"
+            f"Not scored, for want of a class in the model: {printable(listing(unscored))}"
         )
     return "\n".join(lines)
 
@@ -115,7 +115,7 @@ def _latency(record: Record) -> str:
 def _table(headers: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> str:
     """The first `left` columns are aligned left, the others right."""
     align = ["left"] * left + ["right"] * (len(headers) - left)
-    cells = [[_printable(cell) for cell in row] for row in rows]
+    cells = [[printable(cell) for cell in row] for row in rows]
     return tabulate(cells, headers, colalign=align, disable_numparse=True)
 
 
@@ -127,6 +127,6 @@ def _count(number: int, singular: str, plural: str) -> str:
     return f"{number} {singular if number == 1 else plural}"
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Keeps names from users' files from acting as terminal control codes."""
     return "".join(character if character.isprintable() else "?" for character in text)

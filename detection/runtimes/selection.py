@@ -31,7 +31,20 @@ def create_runtime(
             notices.warning(
                 f"Fell back to the slower eager runtime. The native engine cannot be used: {error}."
             )
+    if device.type == "cpu" and not _cpu_has_arithmetic_for(precision):
+        notices.warning(
+            f"This processor has no hardware for {precision} precision, so it will be slow, often "
+            "by a factor of 100. Use --precision single."
+        )
     return EagerRuntime(network, precision, device)
+
+
+def _cpu_has_arithmetic_for(precision: str) -> bool:
+    if precision == "single":
+        return True
+    kind = "bf16" if precision == "bfloat16" else "fp16"
+    supported = getattr(torch.ops.mkldnn, f"_is_mkldnn_{kind}_supported", None)
+    return bool(supported and supported())
 
 
 def _device(name: str) -> torch.device:

@@ -59,7 +59,7 @@ def run(layers, image, seed=0):
         elif kind in ("sam", "scale_channels"):
             x = x * others[0]
         elif kind == "yolo":
-            rows += _decode(x, options, *image.shape[:2])
+            rows += decode(x, options, *image.shape[:2])
         default = "logistic" if kind == "convolutional" else "linear"
         x = ACTIVATIONS[options.get("activation", default)](x)
         outputs.append(x)
@@ -98,7 +98,7 @@ def _convolve(x, options, random, stored):
     return (y - mean) / np.sqrt(variance + 1e-5) * scale + bias
 
 
-def _decode(x, options, height, width):
+def decode(x, options, height, width):
     """With new_coords, `x` has been through the convolution's own logistic activation."""
     anchors = np.reshape(options["anchors"], (-1, 2))[options["mask"]]
     scale, new = options.get("scale_x_y", 1), options.get("new_coords")

@@ -11,6 +11,7 @@ import torch
 from torch import fx, nn
 
 from detection.models.darknet import layers as darknet
+from detection.models.tracing import trace
 from detection.runtimes.native import operations as ops
 
 _ACTIVATIONS: dict[type[nn.Module], str] = {
@@ -23,17 +24,10 @@ _ACTIVATIONS: dict[type[nn.Module], str] = {
 }
 
 
-class _Tracer(fx.Tracer):
-    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        if isinstance(m, nn.Identity):
-            return False  # traced through, it leaves no node
-        return isinstance(m, darknet.MaxPool) or super().is_leaf_module(m, module_qualified_name)
-
-
 @torch.no_grad()
 def lower(network: nn.Module, engine: Any) -> ops.Graph:
     """Takes the network over: a convolution gives up its weights once they are packed."""
-    placeholder, *nodes, result = _Tracer().trace(network.eval()).nodes
+    placeholder, *nodes, result = trace(network).nodes
     modules = {
         node: network.get_submodule(str(node.target)) for node in nodes if node.op == "call_module"
     }

@@ -1,0 +1,84 @@
+"""Our own format: a safetensors file whose metadata describes its network. See docs/formats.md."""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+
+from detection.checkpoints.checkpoint import Checkpoint, check_tensors
+from detection.checkpoints.scaled_yolov4.recognition import scaled_yolov4_checkpoint
+from detection.checkpoints.torch_file import Model
+from detection.errors import InputError
+from detection.models.fusion import fuse_batch_norms
+from detection.models.network import Network
+
+VERSION = 1
+_KEY = "yolometer"
+
+
+def is_safetensors(start: bytes) -> bool:
+    """Eight bytes of length, then JSON."""
+    return start[5:10] == b'\0\0\0{"'
+
+
+def write_safetensors(
+    path: Path,
+    network: Network,
+    *,
+    settings: dict[str, Any],
+    defaults: dict[str, Any],
+    darknet_cfg: str,
+    fused: bool,
+) -> None:
+    """The keyword arguments are `Checkpoint`'s, and whether the batch norms are folded."""
+    description = {
+        "version": VERSION,
+        "fused": fused,
+        "settings": settings,
+        "defaults": defaults,
+        "darknet_cfg": darknet_cfg,
+    }
+    tensors = {name: tensor.contiguous() for name, tensor in network.state_dict().items()}
+    save_file(tensors, path, {"format": "pt", _KEY: json.dumps(description)})
+
+
+def open_safetensors(path: Path) -> Checkpoint:
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+        if _KEY not in metadata:  # a state dict that its owner converted
+            return scaled_yolov4_checkpoint(path, Model(load_file(path)))
+        description = json.loads(metadata[_KEY])
+        if description["version"] > VERSION:
+            raise InputError(
+                f"{path} has format version {description['version']}, and this release reads up "
+                f"to {VERSION}. Upgrade yolometer."
+            )
+        fused = bool(description["fused"])
+        return Checkpoint(
+            path,
+            "safetensors",
+            partial(_load, path=path, fused=fused),
+            settings=dict(description["settings"])
+            | ({"model.fuse_batch_norm": True} if fused else {}),
+            defaults=dict(description["defaults"]),
+            darknet_cfg=str(description["darknet_cfg"]),
+        )
+    except (SafetensorError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise InputError(
+            f"{path} is a safetensors file that is cut short or damaged ({str(error)[:100]}). "
+            "Download or copy it again."
+        ) from None
+
+
+def _load(network: Network, path: Path, fused: bool) -> None:
+    if fused:
+        fuse_batch_norms(network)  # for its structure: the values are replaced
+    stored = load_file(path)
+    check_tensors(
+        path, stored, {name: tuple(own.shape) for name, own in network.state_dict().items()}
+    )
+    network.load_state_dict(stored)

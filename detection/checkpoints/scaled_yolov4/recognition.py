@@ -1,0 +1,76 @@
+"""Making a checkpoint of a model that was read from a file, if it is a Scaled-YOLOv4."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from detection.checkpoints.checkpoint import Checkpoint
+from detection.checkpoints.scaled_yolov4 import architecture
+from detection.checkpoints.scaled_yolov4.numbering import Numbering
+from detection.checkpoints.scaled_yolov4.weights import load_tensors
+from detection.checkpoints.torch_file import Model
+from detection.class_names import names_in_order
+from detection.errors import InputError, notices
+
+_FAMILY_CONFIGS = {6: "yolov4_p6.yaml", 7: "yolov4_p7.yaml"}  # by the number of stages
+_OTHER_FAMILIES = {
+    "YOLOv8 or a later Ultralytics model": {"C2f", "C3k2", "DFL"},
+    "YOLOv7 or YOLOR": {"SPPCSPC", "IDetect", "ImplicitA", "RepConv"},
+    "YOLOv5": {"Focus", "C3", "SPPF"},
+}
+
+
+def scaled_yolov4_checkpoint(path: Path, model: Model) -> Checkpoint:
+    tensors = {_unwrapped(name): tensor for name, tensor in model.tensors.items()}
+    modules = {_unwrapped(name): module for name, module in model.modules.items()}
+    layers = Numbering.of(tensors)
+    if layers is None:
+        raise InputError(
+            f"{path} is a checkpoint of another family ({_family(model)}), not of Scaled-YOLOv4 "
+            "(CSP, P5, P6, P7). Give such a checkpoint, or Darknet weights with their cfg."
+        )
+    settings = architecture.settings_from_tensors(path, tensors, layers)
+    if modules:
+        settings |= architecture.settings_from_modules(path, modules, layers)
+    settings |= _class_names(path, model.class_names, settings["model.n_classes"])
+    family = "yolov4_csp.yaml" if settings["model.plain_first_stage"] else "yolov4_p5.yaml"
+    return Checkpoint(
+        path,
+        "scaled-yolov4",
+        partial(load_tensors, path=path, tensors=tensors, layers=layers),
+        settings,
+        family_config=_FAMILY_CONFIGS.get(layers.stages, family),
+    )
+
+
+def _unwrapped(name: str) -> str:
+    """Without what DataParallel and torch.compile put in front."""
+    return name.removeprefix("_orig_mod.").removeprefix("module.").removeprefix("_orig_mod.")
+
+
+def _class_names(path: Path, stored: Any, classes: int) -> dict[str, Any]:
+    names = names_in_order(stored)
+    if names and len(names) == classes and all(type(name) in (str, int) for name in names):
+        return {"model.class_names": names}
+    if stored is not None:
+        notices.warning(
+            f"The class names in {path} do not fit its {classes} classes, and are not used."
+        )
+    return {}
+
+
+def _family(model: Model) -> str:
+    classes = {module.name for module in model.modules.values()}
+    for family, marks in _OTHER_FAMILIES.items():
+        if classes & marks:
+            return family
+    by_tensor = {
+        ".dfl.": "YOLOv8 or a later Ultralytics model",
+        "module_list.": "a PyTorch port of Darknet; its own program can save Darknet weights",
+        ".implicit": "YOLOv7 or YOLOR",
+        ".anchor": "YOLOv5, or another YOLO of its kind",
+    }
+    found = (
+        family for mark, family in by_tensor.items() if any(mark in name for name in model.tensors)
+    )
+    return next(found, "unknown")

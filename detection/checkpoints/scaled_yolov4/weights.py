@@ -1,0 +1,120 @@
+"""Copying a Scaled-YOLOv4 checkpoint's tensors into our network, each by name."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from detection.checkpoints.checkpoint import check_tensors
+from detection.checkpoints.scaled_yolov4.numbering import Numbering
+from detection.errors import InputError
+from detection.models.blocks import BackboneBlock, NeckBlock, Pair, SPPBlock, Unit
+from detection.models.network import Network
+from detection.models.scaled_yolov4 import ScaledYOLOv4
+
+_NOT_WEIGHTS = (".num_batches_tracked", ".anchors", ".anchor_grid")
+
+Targets = dict[str, list[Tensor]]
+"""From a stored tensor's name to the tensors of ours that it fills, one after the other."""
+
+
+@torch.no_grad()
+def load_tensors(
+    network: Network, path: Path, tensors: dict[str, Tensor], layers: Numbering
+) -> None:
+    if not (
+        isinstance(network, ScaledYOLOv4)
+        and (len(network.table.stage_widths), len(network.heads)) == (layers.stages, layers.levels)
+    ):
+        raise InputError(f"{path} has its own architecture. Do not set another.")
+    stored = {name: tensor for name, tensor in tensors.items() if not name.endswith(_NOT_WEIGHTS)}
+    targets: Targets = {}
+    for number, module in _numbered_modules(network, layers):
+        targets |= _targets(module, f"model.{number}", stored)
+    needed = {
+        name: (sum(len(part) for part in parts), *parts[0].shape[1:])
+        for name, parts in targets.items()
+    }
+    check_tensors(path, stored, needed)
+    for name, parts in targets.items():
+        for part, values in zip(
+            parts, stored[name].split([len(part) for part in parts]), strict=True
+        ):
+            part.copy_(values)
+
+    # The original joins [input, pool 5, 9, 13], and we join them the other way, as Darknet does.
+    kernel = network.get_parameter("neck.spp.after.0.conv.weight")
+    kernel.copy_(torch.cat(kernel.chunk(4, dim=1)[::-1], dim=1))
+
+
+def _numbered_modules(network: Network, layers: Numbering) -> Iterator[tuple[int | str, nn.Module]]:
+    get = network.get_submodule
+    yield 0, get("backbone.stem")
+    for stage in range(layers.stages):
+        yield layers.down(stage), get(f"backbone.stage{stage + 1}.down")
+        block = get(f"backbone.stage{stage + 1}.block")
+        is_lone_pair = isinstance(block, nn.Sequential) and len(block) == 1
+        yield layers.down(stage) + 1, block.get_submodule("0") if is_lone_pair else block
+    yield layers.spp, get("neck.spp")
+    for level in range(layers.levels):
+        name, first, widen = layers.level_name(level), layers.top_down(level), layers.widen(level)
+        if level < layers.levels - 1:
+            yield first, get(f"neck.top_down.{name}.reduce")
+            yield first + 2, get(f"neck.top_down.{name}.lateral")
+            yield first + 4, get(f"neck.top_down.{name}.block")
+        if level > 0:
+            yield widen - 3, get(f"neck.bottom_up.{name}.down")
+            yield widen - 1, get(f"neck.bottom_up.{name}.block")
+        yield widen, get(f"head.{name}.widen")
+        yield f"{layers.heads}.m.{level}", get(f"head.{name}.predict.conv")
+
+
+# From the original's name for a part of a block to ours. `bn` is over [long, short].
+_PARTS: dict[type[nn.Module], dict[str, str]] = {
+    Pair: {"cv1": "first", "cv2": "second"},
+    BackboneBlock: {
+        "cv1": "enter", "m": "pairs", "cv3": "leave.conv", "cv2": "short.conv", "cv4": "out",
+        "bn": "leave.norm short.norm",
+    },
+    NeckBlock: {
+        "cv1": "enter", "m": "pairs", "cv2": "short.conv", "cv3": "out",
+        "bn": "long_end.norm short.norm",
+    },
+    SPPBlock: {
+        "cv1": "before.0", "cv3": "before.1", "cv4": "before.2", "cv5": "after.0",
+        "cv6": "after.1", "cv2": "short.conv", "cv7": "out", "bn": "long_end.norm short.norm",
+    },
+}  # fmt: skip
+
+
+def _targets(module: nn.Module, prefix: str, stored: dict[str, Tensor]) -> Targets:
+    if isinstance(module, Unit):
+        return _unit_targets(module, prefix, stored)
+    if isinstance(module, nn.Sequential):
+        parts = {name: name for name, _ in module.named_children()}
+    elif (parts := _PARTS.get(type(module), {})) == {}:
+        state = module.state_dict().items()
+        return {
+            f"{prefix}.{name}": [tensor] for name, tensor in state if tensor.is_floating_point()
+        }
+    children = dict(module.named_modules())
+    targets: Targets = {}
+    for theirs, ours in parts.items():
+        for child in (children[name] for name in ours.split() if name in children):
+            for name, tensors in _targets(child, f"{prefix}.{theirs}", stored).items():
+                targets.setdefault(name, []).extend(tensors)
+    return targets
+
+
+def _unit_targets(unit: Unit, prefix: str, stored: dict[str, Tensor]) -> Targets:
+    targets = _targets(unit.conv, f"{prefix}.conv", stored)
+    norm = _targets(unit.norm, f"{prefix}.bn", stored)
+    has_norm = any(name in stored for name in norm)
+    is_folded = f"{prefix}.conv.bias" in stored or "model.0.bn.weight" not in stored
+    if has_norm or not is_folded or not isinstance(unit.norm, nn.BatchNorm2d):
+        return targets | norm
+    # A folded unit is a unit whose norm only adds the bias.
+    unit.norm.reset_parameters()
+    unit.norm.get_buffer("running_var").sub_(unit.norm.eps)
+    return targets | {f"{prefix}.conv.bias": [unit.norm.bias]}

@@ -1,0 +1,125 @@
+"""The export command: a model as safetensors or ONNX, checked before it is kept."""
+
+import argparse
+from pathlib import Path
+
+import torch
+
+from detection.builder.network import build_network
+from detection.builder.parts import build_resizer, build_thresholds
+from detection.builder.setup import Setup, resolve_setup
+from detection.checkpoints.safetensors_file import write_safetensors
+from detection.cli.arguments import COMMAND_LINE, key_value_pairs
+from detection.config.merging import lookup
+from detection.config.options import DESCRIBING_KEYS, STAGE_TABLE_KEYS, SUGGESTED_KEYS
+from detection.data.scenes import sample_batch
+from detection.errors import InputError
+from detection.files import atomic_path
+from detection.models.network import Network
+
+
+def run(args: argparse.Namespace) -> None:
+    target = _checked_target(args)
+    overrides = args.overrides | key_value_pairs(args.words)
+    setup = resolve_setup(args.config, overrides, COMMAND_LINE, download=bool(args.download))
+    if setup.config.model.precision not in ("auto", "single"):
+        raise InputError("Models are exported in single precision. Add `model.precision single`.")
+    export = _export_onnx if target.suffix.lower() == ".onnx" else _export_safetensors
+    with atomic_path(target) as partial:
+        lines = export(setup, partial, args)
+    print(f"Wrote {target} ({target.stat().st_size / 1e6:,.1f} MB)", *lines, sep="\n")
+
+
+def _checked_target(args: argparse.Namespace) -> Path:
+    target = Path(args.output or "").expanduser()
+    if target.suffix.lower() not in (".onnx", ".safetensors"):
+        raise InputError("Give --output a file name that ends in .onnx or .safetensors.")
+    if target.exists() and not args.force:
+        raise InputError(f"{target} exists. Choose another --output, or add --force.")
+    if target.suffix.lower() != ".onnx" and (
+        args.outputs or args.dynamic_batch or args.dynamic_size
+    ):
+        raise InputError("--outputs, --dynamic-batch and --dynamic-size only apply to .onnx.")
+    return target
+
+
+def _export_safetensors(setup: Setup, path: Path, _: argparse.Namespace) -> list[str]:
+    config, network = setup.config, build_network(setup)
+    keys = (*DESCRIBING_KEYS, *(() if setup.darknet_cfg else STAGE_TABLE_KEYS))
+    write_safetensors(
+        path,
+        network,
+        settings={
+            key: lookup(config, key)
+            for key in keys
+            if key != "model.class_names" or config.model.class_names
+        },
+        defaults={key: lookup(config, key) for key in SUGGESTED_KEYS},
+        darknet_cfg=setup.darknet_cfg,
+        fused=config.model.fuse_batch_norm,
+    )
+    alone = {"model.weights": str(path), "model.fuse_batch_norm": config.model.fuse_batch_norm}
+    if not _are_identical(build_network(resolve_setup(None, alone, "The export")), network, setup):
+        raise InputError("The exported file does not give back its source, so it was not kept.")
+    state = "folded" if config.model.fuse_batch_norm else "kept apart"
+    return [
+        f"Batch norms are {state}. It opens with --weights alone.",
+        "Checked: read back, its tensors, anchors and outputs equal its source's exactly.",
+    ]
+
+
+@torch.no_grad()
+def _are_identical(copy: Network, source: Network, setup: Setup) -> bool:
+    images = torch.from_numpy(
+        sample_batch(1, build_resizer(setup.config, source).size, source.input_channels)
+    )
+    ours, theirs = (
+        [*network.state_dict().values(), *network(images)] for network in (copy, source)
+    )
+    return (
+        copy.heads == source.heads
+        and len(ours) == len(theirs)
+        and all(map(torch.equal, ours, theirs))
+    )
+
+
+def _export_onnx(setup: Setup, path: Path, args: argparse.Namespace) -> list[str]:
+    try:
+        from detection.export.onnx_check import check_onnx
+        from detection.export.onnx_model import OnnxForm, build_onnx
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"Exporting ONNX needs {error.name}. Install it: pip install onnx onnxruntime"
+        ) from None
+    config, network = setup.config, build_network(setup)
+    form = OnnxForm(
+        outputs=args.outputs or "decoded",
+        resizer=build_resizer(config, network),
+        thresholds=build_thresholds(config),
+        batch_size=config.model.micro_batch_size,
+        dynamic_batch=bool(args.dynamic_batch),
+        dynamic_size=bool(args.dynamic_size),
+    )
+    if form.resizer.mode == "rect" and not form.dynamic_size:
+        raise InputError("--resize rect gives each image its own size: add --dynamic-size.")
+    model = build_onnx(network, form, config.model.class_names)
+    path.write_bytes(model.SerializeToString())
+    lines = [
+        f"{role:<7}{value.name} "
+        f"[{', '.join(str(d.dim_param or d.dim_value) for d in value.type.tensor_type.shape.dim)}]"
+        for role, values in (("Input", model.graph.input), ("Output", model.graph.output))
+        for value in values
+    ]
+    del model
+    boxes, probabilities = check_onnx(path, network, form)
+    colours = "RGB" if network.input_channels == 3 else "grey"
+    lines.append(f"Feed it {colours} / 255 as float32, resized by {form.resizer.mode}.")
+    if form.outputs == "nms":
+        lines.append(
+            f"Its NMS keeps scores above {form.thresholds.score:g}, at IoU {form.thresholds.iou:g}."
+        )
+    return [
+        *lines,
+        f"Checked in ONNX Runtime: boxes within {boxes:.1g} pixels of the source's, "
+        f"probabilities within {probabilities:.1g}.",
+    ]

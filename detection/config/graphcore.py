@@ -1,0 +1,48 @@
+"""The keys of Graphcore's YOLOv4-P5 application that differ from ours."""
+
+from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
+from typing import Any
+
+from detection.errors import InputError, notices
+
+SECTIONS = ("ipuopts", "training", "dataset.train")
+
+_RENAMED = {"ipuopts.gradient_accumulation": "training.gradient_accumulation"}
+_FOR_IPUS = (
+    "ipuopts.*", "system.num_ipus", "model.ipu", "model.sharded", "model.uint_io",
+    "model.max_nlabels_*", "dataset.max_bbox_per_scale", "training.stochastic_rounding",
+    "training.exec_cache_path", "dataset.train.cache_*", "dataset.test.cache_*",
+)  # fmt: skip
+_FOR_TRAINING = (
+    "training.*", "dataset.train.*", "dataset.mosaic", "dataset.color", "dataset.test.data_aug",
+    "model.auto_anchors", "model.anchor_threshold",
+)  # fmt: skip
+
+
+def translate_keys(given: dict[str, Any], known: set[str], source: str) -> dict[str, Any]:
+    """Renames what has a counterpart, and drops with a notice what has none."""
+    result = {_RENAMED.get(key, key): value for key, value in given.items()}
+    if result.pop("inference.nms", True) is not True:
+        raise InputError(f"{source}: NMS cannot be switched off. Remove inference.nms.")
+    if split := result.pop("dataset.test.file", None):
+        annotation = f"instances_{PurePosixPath(str(split)).stem}.json"
+        result.setdefault("dataset.test.annotation", annotation)
+    if result.pop("model.pipeline_splits", None):
+        notices.warning(f"{source}: model.pipeline_splits has no effect in one process.")
+
+    for reason, patterns in (
+        ("only concern IPUs", _FOR_IPUS),
+        ("only concern training", _FOR_TRAINING),
+    ):
+        ignored = [
+            key
+            for key in result
+            if key not in known and any(fnmatchcase(key, pattern) for pattern in patterns)
+        ]
+        if ignored:
+            notices.warning(
+                f"{source}: these keys {reason}, and are ignored: {', '.join(ignored)}."
+            )
+        result = {key: value for key, value in result.items() if key not in ignored}
+    return result

@@ -1,0 +1,67 @@
+"""COCO val2017: its annotations, and as many of its images as a run needs."""
+
+import re
+import shutil
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from tqdm import tqdm
+
+from detection.data.images import read_image
+from detection.downloads.transfer import Remote, download
+from detection.errors import InputError, notices
+from detection.files import atomic_path
+
+ANNOTATIONS = "annotations/instances_val2017.json"
+MOST_SINGLE_IMAGES = 1000  # beyond this, the archive of all 5,000 is the faster way
+_LARGEST_MEMBER = 1 << 30
+
+
+def is_coco_image(name: str) -> bool:
+    return bool(re.fullmatch(r"[0-9]{12}\.jpg", name))
+
+
+def download_annotations(base_url: str, folder: Path) -> Path:
+    url = f"{base_url.rstrip('/')}/annotations/annotations_trainval2017.zip"
+    _extract_from(url, folder, {ANNOTATIONS: folder / ANNOTATIONS})
+    return folder / ANNOTATIONS
+
+
+def download_images(base_url: str, paths: Sequence[Path]) -> None:
+    """`paths` are where the images belong: in one folder, under COCO's own file names."""
+    base_url, folder = base_url.rstrip("/"), paths[0].parent
+    if len(paths) > MOST_SINGLE_IMAGES:
+        members = {f"val2017/{path.name}": path for path in paths}
+        _extract_from(f"{base_url}/zips/val2017.zip", folder.parent, members)
+        return
+    notices.warning(f"Downloading {len(paths)} of the images at {base_url}/val2017 to {folder}.")
+    for path in tqdm(paths, desc="Downloading", unit="image", leave=False, disable=None):
+        download(Remote(f"{base_url}/val2017/{path.name}"), path, read_image, progress=False)
+
+
+def _extract_from(url: str, folder: Path, members: Mapping[str, Path]) -> None:
+    """Only the named members, to paths of our choosing: the archive's own names go nowhere."""
+    path = folder / url.rpartition("/")[2]
+    if not path.exists():
+        notices.warning(f"Downloading {url} to {folder}.")
+        download(Remote(url), path)
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for name, target in members.items():
+                if archive.getinfo(name).file_size > _LARGEST_MEMBER:
+                    raise zipfile.BadZipFile(f"{name} is far too large")
+                with (
+                    archive.open(name) as source,
+                    atomic_path(target) as partial,
+                    partial.open("wb") as file,
+                ):
+                    shutil.copyfileobj(source, file)
+    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError) as error:
+        path.unlink()
+        raise InputError(
+            f"{url} is not the expected archive ({error}). It was not kept. Try again, and check "
+            "that no proxy or login page answers in the server's place."
+        ) from None
+    path.unlink()

@@ -1,0 +1,175 @@
+"""Downloading one file: with progress, resumed after a break, and checked before it counts."""
+
+import hashlib
+import http.client
+import re
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from tqdm import tqdm
+
+from detection import __version__
+from detection.errors import InputError
+
+RETRY_PAUSES = (1.0, 2.0, 4.0)  # seconds; an attempt that gains bytes does not use one up
+_MOST_ATTEMPTS = 50
+_TIMEOUT_SECONDS = 30
+_CHUNK = 1 << 16
+
+
+@dataclass(frozen=True)
+class Remote:
+    url: str
+    size: int | None = None
+    sha256: str | None = None
+
+
+class _TransientError(Exception):
+    """A failure that another attempt may not meet."""
+
+
+def download(
+    remote: Remote,
+    target: Path,
+    check: Callable[[Path], object] | None = None,
+    *,
+    progress: bool = True,
+) -> None:
+    """`target` appears only when whole. `check` may raise InputError about the finished bytes."""
+    if not remote.url.startswith(("https://", "http://")):
+        raise InputError(
+            f"Cannot download {remote.url}: the address must begin with https:// or http://."
+        )
+    partial = target.with_name(f"{target.name}.part")
+    version = target.with_name(f"{target.name}.part-version")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        _fetch_with_retries(remote, target, partial, version, progress)
+        try:
+            _verify(remote, partial, check)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+            version.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {target}: {error.strerror}. Free some space, or set YOLOMETER_HOME to "
+            "another folder."
+        ) from None
+
+
+def _fetch_with_retries(
+    remote: Remote, target: Path, partial: Path, version: Path, progress: bool
+) -> None:
+    failures, furthest = 0, _length(partial)
+    for _ in range(_MOST_ATTEMPTS):
+        try:
+            return _fetch(remote, partial, version, target.name if progress else None)
+        except _TransientError as error:
+            cause = error
+        if _length(partial) > furthest:
+            failures, furthest = 0, _length(partial)
+        if failures == len(RETRY_PAUSES):
+            break
+        time.sleep(RETRY_PAUSES[failures])
+        failures += 1
+    kept = " What has arrived is kept, and the next run goes on from there." if furthest else ""
+    raise InputError(
+        f"Cannot download {remote.url}: {cause}. Check the connection and any proxy, or fetch the "
+        f"file on another machine and put it at {target}.{kept}"
+    )
+
+
+def _fetch(remote: Remote, partial: Path, version: Path, label: str | None) -> None:
+    headers = {"User-Agent": f"yolometer/{__version__}"}
+    if have := _length(partial):
+        headers["Range"] = f"bytes={have}-"
+        if _length(version):  # the server sends all of a file that has changed since
+            headers["If-Range"] = version.read_text(errors="ignore")
+    with _open(remote.url, headers, partial) as response:
+        resumed = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.headers.get("Content-Range", ""))
+        if response.status != http.HTTPStatus.PARTIAL_CONTENT:
+            have, total = 0, response.length
+        elif resumed and int(resumed[1]) == have:
+            total = int(resumed[2])
+        else:
+            partial.unlink(missing_ok=True)
+            raise _TransientError("the server sent another part than the one asked for")
+        if total is not None and remote.size not in (None, total):
+            raise _wrong_size(remote, total)
+        tag = response.headers.get("ETag", "W/")
+        version.write_text(
+            response.headers.get("Last-Modified", "") if tag.startswith("W/") else tag
+        )
+
+        bar = tqdm(
+            desc=label, initial=have, total=total or remote.size, unit="B", unit_scale=True,
+            leave=False, disable=None if label else True,
+        )  # fmt: skip
+        with bar, partial.open("ab" if have else "wb") as file:
+            while (remote.size is None or have <= remote.size) and (chunk := _read(response)):
+                have += file.write(chunk)
+                bar.update(len(chunk))
+        if total is not None and have < total:
+            raise _TransientError(f"the connection closed after {have:,} of {total:,} bytes")
+
+
+def _open(url: str, headers: dict[str, str], partial: Path) -> http.client.HTTPResponse:
+    try:
+        return urllib.request.urlopen(
+            urllib.request.Request(url, headers=headers), timeout=_TIMEOUT_SECONDS
+        )
+    except urllib.error.HTTPError as error:
+        error.close()
+        answer = f"the server answered {error.code} {error.reason}"
+        if error.code == http.HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+            partial.unlink(missing_ok=True)
+        elif error.code < 500 and error.code not in (408, 429):
+            raise InputError(
+                f"Cannot download {url}: {answer}. Check the download.* keys."
+            ) from None
+        raise _TransientError(answer) from None
+    except (OSError, http.client.HTTPException) as error:
+        reason = getattr(error, "reason", error)
+        raise _TransientError(
+            f"the server cannot be reached ({reason}); are you offline?"
+        ) from None
+    except ValueError as error:
+        raise InputError(f"Cannot download {url}: {error}. Check the download.* keys.") from None
+
+
+def _read(response: http.client.HTTPResponse) -> bytes:
+    try:
+        return response.read1(_CHUNK)
+    except (OSError, http.client.HTTPException) as error:
+        raise _TransientError(f"the connection broke ({error})") from None
+
+
+def _verify(remote: Remote, partial: Path, check: Callable[[Path], object] | None) -> None:
+    if remote.size not in (None, _length(partial)):
+        raise _wrong_size(remote, _length(partial))
+    if remote.sha256:
+        with partial.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        if digest != remote.sha256:
+            raise InputError(
+                f"{remote.url} has the SHA-256 {digest}, not the published {remote.sha256}. "
+                "It was not kept. Try again, or another source."
+            )
+    if check:
+        check(partial)
+
+
+def _wrong_size(remote: Remote, size: int) -> InputError:
+    return InputError(
+        f"{remote.url} has {size:,} bytes, not the published {remote.size:,}. It was not kept. "
+        "Check that no proxy or login page answers in the server's place."
+    )
+
+
+def _length(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0

@@ -1,0 +1,117 @@
+"""Running an exported ONNX file in ONNX Runtime, and comparing it with its source."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from numpy.typing import NDArray
+
+from detection.data.scenes import sample_batch
+from detection.errors import InputError
+from detection.export.onnx_model import INPUT, OnnxForm
+from detection.export.onnx_postprocess import CANDIDATES, DETECTIONS
+from detection.models.network import Network
+from detection.postprocess.decoding import decode
+from detection.postprocess.nms import Thresholds, select_detections
+from detection.structures import Size
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is read when the library loads
+import onnxruntime
+
+Array = NDArray[Any]
+
+
+def open_session(model: bytes) -> Any:
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
+@torch.no_grad()
+def check_onnx(path: Path, network: Network, form: OnnxForm) -> tuple[float, float]:
+    """Returns the largest difference in a box (pixels) and in a probability, or raises InputError.
+
+    A dynamic axis is tried at a second length too.
+    """
+    model = onnx.load(path)
+    onnx.checker.check_model(model)
+    if form.outputs == "nms":  # compared apart, so that a score near a threshold cannot mislead
+        model.graph.output.add(name=CANDIDATES)
+    session = open_session(model.SerializeToString())
+    del model
+
+    size, stride = form.resizer.size, network.coarsest_stride
+    other = Size(max(size.width // 2 // stride, 1) * stride, size.height + stride)
+    cases = [(form.batch_size, size)]
+    if form.dynamic_batch or form.dynamic_size:
+        cases.append((form.batch_size + form.dynamic_batch, other if form.dynamic_size else size))
+    differences = []
+    for batch, size in cases:
+        images = sample_batch(batch, size, network.input_channels)
+        names = [output.name for output in session.get_outputs()]
+        outputs = dict(zip(names, session.run(names, {INPUT: images}), strict=True))
+        expected = _decode_batch(network(torch.from_numpy(images)), network, size)
+        if form.outputs == "raw":
+            actual = _decode_batch(
+                [torch.from_numpy(raw) for raw in outputs.values()], network, size
+            )
+        else:
+            actual = outputs[CANDIDATES]
+        differences.append(_compare_candidates(actual, expected))
+        if form.outputs == "nms":
+            for own in zip(actual, *(outputs[name] for name in DETECTIONS), strict=True):
+                _compare_nms(form.thresholds, *own)
+    boxes, probabilities = np.max(differences, axis=0).tolist()
+    return boxes, probabilities
+
+
+def _decode_batch(maps: list[torch.Tensor], network: Network, size: Size) -> Array:
+    return np.stack([decode(own, network.heads, size).numpy() for own in zip(*maps, strict=True)])
+
+
+def _compare_candidates(actual: Array, expected: Array) -> tuple[float, float]:
+    if actual.shape != expected.shape:
+        raise _disagreement(f"its output has the shape {actual.shape}, not {expected.shape}")
+    errors = np.abs(actual - expected)
+    boxes, probabilities = float(errors[..., :4].max()), float(errors[..., 4:].max())
+    if not (
+        np.allclose(actual[..., :4], expected[..., :4], rtol=1e-3, atol=0.05)
+        and np.allclose(actual[..., 4:], expected[..., 4:], rtol=5e-3, atol=1e-5)
+    ):
+        raise _disagreement(
+            f"boxes differ by {boxes:.3g} pixels, probabilities by {probabilities:.3g}"
+        )
+    return boxes, probabilities
+
+
+def _compare_nms(
+    thresholds: Thresholds,
+    candidates: Array,
+    boxes: Array,
+    scores: Array,
+    labels: Array,
+    count: Array,
+) -> None:
+    expected = select_detections(torch.from_numpy(candidates), thresholds)
+    if count != len(expected) or not np.allclose(scores[:count], expected.scores, rtol=1e-5):
+        raise _disagreement(
+            f"its NMS keeps {count} detections that are not the expected {len(expected)}"
+        )
+    # Equal scores may come in either order, and at the limit either may be cut off.
+    cut = expected.scores[-1] if count == thresholds.max_detections else 0
+    for box, score, label in zip(expected.boxes, expected.scores, expected.labels, strict=True):
+        same = np.isclose(boxes, box, atol=0.01).all(axis=1) & (labels == label)
+        if score > cut and not same.any():
+            raise _disagreement(f"its NMS lacks the box {box.round(1).tolist()} of class {label}")
+
+
+def _disagreement(how: str) -> InputError:
+    return InputError(
+        "The exported model does not agree with its source in ONNX Runtime "
+        f"{onnxruntime.__version__}: {how}. It was not kept. Check the weights, or try another "
+        "release of onnxruntime."
+    )

@@ -1,0 +1,71 @@
+"""Building an ONNX graph node by node.
+
+Our networks have a dozen kinds of operation, so they are written directly. The graph is then the
+same under every version of torch, and holds only common operators.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+from torch import Tensor
+
+from detection import __version__
+
+OPSET = 17  # old enough for the runtimes that people deploy
+Dimension = int | str
+
+
+class GraphBuilder:
+    def __init__(self) -> None:
+        self._graph = onnx.GraphProto(name="detector")
+        self._uses: Counter[str] = Counter()
+
+    def node(self, kind: str, *inputs: Any, name: str = "", **attributes: Any) -> str:
+        """Returns its output's name. An input is a name, or a constant."""
+        return self.nodes(kind, *inputs, outputs=[name or self._new_name(kind)], **attributes)[0]
+
+    def nodes(self, kind: str, *inputs: Any, outputs: list[str], **attributes: Any) -> list[str]:
+        names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
+        self._graph.node.append(helper.make_node(kind, names, outputs, outputs[0], **attributes))
+        return outputs
+
+    def slice(self, value: str, axis: int, start: int, stop: int) -> str:
+        return self.node("Slice", value, [start], [stop], [axis])
+
+    def cast(self, value: str, dtype: type[np.generic]) -> str:
+        return self.node("Cast", value, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def declare_input(self, name: str, shape: Sequence[Dimension]) -> None:
+        self._graph.input.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))
+
+    def declare_output(
+        self, name: str, shape: Sequence[Dimension], dtype: type[np.generic] = np.float32
+    ) -> None:
+        kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        self._graph.output.append(helper.make_tensor_value_info(name, kind, shape))
+
+    def model(self, metadata: dict[str, str]) -> onnx.ModelProto:
+        model = helper.make_model(
+            self._graph,
+            ir_version=8,
+            opset_imports=[helper.make_opsetid("", OPSET)],
+            producer_name="yolometer",
+            producer_version=__version__,
+        )
+        helper.set_model_props(model, metadata)
+        return model
+
+    def _constant(self, value: Any) -> str:
+        array = value.numpy(force=True) if isinstance(value, Tensor) else np.asarray(value)
+        array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64, copy=False)
+        name = self._new_name("constant")
+        self._graph.initializer.append(numpy_helper.from_array(array, name))
+        return name
+
+    def _new_name(self, stem: str) -> str:
+        self._uses[stem] += 1
+        return f"{stem}_{self._uses[stem]}"
