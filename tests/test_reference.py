@@ -44,6 +44,30 @@ def test_cfg_gives_darknets_output(reference, golden_weights, runtime, name):
     check_golden(detector, reference, name)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["yolov4-tiny", "yolov4", "yolov4-csp", "yolov4-p6"])
+def test_bundled_config_gives_darknets_output(reference, golden_weights, name):
+    check_golden(Detector.load(name.replace("-", "_"), golden_weights(name)), reference, name)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "csp-narrow",
+        "p5-narrow",
+        "p5-narrow-legacy",
+        "p5-narrow-fused-state",
+        "p6-narrow",
+        "p7-narrow",
+    ],
+)
+def test_checkpoint_gives_scaled_yolov4s_output(reference, runtime, name):
+    expected = np.load(reference / "scaled-yolov4" / "expected.npz")
+    detector = Detector.load(weights=reference / "scaled-yolov4" / f"{name}.pt", runtime=runtime)
+    actual = detector.candidates(expected["image"][None])[0]
+    assert_same_candidates(actual, expected[name.partition("-")[0]])
+
+
 @pytest.mark.parametrize("name", SCORES)
 def test_trained_detector_scores_its_ap(reference, cli, runtime, name):
     model = reference / "darknet" / name
