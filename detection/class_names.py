@@ -1,5 +1,6 @@
 """Lists of class names: reading them, and telling when two spellings mean one class."""
 
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ _DARKNET_SPELLINGS = {
 
 def plain_name(name: str) -> str:
     """The name without case, spaces, underscores and hyphens, and in COCO's spelling."""
+    name = unicodedata.normalize("NFKC", name)
     plain = "".join(name.casefold().replace("_", " ").replace("-", " ").split())
     return _DARKNET_SPELLINGS.get(plain, plain)
 
@@ -32,20 +34,30 @@ def names_in_order(names: Any) -> list[Any] | None:
     return list(names) if isinstance(names, list | tuple) else None
 
 
+def numbered_names(names: Any, source: Path) -> dict[int, str]:
+    """From YAML's list of names, or its map from numbers to names."""
+    numbered = dict(enumerate(names)) if isinstance(names, list) else names
+    if not isinstance(numbered, dict) or not all(str(key).isdecimal() for key in numbered):
+        raise InputError(f"{source} holds no class names. Write `names: [first, second]`.")
+    for number, name in numbered.items():
+        if type(name) not in (str, int):
+            raise InputError(
+                f"{source}: YAML does not read name {number} as text. Put it in quotes."
+            )
+    return {int(number): str(name) for number, name in numbered.items()}
+
+
 def read_class_names(path: Path) -> list[str]:
     """From YAML (a list, or `class_names` or `names` in a map) or text with a name a line."""
     if path.suffix.lower() not in (".yaml", ".yml"):
         return [line.strip() for line in read_text(path).split("\n") if line.strip()]
-    names = read_yaml(path)
-    if isinstance(names, dict):
-        names = names.get("class_names", names.get("names"))
-    names = names_in_order(names)
+    content = read_yaml(path)
+    if isinstance(content, dict):
+        content = content.get("class_names", content.get("names"))
+    names = names_in_order(numbered_names(content, path))
     if names is None:
-        raise InputError(f"{path} holds no class names. Write `class_names: [first, second]`.")
-    for index, name in enumerate(names):
-        if type(name) not in (str, int):
-            raise InputError(f"{path}: YAML does not read name {index} as text. Put it in quotes.")
-    return [str(name) for name in names]
+        raise InputError(f"{path}: the names must be numbered 0, 1, 2 and so on, without gaps.")
+    return names
 
 
 def coco_names() -> list[str]:

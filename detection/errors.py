@@ -40,3 +40,8 @@ def listing(items: Sequence[object], limit: int = 8) -> str:
     """The first few items, separated by commas, and how many were left out."""
     shown = ", ".join(str(item) for item in items[:limit])
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
+
+
+def printable(text: str) -> str:
+    """Keeps names from users' files from acting as terminal control codes."""
+    return "".join(character if character.isprintable() else "?" for character in text)

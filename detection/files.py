@@ -1,27 +1,47 @@
 """Reading text as people save it, and writing files that are never left half written."""
 
 import codecs
+import hashlib
+import json
 import os
+import stat
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import yaml
 
 from detection.errors import InputError
 
 SETTINGS_LIMIT = 16 << 20  # bytes; the largest real cfg has some 50 kB
+_YAML_LIMIT = 2 << 20
+_MOST_YAML_VALUES = 1_000_000  # with each alias counted as what it stands for
+_JSON_LIMIT = 8 << 30  # COCO's train2017 has 0.5 GB
 
 
-def read_text(path: Path, limit: int | None = SETTINGS_LIMIT) -> str:
-    """UTF-8, or UTF-16 with its byte-order mark, or else Windows-1252; lines end in \\n."""
+def _read_bytes(path: Path, limit: int) -> bytes:
     try:
-        if limit is not None and path.stat().st_size > limit:
-            raise InputError(f"{path} is too large for a file of settings. Is it the right file?")
-        data = path.read_bytes()
+        status = path.stat()
+        if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
+            raise InputError(f"{path} is a pipe or a device. Give a plain file.")
+        if status.st_size > limit:
+            raise InputError(
+                f"{path} is larger than the limit of {limit >> 20:,} MB for a file of its kind. "
+                "Is it the right file?"
+            )
+        return path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def read_text(path: Path, limit: int = SETTINGS_LIMIT) -> str:
+    """UTF-8, or UTF-16 with its byte-order mark, or else Windows-1252; lines end in \\n."""
+    return _decoded(_read_bytes(path, limit), path)
+
+
+def _decoded(data: bytes, path: Path) -> str:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         text = data.decode("utf-16", errors="replace")
     else:
@@ -35,7 +55,12 @@ def read_text(path: Path, limit: int | None = SETTINGS_LIMIT) -> str:
 
 
 class _StrictLoader(yaml.SafeLoader):
-    """Refuses a repeated key, whose first value YAML would drop without a word."""
+    """Refuses a repeated key, whose first value YAML would drop without a word, and alias bombs."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        if _expanded_size(node, {}) > _MOST_YAML_VALUES:
+            raise ValueError(f"its aliases stand for more than {_MOST_YAML_VALUES:,} values.")
+        return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
@@ -48,14 +73,58 @@ class _StrictLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _expanded_size(node: yaml.Node, known: dict[int, int]) -> int:
+    if id(node) not in known:
+        inner = node.value if isinstance(node, yaml.CollectionNode) else []
+        inner = (
+            [part for pair in inner for part in pair]
+            if isinstance(node, yaml.MappingNode)
+            else inner
+        )
+        known[id(node)] = 1 + sum(_expanded_size(each, known) for each in inner)
+    return known[id(node)]
+
+
 def read_yaml(path: Path) -> Any:
     try:
-        return yaml.load(read_text(path), _StrictLoader)
+        return yaml.load(read_text(path, _YAML_LIMIT), _StrictLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except RecursionError:
+        raise _too_deep(path) from None
+    except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{path} is not valid YAML: {error}") from None
+
+
+def read_json(path: Path, kind: Any = Any) -> Any:
+    """As `kind`, or else msgspec.ValidationError. Quoted numbers count where it wants numbers."""
+    data = _read_bytes(path, _JSON_LIMIT)
+    try:
+        try:
+            return msgspec.json.decode(data, type=kind, strict=False)
+        except (msgspec.DecodeError, UnicodeError) as error:
+            if isinstance(error, msgspec.ValidationError) and kind is not Any:
+                raise
+        # The slower way also takes other encodings, and the NaN that Python writes.
+        return msgspec.convert(json.loads(_decoded(data, path)), kind, strict=False)
+    except RecursionError:
+        raise _too_deep(path) from None
+    except msgspec.ValidationError:
+        raise
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}. Is it cut short?") from None
+
+
+def _too_deep(path: Path) -> InputError:
+    return InputError(
+        f"{path} is nested hundreds of levels deep, or in itself. Is it the right file?"
+    )
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextmanager
@@ -65,9 +134,13 @@ def atomic_path(path: Path) -> Iterator[Path]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
+        with partial.open("r+b") as written:  # or a power cut could leave the name without content
+            os.fsync(written.fileno())
         partial.replace(path)
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+        raise InputError(
+            f"Cannot write {path}: {error.strerror}. Make room, or choose another place."
+        ) from None
     finally:
         if partial.exists():
             partial.unlink()

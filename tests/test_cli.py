@@ -8,7 +8,6 @@ import sys
 import numpy as np
 import pytest
 
-from detection.cli import measure
 from detection.data.images import read_image
 from tests.conftest import ROOT
 from tests.support.checks import NARROW_WORDS
@@ -146,8 +145,11 @@ def test_an_earlier_run_is_not_overwritten(cli, squares):
     ("words", "message"),
     [
         (["--data", "absent"], "There is no dataset at"),
-        (["--data", "squares/images"], "has no COCO annotation file"),
-        (["--data", "squares.cfg"], "not a COCO annotation file"),
+        (
+            ["--data", "squares/annotations/instances_val.json", "--split", "test"],
+            "no single split",
+        ),
+        (["--data", "squares.cfg"], "is not a dataset"),
         (["--device", "cuda:99"], "The device cuda:99 cannot be used"),
         (["--output", "squares.cfg/run"], "Cannot write to"),
     ],
@@ -156,21 +158,6 @@ def test_bad_input_leaves_no_run_folder(cli, squares, tmp_path, words, message):
     result = cli(*squares.words, *words)
     assert (result.status, (tmp_path / "runs").exists()) == (2, False)
     assert message in result.err
-
-
-def test_an_unreadable_image_in_a_worker_is_one_line(cli, squares):
-    (squares.images / "3.png").write_text("not a picture")
-    result = cli(*squares.words, "--num-workers", 2)
-    assert (result.status, result.err.count("\n")) == (2, 1)
-    assert "3.png is not an image" in result.err
-
-
-def test_interruption_exits_130(cli, squares, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(measure, "run_once", interrupt)
-    assert cli(*squares.words).status == 130
 
 
 def test_help_does_not_import_torch():

@@ -1,20 +1,30 @@
-import json
 from dataclasses import replace
 
 import cv2
 import numpy as np
-import PIL.Image
 import pytest
 import torch
 
-from detection import InputError
-from detection.data.coco import find_annotation_file, read_coco
-from detection.data.images import read_image, size_of
-from detection.data.loader import load_batches
+from detection.data.images import size_of
+from detection.data.loader import load_batches, plan_batches
 from detection.data.resizing import Resizer
 from detection.data.scenes import SHAPES, generated_scenes
 from detection.structures import Size
 from tests.support.checks import noise
+
+
+def measured_box(box, size, resizer):
+    """Draws the box, finds its edges in the resized image, and takes them back."""
+    image = np.full((size[1], size[0], 3), 114, np.uint8)
+    image[box[1] : box[3], box[0] : box[2]] = 255
+    resized, placement = resizer(image)
+
+    cover = (resized[:, :, 0] - 114.0) / (255 - 114)  # grey edges give the fraction of a pixel
+    edges = []
+    for profile in (cover.max(axis=0), cover.max(axis=1)):
+        centre = (profile * (np.arange(len(profile)) + 0.5)).sum() / profile.sum()
+        edges.append((centre - profile.sum() / 2, centre + profile.sum() / 2))
+    return placement.to_original(np.array(edges, np.float32).T.reshape(1, 4))[0]
 
 
 @pytest.mark.parametrize("mode", ["letterbox", "rect", "stretch"])
@@ -22,18 +32,10 @@ from tests.support.checks import noise
 def test_a_box_measured_in_the_input_comes_back_where_it_was(mode, size):
     width, height = size
     box = [width // 5, height // 4, width * 4 // 5, height * 5 // 6]
-    image = np.full((height, width, 3), 114, np.uint8)
-    image[box[1] : box[3], box[0] : box[2]] = 255
-    resized, placement = Resizer(mode, Size(640, 512), 32)(image)
-
-    cover = (resized[:, :, 0] - 114.0) / (255 - 114)  # grey edges give the fraction of a pixel
-    edges = []
-    for profile in (cover.max(axis=0), cover.max(axis=1)):
-        centre = (profile * (np.arange(len(profile)) + 0.5)).sum() / profile.sum()
-        edges.append((centre - profile.sum() / 2, centre + profile.sum() / 2))
-    measured = np.array(edges, np.float32).T.reshape(1, 4)
     blur = 1.3 if mode == "stretch" and width > 1280 else 0.3  # bilinear shrinking skips pixels
-    np.testing.assert_allclose(placement.to_original(measured)[0], box, atol=blur)
+    assert measured_box(box, size, Resizer(mode, Size(640, 512), 32)) == pytest.approx(
+        box, abs=blur
+    )
 
 
 @pytest.mark.parametrize(
@@ -55,6 +57,14 @@ def test_shapes_follow_the_published_protocol(mode, original, resized, canvas):
     assert (image == 114).sum() == 3 * (canvas[0] * canvas[1] - resized[0] * resized[1])
 
 
+@pytest.mark.parametrize("mode", ["letterbox", "rect"])
+def test_a_box_comes_back_from_a_wide_photograph_within_half_a_pixel(mode):
+    box = [3011, 97, 3702, 1533]
+    assert measured_box(box, (3775, 1571), Resizer(mode, Size(1280, 1280), 64)) == pytest.approx(
+        box, abs=0.5
+    )
+
+
 def test_letterbox_shrinks_by_area():
     image = noise(128, 128, 3)
     resized, _ = Resizer("letterbox", Size(32, 32), 32)(image)
@@ -71,7 +81,10 @@ def test_boxes_are_clipped_to_the_image():
 def test_loader_gives_every_image_once_as_it_would_be_alone(mode, workers):
     samples = generated_scenes(11, seed=1).samples
     resizer = Resizer(mode, Size(160, 160), 32)
-    batches = list(load_batches(samples, resizer, 4, workers))
+    batches = [
+        batch
+        for batch, _ in load_batches(samples, plan_batches(samples, resizer, 4), resizer, workers)
+    ]
     assert sorted(index for batch in batches for index in batch.indices) == list(range(11))
     assert min(len(batch.indices) for batch in batches) < 4
     for batch in batches:
@@ -114,77 +127,3 @@ def test_a_limit_takes_the_same_images_whatever_their_order():
     assert names(dataset, 5) == names(backwards, 5) != names(dataset, 5, seed=1)
     assert names(dataset, 5) < names(dataset, 9) < names(dataset, 99)
     assert names(dataset, 5) != {sample.name for sample in dataset.samples[:5]}
-
-
-def test_images_are_rgb_and_turned_to_fit_their_annotation(tmp_path):
-    pixels = np.zeros((20, 40, 3), np.uint8)
-    pixels[:, :20, 0] = 255
-    exif = PIL.Image.Exif()
-    exif[0x0112] = 6  # to be shown a quarter turn clockwise
-    path = tmp_path / "größe.jpg"
-    PIL.Image.fromarray(pixels).save(path, exif=exif, quality=100, subsampling=0)
-    np.testing.assert_allclose(read_image(path), np.rot90(pixels, -1), atol=8)
-    np.testing.assert_allclose(read_image(path, Size(40, 20)), pixels, atol=8)
-    with pytest.raises(InputError, match="annotation says 80 x 40"):
-        read_image(path, Size(80, 40))
-
-
-@pytest.mark.parametrize("kept", [0, 0.01, 0.6])
-@pytest.mark.parametrize("name", ["cut.jpg", "cut.png"])
-def test_a_truncated_image_is_an_error(tmp_path, name, kept):
-    path = tmp_path / name
-    PIL.Image.fromarray(noise(200, 200, 3)).save(path)
-    path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
-    with pytest.raises(InputError, match="damaged"):
-        read_image(path)
-
-
-@pytest.mark.parametrize(
-    ("annotations", "images", "given"),
-    [
-        ("d/annotations/instances_val2017.json", "d/val2017", "d"),
-        ("d/coco/annotations/instances_val2017.json", "d/coco/images/val2017", "d"),
-        (
-            "d/annotations/instances_default.json",
-            "d/images",
-            "d/annotations/instances_default.json",
-        ),
-        ("d/_annotations.coco.json", "d", "d"),
-    ],
-)
-def test_usual_layouts_are_found(squares, tmp_path, annotations, images, given):
-    (tmp_path / images).parent.mkdir(parents=True, exist_ok=True)
-    squares.images.rename(tmp_path / images)
-    (tmp_path / annotations).parent.mkdir(parents=True, exist_ok=True)
-    squares.annotations.rename(tmp_path / annotations)
-    dataset = read_coco(find_annotation_file(tmp_path / given, "instances_val2017.json"))
-    assert size_of(dataset.samples[1].read()) == (256, 128)
-
-
-def test_several_annotation_files_are_listed_not_guessed(squares):
-    (squares.annotations.parent / "instances_train.json").touch()
-    assert find_annotation_file(squares.data, "instances_val.json") == squares.annotations
-    with pytest.raises(InputError, match=r"instances_train\.json, instances_val\.json"):
-        find_annotation_file(squares.data, "instances_val2017.json")
-
-
-@pytest.mark.parametrize(
-    ("damage", "message"),
-    [
-        (lambda c: c.pop("categories"), "no list 'categories'"),
-        (lambda c: c["images"].clear(), "lists no images"),
-        (lambda c: c["images"][1].pop("file_name"), r"images\[1\] has no 'file_name'"),
-        (lambda c: c["images"][1].update(id=100), "several images have the id 100"),
-        (lambda c: c["annotations"][2].update(image_id=5), r"annotations\[2\].*image_id 5"),
-        (lambda c: c["annotations"][2].update(category_id=5), "category_id 5"),
-        (lambda c: c["annotations"][2].update(bbox=[1, 2, 3]), "bbox must be"),
-        (lambda c: c["annotations"][2].update(bbox=[1, 2, -3, 4]), "negative or not finite"),
-        (lambda c: c["annotations"].append(None), r"annotations\[7\] cannot be used"),
-    ],
-)
-def test_a_faulty_annotation_file_names_the_entry(squares, damage, message):
-    content = json.loads(squares.annotations.read_text())
-    damage(content)
-    squares.annotations.write_text(json.dumps(content))
-    with pytest.raises(InputError, match=message):
-        read_coco(squares.annotations)

@@ -7,11 +7,9 @@ from pycocotools.cocoeval import COCOeval
 
 from detection import InputError
 from detection.class_names import coco_names
-from detection.data.coco import read_coco
 from detection.data.dataset import Annotation, Category, Dataset, Sample
 from detection.evaluation.class_matching import match_classes
 from detection.evaluation.metrics import evaluate
-from detection.evaluation.results import as_coco_results
 from detection.structures import Size
 
 backends = pytest.mark.parametrize("backend", ["hotcoco", "pycocotools"])
@@ -20,7 +18,9 @@ backends = pytest.mark.parametrize("backend", ["hotcoco", "pycocotools"])
 def one_image(names, *annotations):
     categories = tuple(Category(10 * index, name) for index, name in enumerate(names))
     sample = Sample(1, "a.jpg", Size(1000, 1000), annotations, read=None)
-    return Dataset("coco", "test", categories, (sample,), 1)
+    return Dataset(
+        "coco", "test", categories, (sample,), frozenset(each.category for each in annotations)
+    )
 
 
 def square(x, category=0, crowd=False):
@@ -28,8 +28,8 @@ def square(x, category=0, crowd=False):
 
 
 @backends
-@pytest.mark.parametrize("seed", range(4))
-def test_figures_equal_pycocotools_used_directly(tmp_path, backend, seed):
+@pytest.mark.parametrize("seed", range(8))
+def test_figures_equal_pycocotools_used_directly(cli, tmp_path, backend, seed):
     """With crowds, tied scores, empty images, a class without objects, and ids out of order."""
     random = np.random.default_rng(seed)
     image_ids, category_ids = random.permutation(40)[:12].tolist(), [7, 2, 30, 11]
@@ -52,23 +52,21 @@ def test_figures_equal_pycocotools_used_directly(tmp_path, backend, seed):
     }
     (tmp_path / "truth.json").write_text(json.dumps(content))
 
-    dataset = read_coco(tmp_path / "truth.json")
-    images, categories = sorted(image_ids), sorted(category_ids)
-    results = np.array([
-        [images.index(e["image_id"]), *e["bbox"], e["score"], categories.index(e["category_id"])]
-        for e in found
-    ])  # fmt: skip
-    assert as_coco_results(results, images, categories) == found
-    accuracy = evaluate(dataset, results, range(4), backend)
+    (tmp_path / "found.json").write_text(json.dumps(found))
+    result = cli("score", "found.json", "--data", "truth.json", "eval.backend", backend)
+    accuracy = result.record["accuracy"]
+    assert json.loads((result.folder / "detections.json").read_text()) == found
 
     coco = COCO(tmp_path / "truth.json")
     oracle = COCOeval(coco, coco.loadRes(found), "bbox")
     oracle.evaluate(), oracle.accumulate(), oracle.summarize()
-    ours = [-1 if value is None else value for value in list(vars(accuracy).values())[:12]]
+    ours = [-1 if value is None else value for value in list(accuracy.values())[:12]]
     assert ours == pytest.approx(oracle.stats.tolist(), abs=1e-9)
-    for position, entry in enumerate(accuracy.per_class):
+    for position, entry in enumerate(accuracy["per_class"]):
         expected = oracle.eval["precision"][:, :, position, 0, 2].mean()
-        assert entry.ap == (None if entry.category_id == 11 else pytest.approx(expected, abs=1e-9))
+        assert entry["ap"] == (
+            None if entry["category_id"] == 11 else pytest.approx(expected, abs=1e-9)
+        )
 
 
 @backends
@@ -108,7 +106,9 @@ def test_a_model_without_names_says_what_it_assumes(caplog):
     assert alphabetical[match.categories[0]] == "person"
     assert "taken to be COCO's" in caplog.text
     assert match_classes(None, 2, one_image(["b", "a"], square(0))).categories == {0: 0, 1: 1}
-    assert "in the order of their ids" in caplog.text
+    assert "in the order of their ids (b, a)" in caplog.text
+    with_a_parent = one_image(["all", "b", "a"], square(0, 1))
+    assert match_classes(None, 2, with_a_parent).categories == {0: 1, 1: 2}
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_a_model_without_names_says_what_it_assumes(caplog):
         (
             ["Katze", "Hund"],
             2,
-            "The model's: Katze, Hund. The dataset's: cat, dog.*--class-name-path",
+            "The model's: Katze, Hund. The dataset's: cat.*--class-map 'cat=Katze'",
         ),
         (["cat", "Cat"], 2, "several classes named cat"),
         (None, 3, "does not name its 3 classes, and the dataset has 2"),

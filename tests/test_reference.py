@@ -1,14 +1,11 @@
 """Right answers from other programs: Darknet's outputs, and known COCO scores."""
 
-import json
 import re
 
 import numpy as np
 import pytest
 
 from detection import Detector
-from detection.data.coco import read_coco
-from detection.evaluation.metrics import evaluate
 from tests.support.checks import assert_same_candidates
 
 FIGURES = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large", "ar100")
@@ -81,41 +78,23 @@ def test_trained_detector_scores_its_ap(reference, cli, runtime, name):
     assert (accuracy["images"], len(accuracy["per_class"])) == (156, 80)
 
 
-def score_file(annotations, results, backend):
-    dataset = read_coco(annotations)
-    images = {sample.id: index for index, sample in enumerate(dataset.samples)}
-    categories = {category.id: index for index, category in enumerate(dataset.categories)}
-    rows = [
-        [
-            images[entry["image_id"]],
-            *entry["bbox"],
-            entry["score"],
-            categories[entry["category_id"]],
-        ]
-        for entry in json.loads(results.read_text())
-    ]
-    return evaluate(dataset, np.array(rows), categories.values(), backend)
+@pytest.mark.parametrize("backend", ["hotcoco", "pycocotools"])
+def test_darknets_own_detections_score_the_same(reference, cli, backend):
+    results = reference / "evaluator" / f"{XL}_results.json"
+    result = cli("score", results, "--data", reference / "coco", "eval.backend", backend)
+    accuracy = result.record["accuracy"]
+    assert [accuracy[figure] for figure in FIGURES] == pytest.approx(SCORES[XL], abs=1e-6)
 
 
 @pytest.mark.parametrize("backend", ["hotcoco", "pycocotools"])
-def test_darknets_own_detections_score_the_same(reference, backend):
-    accuracy = score_file(
-        reference / "coco" / "annotations" / "instances_val2017.json",
-        reference / "evaluator" / f"{XL}_results.json",
-        backend,
-    )
-    assert [getattr(accuracy, figure) for figure in FIGURES] == pytest.approx(SCORES[XL], abs=1e-6)
-
-
-@pytest.mark.parametrize("backend", ["hotcoco", "pycocotools"])
-def test_cocoapis_example_scores_all_twelve_figures(reference, backend):
+def test_cocoapis_example_scores_all_twelve_figures(reference, cli, backend):
     folder = reference / "evaluator"
-    accuracy = score_file(
-        folder / "instances_val2014_100.json",
-        folder / "instances_val2014_fakebbox100_results.json",
-        backend,
+    result = cli(
+        *("score", folder / "instances_val2014_fakebbox100_results.json"),
+        *("--data", folder / "instances_val2014_100.json", "eval.backend", backend),
     )
+    accuracy = result.record["accuracy"]
     block = (folder / "val2014_fake_eval_res.txt").read_text().split("type=bbox")[1]
     published = [float(figure) for figure in re.findall(r"\] = (\S+)", block)[:12]]
-    assert list(vars(accuracy).values())[:12] == pytest.approx(published, abs=5e-4)
-    assert accuracy.ap == pytest.approx(0.504581, abs=1e-6)
+    assert list(accuracy.values())[:12] == pytest.approx(published, abs=5e-4)
+    assert accuracy["ap"] == pytest.approx(0.504581, abs=1e-6)

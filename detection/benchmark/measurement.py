@@ -1,6 +1,7 @@
 """Running batches through a detector, and timing each stage."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from detection.benchmark.statistics import Latency
@@ -11,10 +12,21 @@ from detection.structures import Detections
 STAGES = ("preprocess", "network", "postprocess", "total")
 
 
+@dataclass(frozen=True)
+class Outcome:
+    """Of one batch."""
+
+    indices: Sequence[int] = ()  # of the images that were run
+    found: Sequence[Detections] = ()
+    seconds: Sequence[float] = ()  # preprocess, network, postprocess
+    skipped: dict[int, str] = field(default_factory=dict)  # images that were not run, and why
+
+
 @dataclass
 class Measurement:
     detector: Detector
     found: dict[int, Detections] = field(default_factory=dict)  # by the index of the image
+    skipped: dict[int, str] = field(default_factory=dict)
     batch_sizes: list[int] = field(default_factory=list)
     seconds: dict[str, list[float]] = field(default_factory=lambda: {name: [] for name in STAGES})
     compile_seconds: float = 0.0
@@ -29,17 +41,22 @@ class Measurement:
         self.warmup_seconds += time.perf_counter() - start
         self.warmup_batches += 1
 
-    def measure(self, batch: Batch) -> None:
+    def run(self, batch: Batch) -> Outcome:
         self._prepare(batch)
         start = time.perf_counter()
         maps = self.detector.runtime(batch.images)
         middle = time.perf_counter()
         found = self.detector.postprocess(maps, batch.placements)
         stages = batch.preprocess_seconds, middle - start, time.perf_counter() - middle
-        for name, seconds in zip(STAGES, (*stages, sum(stages)), strict=True):
-            self.seconds[name].append(seconds)
-        self.batch_sizes.append(len(batch.indices))
-        self.found.update(zip(batch.indices, found, strict=True))
+        return Outcome(batch.indices, found, stages)
+
+    def add(self, outcome: Outcome) -> None:
+        self.skipped |= outcome.skipped
+        if outcome.indices:
+            for name, seconds in zip(STAGES, (*outcome.seconds, sum(outcome.seconds)), strict=True):
+                self.seconds[name].append(seconds)
+            self.batch_sizes.append(len(outcome.indices))
+            self.found.update(zip(outcome.indices, outcome.found, strict=True))
 
     def _prepare(self, batch: Batch) -> None:
         start = time.perf_counter()

@@ -3,17 +3,19 @@
 import itertools
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tqdm import tqdm
 
-from detection.benchmark.measurement import Measurement
+from detection.benchmark.journal import Journal
+from detection.benchmark.measurement import Measurement, Outcome
 from detection.data.dataset import Sample
 from detection.data.loader import load_batches, make_batch, plan_batches
 from detection.detector import Detector
+from detection.errors import InputError
 
 FEWEST_BATCHES = 5
-_IMAGES_IN_MEMORY = 16
+IMAGES_IN_MEMORY = 16
 
 
 @dataclass(frozen=True)
@@ -29,15 +31,43 @@ class Budget:
 
 
 def run_once(
-    detector: Detector, samples: Sequence[Sample], batch_size: int, workers: int
+    detector: Detector,
+    samples: Sequence[Sample],
+    batch_size: int,
+    workers: int,
+    *,
+    journal: Journal | None = None,
+    skip_bad: bool = False,
 ) -> Measurement:
+    """Takes from the journal what it holds, and adds the rest. The batches are the same."""
     measurement = Measurement(detector)
-    with tqdm(total=len(samples), desc="Detecting", unit="image", leave=False, disable=None) as bar:
-        for batch in load_batches(samples, detector.resizer, batch_size, workers):
-            if not measurement.warmup_batches:
+    for outcome in journal.outcomes if journal else ():
+        measurement.add(outcome)
+    done = measurement.found.keys() | measurement.skipped.keys()
+    plan = [
+        own for own in plan_batches(samples, detector.resizer, batch_size) if own[0] not in done
+    ]
+    measurement.skipped |= {index: each.fault for index, each in enumerate(samples) if each.fault}
+
+    first = len(measurement.found) + len(measurement.skipped)
+    with tqdm(
+        desc="Detecting", initial=first, total=len(samples), unit="image", leave=False, disable=None
+    ) as bar:
+        for batch, unreadable in load_batches(samples, plan, detector.resizer, workers):
+            if unreadable and not skip_bad:
+                index, fault = next(iter(unreadable.items()))
+                if journal:
+                    journal.add_unreadable(index)
+                raise InputError(f"{fault} Or add --skip-bad, to score it as no detections.")
+            if batch and not measurement.warmup_batches:
                 measurement.warm_up(batch)
-            measurement.measure(batch)
-            bar.update(len(batch.indices))
+            outcome = replace(measurement.run(batch) if batch else Outcome(), skipped=unreadable)
+            if journal:
+                journal.add(outcome)
+            measurement.add(outcome)
+            bar.update(len(outcome.indices) + len(unreadable))
+    if not measurement.found:
+        raise InputError(f"No image can be read. {next(iter(measurement.skipped.values()))}")
     return measurement
 
 
@@ -45,13 +75,11 @@ def run_repeatedly(
     detector: Detector, samples: Sequence[Sample], batch_size: int, budget: Budget
 ) -> Measurement:
     """Full batches of the first few images, read beforehand. No worker competes for the cores."""
-    samples = samples[: max(_IMAGES_IN_MEMORY, batch_size)]
-    images = [sample.read() for sample in samples]
+    samples = samples[: max(IMAGES_IN_MEMORY, batch_size)]
+    images = {index: sample.read() for index, sample in enumerate(samples) if not sample.fault}
     plan = [
         list(itertools.islice(itertools.cycle(indices), batch_size))
-        for indices in plan_batches(
-            [sample.size for sample in samples], detector.resizer, batch_size
-        )
+        for indices in plan_batches(samples, detector.resizer, batch_size)
     ]
     batches = (
         make_batch([images[index] for index in indices], indices, detector.resizer)
@@ -69,7 +97,7 @@ def run_repeatedly(
     with tqdm(total=total, bar_format=layout, leave=False, disable=None) as bar:
         start, elapsed = time.perf_counter(), 0.0
         while not budget.is_spent(len(measurement.batch_sizes), elapsed):
-            measurement.measure(next(batches))
+            measurement.add(measurement.run(next(batches)))
             elapsed = time.perf_counter() - start
             bar.update(1 if budget.iterations else min(elapsed, total) - bar.n)
     return measurement

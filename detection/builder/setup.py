@@ -40,6 +40,10 @@ class Setup:
     darknet_cfg: str  # its text; empty for a stage table
     darknet_sections: list[Section]
 
+    @property
+    def is_benchmark(self) -> bool:
+        return bool(self.config.model.mode == "test_inference")
+
 
 def resolve_setup(
     config: str | Path | None, overrides: Mapping[str, Any], origin: str, *, download: bool = False
@@ -56,12 +60,16 @@ def resolve_setup(
     from_checkpoint: Settings = {}
     if checkpoint and checkpoint.settings:
         suggested, from_checkpoint = _checkpoint_layers(checkpoint)
+        if from_user.get("model.weights", str(weights)) == from_file.get("model.weights"):
+            keys = from_file.get("model.overruling_keys", ())
+            from_user = {key: from_file[key] for key in keys if key in from_file} | from_user
         if config is None:
             name, from_file = checkpoint.path.stem, _family_settings(checkpoint)
-        elif overruled := _conflicts(from_file, from_checkpoint):
+        elif overruled := [k for k in _conflicts(from_file, from_checkpoint) if k not in from_user]:
             notices.warning(f"{checkpoint.path} overrules {path} on {listing(overruled, 6)}.")
         if overruled := _conflicts(from_checkpoint, from_user):
             notices.warning(f"Your settings overrule {checkpoint.path} on {listing(overruled, 6)}.")
+        from_user["model.overruling_keys"] = overruled
     layers = [suggested, from_file, from_checkpoint, from_user]
 
     text, sections = "", []

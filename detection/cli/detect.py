@@ -20,12 +20,11 @@ from detection.config.options import OPTIONS
 from detection.data.images import read_image, size_of
 from detection.data.media import Video, find_media, is_video
 from detection.detector import Detector
-from detection.errors import InputError, listing, notices
+from detection.errors import InputError, listing, notices, printable
 from detection.files import write_text
 from detection.postprocess.nms import Thresholds
 from detection.reporting import run_folder
 from detection.reporting.pictures import draw_detections, write_picture
-from detection.reporting.terminal import printable
 from detection.reporting.video import VideoWriter
 from detection.structures import Detections
 
@@ -42,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
     setup = resolve_setup(args.config, overrides, COMMAND_LINE, download=bool(args.download))
     outputs = _output_names(sources)
     folder = Path(args.output) if args.output else None
-    run_folder.check_run_folder(folder, [_RESULTS, *outputs])
+    run_folder.check_run_folder(folder, names=[_RESULTS, *outputs])
 
     parts = build_parts(setup)
     thresholds = _for_display(parts.thresholds, setup.config.inference.plot_threshold, overrides)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from detection.cli import parsers
-from detection.errors import InputError, collected_notices, notices
+from detection.errors import InputError, collected_notices, notices, printable
 
 BAD_INPUT = 2
 INTERRUPTED = 130
@@ -16,16 +16,16 @@ BROKEN_PIPE = 141
 
 def main(argv: Sequence[str] | None = None) -> int:
     handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(logging.Formatter("note: %(message)s"))
+    handler.setFormatter(_NoticeFormatter())
     notices.addHandler(handler)
     try:
         _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
     except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
+        _tell(f"error: {error}", error)
         return BAD_INPUT
-    except KeyboardInterrupt:
-        print("\nInterrupted.", file=sys.stderr)
+    except KeyboardInterrupt as interruption:
+        _tell("\nInterrupted.", interruption)
         return INTERRUPTED
     except BrokenPipeError:  # as in `--print-summary | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -33,6 +33,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         notices.removeHandler(handler)
     return 0
+
+
+def _tell(message: str, cause: BaseException) -> None:
+    lines = " ".join([message, *getattr(cause, "__notes__", ())]).split("\n")
+    print(*map(printable, lines), sep="\n", file=sys.stderr)
+
+
+class _NoticeFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return f"note: {printable(record.getMessage())}"
 
 
 def _dispatch(argv: list[str]) -> None:

@@ -2,26 +2,27 @@
 
 import argparse
 import time
+from contextlib import closing
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
-from yacs.config import CfgNode
-
+from detection.benchmark import journal
 from detection.benchmark.measurement import Measurement
-from detection.benchmark.passes import Budget, run_once, run_repeatedly
+from detection.benchmark.passes import IMAGES_IN_MEMORY, Budget, run_once, run_repeatedly
 from detection.builder.dataset import build_dataset
 from detection.builder.network import build_skeleton, input_size
 from detection.builder.parts import build_parts
 from detection.builder.setup import Setup, resolve_setup
-from detection.cli import recording
+from detection.cli import recording, resuming
 from detection.cli.arguments import COMMAND_LINE, key_value_pairs
-from detection.cli.scoring import Scoring, plan_scoring
+from detection.cli.scoring import Scoring, captions_of, plan_scoring
 from detection.config.merging import as_yaml
-from detection.config.options import GENERATED
 from detection.data.dataset import Dataset
 from detection.detector import Detector
-from detection.errors import InputError
+from detection.errors import InputError, listing, notices
 from detection.evaluation.metrics import evaluate
-from detection.evaluation.results import as_coco_results, tabulate_results
+from detection.evaluation.results import tabulate_results
+from detection.evaluation.results_file import write_results
 from detection.models.summary import summarize
 from detection.reporting import run_folder
 from detection.reporting.environment import peak_memory_mb
@@ -30,10 +31,25 @@ from detection.reporting.record import ModelRecord, Record
 from detection.reporting.terminal import format_layers, format_record
 
 
+@dataclass(frozen=True)
+class _Job:
+    setup: Setup
+    model: ModelRecord
+    dataset: Dataset
+    scoring: Scoring
+    detector: Detector
+    load_seconds: float
+
+
 def run(args: argparse.Namespace) -> None:
+    resumed = Path(args.resume).expanduser() if args.resume else None
+    if resumed and resuming.is_finished(resumed):
+        print(f"That run has finished.\nResults are in {resumed}")
+        return
     overrides = args.overrides | key_value_pairs(args.words)
-    setup = resolve_setup(args.config, overrides, COMMAND_LINE, download=bool(args.download))
-    if "benchmark.iterations" in overrides and not _is_benchmark(setup.config):
+    config = args.config or (resumed and resumed / "config.yaml")
+    setup = resolve_setup(config, overrides, COMMAND_LINE, download=bool(args.download))
+    if "benchmark.iterations" in overrides and not setup.is_benchmark:
         raise InputError("--iterations counts a benchmark's batches: add --benchmark.")
     size = input_size(setup.config)
     layers = summarize(build_skeleton(setup), size)
@@ -41,36 +57,95 @@ def run(args: argparse.Namespace) -> None:
         print(as_yaml(setup.config), end="")
     if args.print_summary:
         print(format_layers(layers, size))
-    if not (args.show_config or args.print_summary):
-        _measure(args, setup, recording.describe_model(setup, layers))
+    if args.show_config or args.print_summary:
+        return
+
+    output = Path(args.output).expanduser() if args.output else None
+    if not resumed:
+        run_folder.check_run_folder(output, replace=bool(args.force))
+    elif setup.is_benchmark or (output or resumed).resolve() != resumed.resolve():
+        raise InputError("--resume goes on in the run's folder, without --output or --benchmark.")
+    job = _prepare(setup, recording.describe_model(setup, layers), bool(args.download))
+    if setup.is_benchmark:
+        _benchmark(job, output, args.notices)
+    else:
+        _go_over_dataset(job, resumed or _start(job, output), args.notices)
 
 
-def _measure(args: argparse.Namespace, setup: Setup, model: ModelRecord) -> None:
+def _prepare(setup: Setup, model: ModelRecord, download: bool) -> _Job:
     config = setup.config
     if config.model.mode == "train":
         raise InputError(
             "model.mode is train, and this release cannot train. To measure this model, add "
             "`model.mode test` or --benchmark."
         )
-    output = Path(args.output) if args.output else None
-    run_folder.check_run_folder(output)
-    dataset = build_dataset(config, download=bool(args.download))
+    few = max(IMAGES_IN_MEMORY, config.model.micro_batch_size) if setup.is_benchmark else None
+    dataset = build_dataset(config, class_names=captions_of(config), any_few=few, download=download)
     scoring = plan_scoring(setup, dataset)
-
     start = time.perf_counter()
     detector = Detector(build_parts(setup))
-    load_seconds = time.perf_counter() - start
-    measurement = _run_pass(config, detector, dataset)
+    return _Job(setup, model, dataset, scoring, detector, time.perf_counter() - start)
 
-    folder = output or run_folder.new_run_folder(setup.name)
+
+def _benchmark(job: _Job, output: Path | None, notes: list[str]) -> None:
+    config = job.setup.config
+    budget = Budget(
+        config.benchmark.warmup, config.benchmark.iterations or None, config.benchmark.seconds
+    )
+    measurement = run_repeatedly(
+        job.detector, job.dataset.samples, config.model.micro_batch_size, budget
+    )
+    folder = run_folder.empty_run_folder(output, job.model.name)
+    run_folder.write_config(folder, config, job.dataset)
+    _finish(job, folder, measurement, notes)
+
+
+def _start(job: _Job, output: Path | None) -> Path:
+    folder = run_folder.empty_run_folder(output, job.model.name)
+    identity = resuming.identify(job.setup, job.model, job.dataset, job.detector.runtime.info)
+    journal.create_journal(folder, identity)
+    run_folder.write_config(folder, job.setup.config, job.dataset)
+    return folder
+
+
+def _go_over_dataset(job: _Job, folder: Path, notes: list[str]) -> None:
+    config, samples = job.setup.config, job.dataset.samples
+    with closing(journal.Journal(folder)) as kept:
+        identity = resuming.identify(job.setup, job.model, job.dataset, job.detector.runtime.info)
+        resuming.require_same_run(folder, kept, identity, job.dataset)
+        job = replace(job, model=replace(job.model, name=kept.identity["name"]))
+        if done := sum(len(outcome.indices) for outcome in kept.outcomes):
+            notices.warning(f"Resumed after {done} of {len(samples)} images.")
+        with resuming.offering_to_resume(folder):
+            measurement = run_once(
+                job.detector,
+                samples,
+                config.model.micro_batch_size,
+                config.system.num_workers,
+                journal=kept,
+                skip_bad=config.dataset.skip_bad,
+            )
+            run_folder.write_config(folder, config, job.dataset)  # keys that were free to change
+            _finish(job, folder, measurement, notes)
+    (folder / journal.NAME).unlink()
+
+
+def _finish(job: _Job, folder: Path, measurement: Measurement, notes: list[str]) -> None:
+    config, dataset, scoring = job.setup.config, job.dataset, job.scoring
+    if late := [
+        dataset.samples[i].name for i in measurement.skipped if not dataset.samples[i].fault
+    ]:
+        notices.warning(f"Unreadable, and scored as no detections: {listing(late)}.")
     results = tabulate_results(measurement.found, scoring.categories)
     image_ids = [sample.id for sample in dataset.samples]
-    detections = as_coco_results(results, image_ids, scoring.category_ids)
-    run_folder.write_detections(folder, _repeatable_config(config, dataset), detections)
+    write_results(folder / "detections.json", results, image_ids, scoring.category_ids)
 
     accuracy = None
     if scoring.skipped_because is None:
-        accuracy = evaluate(dataset, results, scoring.categories.values(), config.eval.backend)
+        scored = scoring.categories.values()
+        accuracy = evaluate(
+            dataset, results, scored, config.eval.backend, config.eval.max_detections
+        )
     record = Record(
         accuracy=accuracy,
         accuracy_note=scoring.skipped_because,
@@ -78,53 +153,31 @@ def _measure(args: argparse.Namespace, setup: Setup, model: ModelRecord) -> None
         batch_sizes=measurement.batch_sizes,
         images_per_second=measurement.images_per_second,
         startup_seconds={
-            "load": load_seconds,
+            "load": job.load_seconds,
             "compile": measurement.compile_seconds,
             "warmup": measurement.warmup_seconds,
         },
         peak_memory_mb=peak_memory_mb(),
-        runtime=detector.runtime.info,
-        model=model,
-        data=recording.describe_data(dataset, scoring, len(measurement.found)),
+        runtime=job.detector.runtime.info,
+        model=job.model,
+        data=recording.describe_data(dataset, scoring, measurement),
         protocol=recording.describe_protocol(config, measurement, scored=accuracy is not None),
-        notices=args.notices,
+        notices=notes,
     )
     run_folder.write_record(folder, record)
     print(format_record(record, per_class=config.eval.verbose))
     print(f"\nResults are in {folder}")
     if config.inference.plot_output:
-        _plot(config.inference, folder, dataset, measurement, scoring)
+        _plot(job, folder, measurement)
 
 
-def _is_benchmark(config: CfgNode) -> bool:
-    return bool(config.model.mode == "test_inference")
-
-
-def _run_pass(config: CfgNode, detector: Detector, dataset: Dataset) -> Measurement:
-    batch_size, benchmark = config.model.micro_batch_size, config.benchmark
-    if _is_benchmark(config):
-        budget = Budget(benchmark.warmup, benchmark.iterations or None, benchmark.seconds)
-        return run_repeatedly(detector, dataset.samples, batch_size, budget)
-    return run_once(detector, dataset.samples, batch_size, config.system.num_workers)
-
-
-def _repeatable_config(config: CfgNode, dataset: Dataset) -> str:
-    """Names the data that was really used, and holds the class names itself."""
-    stored = config.clone()
-    stored.defrost()
-    stored.dataset.path = GENERATED if dataset.format == GENERATED else dataset.source
-    stored.model.class_name_path = ""
-    return as_yaml(stored)
-
-
-def _plot(
-    settings: CfgNode, run: Path, dataset: Dataset, measurement: Measurement, scoring: Scoring
-) -> None:
+def _plot(job: _Job, run: Path, measurement: Measurement) -> None:
+    settings = job.setup.config.inference
     folder = Path(settings.plot_dir).expanduser() if settings.plot_dir else run / "plots"
     for index in sorted(measurement.found)[:: settings.plot_step]:
-        sample = dataset.samples[index]
+        sample = job.dataset.samples[index]
         found = measurement.found[index].above(settings.plot_threshold)
-        picture = draw_detections(sample.read(), found, scoring.captions)
+        picture = draw_detections(sample.read(), found, job.scoring.captions)
         # The index keeps apart images of one name from different folders.
         write_picture(folder / f"{index:05}_{PurePosixPath(sample.name).stem}.jpg", picture)
     print(f"Pictures are in {folder}")

@@ -9,6 +9,7 @@ _JOB_FLAGS = (
         help="Measure latency alone, carefully: warm up, then run for about a minute."),
     Flag("--iterations", "benchmark.iterations", "N",
         help="With --benchmark: measure N batches, however long they take."),
+    Flag("--resume", "resume", "RUN", help="Go on with the stopped run in this folder."),
     Flag("--no-eval", "eval.metrics", sets=False, help="Detect and time, but do not score."),
     Flag("--show-config", "show_config", sets=True, help="Print the merged config and stop."),
     Flag("--print-summary", "print_summary", sets=True,
@@ -16,13 +17,22 @@ _JOB_FLAGS = (
 )
 _DATA_FLAGS = (
     Flag("--data", "dataset.path", "PATH"),
+    Flag("--split", "dataset.split", "NAME"),
     Flag("--limit", "dataset.limit", "N"),
+    Flag("--skip-bad", "dataset.skip_bad", sets=True),
+    Flag("--eval-max-detections", "eval.max_detections", "N"),
+)
+_LOADING_FLAGS = (
+    Flag("--class-map", "dataset.class_map", "PAIRS"),
     Flag("--micro-batch-size", "model.micro_batch_size", "N"),
     Flag("--num-workers", "system.num_workers", "N"),
 )
 _OUTPUT_FLAGS = (
     Flag("--output", "output", "DIR", help="The run's folder. Default: a new one under runs/."),
+    Flag("--force", "force", sets=True, help="Replace an earlier run in that folder."),
     Flag("--verbose", "eval.verbose", sets=True),
+)
+_PLOT_FLAGS = (
     Flag("--plot-output", "inference.plot_output", sets=True),
     Flag("--plot-step", "inference.plot_step", "N"),
     Flag("--plot-dir", "inference.plot_dir", "DIR"),
@@ -58,21 +68,22 @@ def measure_parser() -> CommandParser:
         "Any config key can be set after the flags; --show-config lists them.",
         """other commands, each with its own --help:
   detect    draw and list what a model finds in images and videos
+  score     evaluate any detector's COCO results file
   export    write a model as ONNX or safetensors
 
 examples:
   yolometer --config yolov4_p5.yaml --download
-  yolometer --weights best.pt --data annotations.json
+  yolometer --weights best.pt --data data.yaml
   yolometer --config yolov4_p5.yaml --benchmark
   yolometer --config net.cfg --weights net.weights --data val.json model.image_size 416""",
     )
     parser.add_argument("--version", action="version", version=f"yolometer {__version__}")
     parser.add_flags("job", _JOB_FLAGS)
     parser.add_flags("model", MODEL_FLAGS)
-    parser.add_flags("data", _DATA_FLAGS)
+    parser.add_flags("data", _DATA_FLAGS + _LOADING_FLAGS)
     parser.add_flags("runtime", RUNTIME_FLAGS)
     parser.add_flags("detection", DETECTION_FLAGS)
-    parser.add_flags("output", _OUTPUT_FLAGS)
+    parser.add_flags("output", _OUTPUT_FLAGS + _PLOT_FLAGS)
     return parser
 
 
@@ -91,6 +102,21 @@ def detect_parser() -> CommandParser:
     parser.add_flags("model", MODEL_FLAGS)
     parser.add_flags("runtime", RUNTIME_FLAGS)
     parser.add_flags("detection", DETECTION_FLAGS)
+    return parser
+
+
+def score_parser() -> CommandParser:
+    parser = CommandParser(
+        "yolometer score",
+        "RESULTS --data PATH [flags] [KEY VALUE ...]",
+        "Evaluate any detector's COCO results file into a run folder.",
+        """examples:
+  yolometer score predictions.json --data annotations/instances_val2017.json
+  yolometer score runs/dense/detections.json --data shelves --eval-max-detections 300""",
+    )
+    config = Flag("--config", "config", "FILE", help="A YACS file, for its dataset and eval keys.")
+    parser.add_flags("data", (*_DATA_FLAGS, config))
+    parser.add_flags("output", _OUTPUT_FLAGS)
     return parser
 
 
@@ -115,4 +141,4 @@ def export_parser() -> CommandParser:
     return parser
 
 
-COMMANDS = {"detect": detect_parser, "export": export_parser}
+COMMANDS = {"detect": detect_parser, "export": export_parser, "score": score_parser}

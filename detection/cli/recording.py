@@ -1,6 +1,5 @@
 """Describing a run's model, data and protocol for its record."""
 
-import hashlib
 from collections.abc import Sequence
 
 from yacs.config import CfgNode
@@ -10,21 +9,18 @@ from detection.builder.setup import Setup
 from detection.cli.scoring import Scoring
 from detection.config.options import SEEDED
 from detection.data.dataset import Dataset
+from detection.files import sha256_of
 from detection.models.summary import LayerSummary
 from detection.reporting.record import DataRecord, ModelRecord, ProtocolRecord
 
 
 def describe_model(setup: Setup, layers: Sequence[LayerSummary]) -> ModelRecord:
     model, checkpoint = setup.config.model, setup.checkpoint
-    digest = None
-    if checkpoint is not None:
-        with checkpoint.path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
     return ModelRecord(
         name=setup.name,
         weights=model.weights if checkpoint else None,
         weights_format=checkpoint.format if checkpoint else SEEDED,
-        weights_sha256=digest,
+        weights_sha256=sha256_of(checkpoint.path) if checkpoint else None,
         parameters=sum(layer.parameters for layer in layers),
         gflop=sum(layer.flops for layer in layers) / 1e9,
         classes=model.n_classes,
@@ -32,16 +28,13 @@ def describe_model(setup: Setup, layers: Sequence[LayerSummary]) -> ModelRecord:
     )
 
 
-def describe_data(dataset: Dataset, scoring: Scoring, images: int) -> DataRecord:
-    unscored = [] if scoring.skipped_because else dataset.unmatched(scoring.categories.values())
-    return DataRecord(
-        format=dataset.format,
-        source=dataset.source,
-        images=images,
-        total_images=dataset.total_images,
-        subset=images < dataset.total_images,
-        class_matching=scoring.matching,
-        unscored_categories=unscored,
+def describe_data(dataset: Dataset, scoring: Scoring, measurement: Measurement) -> DataRecord:
+    return DataRecord.of(
+        dataset,
+        len(measurement.found) + len(measurement.skipped),
+        scoring.matching,
+        [] if scoring.skipped_because else dataset.unmatched(scoring.categories.values()),
+        measurement.skipped,
     )
 
 

@@ -10,6 +10,7 @@ from detection.config.options import GENERATED
 from detection.data.dataset import Dataset, Id
 from detection.errors import InputError, notices
 from detection.evaluation.class_matching import match_classes
+from detection.evaluation.metrics import warn_of_dense_scenes
 from detection.postprocess.nms import Thresholds
 
 
@@ -22,15 +23,22 @@ class Scoring:
     captions: Sequence[str]  # a name for each class
 
 
+def captions_of(config: CfgNode) -> list[str]:
+    return list(config.model.class_names) or [f"class {n}" for n in range(config.model.n_classes)]
+
+
 def plan_scoring(setup: Setup, dataset: Dataset) -> Scoring:
     model = setup.config.model
     skipped_because = _reason_not_to_score(setup, dataset)
     if setup.config.model.mode == "test" and setup.config.eval.metrics:
         _warn_of_understated_ap(setup.config.inference)
     labels = range(model.n_classes)
-    captions = list(model.class_names) or [f"class {label}" for label in labels]
+    captions = captions_of(setup.config)
+    if skipped_because and not dataset.names_classes:
+        return Scoring(skipped_because, None, {label: label for label in labels}, labels, captions)
+    class_map = dict(pair.split("=", 1) for pair in setup.config.dataset.class_map)
     try:
-        match = match_classes(model.class_names or None, model.n_classes, dataset)
+        match = match_classes(model.class_names or None, model.n_classes, dataset, class_map)
     except InputError:
         if skipped_because is None and dataset.format != GENERATED:
             raise
@@ -38,6 +46,9 @@ def plan_scoring(setup: Setup, dataset: Dataset) -> Scoring:
             skipped_because or "the model's classes are not in the generated scenes; give --data"
         )
         return Scoring(reason, None, {label: label for label in labels}, labels, captions)
+    if skipped_because is None:
+        limits = setup.config.eval.max_detections, setup.config.inference.nms_max_detections
+        warn_of_dense_scenes(dataset, *limits)
     if not model.class_names:
         for label, category in match.categories.items():
             captions[label] = dataset.categories[category].name
@@ -64,7 +75,7 @@ def _reason_not_to_score(setup: Setup, dataset: Dataset) -> str | None:
     config = setup.config
     if setup.checkpoint is None:
         return "the weights are seeded; give trained ones with --weights FILE"
-    if config.model.mode == "test_inference":
+    if setup.is_benchmark:
         return "this is a latency benchmark"
     if not config.eval.metrics:
         return "scoring is switched off (--no-eval)"

@@ -79,8 +79,9 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(list, _Dumper.represent_list)
 
 
-def as_yaml(config: CfgNode) -> str:
+def as_yaml(config: CfgNode, prefixes: tuple[str, ...] = ("",)) -> str:
     """Every key that applies, in the documented order: a config file that repeats this one."""
     unused = STAGE_TABLE_KEYS if config.model.darknet_cfg else ()
-    nested = _nested({key: lookup(config, key) for key in OPTIONS if key not in unused})
+    keys = [key for key in OPTIONS if key.startswith(prefixes) and key not in unused]
+    nested = _nested({key: lookup(config, key) for key in keys})
     return yaml.dump(nested, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=96)

@@ -11,6 +11,7 @@ from detection.config.values import (
     image_size,
     length,
     list_of,
+    name_pairs,
     positive,
     text,
     whole,
@@ -118,6 +119,9 @@ OPTIONS: dict[str, Option] = {
     "model.recomputation_ckpts": Option([], list_of(text),
         "Modules whose activations are recomputed in the backward pass instead of kept. "
         "In a name, * stands for any text without a dot."),
+    "model.overruling_keys": Option([], list_of(text),
+        "Keys on which this file overrules the checkpoint that it names. A run's config.yaml "
+        "lists here what flags overruled."),
     **_STAGE_TABLE,
 
     "inference.resize": Option("letterbox", OneOf(("letterbox", "rect", "stretch")),
@@ -138,7 +142,18 @@ OPTIONS: dict[str, Option] = {
     "inference.plot_threshold": Option(0.25, fraction, "Lowest score that is drawn."),
 
     "dataset.path": Option("", text,
-        f"A dataset's folder or COCO annotation file, or `{GENERATED}` for generated scenes."),
+        "A dataset's folder, COCO annotation file, data.yaml, Darknet .data file or list of "
+        f"images; or `{GENERATED}` for generated scenes."),
+    "dataset.split": Option("", text,
+        "The part of the dataset to use, such as test. Empty is its validation split."),
+    "dataset.class_map": Option([], name_pairs,
+        "Pairs DATASET_NAME=MODEL_NAME for classes that are named differently. NAME= leaves a "
+        "category out of the scores, and *= all that have no class."),
+    "dataset.skip_bad": Option(False, boolean,
+        "Score a missing or unreadable image as no detections, and leave out objects of unknown "
+        "classes, instead of stopping. The record lists them."),
+    "dataset.voc_origin": Option("auto", OneOf(("auto", "0", "1")),
+        "Whether Pascal VOC files count pixels from 0 or from 1. auto tells by boxes at the edge."),
     "dataset.name": Option("coco", text,
         "The folder to look for in data/ when dataset.path is empty."),
     "dataset.test.annotation": Option("instances_val2017.json", text,
@@ -148,6 +163,8 @@ OPTIONS: dict[str, Option] = {
 
     "eval.metrics": Option(True, boolean, "Score the detections."),
     "eval.verbose": Option(False, boolean, "Print all figures for each class."),
+    "eval.max_detections": Option(100, whole(1, 1_000_000),
+        "Detections that are scored per image and class. COCO's protocol has 100."),
     "eval.backend": Option("hotcoco", OneOf(("hotcoco", "pycocotools")),
         "The library that scores. Both give the same figures; hotcoco is much faster."),
 

@@ -64,9 +64,9 @@ class OneOf:
     choices: tuple[str, ...]
 
     def __call__(self, value: Any) -> str:
-        if not isinstance(value, str) or value.lower() not in self.choices:
+        if type(value) not in (str, int) or str(value).lower() not in self.choices:
             raise ValueError(f"one of {', '.join(self.choices)}")
-        return value.lower()
+        return str(value).lower()
 
 
 def list_of(item: Parser) -> Parser:
@@ -77,7 +77,7 @@ def list_of(item: Parser) -> Parser:
             if not isinstance(value, list | tuple):
                 raise ValueError("a list, such as [1, 2]")
             return [item(entry) for entry in value]
-        except yaml.YAMLError:
+        except (yaml.YAMLError, RecursionError):
             raise ValueError("a list, such as [1, 2]") from None
         except ValueError as error:
             if str(error).startswith("a list"):
@@ -85,6 +85,18 @@ def list_of(item: Parser) -> Parser:
             raise ValueError(f"a list in which each entry is {error}") from None
 
     return parse
+
+
+def name_pairs(value: Any) -> list[str]:
+    """As `a=b`, from a list of such, from text with commas between them, or from a map."""
+    if isinstance(value, dict):
+        value = [f"{text(key)}={text(name)}" for key, name in value.items()]
+    pairs = value.split(",") if isinstance(value, str) else value
+    if not isinstance(pairs, list | tuple) or not all(
+        isinstance(pair, str) and "=" in pair for pair in pairs
+    ):
+        raise ValueError("pairs such as 'pedestrian=person,bike=bicycle'")
+    return ["=".join(side.strip() for side in pair.split("=", 1)) for pair in pairs]
 
 
 def image_size(value: Any) -> int | list[int]:

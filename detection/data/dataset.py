@@ -1,9 +1,10 @@
-"""A labelled dataset, in the one form that every dataset format is read into."""
+"""A checked dataset, in the one form that every dataset format ends in."""
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
+from typing import Protocol, TypeVar
 
 from detection.structures import Image, Size
 
@@ -22,6 +23,19 @@ class Annotation:
     category: int  # index into the dataset's categories
     area: float  # decides between small, medium and large
     crowd: bool = False
+    difficult: bool = False  # finding it is neither right nor wrong
+
+    @classmethod
+    def of_corners(
+        cls, xs: Sequence[float], ys: Sequence[float], category: int, difficult: bool = False
+    ) -> "Annotation":
+        """The box around some points."""
+        width, height = max(xs) - min(xs), max(ys) - min(ys)
+        return cls((min(xs), min(ys), width, height), category, width * height, False, difficult)
+
+    @property
+    def counts(self) -> bool:
+        return not (self.crowd or self.difficult)
 
 
 @dataclass(frozen=True)
@@ -31,11 +45,17 @@ class Sample:
     size: Size
     annotations: tuple[Annotation, ...]
     read: Callable[[], Image]  # can be pickled, for the loader's workers
-    path: Path | None = None
+    digest: str = ""  # of the image's file
+    fault: str | None = None  # why the image cannot be used
 
-    @property
-    def is_missing(self) -> bool:
-        return self.path is not None and not self.path.is_file()
+
+@dataclass(frozen=True)
+class Finding:
+    """One kind of thing that the check of a dataset found."""
+
+    kind: str
+    count: int
+    examples: list[str]
 
 
 @dataclass(frozen=True)
@@ -44,23 +64,52 @@ class Dataset:
     source: str
     categories: tuple[Category, ...]
     samples: tuple[Sample, ...]
-    total_images: int  # more than there are samples in a subset
+    used_categories: frozenset[int]  # indices of those with objects, beyond the subset too
+    other_image_ids: tuple[Id, ...] = ()  # those that a subset leaves out
+    split: str = ""
+    layout: str = ""  # how the files were read, in words
+    names_classes: bool = True  # if not, the categories are the model's
+    findings: tuple[Finding, ...] = ()
 
-    def used_categories(self) -> set[int]:
-        """Indices of the categories that have objects."""
-        return {annotation.category for sample in self.samples for annotation in sample.annotations}
+    @property
+    def total_images(self) -> int:
+        return len(self.samples) + len(self.other_image_ids)
 
     def unmatched(self, matched: Iterable[int]) -> list[str]:
         """Names of the categories that have objects and are not among these indices."""
-        return [self.categories[i].name for i in sorted(self.used_categories() - set(matched))]
+        return [self.categories[i].name for i in sorted(self.used_categories - set(matched))]
 
     def sample(self, count: int, seed: int) -> "Dataset":
-        """`count` images, in their order. A smaller sample is part of every larger one."""
+        samples = seeded_sample(self.samples, count, seed)
+        taken = {sample.id for sample in samples}
+        others = tuple(sample.id for sample in self.samples if sample.id not in taken)
+        return replace(self, samples=samples, other_image_ids=self.other_image_ids + others)
 
-        # Hashes of names do not depend on the machine, a library's version or the file's order.
-        def rank(index: int) -> bytes:
-            name = PurePosixPath(self.samples[index].name).name
-            return hashlib.sha256(f"{seed}/{name}".encode(errors="replace")).digest()
+    def annotations_digest(self) -> str:
+        """A SHA-256 of the categories, the images' ids and names, and their objects."""
+        digest = hashlib.sha256(ascii([(each.id, each.name) for each in self.categories]).encode())
+        for sample in self.samples:
+            objects = [
+                (a.box, a.category, a.area, a.crowd, a.difficult) for a in sample.annotations
+            ]
+            digest.update(ascii((sample.id, sample.name, objects)).encode())
+        return digest.hexdigest()
 
-        chosen = sorted(sorted(range(len(self.samples)), key=rank)[:count])
-        return replace(self, samples=tuple(self.samples[index] for index in chosen))
+
+class _Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+_Item = TypeVar("_Item", bound=_Named)
+
+
+def seeded_sample(images: Sequence[_Item], count: int, seed: int) -> tuple[_Item, ...]:
+    """`count` images, in their order. A smaller sample is part of every larger one."""
+
+    # Hashes of names do not depend on the machine, a library's version or the file's order.
+    def rank(index: int) -> bytes:
+        name = PurePosixPath(images[index].name).name
+        return hashlib.sha256(f"{seed}/{name}".encode(errors="replace")).digest()
+
+    return tuple(images[index] for index in sorted(sorted(range(len(images)), key=rank)[:count]))

@@ -1,43 +1,152 @@
 """Reading and checking images."""
 
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import cv2
 import numpy as np
+import PIL.Image
 
 from detection.errors import InputError
 from detection.structures import Image, Size
+
+IMAGE_SUFFIXES = {
+    ".bmp",
+    ".jfif",
+    ".jpeg",
+    ".jpg",
+    ".pgm",
+    ".png",
+    ".ppm",
+    ".tif",
+    ".tiff",
+    ".webp",
+}
+MOST_PIXELS = 500_000_000
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "PPM", "GIF")  # told by content
+_ORIENTATION_TAG = 0x0112
+# For each EXIF orientation: whether to transpose, and then the steps down and across.
+_TURNS = {
+    2: (False, 1, -1), 3: (False, -1, -1), 4: (False, -1, 1), 5: (True, 1, 1),
+    6: (True, 1, -1), 7: (True, -1, -1), 8: (True, -1, 1),
+}  # fmt: skip
+_pillow_settings = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Header:
+    size: Size  # of the image that `read_image` gives
+    orientation: int  # 1 where it is not turned
+    is_certain: bool = True  # False if it may have been annotated turned or unturned
+
+
+class WrongSizeError(InputError):
+    """An image's size is not the annotated one, whichever way it is turned."""
 
 
 def size_of(image: Image) -> Size:
     return Size(image.shape[1], image.shape[0])
 
 
+def is_image_name(name: str) -> bool:
+    return Path(name).suffix.lower() in IMAGE_SUFFIXES and not name.startswith(".")
+
+
 def read_image(path: Path, annotated_size: Size | None = None) -> Image:
     """RGB, turned as its EXIF tag says unless only the unturned image has the annotated size."""
-    try:
-        data = np.fromfile(path, np.uint8)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    image = _decode(data, cv2.IMREAD_COLOR, path)
-    if annotated_size not in (None, size_of(image)):
-        image = _decode(data, cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION, path)
-        if size_of(image) != annotated_size:
+    with _opened(path) as file:
+        tagged, wanted = _tagged_orientation(file), _header(file, path, annotated_size).orientation
+        is_turned = file.format == "TIFF"  # by Pillow itself
+        image = _pixels(file, path)
+    if not is_turned:
+        return _turn(image, wanted)
+    return image if wanted == tagged else _turn(image, {6: 8, 8: 6}.get(tagged, tagged))
+
+
+def inspect_image(path: Path, annotated_size: Size | None = None) -> Header:
+    """Raises what `read_image` would, except for damage within a JPEG that ends as it should."""
+    with _opened(path) as file:
+        header = _header(file, path, annotated_size)
+        if file.format == "PNG":
+            file.verify()  # its checksums, which decoding does not look at
+        elif not (file.format == "JPEG" and _has_jpeg_ending(path)):
+            _pixels(file, path)
+    return header
+
+
+def _has_jpeg_ending(path: Path) -> bool:
+    with path.open("rb") as file:
+        file.seek(-2, os.SEEK_END)
+        return file.read() == b"\xff\xd9"
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[PIL.Image.Image]:
+    # Pillow's own limit is below what cameras take, and it can only be set for the whole process.
+    with _pillow_settings, warnings.catch_warnings(action="ignore"):
+        limit, PIL.Image.MAX_IMAGE_PIXELS = PIL.Image.MAX_IMAGE_PIXELS, None
+        try:
+            with PIL.Image.open(path, formats=_FORMATS) as file:
+                if file.width * file.height > MOST_PIXELS:
+                    raise InputError(
+                        f"{path} is {Size(*file.size)}, more than the limit of {MOST_PIXELS:,} "
+                        "pixels. Cut it into tiles."
+                    )
+                yield file
+        except InputError:
+            raise
+        except Exception as error:  # a damaged file can end in any error
+            if reason := getattr(error, "strerror", None):
+                raise InputError(f"Cannot read {path}: {reason}. Check the path.") from None
             raise InputError(
-                f"{path} is {size_of(image)}, but its annotation says {annotated_size}, so the "
-                "boxes would not fit. Use the images that were annotated, or mend the annotation."
-            )
-    return image
+                f"{path} is not an image, or is cut short or damaged. Replace or remove it."
+            ) from None
+        finally:
+            PIL.Image.MAX_IMAGE_PIXELS = limit
 
 
-def _decode(data: Image, flags: int, path: Path) -> Image:
+def _tagged_orientation(file: PIL.Image.Image) -> int:
     try:
-        image = cv2.imdecode(data, flags)
-    except cv2.error:
-        image = None
-    if image is None:
-        raise InputError(f"{path} is not an image, or is damaged. Replace or remove it.")
-    return np.asarray(cv2.cvtColor(image, cv2.COLOR_BGR2RGB), np.uint8)
+        # PNG's own method would decode all the pixels, to look behind them.
+        orientation = PIL.Image.Image.getexif(file).get(_ORIENTATION_TAG)
+    except Exception:  # viewers show an image whose tags are damaged as it is stored
+        return 1
+    return int(orientation) if orientation in _TURNS else 1
+
+
+def _header(file: PIL.Image.Image, path: Path, annotated: Size | None) -> Header:
+    orientation, reported = _tagged_orientation(file), Size(*file.size)
+    swapped = Size(file.height, file.width) if orientation >= 5 else reported
+    shown, stored = (reported, swapped) if file.format == "TIFF" else (swapped, reported)
+    if annotated in (None, shown):
+        return Header(shown, orientation, orientation == 1 or annotated not in (None, stored))
+    if annotated == stored:
+        return Header(stored, 1)
+    raise WrongSizeError(
+        f"{path} is {shown}, but its annotation says {annotated}. "
+        "Use the image that was annotated, or mend the annotation."
+    )
+
+
+def _pixels(file: PIL.Image.Image, path: Path) -> Image:
+    if not file.mode.startswith(("I", "F")):
+        return np.asarray(file if file.mode == "RGB" else file.convert("RGB"))
+    values = np.asarray(file)  # Pillow's conversion would clip these at 255
+    if file.mode == "F" or values.min() < 0 or values.max() > 0xFFFF:
+        raise InputError(f"{path} has 32-bit values, whose range is unknown. Save it with 8 or 16.")
+    return with_channels((values >> 8).astype(np.uint8)[:, :, None], 3)
+
+
+def _turn(image: Image, orientation: int) -> Image:
+    if orientation not in _TURNS:
+        return image
+    transposes, down, across = _TURNS[orientation]
+    return np.ascontiguousarray((image.swapaxes(0, 1) if transposes else image)[::down, ::across])
 
 
 def checked_image(array: object) -> Image:

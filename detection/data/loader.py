@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from detection.data.dataset import Sample
 from detection.data.resizing import Placement, Resizer
 from detection.errors import InputError
-from detection.structures import Image, Size
+from detection.structures import Image
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,12 @@ def make_batch(images: Sequence[Image], indices: Sequence[int], resizer: Resizer
     return Batch(stacked, placements, tuple(indices), time.perf_counter() - start)
 
 
-def plan_batches(sizes: Sequence[Size], resizer: Resizer, batch_size: int) -> list[list[int]]:
-    """Indices of images that share an input shape, so that none is padded for another's sake."""
+def plan_batches(samples: Sequence[Sample], resizer: Resizer, batch_size: int) -> list[list[int]]:
+    """Indices of usable images that share an input shape: none is padded for another's sake."""
     by_shape = defaultdict(list)
-    for index, size in enumerate(sizes):
-        by_shape[resizer.place(size).canvas].append(index)
+    for index, sample in enumerate(samples):
+        if not sample.fault:
+            by_shape[resizer.place(sample.size).canvas].append(index)
     return [
         indices[start : start + batch_size]
         for indices in by_shape.values()
@@ -46,33 +47,39 @@ def plan_batches(sizes: Sequence[Size], resizer: Resizer, batch_size: int) -> li
     ]
 
 
-class _Batches(Dataset[Batch | InputError]):
-    def __init__(self, samples: Sequence[Sample], resizer: Resizer, batch_size: int) -> None:
-        self.samples = samples
-        self.resizer = resizer
-        self.plan = plan_batches([sample.size for sample in samples], resizer, batch_size)
+@dataclass(frozen=True)
+class _Loaded:
+    batch: Batch | None
+    unreadable: dict[int, str]
+
+
+@dataclass
+class _Batches(Dataset[_Loaded]):
+    samples: Sequence[Sample]
+    plan: Sequence[Sequence[int]]
+    resizer: Resizer
 
     def __len__(self) -> int:
         return len(self.plan)
 
-    def __getitem__(self, number: int) -> Batch | InputError:
-        indices = self.plan[number]
-        try:
-            return make_batch([self.samples[i].read() for i in indices], indices, self.resizer)
-        except InputError as error:
-            return error  # if raised in a worker, torch would bury its message in a traceback
+    def __getitem__(self, number: int) -> _Loaded:
+        images, unreadable = {}, {}
+        for index in self.plan[number]:
+            try:
+                images[index] = self.samples[index].read()
+            except InputError as error:  # if raised in a worker, torch would bury it in a traceback
+                unreadable[index] = str(error)
+        batch = make_batch(list(images.values()), list(images), self.resizer) if images else None
+        return _Loaded(batch, unreadable)
 
 
 def load_batches(
-    samples: Sequence[Sample], resizer: Resizer, batch_size: int, workers: int
-) -> Iterator[Batch]:
-    """Every sample once. The last batch of each shape may be short."""
-    batches = _Batches(samples, resizer, batch_size)
+    samples: Sequence[Sample], plan: Sequence[Sequence[int]], resizer: Resizer, workers: int
+) -> Iterator[tuple[Batch | None, dict[int, str]]]:
+    """For each planned batch: its readable images, and the faults of the others by index."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    workers = min(workers, len(batches), cores or 1)
+    workers = min(workers, len(plan), cores or 1)
     if workers:
         cv2.setNumThreads(0)  # OpenCV's thread pool does not survive a fork
-    for batch in DataLoader(batches, batch_size=None, num_workers=workers):
-        if isinstance(batch, InputError):
-            raise batch
-        yield batch
+    for each in DataLoader(_Batches(samples, plan, resizer), batch_size=None, num_workers=workers):
+        yield each.batch, each.unreadable

@@ -8,10 +8,10 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from detection.data.images import IMAGE_SUFFIXES
 from detection.errors import InputError
 from detection.structures import Image
 
-IMAGE_SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
 VIDEO_SUFFIXES = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv"}
 
 

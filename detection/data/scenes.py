@@ -37,7 +37,8 @@ def generated_scenes(count: int, seed: int) -> Dataset:
         name = f"scene_{index:05}"
         samples.append(Sample(index + 1, name, size, annotations, partial(_draw, seed, index)))
     categories = tuple(Category(index + 1, name) for index, name in enumerate(SHAPES))
-    return Dataset("generated", f"seed {seed}", categories, tuple(samples), count)
+    used = frozenset(each.category for sample in samples for each in sample.annotations)
+    return Dataset("generated", f"seed {seed}", categories, tuple(samples), used)
 
 
 def sample_batch(

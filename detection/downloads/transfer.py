@@ -1,6 +1,5 @@
 """Downloading one file: with progress, resumed after a break, and checked before it counts."""
 
-import hashlib
 import http.client
 import re
 import time
@@ -14,6 +13,7 @@ from tqdm import tqdm
 
 from detection import __version__
 from detection.errors import InputError
+from detection.files import sha256_of
 
 RETRY_PAUSES = (1.0, 2.0, 4.0)  # seconds; an attempt that gains bytes does not use one up
 _MOST_ATTEMPTS = 50
@@ -152,14 +152,11 @@ def _read(response: http.client.HTTPResponse) -> bytes:
 def _verify(remote: Remote, partial: Path, check: Callable[[Path], object] | None) -> None:
     if remote.size not in (None, _length(partial)):
         raise _wrong_size(remote, _length(partial))
-    if remote.sha256:
-        with partial.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        if digest != remote.sha256:
-            raise InputError(
-                f"{remote.url} has the SHA-256 {digest}, not the published {remote.sha256}. "
-                "It was not kept. Try again, or another source."
-            )
+    if remote.sha256 and (digest := sha256_of(partial)) != remote.sha256:
+        raise InputError(
+            f"{remote.url} has the SHA-256 {digest}, not the published {remote.sha256}. "
+            "It was not kept. Try again, or another source."
+        )
     if check:
         check(partial)
 

@@ -1,12 +1,14 @@
 """Which of a dataset's categories each of a model's classes stands for."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from detection.class_names import ASSUMING_COCO, coco_names, plain_name
 from detection.data.dataset import Dataset
-from detection.errors import InputError, listing, notices
+from detection.errors import InputError, listing, notices, suggestion
+
+_THE_REST = "*"
 
 
 @dataclass(frozen=True)
@@ -15,56 +17,114 @@ class ClassMatch:
     method: str
 
 
-def match_classes(names: Sequence[str] | None, classes: int, dataset: Dataset) -> ClassMatch:
-    """By name. A model without names is taken for a COCO model if it can be, else goes by order."""
-    if names is None:
-        return _match_unnamed(classes, dataset)
-    matched = _by_name(names, dataset)
-    theirs = [category.name for category in dataset.categories]
-    if not matched:
-        raise InputError(
-            f"The model and the dataset have no class name in common. The model's: "
-            f"{listing(names, 12)}. The dataset's: {listing(theirs, 12)}. If they are the same "
-            "classes under other names, list the dataset's names in the model's order and give "
-            "that file as --class-name-path. For latency alone, use --no-eval."
-        )
-    if missing := dataset.unmatched(matched.values()):
+def match_classes(
+    names: Sequence[str] | None,
+    classes: int,
+    dataset: Dataset,
+    class_map: Mapping[str, str] | None = None,
+) -> ClassMatch:
+    """By name. A model without names is taken for a COCO model if it can be, else goes by order.
+
+    `class_map` leads from a category's name to a class's. An empty class leaves the category out.
+    """
+    if not dataset.names_classes:
+        if class_map:
+            raise InputError("--class-map needs a dataset that names its classes: give data.yaml.")
         notices.warning(
-            f"The model has no class for {listing(missing)}: "
-            "those objects are left out of the scores."
+            "The dataset does not name its classes, so its class numbers are taken to be the "
+            "model's. If they are not, the scores are wrong: give --data a data.yaml with names."
         )
-    return ClassMatch(matched, "by name")
+        return ClassMatch({index: index for index in range(classes)}, "by order")
+    if names is not None:
+        return ClassMatch(_by_name(names, dataset, class_map or {}), "by name")
 
-
-def _match_unnamed(classes: int, dataset: Dataset) -> ClassMatch:
     coco = coco_names()
-    matched = _by_name(coco, dataset) if classes == len(coco) else {}
-    if matched and not dataset.unmatched(matched.values()):
+    theirs = {plain_name(category.name) for category in dataset.categories}
+    shared = len(theirs & set(map(plain_name, coco)))
+    if classes == len(coco) and (class_map or 2 * shared >= min(len(theirs), classes)):
         notices.warning(ASSUMING_COCO)
+        matched = _by_name(coco, dataset, class_map or {})
         return ClassMatch(matched, "by name, assuming COCO's classes")
-    if classes != len(dataset.categories):
+    if class_map:
+        raise InputError(
+            "--class-map needs a model that names its classes: give --class-name-path."
+        )
+    return ClassMatch(_by_order(classes, dataset), "by order")
+
+
+def _by_order(classes: int, dataset: Dataset) -> dict[int, int]:
+    categories = dataset.categories
+    # A first category without objects is a background class, or Roboflow's parent of the rest.
+    first = int(len(categories) == classes + 1 and 0 not in dataset.used_categories)
+    order = listing([category.name for category in categories[first:]])
+    if classes != len(categories) - first:
         raise InputError(
             f"The model does not name its {classes} classes, and the dataset has "
-            f"{len(dataset.categories)} ({listing([entry.name for entry in dataset.categories])}). "
-            "Give the model's names with --class-name-path, or use --no-eval."
+            f"{len(categories)} ({order}). Give the model's names with --class-name-path, or use "
+            "--no-eval."
         )
     notices.warning(
         "The model does not name its classes, so they are matched to the dataset's categories in "
-        "the order of their ids. If that is wrong, so are the scores: give --class-name-path."
+        f"the order of their ids ({order}). If that is wrong, so are the scores: give "
+        "--class-name-path."
     )
-    return ClassMatch({index: index for index in range(classes)}, "by order")
+    return {index: index + first for index in range(classes)}
 
 
-def _by_name(names: Sequence[str], dataset: Dataset) -> dict[int, int]:
-    ours = [plain_name(name) for name in names]
-    theirs = [plain_name(category.name) for category in dataset.categories]
-    shared = set(ours) & set(theirs)
-    for owner, plain in (("model", ours), ("dataset", theirs)):
-        repeated = [name for name, count in Counter(plain).items() if count > 1 and name in shared]
-        if repeated:
+def _by_name(
+    names: Sequence[str], dataset: Dataset, class_map: Mapping[str, str]
+) -> dict[int, int]:
+    ours, theirs = [plain_name(name) for name in names], _mapped(names, dataset, class_map)
+    with_objects = [theirs[index] for index in dataset.used_categories]
+    for owner, own, other in (("model", ours, theirs), ("dataset", with_objects, ours)):
+        if repeated := [
+            name for name, count in Counter(own).items() if count > 1 and name in other
+        ]:
             raise InputError(
                 f"The {owner} has several classes named {listing(repeated)}, so classes cannot be "
                 "matched by name. Rename all but one."
             )
-    index = {name: position for position, name in enumerate(theirs)}
-    return {label: index[name] for label, name in enumerate(ours) if name in shared}
+    # Of two categories with one name, the one with objects comes last and stays.
+    order = sorted(range(len(theirs)), key=dataset.used_categories.__contains__)
+    index = {theirs[position]: position for position in order}
+    matched = {label: index[name] for label, name in enumerate(ours) if name in index}
+
+    left_out = sorted(dataset.used_categories - set(matched.values()))
+    unexplained = [dataset.categories[i].name for i in left_out if theirs[i] is not None]
+    spare = [name for label, name in enumerate(names) if label not in matched]
+    # With names left over on both sides, one may be the other's, and its objects would be lost.
+    if not matched or (unexplained and spare and _THE_REST not in class_map):
+        others = unexplained or [category.name for category in dataset.categories]
+        raise InputError(
+            f"Some class names cannot be matched. The model's: {listing(spare, 80)}. "
+            f"The dataset's: {listing(others, 80)}. Pair them, the dataset's name first, as in "
+            f"--class-map '{listing(others[:1])}={spare[0]}'. Pairs are separated by commas; "
+            "`NAME=` leaves a category out of the scores, and `*=` all that remain."
+        )
+    if left_out:
+        notices.warning(
+            f"The model has no class for {listing(dataset.unmatched(matched.values()))}: "
+            "those objects are left out of the scores."
+        )
+    return matched
+
+
+def _mapped(
+    names: Sequence[str], dataset: Dataset, class_map: Mapping[str, str]
+) -> list[str | None]:
+    """For each category, the plain name of the class that it asks for; None if it is left out."""
+    theirs = [category.name for category in dataset.categories]
+    for owner, given, known in (
+        ("dataset", class_map, theirs),
+        ("model", class_map.values(), names),
+    ):
+        for name in set(given) - {"", _THE_REST if owner == "dataset" else ""}:
+            if plain_name(name) not in map(plain_name, known):
+                raise InputError(
+                    f"--class-map: the {owner} has no class {name}.{suggestion(name, known)} "
+                    "Each pair is the dataset's name, =, and the model's."
+                )
+    if class_map.get(_THE_REST):
+        raise InputError("--class-map: * can only be left out. Write `*=`.")
+    plain = {plain_name(key): plain_name(value) or None for key, value in class_map.items()}
+    return [plain.get(name, name) for name in map(plain_name, theirs)]

@@ -2,52 +2,77 @@
 
 import contextlib
 import io
+import warnings
+from collections.abc import Iterable, Iterator
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from detection.data.dataset import Dataset
 from detection.evaluation.results import Results
 
+Array = NDArray[np.float64]
+# Beyond every range of areas. Such an object is ignored, but unlike a crowd it is matched by IoU.
+_IGNORED_AREA = 2e10
+
 
 class CocoApi:
-    """Holds a dataset and its results under ids of our own: the index plus one.
+    """Holds a dataset under ids of our own: the index plus one.
 
     The user's ids never reach the library, since pycocotools takes an annotation id of 0 for
     "unmatched" and lets a repeated id replace an annotation.
     """
 
-    def __init__(self, dataset: Dataset, results: Results, backend: str) -> None:
+    def __init__(self, dataset: Dataset, categories: Iterable[int], backend: str) -> None:
         if backend == "hotcoco":
             from hotcoco import COCO, COCOeval
         else:
             from pycocotools.coco import COCO  # type: ignore[no-redef]
             from pycocotools.cocoeval import COCOeval  # type: ignore[no-redef]
-        self._evaluator = COCOeval
+        self._index, self._evaluator = COCO, COCOeval
+        self._content = _ground_truth(dataset)
+        self._truth = self._indexed(self._content)
+        self._category_ids = [index + 1 for index in categories]
 
-        def indexed(content: dict[str, Any]) -> Any:
-            coco = COCO()
-            coco.dataset = content
-            coco.createIndex()
-            return coco
-
-        content = _ground_truth(dataset)
-        with contextlib.redirect_stdout(io.StringIO()):
-            self._truth = indexed(content)
+    def match(self, results: Results, **params: Any) -> Any:
+        """A COCOeval after `evaluate`. `params` override its standard ones."""
+        with _quiet():
             if len(results):
-                self._found = self._truth.loadRes(results + [1, 0, 0, 0, 0, 0, 1])  # noqa: RUF005
+                found = self._truth.loadRes(results + [1, 0, 0, 0, 0, 0, 1])  # noqa: RUF005
             else:  # which pycocotools cannot load
-                self._found = indexed(content | {"annotations": []})
-
-    def evaluate(self, **params: Any) -> Any:
-        """A COCOeval after `evaluate` and `accumulate`. `params` override its standard ones."""
-        with contextlib.redirect_stdout(io.StringIO()):
-            evaluation = self._evaluator(self._truth, self._found, "bbox")
+                found = self._indexed(self._content | {"annotations": []})
+            evaluation = self._evaluator(self._truth, found, "bbox")
             chosen = evaluation.params
-            for name, value in params.items():
+            for name, value in (params | {"catIds": self._category_ids}).items():
                 setattr(chosen, name, value)
             evaluation.params = chosen
             evaluation.evaluate()
-            evaluation.accumulate()
         return evaluation
+
+    def arrays(self, results: Results, caps: list[int]) -> tuple[Array, Array]:
+        """Precision (IoU, recall, class, area, cap) and recall (IoU, class, area, cap).
+
+        The libraries' summaries are not used: at other caps they are wrong or mislabelled.
+        """
+        evaluation = self.match(results, maxDets=caps)
+        with _quiet():
+            evaluation.accumulate()
+        arrays = evaluation.eval
+        return np.asarray(arrays["precision"]), np.asarray(arrays["recall"])
+
+    def _indexed(self, content: dict[str, Any]) -> Any:
+        with _quiet():
+            coco: Any = self._index()
+            coco.dataset = content
+            coco.createIndex()
+        return coco
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+        yield
 
 
 def _ground_truth(dataset: Dataset) -> dict[str, Any]:
@@ -61,7 +86,7 @@ def _ground_truth(dataset: Dataset) -> dict[str, Any]:
                 "image_id": image_id,
                 "category_id": annotation.category + 1,
                 "bbox": list(annotation.box),
-                "area": annotation.area,
+                "area": _IGNORED_AREA if annotation.difficult else annotation.area,
                 "iscrowd": int(annotation.crowd),
             })  # fmt: skip
     categories = [

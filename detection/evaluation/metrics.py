@@ -1,18 +1,19 @@
 """The twelve COCO figures, and figures for each class."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from detection.data.dataset import Dataset, Id
+from detection.errors import listing, notices
 from detection.evaluation.coco_api import CocoApi
+from detection.evaluation.operating_points import best_f1, outcomes_at_iou_50
 from detection.evaluation.results import Results
 
-MAX_DETECTIONS = 100  # per image and class, as COCO's protocol has it
+STANDARD_CAP = 100  # detections per image and class, as COCO's protocol has it
 _IOU_50, _IOU_75 = 0, 5  # positions along the libraries' axis of IoU thresholds
 _ALL, _SMALL, _MEDIUM, _LARGE = range(4)  # and along that of areas
 
@@ -51,29 +52,50 @@ class Accuracy:
     ar_small: float | None
     ar_medium: float | None
     ar_large: float | None
+    ar_max: float | None  # at max_detections, as AP and the ARs by size are
     images: int
     max_detections: int
     per_class: list[ClassAccuracy]
 
 
+def warn_of_dense_scenes(dataset: Dataset, cap: int, nms_limit: int | None = None) -> None:
+    """Of images in which even a perfect detector could not find every object."""
+    counts = {
+        sample.name: Counter(each.category for each in sample.annotations if each.counts)
+        for sample in dataset.samples
+    }
+    of_one_class = {name: max(own.values(), default=0) for name, own in counts.items()}
+    in_all = {name: own.total() for name, own in counts.items()}
+    for what, objects, limit, flag in (
+        ("objects of one class than the evaluation's cap of", of_one_class, cap, "--eval"),
+        ("objects than the limit of NMS,", in_all, nms_limit, "--nms"),
+    ):
+        if limit and (dense := [name for name, count in objects.items() if count > limit]):
+            notices.warning(
+                f"Some images ({listing(dense, 3)}) hold more {what} {limit}, so AP and AR are "
+                f"understated. Give {flag}-max-detections {max(objects.values())} or more."
+            )
+
+
 def evaluate(
-    dataset: Dataset, results: Results, categories: Collection[int], backend: str = "hotcoco"
+    dataset: Dataset,
+    results: Results,
+    categories: Collection[int],
+    backend: str = "hotcoco",
+    cap: int = STANDARD_CAP,
 ) -> Accuracy:
-    """Scores the categories with these indices on all of the dataset's samples."""
-    scored = sorted(categories)
-    api = CocoApi(dataset, results, backend)
-    ids = [index + 1 for index in scored]
-    arrays = api.evaluate(catIds=ids).eval
-    precision = np.asarray(arrays["precision"])[..., -1]  # IoU, recall, class, area
-    recall = np.asarray(arrays["recall"])  # IoU, class, area, cap (1, 10, 100)
+    """Scores the categories with these indices, on `cap` detections per image and category."""
+    scored, caps = sorted(categories), sorted({1, 10, STANDARD_CAP, cap})
+    api = CocoApi(dataset, scored, backend)
+    precision, recall = api.arrays(results, caps)
+    precision, at_cap = precision[..., caps.index(cap)], recall[..., caps.index(cap)]
 
     objects = Counter(
-        annotation.category
-        for sample in dataset.samples
-        for annotation in sample.annotations
-        if not annotation.crowd
+        each.category for sample in dataset.samples for each in sample.annotations if each.counts
     )
-    outcomes = _outcomes_at_iou_50(api, ids)
+    outcomes = outcomes_at_iou_50(dataset, results, api, cap)
+    outcomes = outcomes[outcomes[:, 0].argsort(kind="stable")]
+    starts = np.searchsorted(outcomes[:, 0], range(len(dataset.categories) + 1))
     per_class = [
         ClassAccuracy(
             name=dataset.categories[index].name,
@@ -81,7 +103,7 @@ def evaluate(
             objects=objects[index],
             ap=_mean(precision[:, :, position, _ALL]),
             ap50=_mean(precision[_IOU_50, :, position, _ALL]),
-            **_best_f1(np.array(outcomes[index + 1]).reshape(-1, 2), objects[index]),
+            **best_f1(outcomes[starts[index] : starts[index + 1], 1:], objects[index]),
         )
         for position, index in enumerate(scored)
     ]
@@ -92,14 +114,15 @@ def evaluate(
         ap_small=_mean(precision[..., _SMALL]),
         ap_medium=_mean(precision[..., _MEDIUM]),
         ap_large=_mean(precision[..., _LARGE]),
-        ar1=_mean(recall[..., _ALL, 0]),
-        ar10=_mean(recall[..., _ALL, 1]),
-        ar100=_mean(recall[..., _ALL, 2]),
-        ar_small=_mean(recall[..., _SMALL, 2]),
-        ar_medium=_mean(recall[..., _MEDIUM, 2]),
-        ar_large=_mean(recall[..., _LARGE, 2]),
+        ar1=_mean(recall[..., _ALL, caps.index(1)]),
+        ar10=_mean(recall[..., _ALL, caps.index(10)]),
+        ar100=_mean(recall[..., _ALL, caps.index(STANDARD_CAP)]),
+        ar_small=_mean(at_cap[..., _SMALL]),
+        ar_medium=_mean(at_cap[..., _MEDIUM]),
+        ar_large=_mean(at_cap[..., _LARGE]),
+        ar_max=_mean(at_cap[..., _ALL]),
         images=len(dataset.samples),
-        max_detections=MAX_DETECTIONS,
+        max_detections=cap,
         per_class=per_class,
     )
 
@@ -107,35 +130,3 @@ def evaluate(
 def _mean(values: NDArray[np.float64]) -> float | None:
     defined = values[values > -1]
     return float(defined.mean()) if defined.size else None
-
-
-def _outcomes_at_iou_50(api: CocoApi, ids: list[int]) -> dict[int, list[tuple[float, bool]]]:
-    """By category id, each counted detection's score and whether it is right.
-
-    The precision array cannot give these: it is interpolated, and sampled at 101 recalls.
-    """
-    evaluation = api.evaluate(catIds=ids, iouThrs=[0.5], areaRng=[[0, 1e10]], areaRngLbl=["all"])
-    outcomes: dict[int, list[tuple[float, bool]]] = defaultdict(list)
-    for cell in filter(None, evaluation.evalImgs):
-        detections = zip(cell["dtScores"], cell["dtMatches"][0], cell["dtIgnore"][0], strict=True)
-        outcomes[cell["category_id"]] += [
-            (score, match > 0) for score, match, ignored in detections if not ignored
-        ]
-    return outcomes
-
-
-def _best_f1(outcomes: NDArray[np.float64], objects: int) -> dict[str, Any]:
-    if not outcomes[:, 1].any():
-        return {"recall": 0.0, "f1": 0.0} if objects else {}
-    scores, right = outcomes[np.argsort(-outcomes[:, 0])].T
-    # A threshold keeps all detections of equal score, or none.
-    kept = np.flatnonzero(np.append(scores[:-1] > scores[1:], True)) + 1
-    hits = right.cumsum()[kept - 1]
-    f1 = 2 * hits / (kept + objects)
-    best = f1.argmax()
-    return {
-        "precision": float(hits[best] / kept[best]),
-        "recall": float(hits[best] / objects),
-        "f1": float(f1[best]),
-        "threshold": float(scores[kept[best] - 1]),
-    }

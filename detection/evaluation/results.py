@@ -1,12 +1,10 @@
 """Detections for a whole dataset, in COCO's terms."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
-from detection.data.dataset import Id
 from detection.structures import Detections
 
 Results = NDArray[np.float64]
@@ -30,17 +28,3 @@ def tabulate_results(found: Mapping[int, Detections], categories: Mapping[int, i
         ])  # fmt: skip
         tables.append(table[table[:, 6] >= 0])
     return np.concatenate(tables)
-
-
-def as_coco_results(
-    results: Results, image_ids: Sequence[Id], category_ids: Sequence[Id]
-) -> list[dict[str, Any]]:
-    return [
-        {
-            "image_id": image_ids[int(image)],
-            "category_id": category_ids[int(category)],
-            "bbox": box,
-            "score": score,
-        }
-        for image, *box, score, category in results.tolist()
-    ]

@@ -14,7 +14,7 @@ from detection import __version__
 
 
 def describe_environment() -> dict[str, Any]:
-    libraries = ("torch", "torchvision", "numpy", "hotcoco", "pycocotools")
+    libraries = ("torch", "torchvision", "numpy", "pillow", "hotcoco", "pycocotools")
     return {
         "cpu": _proc_field("cpuinfo", "model name") or platform.processor() or platform.machine(),
         "logical_cores": os.cpu_count(),

@@ -2,14 +2,18 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tabulate import tabulate
 
-from detection.errors import listing
-from detection.evaluation.metrics import Accuracy
-from detection.models.summary import LayerSummary
+from detection.benchmark.statistics import Latency
+from detection.errors import listing, printable
+from detection.evaluation.metrics import STANDARD_CAP, Accuracy
 from detection.reporting.record import Record
 from detection.structures import Size
+
+if TYPE_CHECKING:
+    from detection.models.summary import LayerSummary
 
 
 def format_record(record: Record, *, per_class: bool) -> str:
@@ -20,10 +24,12 @@ def format_record(record: Record, *, per_class: bool) -> str:
         blocks.append(_accuracy(record, record.accuracy))
         if per_class:
             blocks.append(_per_class(record.accuracy))
-    return "\n\n".join([*blocks, _latency(record)])
+    if record.latency_ms:
+        blocks.append(_latency(record, record.latency_ms))
+    return "\n\n".join(blocks)
 
 
-def format_layers(layers: Sequence[LayerSummary], size: Size) -> str:
+def format_layers(layers: Sequence["LayerSummary"], size: Size) -> str:
     rows = [
         (
             layer.name,
@@ -44,22 +50,33 @@ def format_layers(layers: Sequence[LayerSummary], size: Size) -> str:
 
 
 def _setting(record: Record) -> str:
-    model, data, protocol, runtime = record.model, record.data, record.protocol, record.runtime
-    details = "".join(f", {value}" for value in runtime.details.values())
+    lines, protocol = {}, record.protocol
+    if results := record.results:
+        lines["Results"] = f"{results.path} ({results.detections:,} detections)"
+    if model := record.model:
+        size = f"{model.parameters / 1e6:.2f} M parameters, {model.gflop:.2f} GFLOP"
+        lines["Model"] = f"{model.name}, {size}"
+        lines["Weights"] = (
+            Path(model.weights).name if model.weights else "seeded (they detect nothing)"
+        )
+    if runtime := record.runtime:
+        parts = [runtime.name, *runtime.details.values(), f"{runtime.precision} precision"]
+        parts += [runtime.device, _count(runtime.threads, "thread", "threads")]
+        lines["Runtime"] = ", ".join(parts)
+
+    data = record.data
     images = f"a subset: {data.images} of {data.total_images}" if data.subset else data.images
     source = f"generated scenes, {data.source}" if data.format == "generated" else data.source
-    cap = f", {protocol.pre_nms_topk_k} boxes before NMS" if protocol.pre_nms_topk_k else ""
-    lines = {
-        "Model": f"{model.name}, {model.parameters / 1e6:.2f} M parameters, "
-        f"{model.gflop:.2f} GFLOP",
-        "Weights": Path(model.weights).name if model.weights else "seeded (they detect nothing)",
-        "Runtime": f"{runtime.name}{details}, {runtime.precision} precision, {runtime.device}, "
-        f"{_count(runtime.threads, 'thread', 'threads')}",
-        "Data": f"{source} ({images} {'image' if data.total_images == 1 else 'images'})",
-        "Protocol": f"{protocol.resize} to {protocol.image_size}, "
-        f"objectness > {protocol.obj_threshold:g}, score > {protocol.class_conf_threshold:g}{cap}, "
-        f"NMS at IoU {protocol.iou_threshold:g}, best {protocol.nms_max_detections}",
-    }
+    lines["Data"] = f"{source} ({images} {'image' if data.total_images == 1 else 'images'})"
+    if data.layout:
+        lines["Layout"] = f"split {data.split}; {data.layout}" if data.split else data.layout
+    if protocol.image_size:
+        cap = f", {protocol.pre_nms_topk_k} boxes before NMS" if protocol.pre_nms_topk_k else ""
+        lines["Protocol"] = (
+            f"{protocol.resize} to {protocol.image_size}, objectness > {protocol.obj_threshold:g}, "
+            f"score > {protocol.class_conf_threshold:g}{cap}, "
+            f"NMS at IoU {protocol.iou_threshold:g}, best {protocol.nms_max_detections}"
+        )
     return "\n".join(f"{name:<9} {printable(text)}" for name, text in lines.items())
 
 
@@ -76,6 +93,13 @@ def _accuracy(record: Record, accuracy: Accuracy) -> str:
     cells = [f"{name:<5} {_figure(value, 4):>6}" for name, value in figures.items()]
     lines = [f"{title} (COCO metrics by {record.protocol.evaluator})"]
     lines += ["  " + "   ".join(cells[start : start + 3]) for start in range(0, len(cells), 3)]
+    if (cap := accuracy.max_detections) != STANDARD_CAP:
+        lines.append(
+            f"  AR{cap} {_figure(accuracy.ar_max, 4)}. AP and the ARs by size take {cap} "
+            f"detections per image and class, not COCO's {STANDARD_CAP}."
+        )
+    if skipped := len(record.data.skipped_images):
+        lines.append(f"Scored as no detections: {_count(skipped, 'bad image', 'bad images')}")
     if unscored := record.data.unscored_categories:
         lines.append(
             f"Not scored, for want of a class in the model: {printable(listing(unscored))}"
@@ -93,9 +117,9 @@ def _per_class(accuracy: Accuracy) -> str:
     return f"{_table(headers, rows)}\n{note}"
 
 
-def _latency(record: Record) -> str:
+def _latency(record: Record, stages: dict[str, Latency]) -> str:
     rows = []
-    for name, stage in record.latency_ms.items():
+    for name, stage in stages.items():
         figures = stage.min, stage.mean, stage.p50, stage.p90, stage.p99, stage.max
         rows.append((name, *(_figure(value, 2) for value in figures)))
     sizes = record.batch_sizes
@@ -104,7 +128,7 @@ def _latency(record: Record) -> str:
         f"Latency in ms per batch ({_count(len(sizes), 'batch', 'batches')} of {size})",
         _table(("Stage", "min", "mean", "p50", "p90", "p99", "max"), rows),
     ]
-    if record.latency_ms["total"].p99 is None:
+    if stages["total"].p99 is None:
         lines.append("A dash: too few batches for that percentile.")
     memory = f"; peak memory {record.peak_memory_mb:,.0f} MB" if record.peak_memory_mb else ""
     startup = ", ".join(f"{name} {value:.2f} s" for name, value in record.startup_seconds.items())
@@ -125,8 +149,3 @@ def _figure(value: float | None, decimals: int) -> str:
 
 def _count(number: int, singular: str, plural: str) -> str:
     return f"{number} {singular if number == 1 else plural}"
-
-
-def printable(text: str) -> str:
-    """Keeps names from users' files from acting as terminal control codes."""
-    return "".join(character if character.isprintable() else "?" for character in text)

@@ -1,9 +1,10 @@
 """What every runtime offers."""
 
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from torch import Tensor
+if TYPE_CHECKING:  # a record can then be written without waiting for torch
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Runtime(Protocol):
     def prepare(self, shape: tuple[int, ...]) -> None:
         """Does any one-off work for batches of this shape, so that it can be timed apart."""
 
-    def __call__(self, images: Tensor) -> list[Tensor]:
+    def __call__(self, images: "Tensor") -> list["Tensor"]:
         """From uint8 (batch, height, width, channels) to one raw map per head.
 
         A map is (batch, anchors x (5 + classes), rows, columns). The work has finished when the

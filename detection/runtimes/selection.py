@@ -33,8 +33,8 @@ def create_runtime(
             )
     if device.type == "cpu" and not _cpu_has_arithmetic_for(precision):
         notices.warning(
-            f"This processor has no hardware for {precision} precision, so it will be slow, often "
-            "by a factor of 100. Use --precision single."
+            f"This processor has no hardware for {precision} precision, so it will be slow: "
+            "slower than single precision. Use --precision single."
         )
     return EagerRuntime(network, precision, device)
 

@@ -1,0 +1,63 @@
+"""The score command: any detector's COCO results file, evaluated into a run folder."""
+
+import argparse
+from pathlib import Path
+
+from detection.builder.dataset import build_dataset
+from detection.cli.arguments import COMMAND_LINE, key_value_pairs
+from detection.config.merging import as_tree, checked, flatten
+from detection.config.reading import find_config, read_config
+from detection.errors import InputError
+from detection.evaluation.metrics import evaluate, warn_of_dense_scenes
+from detection.evaluation.results_file import read_results, write_results
+from detection.files import sha256_of
+from detection.reporting import run_folder
+from detection.reporting.environment import peak_memory_mb
+from detection.reporting.record import DataRecord, ProtocolRecord, Record, ResultsRecord
+from detection.reporting.terminal import format_record
+
+_SECTIONS = ("schema", "system.seed", "dataset.", "eval.")  # the keys that scoring reads
+
+
+def run(args: argparse.Namespace) -> None:
+    if not args.words:
+        raise InputError("Give score a COCO results file. See score --help.")
+    path = Path(args.words[0]).expanduser()
+    overrides = checked(args.overrides | key_value_pairs(args.words[1:]), COMMAND_LINE)
+    if foreign := [key for key in overrides if not key.startswith(_SECTIONS)]:
+        raise InputError(f"{foreign[0]} has no effect on scoring a file. Leave it out.")
+    config = as_tree(
+        flatten([read_config(find_config(args.config)) if args.config else {}, overrides])
+    )
+    if not config.dataset.path:
+        raise InputError("Give score the dataset that the results were made on, with --data.")
+    output = Path(args.output).expanduser() if args.output else None
+    run_folder.check_run_folder(output, replace=bool(args.force))
+
+    dataset = build_dataset(config, needs_images=False)
+    if not dataset.used_categories:
+        raise InputError(f"{dataset.source} has no annotations to score against. Check --data.")
+    warn_of_dense_scenes(dataset, config.eval.max_detections)
+    results = read_results(path, dataset)
+    categories = range(len(dataset.categories))
+    accuracy = evaluate(
+        dataset, results, categories, config.eval.backend, config.eval.max_detections
+    )
+    record = Record(
+        accuracy=accuracy,
+        peak_memory_mb=peak_memory_mb(),
+        results=ResultsRecord(str(path.absolute()), sha256_of(path), len(results)),
+        data=DataRecord.of(dataset, len(dataset.samples), "by id"),
+        protocol=ProtocolRecord(mode="score", evaluator=config.eval.backend),
+        notices=args.notices,
+    )
+
+    folder = run_folder.empty_run_folder(output, "score", keeping=path)
+    run_folder.write_config(folder, config, dataset, _SECTIONS)
+    if (folder / "detections.json").resolve() != path.resolve():
+        image_ids = [sample.id for sample in dataset.samples]
+        category_ids = [category.id for category in dataset.categories]
+        write_results(folder / "detections.json", results, image_ids, category_ids)
+    run_folder.write_record(folder, record)
+    print(format_record(record, per_class=config.eval.verbose))
+    print(f"\nResults are in {folder}")

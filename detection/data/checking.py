@@ -1,0 +1,174 @@
+"""The one pass over a dataset, before inference, that finds everything that is wrong with it."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from tqdm import tqdm
+
+from detection.data.dataset import Annotation, Category, Dataset, Finding, Sample
+from detection.data.images import WrongSizeError, inspect_image, read_image
+from detection.data.inventory import Entry, Inventory
+from detection.errors import InputError, notices
+from detection.files import sha256_of
+from detection.structures import Size
+
+_EXAMPLES = 3
+_SLACK = 1.0  # pixels by which rounding may push a box over the edge
+_NOMINAL_SIZE = Size(640, 480)  # for the areas of objects whose image has no known size
+
+
+@dataclass(frozen=True)
+class _Kind:
+    name: str
+    consequence: str
+    stops: bool = False  # unless bad things are skipped
+
+
+_NO_DETECTIONS, _LEFT_OUT, _AS_GIVEN = "scored as no detections", "left out", "scored as they are"
+_MISSING = _Kind("missing images", _NO_DETECTIONS, stops=True)
+_UNREADABLE = _Kind("unreadable images", _NO_DETECTIONS, stops=True)
+_WRONG_SIZE = _Kind("images of another size than annotated", _NO_DETECTIONS, stops=True)
+_UNKNOWN_CLASS = _Kind("objects of unknown classes", _LEFT_OUT, stops=True)
+_UNKNOWN_IMAGE = _Kind("objects in images that are not listed", _LEFT_OUT, stops=True)
+_LONE_LABELS = _Kind("label files without an image", _LEFT_OUT)
+_OUTSIDE = _Kind("boxes that reach outside their image", _AS_GIVEN)
+_NO_AREA = _Kind("boxes without area", _AS_GIVEN)
+_REPEATED = _Kind("boxes that are given twice", _AS_GIVEN)
+_TURNED = _Kind("images with an EXIF orientation", "taken to be labelled as they are shown")
+
+_Seen = dict[_Kind, list[str]]
+
+
+def check_dataset(
+    inventory: Inventory,
+    entries: Sequence[Entry],
+    *,
+    class_names: Sequence[str] | None = None,
+    skip_bad: bool = False,
+    needs_images: bool = True,
+) -> Dataset:
+    """The dataset of `entries`, which are some of the inventory's.
+
+    `class_names` are the model's, for an inventory without any. Without `needs_images`, an image
+    is opened only if its boxes cannot be placed without its size.
+    """
+    used = {each.category for entry in inventory.entries for each in entry.annotations}
+    categories = inventory.categories
+    if categories is None:
+        names = class_names or [f"class {index}" for index in range(max(used, default=0) + 1)]
+        categories = tuple(Category(index, name) for index, name in enumerate(names))
+
+    seen: _Seen = defaultdict(list)
+    seen[_UNKNOWN_IMAGE] += inventory.objects_without_image
+    seen[_LONE_LABELS] += inventory.labels_without_image
+    samples = []
+    for entry in tqdm(entries, "Checking", unit="image", leave=False, disable=None, delay=1):
+        size = entry.size or _NOMINAL_SIZE
+        sample = Sample(entry.id, entry.name, size, (), partial(read_image, entry.path, entry.size))
+        is_opened = needs_images or inventory.in_fractions
+        sample = _check_image(entry, sample, seen) if is_opened else sample
+        annotations = _placed(entry, sample.size, inventory.in_fractions, len(categories), seen)
+        if entry.size or (is_opened and not sample.fault):
+            _check_boxes(entry.name, annotations, sample.size, seen)
+        samples.append(replace(sample, annotations=annotations))
+
+    if not inventory.in_fractions:
+        _refuse_fractions(inventory, samples)
+    taken = {sample.id for sample in samples}
+    return Dataset(
+        format=inventory.format,
+        source=inventory.source,
+        categories=categories,
+        samples=tuple(samples),
+        used_categories=frozenset(index for index in used if index < len(categories)),
+        other_image_ids=tuple(each.id for each in inventory.entries if each.id not in taken),
+        split=inventory.split,
+        layout=inventory.layout,
+        names_classes=inventory.categories is not None,
+        findings=_report(inventory.source, seen, samples, skip_bad),
+    )
+
+
+def _check_image(entry: Entry, sample: Sample, seen: _Seen) -> Sample:
+    if not os.path.isfile(entry.path):  # noqa: PTH113  (Path.is_file raises for a long name)
+        seen[_MISSING].append(str(entry.path))
+        return replace(sample, fault=f"{entry.path} is missing.")
+    try:
+        header = inspect_image(entry.path, entry.size)
+    except InputError as error:
+        seen[_WRONG_SIZE if isinstance(error, WrongSizeError) else _UNREADABLE].append(str(error))
+        return replace(sample, fault=str(error))
+    if entry.annotations and not header.is_certain:
+        seen[_TURNED].append(entry.name)
+    return replace(sample, size=header.size, digest=sha256_of(entry.path))
+
+
+def _placed(
+    entry: Entry, size: Size, in_fractions: bool, classes: int, seen: _Seen
+) -> tuple[Annotation, ...]:
+    """The objects of known classes, in pixels."""
+    seen[_UNKNOWN_CLASS] += entry.unknown_classes
+    placed = []
+    for annotation in entry.annotations:
+        if annotation.category >= classes:
+            seen[_UNKNOWN_CLASS].append(
+                f"class {annotation.category} in {entry.name} (the classes are 0 to {classes - 1})"
+            )
+        elif in_fractions:
+            x, y, width, height = annotation.box
+            box = x * size.width, y * size.height, width * size.width, height * size.height
+            placed.append(replace(annotation, box=box, area=max(box[2], 0) * max(box[3], 0)))
+        else:
+            placed.append(annotation)
+    return tuple(placed)
+
+
+def _check_boxes(name: str, annotations: Sequence[Annotation], size: Size, seen: _Seen) -> None:
+    earlier = set()
+    for annotation in annotations:
+        x, y, width, height = box = annotation.box
+        kind = None
+        if min(width, height) <= 0:
+            kind = _NO_AREA
+        elif max(-x, -y, x + width - size.width, y + height - size.height) > _SLACK:
+            kind = _OUTSIDE
+        elif (box, annotation.category) in earlier:
+            kind = _REPEATED
+        earlier.add((box, annotation.category))
+        if kind:
+            seen[kind].append(f"{width:g} x {height:g} at ({x:g}, {y:g}) in {name} ({size})")
+
+
+def _refuse_fractions(inventory: Inventory, samples: Sequence[Sample]) -> None:
+    boxes = [each.box for sample in samples if min(sample.size) > 4 for each in sample.annotations]
+    if boxes and all(0 < max(box) <= 1 for box in boxes):
+        raise InputError(
+            f"{inventory.source}: no box is larger than one pixel, so these are fractions of the "
+            "image where pixels belong. Multiply them by each image's width and height."
+        )
+
+
+def _report(
+    source: str, seen: _Seen, samples: Sequence[Sample], skip_bad: bool
+) -> tuple[Finding, ...]:
+    found = {kind: Finding(kind.name, len(e), e[:_EXAMPLES]) for kind, e in seen.items() if e}
+    has_images = not all(sample.fault for sample in samples)
+    if not has_images or (not skip_bad and any(kind.stops for kind in found)):
+        lines = [f"{source} has faults. In the {len(samples)} images that were checked:"]
+        for finding in found.values():
+            lines.append(f"  {finding.kind}: {finding.count}")
+            lines += [f"    {example}" for example in finding.examples]
+        lines.append(
+            "Mend them, or add --skip-bad: a bad image is then scored as no detections, and an "
+            "object of an unknown class or image is left out."
+            if has_images
+            else "No image can be used. Put the images where they are looked for."
+        )
+        raise InputError("\n".join(lines))
+    for kind, finding in found.items():
+        examples = "; ".join(example.rstrip(".") for example in finding.examples)
+        notices.warning(f"{kind.name}: {finding.count}, {kind.consequence}. Such as: {examples}.")
+    return tuple(found.values())

@@ -1,0 +1,129 @@
+"""Files that say which images belong to a split: data.yaml, Darknet's .data, and plain lists."""
+
+import reprlib
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from detection.class_names import numbered_names, read_class_names
+from detection.data.formats import paths
+from detection.data.formats.label_files import LabelOptions, read_labelled_images
+from detection.data.formats.splits import Split
+from detection.data.images import is_image_name
+from detection.data.inventory import Inventory
+from detection.errors import InputError
+from detection.files import read_text, read_yaml
+
+_SPLIT_KEYS = ("train", "val", "valid", "validation", "test")
+_LARGEST_LIST = 1 << 30  # bytes
+_LABELS = (".txt", ".xml")
+
+
+def yaml_splits(path: Path, options: LabelOptions) -> list[Split]:
+    content = read_yaml(path)
+    if not isinstance(content, dict) or not any(map(content.get, _SPLIT_KEYS)):
+        raise InputError(f"{path} names no images. Add a line such as `val: images/val`.")
+    folders = [path.parent, Path(), path.parent.parent]
+    if root := content.get("path"):
+        folders.insert(0, paths.locate_all([str(root)], folders)[0])
+    names = content.get("names")
+    if isinstance(names, str):
+        names = read_class_names(paths.locate(names, path, folders))
+    options = replace(options, has_keypoints="kpt_shape" in content)
+    if names is not None:
+        options = replace(options, names=numbered_names(names, path))
+    return _splits(path, content, "nc", folders, options)
+
+
+def darknet_splits(path: Path, options: LabelOptions) -> list[Split]:
+    content: dict[str, str] = {}
+    for line in read_text(path).split("\n"):
+        key, equals, value = line.partition(" #")[0].partition("=")
+        if equals:
+            content.setdefault(key.strip(), value.strip().strip("\"'"))
+    if not any(map(content.get, _SPLIT_KEYS)):
+        raise InputError(f"{path} names no images. Add a line such as `valid = valid.txt`.")
+    folders = [path.parent, path.parent.parent, Path()]
+    if names := content.get("names"):
+        names_file = paths.locate(names, path, folders)
+        options = replace(options, names=dict(enumerate(read_class_names(names_file))))
+    return _splits(path, content, "classes", folders, options)
+
+
+def _splits(
+    path: Path, content: Any, count_key: str, folders: list[Path], options: LabelOptions
+) -> list[Split]:
+    count = content.get(count_key)
+    if options.names and count is not None and str(count) != str(len(options.names)):
+        raise InputError(
+            f"{path}: {count_key} is {reprlib.repr(count)}, but there are {len(options.names)} "
+            "names. Mend one of the two."
+        )
+    options = replace(options, suffixes=_LABELS)
+    return [
+        Split(key, path, partial(_read_split, path, content[key], folders, options))
+        for key in _SPLIT_KEYS
+        if content.get(key)
+    ]
+
+
+def _read_split(path: Path, given: Any, folders: list[Path], options: LabelOptions) -> Inventory:
+    images: list[Path] = []
+    for written in given if isinstance(given, list) else [given]:
+        if type(written) not in (str, int):
+            raise InputError(f"{path}: {reprlib.repr(written)} is not a folder or a list's file.")
+        place = paths.locate(str(written), path, folders)
+        found = list(paths.images_under(place)) if place.is_dir() else _listed(place, folders)
+        if not found:
+            raise InputError(f"{path} names {written}, but {place} holds no images. Mend the path.")
+        images += found
+    return read_labelled_images(images, path.parent, options)
+
+
+def is_image_list(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            first = file.read(4096).replace(b"\0", b"").strip().splitlines()[:3]
+    except OSError:
+        return False
+    return any(is_image_name(Path(line.decode("latin-1").strip('" \t')).name) for line in first)
+
+
+def list_split(path: Path, options: LabelOptions) -> Split:
+    options = replace(options, suffixes=_LABELS)
+    return Split(
+        path.stem, path, lambda: read_labelled_images(_listed(path, []), path.parent, options)
+    )
+
+
+def _listed(path: Path, more_folders: Sequence[Path]) -> list[Path]:
+    lines = (line.strip().strip('"') for line in read_text(path, _LARGEST_LIST).split("\n"))
+    names = [line for line in lines if line and not line.startswith("#")]
+    if not any(is_image_name(Path(name).name) for name in names):
+        raise InputError(
+            f"{path} is not a dataset. Give --data a folder, a COCO annotation file, a data.yaml, "
+            "a Darknet .data file, or a list with an image's path on each line."
+        )
+    beside = path.parent
+    near = [beside / "images" / path.stem, beside / path.stem, beside / "images"]
+    return paths.locate_all(names, [beside, *more_folders, beside.parent, Path(), *near])
+
+
+def voc_splits(root: Path, options: LabelOptions) -> list[Split]:
+    """The lists in ImageSets/Main, without those for single classes, such as cat_val.txt."""
+
+    def read(listed: Path) -> Inventory:
+        stems = [line.strip() for line in read_text(listed).split("\n") if line.strip()]
+        if not stems:
+            raise InputError(f"{listed} lists no images. Choose another --split.")
+        folder = root / "JPEGImages"
+        found = {str(p.relative_to(folder).with_suffix("")): p for p in paths.images_under(folder)}
+        images = [found.get(stem, folder / f"{stem}.jpg") for stem in stems]
+        return read_labelled_images(images, root, options)
+
+    lists = paths.with_suffix(root / "ImageSets" / "Main", ".txt")
+    stems = {path.stem for path in lists}
+    whole = [p for p in lists if "_" not in p.stem or p.stem.rpartition("_")[2] not in stems]
+    return [Split(path.stem, root, partial(read, path)) for path in whole]

@@ -1,0 +1,76 @@
+"""Finding the files that a dataset names, which were often named on another machine."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePosixPath
+
+from detection.data.images import is_image_name
+from detection.errors import InputError
+
+_PROBES = 64
+_DEEPEST = 4  # parts at the end of a written path that are tried without those before them
+
+
+def absolute(path: Path) -> Path:
+    """Links are not followed: an image's labels lie near its link, not near what it points to."""
+    return Path(os.path.abspath(path.expanduser()))  # noqa: PTH100
+
+
+def portable(written: str) -> str:
+    return re.sub(r"\\+", "/", written.strip()).replace("\0", "")
+
+
+def locate_all(written: Sequence[str], folders: Sequence[Path]) -> list[Path]:
+    """The paths under the one rule that finds most of them: a folder, and the parts that are kept.
+
+    With a rule for each file, a missing val/1.jpg could be replaced by some other 1.jpg.
+    """
+    names = [PurePosixPath(portable(name)) for name in written]
+    rules: list[tuple[Path, Sequence[PurePosixPath]]] = [(folder, names) for folder in folders]
+    for kept in range(_DEEPEST, 0, -1):
+        tails = [_tail(name, kept) for name in names]
+        if tails != names and len(set(tails)) == len(set(names)):
+            rules += [(folder, tails) for folder in folders]
+    step = max(len(names) // _PROBES, 1)
+    folder, chosen = max(
+        rules,
+        key=lambda rule: sum(os.path.exists(rule[0] / name) for name in rule[1][::step]),  # noqa: PTH110
+    )
+    return [absolute(folder / name) for name in chosen]
+
+
+def _tail(name: PurePosixPath, kept: int) -> PurePosixPath:
+    return PurePosixPath(*[part for part in name.parts if part not in ("/", "..")][-kept:])
+
+
+def locate(written: str, named_in: Path, folders: Sequence[Path]) -> Path:
+    (path,) = locate_all([written], folders)
+    if not os.path.exists(path):  # noqa: PTH110  (Path.exists raises for a name that is too long)
+        raise InputError(f"{named_in} names {written}, and there is no {path}. Mend the path.")
+    return path
+
+
+def children(folder: Path) -> list[Path]:
+    """In order, without what file managers and archivers add. Nothing if it is no folder."""
+    try:
+        return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MAC")))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise InputError(f"Cannot read {folder}: {error.strerror}. Check the path.") from None
+
+
+def with_suffix(folder: Path, *suffixes: str) -> list[Path]:
+    return [path for path in children(folder) if path.suffix.lower() in suffixes and path.is_file()]
+
+
+def images_under(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """In the folder and below, without the pictures that our own runs have drawn."""
+    if (real := folder.resolve()) in _above:  # a link that leads back up
+        return
+    for path in children(folder):
+        if is_image_name(path.name):
+            yield path
+        elif path.is_dir() and not (folder.name == "runs" and (path / "detections.json").exists()):
+            yield from images_under(path, _above | {real})

@@ -1,0 +1,48 @@
+"""The parts of a dataset, and choosing one."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from detection.data.inventory import Inventory
+from detection.errors import InputError, listing
+
+_SPLIT_NAME = re.compile(
+    r"(train|training|trainval|val|valid|validation|test|testing)([-_]?[0-9]*|-dev.*)"
+)
+
+
+@dataclass(frozen=True)
+class Split:
+    name: str  # empty for a dataset that is not split
+    source: Path  # given as --data with this name as --split, it is found again
+    read: Callable[[], Inventory]
+
+
+def is_split_name(name: str) -> bool:
+    return bool(_SPLIT_NAME.fullmatch(name.lower()))
+
+
+def _is_validation(name: str) -> bool:
+    return "val" in [word[:3] for word in re.findall("[a-z]+", name.lower())]
+
+
+def choose_split(path: Path, splits: Sequence[Split], wanted: str, preferred: str) -> Split:
+    """The wanted one; or else the only one, the preferred one, or the only one for validation."""
+    if wanted:
+        is_plain_val = wanted.lower() in ("val", "valid", "validation")
+        tests = [
+            lambda name: name.lower() == wanted.lower(),
+            lambda name: _is_validation(name) if is_plain_val else name.startswith(wanted),
+        ]
+    else:
+        tests = [lambda _: True, lambda name: name == preferred, _is_validation]
+    for test in tests:
+        if len(matches := [split for split in splits if test(split.name)]) == 1:
+            return matches[0]
+    if [split.name for split in splits] == [""]:
+        raise InputError(f"{path} is not divided into splits. Leave out --split.")
+    choices = listing([f"{split.name or 'unnamed'} ({split.source.name})" for split in splits], 12)
+    problem = f"has no single split {wanted}" if wanted else "holds several sets of images"
+    raise InputError(f"{path} {problem}. Choose with --split, or give --data its file: {choices}.")

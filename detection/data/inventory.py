@@ -1,0 +1,30 @@
+"""What a dataset's label files say, before any image has been looked at."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from detection.data.dataset import Annotation, Category, Id
+from detection.structures import Size
+
+
+@dataclass
+class Entry:
+    id: Id
+    name: str
+    path: Path
+    size: Size | None = None  # as annotated
+    annotations: list[Annotation] = field(default_factory=list)
+    unknown_classes: list[str] = field(default_factory=list)  # an example for each such object
+
+
+@dataclass(frozen=True)
+class Inventory:
+    format: str
+    layout: str
+    entries: tuple[Entry, ...]
+    categories: tuple[Category, ...] | None  # None if a category is just a class's number
+    in_fractions: bool = False  # boxes are fractions of the image's sides
+    objects_without_image: tuple[str, ...] = ()
+    labels_without_image: tuple[str, ...] = ()
+    source: str = ""  # with the split, it opens the same images again
+    split: str = ""

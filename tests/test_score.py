@@ -1,0 +1,82 @@
+"""The score command."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support.exports import write
+
+RESULTS = Path("results.json")
+
+
+@pytest.fixture
+def perfect(squares):
+    truth = json.loads(squares.annotations.read_text())["annotations"]
+    return [entry | {"score": 0.9} for entry in truth]
+
+
+def test_a_runs_own_detections_score_what_it_scored_without_the_images(cli, squares):
+    run = cli(*squares.words, "--resize", "stretch", "--limit", 4)
+    assert 0 < run.record["accuracy"]["ap"] < 1
+    shutil.rmtree(squares.images)
+    scored = cli("score", run.folder / "detections.json", "--data", squares.data, "--limit", 4)
+    assert scored.record["accuracy"] == run.record["accuracy"]
+    assert (scored.record["latency_ms"], scored.record["protocol"]["mode"]) == (None, "score")
+    again = cli(
+        "score", scored.folder / "detections.json", "--config", scored.folder / "config.yaml"
+    )
+    assert again.record["accuracy"] == run.record["accuracy"]
+
+
+def test_a_subset_drops_the_other_images_detections(cli, squares, perfect):
+    result = cli("score", write(RESULTS, perfect), "--data", squares.data, "--limit", 2)
+    assert result.record["accuracy"]["ap"] == pytest.approx(1)
+    assert 0 < result.record["results"]["detections"] < 7
+
+
+def test_quoted_numbers_and_a_byte_order_mark(cli, squares, perfect):
+    quoted = [{k: [*map(str, v)] if k == "bbox" else str(v) for k, v in e.items()} for e in perfect]
+    result = cli("score", write(RESULTS, quoted, "utf-8-sig"), "--data", squares.data)
+    assert result.record["accuracy"]["ap"] == pytest.approx(1)
+
+
+def test_an_empty_file_scores_zero(cli, squares):
+    assert cli("score", write(RESULTS, []), "--data", squares.data).record["accuracy"]["ap"] == 0
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda e: e | {"image_id": 2}, "They are the images' file names"),
+        (lambda e: e | {"image_id": 55}, "image ids that .* lacks: 55"),
+        (lambda e: e | {"category_id": 0}, "category ids that .* lacks: 0"),
+        (lambda e: e | {"bbox": [0.1, 0.1, 0.5, 0.5]}, "fractions"),
+        (lambda e: e | {"bbox": [1, 2, 3]}, "not a COCO results file"),
+        (lambda e: e | {"score": float("nan")}, "not finite"),
+        (lambda e: {"image_id": 100}, "missing required field"),
+    ],
+)
+def test_a_file_that_means_something_else_is_refused(cli, squares, perfect, change, message):
+    result = cli("score", write(RESULTS, [*map(change, perfect)]), "--data", squares.data)
+    assert (result.status, Path("runs").exists()) == (2, False)
+    assert re.search(message, result.err)
+
+
+@pytest.mark.parametrize("backend", ["hotcoco", "pycocotools"])
+def test_dense_scenes(cli, backend):
+    boxes = [dict(image_id=1, category_id=1, bbox=[20 * n, 0, 9, 9], score=0.5) for n in range(150)]
+    images, categories = [dict(id=1, file_name="shelf.jpg")], [dict(id=1, name="tin")]
+    truth = write(Path("truth.json"), dict(images=images, categories=categories, annotations=boxes))
+    words = "score", write(RESULTS, boxes), "--data", truth, "eval.backend", backend
+
+    standard = cli(*words)
+    assert standard.record["accuracy"]["ap"] == pytest.approx(67 / 101)
+    assert "--eval-max-detections 150" in standard.err
+    raised = cli(*words, "--eval-max-detections", 300)
+    accuracy = raised.record["accuracy"]
+    figures = [accuracy[name] for name in ("ap", "ar_small", "ar_max", "ar100", "max_detections")]
+    assert (figures, raised.err) == (pytest.approx([1, 1, 1, 2 / 3, 300]), "")
+    assert (accuracy["per_class"][0]["recall"], "AR300 1.0000" in raised.out) == (1, True)
