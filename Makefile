@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 KERNELS := $(wildcard detection/runtimes/native/kernels/*)
 
-.PHONY: install run test lint format peers
+.PHONY: install run test lint format docs peers
 
 install: $(INSTALLED)
 
@@ -24,6 +24,9 @@ format: $(INSTALLED)
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 	$(BIN)/clang-format -i $(KERNELS) tests/native/*.cpp
+
+docs: $(INSTALLED)
+	$(BIN)/python docs/generate_config_keys.py > docs/config-keys.md
 
 peers: $(INSTALLED)
 	$(BIN)/pip install --quiet --editable '.[peers]'

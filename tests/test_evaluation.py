@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from pycocotools.cocoeval import COCOeval
 from detection import InputError
 from detection.class_names import coco_names
 from detection.data.dataset import Annotation, Category, Dataset, Sample
+from detection.data.scenes import generated_scenes
 from detection.evaluation.class_matching import match_classes
 from detection.evaluation.metrics import evaluate
 from detection.structures import Size
@@ -86,6 +88,23 @@ def test_best_f1_worked_out_by_hand(backend):
     (cat,) = evaluate(dataset, results, [0], backend).per_class
     assert (cat.objects, cat.threshold) == (4, 0.7)
     assert (cat.precision, cat.recall, cat.f1) == pytest.approx((2 / 3, 1 / 2, 4 / 7))
+
+
+@backends
+def test_the_cap_applies_to_best_f1_too(backend):
+    dataset = generated_scenes(2, seed=0)
+    first = dataset.samples[0].annotations[0]
+    dataset = replace(
+        dataset,
+        samples=(
+            replace(dataset.samples[0], annotations=(first,)),
+            replace(dataset.samples[1], annotations=()),
+        ),
+    )
+    rows = [[1, 0, 0, 9, 9, 0.9 - n / 100, first.category] for n in range(5)]
+    results = np.array([*rows, [0, *first.box, 0.1, first.category]])
+    (entry,) = evaluate(dataset, results, [first.category], backend, cap=3).per_class
+    assert (entry.precision, entry.threshold) == (1 / 4, 0.1)
 
 
 def test_classes_match_by_name_in_any_order_case_or_spelling():

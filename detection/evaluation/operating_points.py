@@ -19,9 +19,7 @@ def outcomes_at_iou_50(
     """A row per detection that counts: index of the category, score, and 1 if it is right."""
     images = len(dataset.samples)
     cells = results[:, 6].astype(int) * images + results[:, 0].astype(int)
-    order = np.lexsort((-results[:, 5], cells))
-    cells, results = cells[order], results[order]
-    within_cap = np.arange(len(cells)) - np.searchsorted(cells, cells) < cap
+    within_cap = _are_within_cap(cells, results[:, 5], cap)
     occupied = [
         annotation.category * images + index
         for index, sample in enumerate(dataset.samples)
@@ -47,6 +45,20 @@ def outcomes_at_iou_50(
         if not ignored
     ]
     return np.concatenate([*tables, np.reshape(rows, (-1, 3))])
+
+
+def _are_within_cap(
+    cells: NDArray[np.int64], scores: NDArray[np.float64], cap: int
+) -> NDArray[np.bool_]:
+    """Whether each detection is among the best `cap` of its image and category."""
+    distinct, counts = np.unique(cells, return_counts=True)
+    crowded = np.flatnonzero(np.isin(cells, distinct[counts > cap]))
+    crowded = crowded[np.lexsort((-scores[crowded], cells[crowded]))]
+    within = np.ones(len(cells), bool)
+    within[crowded] = (
+        np.arange(len(crowded)) - np.searchsorted(cells[crowded], cells[crowded]) < cap
+    )
+    return within
 
 
 def best_f1(outcomes: NDArray[np.float64], objects: int) -> dict[str, Any]:

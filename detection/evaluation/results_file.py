@@ -1,8 +1,8 @@
 """COCO results files: writing ours, and reading any detector's."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -14,11 +14,12 @@ from detection.evaluation.results import Results
 from detection.files import atomic_path, read_json
 
 _CHUNK = 50_000
+_Ids = list[int | float | str]
 
 
 class _Detection(msgspec.Struct, gc=False):
-    image_id: Any
-    category_id: Any
+    image_id: int | float | str
+    category_id: int | float | str
     bbox: tuple[float, float, float, float]
     score: float
 
@@ -51,30 +52,32 @@ def read_results(path: Path, dataset: Dataset) -> Results:
             "image_id, category_id, bbox [x, y, width, height] and score."
         ) from None
     results = np.empty((len(entries), 7))
-    results[:, 1:5] = np.fromiter((each.bbox for each in entries), (float, 4), len(entries))
+    sides = chain.from_iterable(each.bbox for each in entries)
+    results[:, 1:5] = np.fromiter(sides, float, 4 * len(entries)).reshape(-1, 4)
     results[:, 5] = [each.score for each in entries]
     if not (finite := np.isfinite(results[:, 1:6]).all(axis=1)).all():
         raise InputError(f"{path}: detection {finite.argmin()} has a value that is not finite.")
-    results[:, 0] = _image_indices(path, [str(each.image_id) for each in entries], dataset)
-    results[:, 6] = _category_indices(path, [str(each.category_id) for each in entries], dataset)
+    results[:, 0] = _image_indices(path, [each.image_id for each in entries], dataset)
+    results[:, 6] = _category_indices(path, [each.category_id for each in entries], dataset)
     results = results[results[:, 0] >= 0]
     for doubt in _doubts(path, results, dataset):
         notices.warning(f"{path}: {doubt}")
     return results
 
 
-def _indices(ids: list[str], known: Sequence[Id]) -> NDArray[np.int64]:
-    """-1 for an unknown id. 7, 7.0 and "7" are one id."""
-    index = {f"{each}{tail}": i for tail in (".0", "") for i, each in enumerate(known)}
-    return np.array([index.get(each, -1) for each in ids], np.int64)
+def _indices(ids: _Ids, known: Sequence[Id]) -> tuple[NDArray[np.int64], list[str]]:
+    """The position of each among the known, and the unknown ones. 7, 7.0 and "7" are one id."""
+    by_text = {f"{each}{tail}": i for tail in (".0", "") for i, each in enumerate(known)}
+    index = {each: by_text.get(str(each), -1) for each in dict.fromkeys(ids)}
+    unknown = [str(each) for each, position in index.items() if position < 0]
+    return np.fromiter(map(index.__getitem__, ids), np.int64, len(ids)), unknown
 
 
-def _image_indices(path: Path, ids: list[str], dataset: Dataset) -> NDArray[np.int64]:
+def _image_indices(path: Path, ids: _Ids, dataset: Dataset) -> NDArray[np.int64]:
     own = [sample.id for sample in dataset.samples]
-    indices = _indices(ids, [*own, *dataset.other_image_ids])
-    if (indices < 0).any():
+    indices, unknown = _indices(ids, [*own, *dataset.other_image_ids])
+    if unknown:
         stems = [PurePosixPath(sample.name).stem for sample in dataset.samples]
-        unknown = list(dict.fromkeys(np.array(ids)[indices < 0].tolist()))
         cause = (
             "They are the images' file names, and must be their ids."
             if PurePosixPath(unknown[0]).stem in stems or unknown[0].zfill(12) in stems
@@ -87,10 +90,9 @@ def _image_indices(path: Path, ids: list[str], dataset: Dataset) -> NDArray[np.i
     return np.where(indices < len(own), indices, -1)
 
 
-def _category_indices(path: Path, ids: list[str], dataset: Dataset) -> NDArray[np.int64]:
-    indices = _indices(ids, [category.id for category in dataset.categories])
-    if (indices < 0).any():
-        unknown = list(dict.fromkeys(np.array(ids)[indices < 0].tolist()))
+def _category_indices(path: Path, ids: _Ids, dataset: Dataset) -> NDArray[np.int64]:
+    indices, unknown = _indices(ids, [category.id for category in dataset.categories])
+    if unknown:
         known = [f"{category.id} ({category.name})" for category in dataset.categories]
         raise InputError(
             f"{path} has category ids that {dataset.source} lacks: {listing(unknown)}. The "

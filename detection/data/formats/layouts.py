@@ -46,7 +46,8 @@ def open_dataset(
                 raise
             refusals.append(error)  # another description of the folder may have that split
         else:
-            return replace(chosen.read(), source=str(chosen.source), split=chosen.name)
+            name = chosen.name if len(splits) > 1 or is_split_name(chosen.name) else ""
+            return replace(chosen.read(), source=str(chosen.source), split=name)
     if refusals:
         raise refusals[0]
     raise NoDatasetError(

@@ -1,0 +1,33 @@
+"""The manual against the program."""
+
+import re
+import runpy
+
+import pytest
+
+from detection.cli import parsers
+from detection.config.options import OPTIONS
+from tests.conftest import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+OTHER_PROGRAMS_FLAGS = {"--peers", "--rounds", "--images"}
+
+
+def test_the_config_reference_is_current():
+    page = runpy.run_path(str(ROOT / "docs" / "generate_config_keys.py"))["page"]()
+    assert (ROOT / "docs" / "config-keys.md").read_text() == page + "\n", "run `make docs`"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_flags_and_keys_exist(page):
+    text = page.read_text()
+    links = re.findall(r"\]\(([^)#]+)", text)
+    assert [link for link in links if not (page.parent / link).exists()] == []
+    commands = (parsers.measure_parser, *parsers.COMMANDS.values())
+    flags = {flag for command in commands for flag in command()._option_string_actions}
+    assert set(re.findall(r"(?<=[ `])--[a-z][a-z-]+", text)) <= flags | OTHER_PROGRAMS_FLAGS
+    if page.name not in ("config.md", "formats.md"):  # they name Graphcore's keys and the record's
+        keys = re.findall(
+            r"`((?:system|model|inference|dataset|eval|benchmark)\.[a-z_.]+)[ `]", text
+        )
+        assert set(keys) <= set(OPTIONS)
