@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 KERNELS := $(wildcard detection/runtimes/native/kernels/*)
 
-.PHONY: install run test lint format docs peers
+.PHONY: install run test test-all lint format docs peers
 
 install: $(INSTALLED)
 
@@ -11,7 +11,10 @@ run: $(INSTALLED)
 	$(BIN)/python run.py --config yolov4_p5.yaml --limit 4
 
 test: $(INSTALLED)
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m 'not thorough'
+
+test-all: $(INSTALLED)
+	$(BIN)/python -m pytest
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """Lists of class names: reading them, and telling when two spellings mean one class."""
 
+import re
 import unicodedata
 from pathlib import Path
 from typing import Any
@@ -47,14 +48,22 @@ def numbered_names(names: Any, source: Path) -> dict[int, str]:
     return {int(number): str(name) for number, name in numbered.items()}
 
 
-def read_class_names(path: Path) -> list[str]:
+def has_names(yaml_file: Path) -> bool:
+    return bool(re.search(r"^names\s*:", read_text(yaml_file), re.MULTILINE))
+
+
+def read_numbered_names(path: Path) -> dict[int, str]:
     """From YAML (a list, or `class_names` or `names` in a map) or text with a name a line."""
     if path.suffix.lower() not in (".yaml", ".yml"):
-        return [line.strip() for line in read_text(path).split("\n") if line.strip()]
+        return dict(enumerate(line.strip() for line in read_text(path).split("\n") if line.strip()))
     content = read_yaml(path)
     if isinstance(content, dict):
         content = content.get("class_names", content.get("names"))
-    names = names_in_order(numbered_names(content, path))
+    return numbered_names(content, path)
+
+
+def read_class_names(path: Path) -> list[str]:
+    names = names_in_order(read_numbered_names(path))
     if names is None:
         raise InputError(f"{path}: the names must be numbered 0, 1, 2 and so on, without gaps.")
     return names

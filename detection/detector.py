@@ -3,11 +3,11 @@
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
+import PIL.Image
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -18,11 +18,11 @@ from detection.data.images import checked_image, read_image, with_channels
 from detection.data.resizing import Placement
 from detection.errors import InputError
 from detection.models.network import check_input_size
+from detection.postprocess.batches import postprocess
 from detection.postprocess.decoding import decode
-from detection.postprocess.nms import select_detections
 from detection.structures import Detections, Image, Size
 
-ImageSource = str | os.PathLike[str] | Image
+ImageSource = str | os.PathLike[str] | Image | PIL.Image.Image
 
 
 class Detector:
@@ -35,6 +35,7 @@ class Detector:
         self.thresholds = parts.thresholds
         self.classes = parts.classes
         self.class_names = parts.class_names
+        self.calibration = parts.calibration
         self._lock = threading.Lock()  # a runtime reuses the memory of its outputs
 
     @classmethod
@@ -57,7 +58,8 @@ class Detector:
         if runtime is not None:
             overrides["system.runtime"] = runtime
         for key, value in (settings or {}).items():
-            overrides[key] = os.fspath(value) if isinstance(value, os.PathLike) else value
+            plain = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+            overrides[key] = os.fspath(value) if isinstance(value, os.PathLike) else plain
         path = None if config is None else Path(config)
         return cls(build_parts(resolve_setup(path, overrides, "Detector.load")))
 
@@ -68,7 +70,7 @@ class Detector:
     def __call__(
         self, images: ImageSource | list[Any] | tuple[Any, ...]
     ) -> Detections | list[Detections]:
-        """Takes a path or a uint8 RGB array (height, width, 3); a list of them gives a list."""
+        """Takes a path, a PIL image or a uint8 RGB array (height, width, 3), or a list of them."""
         if isinstance(images, list | tuple):
             return [self._detect(image) for image in images]
         return self._detect(images)
@@ -91,17 +93,11 @@ class Detector:
             decoded = [decode(own, self.heads, size) for own in zip(*maps, strict=True)]
         return torch.stack(decoded).numpy(force=True)
 
-    @torch.inference_mode()
     def postprocess(
         self, maps: Sequence[Tensor], placements: Sequence[Placement]
     ) -> list[Detections]:
         """From the runtime's maps for a batch to detections in each image's own pixels."""
-        results = []
-        for placement, *own in zip(placements, *maps, strict=True):
-            candidates = decode(own, self.heads, placement.canvas, self.thresholds.min_objectness)
-            found = select_detections(candidates, self.thresholds)
-            results.append(replace(found, boxes=placement.to_original(found.boxes)))
-        return results
+        return postprocess(maps, placements, self.heads, self.thresholds)
 
     def _detect(self, source: ImageSource) -> Detections:
         is_path = isinstance(source, str | os.PathLike)

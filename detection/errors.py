@@ -12,6 +12,24 @@ class InputError(Exception):
     """Something that the user gave cannot be used. The message names the cause and the mend."""
 
 
+class GateError(Exception):
+    """A check that the user asked for has failed, and its result has been printed."""
+
+
+@contextmanager
+def quiet_logger(name: str) -> Iterator[None]:
+    """Keeps a library's advice, and that of all its parts, out of our output."""
+    known = [each for each in logging.root.manager.loggerDict if each.partition(".")[0] == name]
+    levels = {logger: logger.level for logger in map(logging.getLogger, [name, *known])}
+    for logger in levels:
+        logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        for logger, level in levels.items():
+            logger.setLevel(level)
+
+
 @contextmanager
 def collected_notices() -> Iterator[list[str]]:
     """A list that receives the notices given within the block. None is given twice."""

@@ -90,7 +90,8 @@ def read_yaml(path: Path) -> Any:
         return yaml.load(read_text(path, _YAML_LIMIT), _StrictLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line}: not valid YAML: {error.problem}.") from None
+        mend = "Indent with plain spaces, and write `key: value` with one after the colon"
+        raise InputError(f"{path}{line}: not valid YAML: {error.problem}. {mend}.") from None
     except RecursionError:
         raise _too_deep(path) from None
     except (yaml.YAMLError, ValueError) as error:

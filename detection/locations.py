@@ -20,6 +20,12 @@ def download_folder() -> Path:
     return user_cache_path("yolometer") if _INSTALLED else _ROOT
 
 
+def cache_folder() -> Path:
+    """Holds compiled and converted models. It can be deleted at any time."""
+    chosen = os.environ.get("YOLOMETER_HOME")
+    return (Path(chosen).expanduser() if chosen else user_cache_path("yolometer")) / "compiled"
+
+
 def usual_places(kind: str, name: str) -> list[Path]:
     """Where `weights` or `data` that the user did not name is looked for, in order."""
     return [folder / kind / name for folder in (Path(), download_folder(), _ROOT)]

@@ -21,8 +21,12 @@ REFERENCE = Path(os.environ.get("YOLOMETER_REFERENCE", ROOT.parent / "shared")).
 
 
 @pytest.fixture(autouse=True)
-def _isolated(tmp_path, monkeypatch):
-    """Keeps the developer's own data and weights out of the tests, and the tests out of runs/."""
+def _isolated(request, tmp_path, monkeypatch):
+    """Keeps the developer's own data, weights and GPU out of the tests, and the tests out of runs/."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    elif not torch.cuda.is_available():
+        pytest.skip("there is no CUDA device")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(locations, "_ROOT", tmp_path)
     monkeypatch.setenv("YOLOMETER_HOME", str(tmp_path))

@@ -113,6 +113,7 @@ def test_header_with_a_32_bit_counter(darknet_files):
         (lambda data: data[:-4], "has 2,232 bytes, but this network needs 2,236. It is cut short"),
         (lambda data: data + b"\0", "has 2,237 bytes, but this network needs 2,236"),
         (lambda data: b"", "is empty"),
+        (lambda data: data[:1000].ljust(len(data), b"\0"), "ends in zeros"),
         (lambda data: data[:7], "only 7 bytes"),
         (lambda data: b"\n<!DOCTYPE html><html><body>Not found</body></html>", "is a web page"),
         (lambda data: b"version https://git-lfs.github.com/spec/v1\noid sha256:0", "Git LFS"),

@@ -16,6 +16,7 @@ from tests.support import exports
 from tests.support.exports import write
 
 STYLES = exports.KEEPS_CROWDS | exports.LOSES_CROWDS
+QUICK = ("label_studio", "data_yaml_with_a_map", "voc_devkit")
 
 
 @pytest.fixture
@@ -38,7 +39,9 @@ def test_each_style_scores_one_and_can_be_repeated(cli, squares, exported, name)
     assert cli("--config", first.folder / "config.yaml").record["data"] == data
 
 
-@pytest.mark.parametrize("name", STYLES)
+@pytest.mark.parametrize(
+    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.thorough) for n in STYLES]
+)
 def test_each_style_of_the_photographs_scores_the_known_ap(
     cli, reference, built_engine, tmp_path, name
 ):
@@ -80,6 +83,52 @@ def test_a_split_is_chosen_or_the_choices_are_listed(exported):
     shutil.rmtree(folder / "valid")
     with pytest.raises(InputError, match=r"Choose with --split.*test \(.*train \("):
         open_dataset(folder)
+
+
+@pytest.mark.parametrize("part", ["valid", "valid/images"])
+def test_a_splits_folder_finds_the_names_above_it(exported, part):
+    inventory = open_dataset(exported("roboflow_polygons") / part)
+    assert [category.name for category in inventory.categories] == ["green", "red"]
+
+
+@pytest.mark.parametrize(
+    ("files", "split"),
+    [
+        (
+            [
+                "images/a.png",
+                "images/b.png",
+                "labels/a.txt",
+                "autosplit_val.txt",
+                "autosplit_train.txt",
+            ],
+            "val",
+        ),
+        (["val_images/a.png", "val_labels/a.txt", "train_images/b.png"], "val"),
+        (["images/eval/a.png", "labels/eval/a.png.txt", "images/training/b.png"], "eval"),
+        (["a.png", "a.txt", "@eaDir/a.png/thumb.png", "c.png/d"], ""),
+    ],
+)
+def test_less_usual_layouts(files, split):
+    texts = {"autosplit_val.txt": "./images/a.png", "autosplit_train.txt": "./images/b.png"}
+    for name in files:
+        write(Path("d", name), texts.get(name, "0 0.5 0.5 0.1 0.1"))
+    inventory = open_dataset(Path("d"))
+    assert (inventory.split, [len(entry.annotations) for entry in inventory.entries]) == (
+        split,
+        [1],
+    )
+
+
+def test_files_that_are_passed_over_are_named():
+    for name in ("a.png", "a.jpg", "b.heic", "a.json"):
+        write(Path("d", name), "")
+    assert "passed over: a.json" in open_dataset(Path("d")).layout
+    inventory = open_dataset(write(Path("d/a.txt"), "").parent)
+    assert (len(inventory.unopened_images), inventory.images_sharing_labels) == (
+        1,
+        ("a.jpg", "a.png"),
+    )
 
 
 def test_unlabelled_images_give_latency_only(cli, squares):
@@ -151,7 +200,7 @@ def test_a_faulty_label_is_named_with_its_line(line, message):
     [
         ("roboflow_polygons", "data.yaml", "nc: 2", "nc: 3", "nc is 3, but there are 2 names"),
         ("roboflow_polygons", "data.yaml", "- red", "- no", "name 1 as text"),
-        ("roboflow_polygons", "data.yaml", "../valid/images", "gone", "names gone, and there is no"),
+        ("roboflow_polygons", "data.yaml", "../valid/images", "gone", "names gone, and there is no such"),
         ("darknet_from_windows", "obj.data", "= 2", "= 80", "classes is '80', but there are 2"),
         ("voc_beside_the_images", "0.xml", "</annotation>", "", "0.xml is not a Pascal VOC"),
         ("voc_beside_the_images", "0.xml", "<name>red</name>", "", "has no name"),

@@ -122,12 +122,12 @@ def test_exported_nms_suppresses_as_the_detector_does(export, run_onnx, scaled):
 
 
 def test_an_export_that_disagrees_is_not_kept(cli, squares, monkeypatch, tmp_path):
-    add_network = onnx_model.add_network
+    add_decoding = onnx_model.add_decoding
 
-    def disturbed(graph, *rest):
-        return [graph.node("Add", raw, 0.1) for raw in add_network(graph, *rest)]
+    def disturbed(graph, maps, *rest):
+        add_decoding(graph, [graph.node("Add", raw, 0.1) for raw in maps], *rest)
 
-    monkeypatch.setattr(onnx_model, "add_network", disturbed)
+    monkeypatch.setattr(onnx_model, "add_decoding", disturbed)
     result = cli("export", *squares.model, "--output", "a.onnx")
     assert (result.status, list(tmp_path.glob("*.onnx"))) == (2, [])
     assert "does not agree with its source" in result.err

@@ -48,6 +48,18 @@ def test_grey_and_16_bit_images(name, channels, bits):
     np.testing.assert_array_equal(read_image(Path(name)), np.broadcast_to(pixels, (48, 1, 3)))
 
 
+def test_12_bits_in_16_are_noticed():
+    for name, factor in (("dim.png", 16), ("full.png", 257)):
+        cv2.imwrite(name, PIXELS[:, :, 0] * np.uint16(factor))
+    assert [inspect_image(Path(name)).is_dim for name in ("dim.png", "full.png")] == [True, False]
+
+
+def test_a_pil_image_is_read_as_its_file_would_be():
+    image = PIL.Image.fromarray(PIXELS).convert("P", palette=PIL.Image.Palette.ADAPTIVE)
+    image.getexif()[0x0112] = 6
+    np.testing.assert_allclose(images.checked_image(image), np.rot90(PIXELS, -1), atol=2)
+
+
 def test_floating_point_images_are_refused():
     cv2.imwrite("a.tiff", PIXELS[:, :, 0] / np.float32(255))
     with pytest.raises(InputError, match="32-bit"):

@@ -28,6 +28,11 @@ def staged(monkeypatch):
             return spend(1, super().__call__(image))
 
     class Runtime:
+        device_seconds = None
+
+        def announce(self, images):
+            pass
+
         def prepare(self, shape):
             spend(0 if shape in clock.shapes else 7)
             clock.shapes.add(shape)

@@ -1,6 +1,7 @@
 """Right answers from other programs: Darknet's outputs, and known COCO scores."""
 
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from tests.support.checks import assert_same_candidates
 
 FIGURES = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large", "ar100")
 XL, SMALL = "yolo-fastest-1.1-xl", "yolo-fastest-1.1"
+OTHER_RUNTIMES = ["onnxruntime", "openvino", pytest.param("compile", marks=pytest.mark.thorough)]
 SCORES = {
     XL: (0.198584, 0.379495, 0.193114, 0.068411, 0.213760, 0.337370, 0.345166),
     SMALL: (0.141557, 0.281857, 0.133914, 0.033594, 0.141188, 0.248347, 0.287217),
@@ -65,8 +67,25 @@ def test_checkpoint_gives_scaled_yolov4s_output(reference, runtime, name):
     assert_same_candidates(actual, expected[name.partition("-")[0]])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("runtime", OTHER_RUNTIMES)
+def test_p5_gives_darknets_output_on_the_other_runtimes(reference, golden_weights, runtime):
+    detector = Detector.load("yolov4_p5.yaml", golden_weights("yolov4-p5"), runtime)
+    check_golden(detector, reference, "yolov4-p5")
+    shutil.rmtree("compiled")
+
+
 @pytest.mark.parametrize("name", SCORES)
 def test_trained_detector_scores_its_ap(reference, cli, runtime, name):
+    check_ap(reference, cli, runtime, name)
+
+
+@pytest.mark.parametrize("runtime", OTHER_RUNTIMES)
+def test_trained_detector_scores_its_ap_on_the_other_runtimes(reference, cli, runtime):
+    check_ap(reference, cli, runtime, XL)
+
+
+def check_ap(reference, cli, runtime, name):
     model = reference / "darknet" / name
     result = cli(
         *("--config", f"{model}.cfg", "--weights", f"{model}.weights", "--runtime", runtime),

@@ -19,7 +19,7 @@ from tests.support.checks import NARROW_WORDS
 
 RUN = Path("run")
 JOURNAL = RUN / "journal.jsonl"
-SCENES = [*NARROW_WORDS, "--resize", "rect", "--micro-batch-size", 2]
+SCENES = [*NARROW_WORDS, "--resize", "rect", "--micro-batch-size", 2, "--cpu"]
 
 
 @pytest.fixture

@@ -43,6 +43,23 @@ def test_quoted_numbers_and_a_byte_order_mark(cli, squares, perfect):
     assert result.record["accuracy"]["ap"] == pytest.approx(1)
 
 
+def test_right_boxes_under_wrong_classes_get_a_notice(cli):
+    boxes = [
+        dict(image_id=1, category_id=n % 3, bbox=[20 * n, 0, 9, 9], score=0.5) for n in range(60)
+    ]
+    categories = [dict(id=n, name=name) for n, name in enumerate("abc")]
+    truth = write(
+        Path("truth.json"),
+        dict(images=[dict(id=1, file_name="a")], categories=categories, annotations=boxes),
+    )
+    result = cli("score", write(RESULTS, boxes), "--data", truth)
+    assert ("another class" in result.err, "no score is below 0.50" in result.err) == (False, True)
+    shifted = [box | {"category_id": (box["category_id"] + 1) % 3} for box in boxes]
+    assert (
+        "60 get another class (a as b" in cli("score", write(RESULTS, shifted), "--data", truth).err
+    )
+
+
 def test_an_empty_file_scores_zero(cli, squares):
     assert cli("score", write(RESULTS, []), "--data", squares.data).record["accuracy"]["ap"] == 0
 
@@ -78,5 +95,5 @@ def test_dense_scenes(cli, backend):
     raised = cli(*words, "--eval-max-detections", 300)
     accuracy = raised.record["accuracy"]
     figures = [accuracy[name] for name in ("ap", "ar_small", "ar_max", "ar100", "max_detections")]
-    assert (figures, raised.err) == (pytest.approx([1, 1, 1, 2 / 3, 300]), "")
+    assert (figures, "cap" in raised.err) == (pytest.approx([1, 1, 1, 2 / 3, 300]), False)
     assert (accuracy["per_class"][0]["recall"], "AR300 1.0000" in raised.out) == (1, True)

@@ -47,7 +47,8 @@ class Measurement:
         maps = self.detector.runtime(batch.images)
         middle = time.perf_counter()
         found = self.detector.postprocess(maps, batch.placements)
-        stages = batch.preprocess_seconds, middle - start, time.perf_counter() - middle
+        network = self.detector.runtime.device_seconds or middle - start
+        stages = batch.preprocess_seconds, network, time.perf_counter() - middle
         return Outcome(batch.indices, found, stages)
 
     def add(self, outcome: Outcome) -> None:

@@ -53,7 +53,10 @@ def run_once(
     with tqdm(
         desc="Detecting", initial=first, total=len(samples), unit="image", leave=False, disable=None
     ) as bar:
-        for batch, unreadable in load_batches(samples, plan, detector.resizer, workers):
+        loaded = itertools.chain(
+            load_batches(samples, plan, detector.resizer, workers), [(None, {})]
+        )
+        for (batch, unreadable), (following, _) in itertools.pairwise(loaded):
             if unreadable and not skip_bad:
                 index, fault = next(iter(unreadable.items()))
                 if journal:
@@ -61,6 +64,8 @@ def run_once(
                 raise InputError(f"{fault} Or add --skip-bad, to score it as no detections.")
             if batch and not measurement.warmup_batches:
                 measurement.warm_up(batch)
+            if batch and following:
+                detector.runtime.announce(following.images)
             outcome = replace(measurement.run(batch) if batch else Outcome(), skipped=unreadable)
             if journal:
                 journal.add(outcome)

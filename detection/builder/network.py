@@ -26,7 +26,7 @@ def input_size(config: CfgNode) -> Size:
     return Size(size, size) if isinstance(size, int) else Size(*size)
 
 
-def build_skeleton(setup: Setup) -> Network:
+def build_skeleton(setup: Setup, *, recomputing: bool = True) -> Network:
     """The network on torch's meta device: all its shapes, and no memory."""
     model, size = setup.config.model, input_size(setup.config)
     network: Network
@@ -38,14 +38,14 @@ def build_skeleton(setup: Setup) -> Network:
     check_input_size(size, network.coarsest_stride)
     if (parameters := count_parameters(network)) > _MOST_PARAMETERS:
         raise InputError(f"The network would have {parameters:,} parameters. Check its widths.")
-    recompute_in_backward(network, model.recomputation_ckpts)
+    recompute_in_backward(network, model.recomputation_ckpts if recomputing else ())
     return network
 
 
-def build_network(setup: Setup) -> Network:
+def build_network(setup: Setup, *, recomputing: bool = True) -> Network:
     """In evaluation mode, with its weights, and fused unless the config says otherwise."""
     model = setup.config.model
-    network = build_skeleton(setup).to_empty(device="cpu").eval()
+    network = build_skeleton(setup, recomputing=recomputing).to_empty(device="cpu").eval()
     for buffer in network.buffers():
         buffer.zero_()  # weights files do not count the batches that a norm has seen
     if setup.checkpoint is None:

@@ -46,6 +46,8 @@ def load_darknet_weights(network: Network, path: Path) -> None:
                     f"it gives {name} a negative variance. {_MEND}."
                 )
             tensor.copy_(torch.from_numpy(values).view_as(tensor))
+    if not tensors[-1][1].any():  # some downloaders make the whole file first, and then fill it
+        raise InputError(f"{path} ends in zeros: its download did not finish. Download it again.")
 
 
 def _stored_tensors(network: Network, path: Path) -> Iterator[tuple[str, Tensor]]:

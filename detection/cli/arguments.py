@@ -56,6 +56,12 @@ RUNTIME_FLAGS = (
     Flag("--device", "system.device", "NAME"),
     Flag("--cpu", "system.device", sets="cpu", help="The same as --device cpu."),
     Flag("--threads", "system.threads", "N"),
+    Flag("--provider", "system.provider", "NAME"),
+    Flag("--hint", "system.hint"),
+)
+INT8_FLAGS = (
+    Flag("--calibration", "int8.calibration", "DIR"),
+    Flag("--int8-max-loss", "int8.max_loss", "SHARE"),
 )
 DETECTION_FLAGS = (
     Flag("--resize", "inference.resize"),

@@ -17,7 +17,7 @@ from detection.builder.setup import Setup, resolve_setup
 from detection.class_names import ASSUMING_COCO, coco_names
 from detection.cli.arguments import COMMAND_LINE, key_value_pairs
 from detection.config.options import OPTIONS
-from detection.data.images import read_image, size_of
+from detection.data.images import is_image_name, read_image, size_of
 from detection.data.media import Video, find_media, is_video
 from detection.detector import Detector
 from detection.errors import InputError, listing, notices, printable
@@ -41,6 +41,8 @@ def run(args: argparse.Namespace) -> None:
     setup = resolve_setup(args.config, overrides, COMMAND_LINE, download=bool(args.download))
     outputs = _output_names(sources)
     folder = Path(args.output) if args.output else None
+    if folder and (is_video(folder) or is_image_name(folder.name)):
+        raise InputError(f"--output is a folder, and {folder} reads like a file. Give a folder.")
     run_folder.check_run_folder(folder, names=[_RESULTS, *outputs])
 
     parts = build_parts(setup)

@@ -2,11 +2,12 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from detection.builder.network import build_network
-from detection.builder.parts import build_resizer, build_thresholds
+from detection.builder.parts import build_resizer, build_thresholds, calibration_for
 from detection.builder.setup import Setup, resolve_setup
 from detection.checkpoints.safetensors_file import write_safetensors
 from detection.cli.arguments import COMMAND_LINE, key_value_pairs
@@ -14,6 +15,7 @@ from detection.config.merging import lookup
 from detection.config.options import DESCRIBING_KEYS, STAGE_TABLE_KEYS, SUGGESTED_KEYS
 from detection.data.scenes import sample_batch
 from detection.errors import InputError
+from detection.extras import require
 from detection.files import atomic_path
 from detection.models.network import Network
 
@@ -22,9 +24,10 @@ def run(args: argparse.Namespace) -> None:
     target = _checked_target(args)
     overrides = args.overrides | key_value_pairs(args.words)
     setup = resolve_setup(args.config, overrides, COMMAND_LINE, download=bool(args.download))
-    if setup.config.model.precision not in ("auto", "single"):
-        raise InputError("Models are exported in single precision. Add `model.precision single`.")
-    export = _export_onnx if target.suffix.lower() == ".onnx" else _export_safetensors
+    is_onnx = target.suffix.lower() == ".onnx"
+    if setup.config.model.precision not in ("auto", "single", *["int8"] * is_onnx):
+        raise InputError("Exports are in single precision, or as ONNX in int8. Set --precision.")
+    export = _export_onnx if is_onnx else _export_safetensors
     with atomic_path(target) as partial:
         lines = export(setup, partial, args)
     print(f"Wrote {target} ({target.stat().st_size / 1e6:,.1f} MB)", *lines, sep="\n")
@@ -84,13 +87,11 @@ def _are_identical(copy: Network, source: Network, setup: Setup) -> bool:
 
 
 def _export_onnx(setup: Setup, path: Path, args: argparse.Namespace) -> list[str]:
-    try:
-        from detection.export.onnx_check import check_onnx
-        from detection.export.onnx_model import OnnxForm, build_onnx
-    except ModuleNotFoundError as error:
-        raise InputError(
-            f"Exporting ONNX needs {error.name}. Install it: pip install onnx onnxruntime"
-        ) from None
+    require("Exporting ONNX", "onnx", "onnxruntime")
+    from detection.export.onnx_check import check_onnx
+    from detection.export.onnx_model import OnnxForm, build_onnx
+    from detection.runtimes.onnx_source import OnnxSource
+
     config, network = setup.config, build_network(setup)
     form = OnnxForm(
         outputs=args.outputs or "decoded",
@@ -102,7 +103,11 @@ def _export_onnx(setup: Setup, path: Path, args: argparse.Namespace) -> list[str
     )
     if form.resizer.mode == "rect" and not form.dynamic_size:
         raise InputError("--resize rect gives each image its own size: add --dynamic-size.")
-    model = build_onnx(network, form, config.model.class_names)
+    calibration = calibration_for(config, form.resizer)
+    model = OnnxSource(network, "int8" if calibration else "single", calibration).graph()
+    quantized = model.SerializeToString() if calibration else None
+    verdict = [_judge_int8(model, network, calibration)] if calibration else []
+    model = build_onnx(model, network, form, config.model.class_names)
     path.write_bytes(model.SerializeToString())
     lines = [
         f"{role:<7}{value.name} "
@@ -111,15 +116,34 @@ def _export_onnx(setup: Setup, path: Path, args: argparse.Namespace) -> list[str
         for value in values
     ]
     del model
-    boxes, probabilities = check_onnx(path, network, form)
+    boxes, probabilities = check_onnx(path, network, form, quantized)
     colours = "RGB" if network.input_channels == 3 else "grey"
     lines.append(f"Feed it {colours} / 255 as float32, resized by {form.resizer.mode}.")
     if form.outputs == "nms":
         lines.append(
             f"Its NMS keeps scores above {form.thresholds.score:g}, at IoU {form.thresholds.iou:g}."
         )
-    return [
-        *lines,
-        f"Checked in ONNX Runtime: boxes within {boxes:.1g} pixels of the source's, "
-        f"probabilities within {probabilities:.1g}.",
-    ]
+    return lines + (
+        verdict
+        or [
+            f"Checked in ONNX Runtime: boxes within {boxes:.1g} pixels of the source's, "
+            f"probabilities within {probabilities:.1g}."
+        ]
+    )
+
+
+def _judge_int8(quantized: Any, network: Network, calibration: Any) -> str:
+    from detection.export.onnx_network import network_model
+    from detection.export.quantization import Judge
+
+    source = network_model(network)
+    judge = Judge(source, network, calibration)
+    if not judge.has_objects:
+        return "Its accuracy is NOT checked: its source finds nothing in the calibration images."
+    before, after = (judge(model, judge.samples) for model in (source, quantized))
+    figures = (
+        f"on the calibration images, its {judge.measure} is {after:.4f} (single: {before:.4f})"
+    )
+    if after < before / 2:
+        raise InputError(f"The int8 model was not kept: {figures}. Try --int8-max-loss 0.02.")
+    return f"Checked in ONNX Runtime: {figures}."

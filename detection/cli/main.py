@@ -1,5 +1,6 @@
 """The entry point: picks the command and turns its outcome into an exit status."""
 
+import io
 import logging
 import os
 import sys
@@ -7,20 +8,25 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from detection.cli import parsers
-from detection.errors import InputError, collected_notices, notices, printable
+from detection.errors import GateError, InputError, collected_notices, notices, printable
 
+GATE_FAILED = 1
 BAD_INPUT = 2
 INTERRUPTED = 130
 BROKEN_PIPE = 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not fail in an ASCII terminal
+        sys.stdout.reconfigure(errors="backslashreplace")
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_NoticeFormatter())
     notices.addHandler(handler)
     try:
         _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
+    except GateError:
+        return GATE_FAILED
     except InputError as error:
         _tell(f"error: {error}", error)
         return BAD_INPUT

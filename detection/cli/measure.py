@@ -18,17 +18,23 @@ from detection.cli.arguments import COMMAND_LINE, key_value_pairs
 from detection.cli.scoring import Scoring, captions_of, plan_scoring
 from detection.config.merging import as_yaml
 from detection.data.dataset import Dataset
+from detection.data.loader import make_batch
 from detection.detector import Detector
 from detection.errors import InputError, listing, notices
+from detection.evaluation.confusion import warn_of_confused_classes
 from detection.evaluation.metrics import evaluate
 from detection.evaluation.results import tabulate_results
 from detection.evaluation.results_file import write_results
+from detection.locations import cache_folder
 from detection.models.summary import summarize
 from detection.reporting import run_folder
 from detection.reporting.environment import peak_memory_mb
 from detection.reporting.pictures import draw_detections, write_picture
+from detection.reporting.profile import write_profile
 from detection.reporting.record import ModelRecord, Record
-from detection.reporting.terminal import format_layers, format_record
+from detection.reporting.terminal import format_layers, format_record, format_runtime
+
+_PROFILED_RUNS = 3
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,10 @@ def run(args: argparse.Namespace) -> None:
     if args.show_config or args.print_summary:
         return
 
+    if args.compile_only:
+        _compile_only(setup)
+        return
+
     output = Path(args.output).expanduser() if args.output else None
     if not resumed:
         run_folder.check_run_folder(output, replace=bool(args.force))
@@ -70,6 +80,30 @@ def run(args: argparse.Namespace) -> None:
         _benchmark(job, output, args.notices)
     else:
         _go_over_dataset(job, resumed or _start(job, output), args.notices)
+    if args.profile_dir:
+        _profile(job, Path(args.profile_dir).expanduser())
+
+
+def _compile_only(setup: Setup) -> None:
+    detector = Detector(build_parts(setup))
+    resizer, start = detector.resizer, time.perf_counter()
+    detector.runtime.prepare(
+        (setup.config.model.micro_batch_size, *resizer.size[::-1], resizer.channels)
+    )
+    print(f"Ready in {time.perf_counter() - start:.2f} s: {format_runtime(detector.runtime.info)}")
+    if detector.runtime.info.name in ("native", "eager"):
+        print("This runtime compiles nothing ahead.")
+    else:
+        print(f"The cache is in {cache_folder()}")
+
+
+def _profile(job: _Job, folder: Path) -> None:
+    image = next(sample for sample in job.dataset.samples if not sample.fault).read()
+    count = job.setup.config.model.micro_batch_size
+    batch = make_batch([image] * count, range(count), job.detector.resizer)
+    layers = summarize(build_skeleton(job.setup), batch.placements[0].canvas)
+    write_profile(folder, job.detector.runtime.profile(batch.images, _PROFILED_RUNS), layers, count)
+    print(f"The profile is in {folder}")
 
 
 def _prepare(setup: Setup, model: ModelRecord, download: bool) -> _Job:
@@ -84,6 +118,13 @@ def _prepare(setup: Setup, model: ModelRecord, download: bool) -> _Job:
     scoring = plan_scoring(setup, dataset)
     start = time.perf_counter()
     detector = Detector(build_parts(setup))
+    if detector.calibration and scoring.skipped_because is None:
+        seen = {sample.digest for sample in detector.calibration.samples}
+        if shared := sum(sample.digest in seen for sample in dataset.samples):
+            notices.warning(
+                f"{shared} of the images that are scored were also calibrated on, so the int8 "
+                "accuracy may be too good. Give --calibration other images."
+            )
     return _Job(setup, model, dataset, scoring, detector, time.perf_counter() - start)
 
 
@@ -102,7 +143,7 @@ def _benchmark(job: _Job, output: Path | None, notes: list[str]) -> None:
 
 def _start(job: _Job, output: Path | None) -> Path:
     folder = run_folder.empty_run_folder(output, job.model.name)
-    identity = resuming.identify(job.setup, job.model, job.dataset, job.detector.runtime.info)
+    identity = resuming.identify(job.setup, job.model, job.dataset, job.detector)
     journal.create_journal(folder, identity)
     run_folder.write_config(folder, job.setup.config, job.dataset)
     return folder
@@ -111,7 +152,7 @@ def _start(job: _Job, output: Path | None) -> Path:
 def _go_over_dataset(job: _Job, folder: Path, notes: list[str]) -> None:
     config, samples = job.setup.config, job.dataset.samples
     with closing(journal.Journal(folder)) as kept:
-        identity = resuming.identify(job.setup, job.model, job.dataset, job.detector.runtime.info)
+        identity = resuming.identify(job.setup, job.model, job.dataset, job.detector)
         resuming.require_same_run(folder, kept, identity, job.dataset)
         job = replace(job, model=replace(job.model, name=kept.identity["name"]))
         if done := sum(len(outcome.indices) for outcome in kept.outcomes):
@@ -142,6 +183,7 @@ def _finish(job: _Job, folder: Path, measurement: Measurement, notes: list[str])
 
     accuracy = None
     if scoring.skipped_because is None:
+        warn_of_confused_classes(dataset, results)
         scored = scoring.categories.values()
         accuracy = evaluate(
             dataset, results, scored, config.eval.backend, config.eval.max_detections
@@ -158,6 +200,7 @@ def _finish(job: _Job, folder: Path, measurement: Measurement, notes: list[str])
             "warmup": measurement.warmup_seconds,
         },
         peak_memory_mb=peak_memory_mb(),
+        peak_device_memory_mb=job.detector.runtime.peak_device_memory_mb(),
         runtime=job.detector.runtime.info,
         model=job.model,
         data=recording.describe_data(dataset, scoring, measurement),

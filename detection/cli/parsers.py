@@ -1,7 +1,14 @@
 """Each command's flags and help. Nothing here imports torch, so --help is immediate."""
 
 from detection import __version__
-from detection.cli.arguments import DETECTION_FLAGS, MODEL_FLAGS, RUNTIME_FLAGS, CommandParser, Flag
+from detection.cli.arguments import (
+    DETECTION_FLAGS,
+    INT8_FLAGS,
+    MODEL_FLAGS,
+    RUNTIME_FLAGS,
+    CommandParser,
+    Flag,
+)
 
 # fmt: off
 _JOB_FLAGS = (
@@ -11,6 +18,10 @@ _JOB_FLAGS = (
         help="With --benchmark: measure N batches, however long they take."),
     Flag("--resume", "resume", "RUN", help="Go on with the stopped run in this folder."),
     Flag("--no-eval", "eval.metrics", sets=False, help="Detect and time, but do not score."),
+    Flag("--compile-only", "compile_only", sets=True,
+        help="Compile or convert the model into the cache, and stop."),
+    Flag("--profile-dir", "profile_dir", "DIR",
+        help="After measuring, write a Chrome trace and a table of time per layer there."),
     Flag("--show-config", "show_config", sets=True, help="Print the merged config and stop."),
     Flag("--print-summary", "print_summary", sets=True,
         help="Print the layers, their shapes, parameters and FLOPs, and stop."),
@@ -56,6 +67,22 @@ _ONNX_FLAGS = (
     Flag("--dynamic-size", "dynamic_size", sets=True,
         help="Accept any height and width that are multiples of the coarsest stride."),
     Flag("--micro-batch-size", "model.micro_batch_size", "N"),
+    Flag("--precision", "model.precision", "single|int8", help="Number format of the network."),
+    *INT8_FLAGS,
+)
+_ALIGN_FLAGS = (
+    Flag("--against", "against", "SETTINGS",
+        help="How the other side differs from eager in single precision on the CPU: pairs such as "
+        "runtime=native,fused=false. Also precision, device, provider, weights, recomputation "
+        "or any config key."),
+    Flag("--tolerance", "tolerance", "T",
+        help="The largest relative error that passes. Default: what the precision explains."),
+    Flag("--backward", "backward", sets=True,
+        help="Compare both sides' gradients and optimiser steps with double precision."),
+    Flag("--steps", "steps", "N", help="With --backward: optimiser steps. Default: 3."),
+    Flag("--data", "dataset.path", "PATH"),
+    Flag("--limit", "dataset.limit", "N", help="Images to compare on. Default: 4; backward, 2."),
+    Flag("--verbose", "eval.verbose", sets=True, help="List every layer or parameter."),
 )
 # fmt: on
 
@@ -69,6 +96,7 @@ def measure_parser() -> CommandParser:
         """other commands, each with its own --help:
   detect    draw and list what a model finds in images and videos
   score     evaluate any detector's COCO results file
+  align     find where two runtimes or precisions part ways
   export    write a model as ONNX or safetensors
 
 examples:
@@ -81,7 +109,7 @@ examples:
     parser.add_flags("job", _JOB_FLAGS)
     parser.add_flags("model", MODEL_FLAGS)
     parser.add_flags("data", _DATA_FLAGS + _LOADING_FLAGS)
-    parser.add_flags("runtime", RUNTIME_FLAGS)
+    parser.add_flags("runtime", RUNTIME_FLAGS + INT8_FLAGS)
     parser.add_flags("detection", DETECTION_FLAGS)
     parser.add_flags("output", _OUTPUT_FLAGS + _PLOT_FLAGS)
     return parser
@@ -100,7 +128,7 @@ def detect_parser() -> CommandParser:
     )
     parser.add_flags("output", _DETECT_FLAGS)
     parser.add_flags("model", MODEL_FLAGS)
-    parser.add_flags("runtime", RUNTIME_FLAGS)
+    parser.add_flags("runtime", RUNTIME_FLAGS + INT8_FLAGS)
     parser.add_flags("detection", DETECTION_FLAGS)
     return parser
 
@@ -117,6 +145,24 @@ def score_parser() -> CommandParser:
     config = Flag("--config", "config", "FILE", help="A YACS file, for its dataset and eval keys.")
     parser.add_flags("data", (*_DATA_FLAGS, config))
     parser.add_flags("output", _OUTPUT_FLAGS)
+    return parser
+
+
+def align_parser() -> CommandParser:
+    parser = CommandParser(
+        "yolometer align",
+        "[flags] [--against SETTINGS] [KEY VALUE ...]",
+        "Compare the model as the flags would run it with a reference: its heads, its detections\n"
+        "and each layer. The exit status is 1 if they differ by more than the tolerance.",
+        """examples:
+  yolometer align --weights best.pt --data photos --runtime openvino
+  yolometer align --weights best.pt --data photos --runtime native --against fused=false
+  yolometer align --weights best.pt --image-size 256 --backward --runtime compile""",
+    )
+    parser.add_flags("comparison", _ALIGN_FLAGS)
+    parser.add_flags("model", MODEL_FLAGS)
+    parser.add_flags("runtime", RUNTIME_FLAGS + INT8_FLAGS)
+    parser.add_flags("detection", DETECTION_FLAGS)
     return parser
 
 
@@ -141,4 +187,9 @@ def export_parser() -> CommandParser:
     return parser
 
 
-COMMANDS = {"detect": detect_parser, "export": export_parser, "score": score_parser}
+COMMANDS = {
+    "align": align_parser,
+    "detect": detect_parser,
+    "export": export_parser,
+    "score": score_parser,
+}

@@ -14,28 +14,29 @@ from detection.builder.setup import Setup
 from detection.config.merging import lookup
 from detection.config.options import OPTIONS
 from detection.data.dataset import Dataset
+from detection.detector import Detector
 from detection.errors import InputError, listing
 from detection.reporting.record import ModelRecord
-from detection.runtimes.protocol import RuntimeInfo
 
 # These change neither a detection nor a time, or are covered by what they lead to: files are
 # compared by content, so that they may move, and the runtime by what really runs.
 _FREE_KEYS = (
     "dataset.", "download.", "eval.", "inference.plot_", "system.", "model.class_name_path",
     "model.darknet_cfg", "model.default_weights", "model.overruling_keys", "model.precision",
-    "model.weights",
+    "model.weights", "int8.calibration",
 )  # fmt: skip
 _DIGEST_LENGTH = 16
 
 
 def identify(
-    setup: Setup, model: ModelRecord, dataset: Dataset, runtime: RuntimeInfo
+    setup: Setup, model: ModelRecord, dataset: Dataset, detector: Detector
 ) -> dict[str, Any]:
     """What a journal keeps to know its run again."""
-    config = setup.config
+    config, runtime = setup.config, detector.runtime.info
     facts = {key: lookup(config, key) for key in OPTIONS if not key.startswith(_FREE_KEYS)}
     facts |= {f"the runtime's {key}": value for key, value in asdict(runtime).items()}
-    facts |= {key: lookup(config, key) for key in ("dataset.limit", "system.seed")}
+    facts["the calibration"] = detector.calibration and detector.calibration.facts
+    facts |= {key: lookup(config, key) for key in ("dataset.limit", "system.seed", "system.hint")}
     facts["the weights' SHA-256"] = model.weights_sha256
     facts["the cfg's SHA-256"] = hashlib.sha256(setup.darknet_cfg.encode()).hexdigest()
     facts["the annotations' SHA-256"] = dataset.annotations_digest()

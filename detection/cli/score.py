@@ -1,6 +1,7 @@
 """The score command: any detector's COCO results file, evaluated into a run folder."""
 
 import argparse
+import gc
 from pathlib import Path
 
 from detection.builder.dataset import build_dataset
@@ -8,6 +9,7 @@ from detection.cli.arguments import COMMAND_LINE, key_value_pairs
 from detection.config.merging import as_tree, checked, flatten
 from detection.config.reading import find_config, read_config
 from detection.errors import InputError
+from detection.evaluation.confusion import warn_of_confused_classes
 from detection.evaluation.metrics import evaluate, warn_of_dense_scenes
 from detection.evaluation.results_file import read_results, write_results
 from detection.files import sha256_of
@@ -20,6 +22,14 @@ _SECTIONS = ("schema", "system.seed", "dataset.", "eval.")  # the keys that scor
 
 
 def run(args: argparse.Namespace) -> None:
+    gc.disable()  # it would walk millions of detections again and again, and find no cycle
+    try:
+        _score(args)
+    finally:
+        gc.enable()
+
+
+def _score(args: argparse.Namespace) -> None:
     if not args.words:
         raise InputError("Give score a COCO results file. See score --help.")
     path = Path(args.words[0]).expanduser()
@@ -39,6 +49,7 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"{dataset.source} has no annotations to score against. Check --data.")
     warn_of_dense_scenes(dataset, config.eval.max_detections)
     results = read_results(path, dataset)
+    warn_of_confused_classes(dataset, results)
     categories = range(len(dataset.categories))
     accuracy = evaluate(
         dataset, results, categories, config.eval.backend, config.eval.max_detections

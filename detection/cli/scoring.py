@@ -13,6 +13,8 @@ from detection.evaluation.class_matching import match_classes
 from detection.evaluation.metrics import warn_of_dense_scenes
 from detection.postprocess.nms import Thresholds
 
+_LEAST_USUAL_IOU = 0.45  # Darknet's own
+
 
 @dataclass(frozen=True)
 class Scoring:
@@ -61,13 +63,15 @@ def _warn_of_understated_ap(inference: CfgNode) -> None:
     stricter = {
         "obj_threshold": inference.obj_threshold > published.objectness,
         "class_conf_threshold": inference.class_conf_threshold > published.score,
+        "iou_threshold": inference.iou_threshold < _LEAST_USUAL_IOU,
         "pre_nms_topk_k": inference.pre_nms_topk_k > 0,
         "nms_max_detections": inference.nms_max_detections < published.max_detections,
     }
     if keys := [f"inference.{key} {inference[key]}" for key, is_so in stricter.items() if is_so]:
         notices.warning(
             f"AP will be understated by {', '.join(keys)}. Published figures use thresholds of "
-            f"{published.score}, no cap before NMS and {published.max_detections} detections."
+            f"{published.score}, NMS at IoU {published.iou}, no cap before it and "
+            f"{published.max_detections} detections."
         )
 
 

@@ -82,14 +82,22 @@ SUGGESTED_KEYS = ("model.image_size", "inference.resize")
 OPTIONS: dict[str, Option] = {
     "schema": Option(1, whole(1, 1), "Version of this config format."),
 
-    "system.runtime": Option("auto", OneOf(("auto", "native", "eager")),
-        "What executes the network. auto is native on a CPU in single precision, else eager."),
+    "system.runtime": Option("auto",
+        OneOf(("auto", "native", "eager", "compile", "onnxruntime", "openvino")),
+        "What executes the network. auto is native on a CPU in single precision, compile on CUDA, "
+        "openvino for int8, and else eager."),
+    "system.provider": Option("auto", text,
+        "ONNX Runtime's execution provider, such as cpu, cuda or tensorrt. "
+        "auto follows the device."),
+    "system.hint": Option("latency", OneOf(("latency", "throughput")),
+        "What OpenVINO tunes for. throughput runs a batch's images as concurrent requests."),
     "system.instruction_set": Option("auto", OneOf(("auto", "avx512", "avx2", "neon", "portable")),
         "Build of the native engine's kernels. auto is the best that the processor has."),
     "system.device": Option("auto", text,
-        "A torch device such as cpu, cuda:0 or mps. auto is CUDA where there is one, else cpu."),
+        "A torch device such as cpu, cuda:0 or mps, or one of OpenVINO's such as gpu. "
+        "auto is CUDA where there is one, else cpu."),
     "system.threads": Option(0, whole(0, 1024),
-        "CPU threads for the network. 0 keeps torch's choice, one per core."),
+        "CPU threads for the network. 0 is one per core, within a container's CPU limit."),
     "system.num_workers": Option(1, whole(0, 1024),
         "Processes that read and resize images. 0 does that in the main process."),
     "system.seed": Option(0, whole(0),
@@ -112,8 +120,10 @@ OPTIONS: dict[str, Option] = {
         "Input size: one side, or width and height as 640x384. Multiples of the coarsest stride."),
     "model.input_channels": Option(3, whole(1, 3), "3 for RGB, 1 for grey."),
     "model.micro_batch_size": Option(1, whole(1, 65536), "Images per batch."),
-    "model.precision": Option("auto", OneOf(("auto", "single", "half", "mixed", "bfloat16")),
-        "Number format of the network. auto is single; mixed is half with the heads in single."),
+    "model.precision": Option("auto",
+        OneOf(("auto", "single", "half", "mixed", "bfloat16", "int8")),
+        "Number format of the network. auto is half when compiled for CUDA, and else single. "
+        "mixed is half with the heads in single."),
     "model.fuse_batch_norm": Option(True, boolean,
         "Fold each batch norm into the convolution before it."),
     "model.recomputation_ckpts": Option([], list_of(text),
@@ -167,6 +177,13 @@ OPTIONS: dict[str, Option] = {
         "Detections that are scored per image and class. COCO's protocol has 100."),
     "eval.backend": Option("hotcoco", OneOf(("hotcoco", "pycocotools")),
         "The library that scores. Both give the same figures; hotcoco is much faster."),
+
+    "int8.calibration": Option("", text,
+        "Images to calibrate on: a folder, or any dataset, whose train split is then taken."),
+    "int8.images": Option(300, whole(1), "The most calibration images that are used."),
+    "int8.max_loss": Option(0.0, fraction,
+        "Keep sensitive layers in floating point until no more than this share of the accuracy "
+        "on the calibration images is lost. 0 quantises all but the heads."),
 
     "benchmark.warmup": Option(2, whole(1), "Batches run before the benchmark measures."),
     "benchmark.iterations": Option(0, whole(0),

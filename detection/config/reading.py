@@ -12,7 +12,13 @@ from detection.files import read_text, read_yaml
 from detection.locations import CONFIGS
 
 DEFAULT_CONFIG = "yolov4_p5.yaml"
-_PATH_KEYS = ("model.weights", "model.darknet_cfg", "model.class_name_path", "dataset.path")
+_PATH_KEYS = (
+    "model.weights",
+    "model.darknet_cfg",
+    "model.class_name_path",
+    "dataset.path",
+    "int8.calibration",
+)
 
 
 def find_config(name: str | Path) -> Path:
@@ -28,6 +34,8 @@ def find_config(name: str | Path) -> Path:
 
 def read_config(path: Path) -> Settings:
     """The settings in a YAML file. A Darknet cfg, told by its content, is one setting."""
+    if path.suffix.lower() in (".pt", ".pth", ".weights", ".safetensors"):
+        raise InputError(f"{path} holds weights, not a config. Give it as --weights (weights=).")
     lines = (line.strip() for line in read_text(path).split("\n"))
     first = next((line for line in lines if line and line[0] not in "#;"), "")
     if first.startswith("[") or path.suffix.lower() == ".cfg":

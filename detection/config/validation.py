@@ -14,8 +14,7 @@ def validate(config: CfgNode) -> None:
     if model.class_names and len(model.class_names) != model.n_classes:
         raise InputError(
             f"{model.class_name_path or 'model.class_names'} has {len(model.class_names)} class "
-            f"names, but the model has {model.n_classes} classes. Give a name for each class, "
-            "or set --num-classes."
+            f"names, but the model has {model.n_classes} classes. Give one name for each class."
         )
     if model.darknet_cfg:
         _refuse_stage_table_keys(config)

@@ -38,6 +38,9 @@ _OUTSIDE = _Kind("boxes that reach outside their image", _AS_GIVEN)
 _NO_AREA = _Kind("boxes without area", _AS_GIVEN)
 _REPEATED = _Kind("boxes that are given twice", _AS_GIVEN)
 _TURNED = _Kind("images with an EXIF orientation", "taken to be labelled as they are shown")
+_DIM = _Kind("16-bit images that use 12 bits or fewer", "read as nearly black")
+_UNOPENED = _Kind("images in formats that cannot be opened", _LEFT_OUT)
+_NAMESAKES = _Kind("images that share a label file with another", "each scored against it")
 
 _Seen = dict[_Kind, list[str]]
 
@@ -64,6 +67,8 @@ def check_dataset(
     seen: _Seen = defaultdict(list)
     seen[_UNKNOWN_IMAGE] += inventory.objects_without_image
     seen[_LONE_LABELS] += inventory.labels_without_image
+    seen[_UNOPENED] += inventory.unopened_images
+    seen[_NAMESAKES] += inventory.images_sharing_labels
     samples = []
     for entry in tqdm(entries, "Checking", unit="image", leave=False, disable=None, delay=1):
         size = entry.size or _NOMINAL_SIZE
@@ -101,6 +106,8 @@ def _check_image(entry: Entry, sample: Sample, seen: _Seen) -> Sample:
     except InputError as error:
         seen[_WRONG_SIZE if isinstance(error, WrongSizeError) else _UNREADABLE].append(str(error))
         return replace(sample, fault=str(error))
+    if header.is_dim:
+        seen[_DIM].append(entry.name)
     if entry.annotations and not header.is_certain:
         seen[_TURNED].append(entry.name)
     return replace(sample, size=header.size, digest=sha256_of(entry.path))
@@ -171,4 +178,9 @@ def _report(
     for kind, finding in found.items():
         examples = "; ".join(example.rstrip(".") for example in finding.examples)
         notices.warning(f"{kind.name}: {finding.count}, {kind.consequence}. Such as: {examples}.")
+    if len(seen[_OUTSIDE]) > max(sum(len(sample.annotations) for sample in samples) / 4, 5):
+        notices.warning(
+            "So many boxes reach outside that the scores are probably wrong. Are they corners (x1, "
+            "y1, x2, y2) where a width and a height belong, or made for larger images?"
+        )
     return tuple(found.values())

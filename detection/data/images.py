@@ -5,12 +5,13 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import cv2
 import numpy as np
 import PIL.Image
+import PIL.ImageOps
 
 from detection.errors import InputError
 from detection.structures import Image, Size
@@ -43,6 +44,7 @@ class Header:
     size: Size  # of the image that `read_image` gives
     orientation: int  # 1 where it is not turned
     is_certain: bool = True  # False if it may have been annotated turned or unturned
+    is_dim: bool = False  # of 16 bits it uses 12 or fewer
 
 
 class WrongSizeError(InputError):
@@ -72,6 +74,8 @@ def inspect_image(path: Path, annotated_size: Size | None = None) -> Header:
     """Raises what `read_image` would, except for damage within a JPEG that ends as it should."""
     with _opened(path) as file:
         header = _header(file, path, annotated_size)
+        if file.mode.startswith("I"):
+            return replace(header, is_dim=_pixels(file, path).max() < 16)
         if file.format == "PNG":
             file.verify()  # its checksums, which decoding does not look at
         elif not (file.format == "JPEG" and _has_jpeg_ending(path)):
@@ -150,7 +154,9 @@ def _turn(image: Image, orientation: int) -> Image:
 
 
 def checked_image(array: object) -> Image:
-    """A user's array, (H, W, 3) RGB or (H, W) grey, as a contiguous (H, W, channels) image."""
+    """A PIL image, or an array (H, W, 3) in RGB or (H, W) in grey, as (H, W, channels)."""
+    if isinstance(array, PIL.Image.Image):  # as an array, a palette's indices would pass for grey
+        array = _pixels(PIL.ImageOps.exif_transpose(array), Path("The image"))
     image = np.asarray(array)
     if image.ndim == 2:
         image = image[:, :, None]

@@ -26,5 +26,7 @@ class Inventory:
     in_fractions: bool = False  # boxes are fractions of the image's sides
     objects_without_image: tuple[str, ...] = ()
     labels_without_image: tuple[str, ...] = ()
+    unopened_images: tuple[str, ...] = ()
+    images_sharing_labels: tuple[str, ...] = ()
     source: str = ""  # with the split, it opens the same images again
     split: str = ""

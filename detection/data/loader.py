@@ -1,6 +1,5 @@
 """Batches of resized images, prepared by torch's DataLoader."""
 
-import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -15,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 from detection.data.dataset import Sample
 from detection.data.resizing import Placement, Resizer
 from detection.errors import InputError
+from detection.machine import usable_cores
 from detection.structures import Image
 
 
@@ -77,8 +77,7 @@ def load_batches(
     samples: Sequence[Sample], plan: Sequence[Sequence[int]], resizer: Resizer, workers: int
 ) -> Iterator[tuple[Batch | None, dict[int, str]]]:
     """For each planned batch: its readable images, and the faults of the others by index."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    workers = min(workers, len(plan), cores or 1)
+    workers = min(workers, len(plan), usable_cores())
     if workers:
         cv2.setNumThreads(0)  # OpenCV's thread pool does not survive a fork
     for each in DataLoader(_Batches(samples, plan, resizer), batch_size=None, num_workers=workers):

@@ -116,5 +116,7 @@ def _doubts(path: Path, results: Results, dataset: Dataset) -> Iterator[str]:
         yield f"nothing is detected as {listing(absent)}, so these categories score 0."
     if len(results) >= 50 and (boxes[:, 2:] > boxes[:, :2]).all():
         yield "every box could be x1, y1, x2, y2. They are read as x, y, width, height."
+    if len(results) >= 50 and (least := results[:, 5].min()) >= 0.05:
+        yield f"no score is below {least:.2f}. A cut there understates AP: the usual one is 0.001."
     if flat := int((boxes[:, 2:] < 0).any(axis=1).sum()):
         yield f"{flat} boxes have a negative width or height."

@@ -1,6 +1,5 @@
 """Running an exported ONNX file in ONNX Runtime, and comparing it with its source."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -11,31 +10,34 @@ from numpy.typing import NDArray
 
 from detection.data.scenes import sample_batch
 from detection.errors import InputError
-from detection.export.onnx_model import INPUT, OnnxForm
+from detection.export.onnx_model import OnnxForm
+from detection.export.onnx_network import INPUT
 from detection.export.onnx_postprocess import CANDIDATES, DETECTIONS
+from detection.extras import optional
 from detection.models.network import Network
 from detection.postprocess.decoding import decode
 from detection.postprocess.nms import Thresholds, select_detections
 from detection.structures import Size
 
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is read when the library loads
-import onnxruntime
+onnxruntime = optional("onnxruntime")
 
 Array = NDArray[Any]
 
 
 def open_session(model: bytes) -> Any:
-    onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
 @torch.no_grad()
-def check_onnx(path: Path, network: Network, form: OnnxForm) -> tuple[float, float]:
+def check_onnx(
+    path: Path, network: Network, form: OnnxForm, quantized: bytes | None = None
+) -> tuple[float, float]:
     """Returns the largest difference in a box (pixels) and in a probability, or raises InputError.
 
-    A dynamic axis is tried at a second length too.
+    A dynamic axis is tried at a second length too. The source of an int8 file is the `quantized`
+    graph, whose own distance from the network is a matter of accuracy.
     """
     model = onnx.load(path)
     onnx.checker.check_model(model)
@@ -54,7 +56,11 @@ def check_onnx(path: Path, network: Network, form: OnnxForm) -> tuple[float, flo
         images = sample_batch(batch, size, network.input_channels)
         names = [output.name for output in session.get_outputs()]
         outputs = dict(zip(names, session.run(names, {INPUT: images}), strict=True))
-        expected = _decode_batch(network(torch.from_numpy(images)), network, size)
+        if quantized:
+            maps = list(map(torch.from_numpy, open_session(quantized).run(None, {INPUT: images})))
+        else:
+            maps = network(torch.from_numpy(images))
+        expected = _decode_batch(maps, network, size)
         if form.outputs == "raw":
             actual = _decode_batch(
                 [torch.from_numpy(raw) for raw in outputs.values()], network, size

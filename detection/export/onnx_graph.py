@@ -20,16 +20,19 @@ Dimension = int | str
 
 
 class GraphBuilder:
-    def __init__(self) -> None:
-        self._graph = onnx.GraphProto(name="detector")
+    def __init__(self, graph: onnx.GraphProto | None = None) -> None:
+        """Adds to `graph`, if one is given."""
+        self._graph = onnx.GraphProto(name="detector") if graph is None else graph
+        self.float_type: type[np.generic] = np.float32  # of the constants that are added
+        self._mark = "" if graph is None else "outer"  # keeps new names apart from the graph's
         self._uses: Counter[str] = Counter()
 
     def node(self, kind: str, *inputs: Any, name: str = "", **attributes: Any) -> str:
         """Returns its output's name. An input is a name, or a constant."""
-        return self.nodes(kind, *inputs, outputs=[name or self._new_name(kind)], **attributes)[0]
+        return self.nodes(kind, *inputs, outputs=[name or self.new_name(kind)], **attributes)[0]
 
     def nodes(self, kind: str, *inputs: Any, outputs: list[str], **attributes: Any) -> list[str]:
-        names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
+        names = [value if isinstance(value, str) else self.constant(value) for value in inputs]
         self._graph.node.append(helper.make_node(kind, names, outputs, outputs[0], **attributes))
         return outputs
 
@@ -39,14 +42,15 @@ class GraphBuilder:
     def cast(self, value: str, dtype: type[np.generic]) -> str:
         return self.node("Cast", value, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
-    def declare_input(self, name: str, shape: Sequence[Dimension]) -> None:
-        self._graph.input.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))
-
-    def declare_output(
+    def declare_input(
         self, name: str, shape: Sequence[Dimension], dtype: type[np.generic] = np.float32
     ) -> None:
-        kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-        self._graph.output.append(helper.make_tensor_value_info(name, kind, shape))
+        self._graph.input.append(_declaration(name, shape, dtype))
+
+    def declare_output(
+        self, name: str, shape: Sequence[Dimension] | None, dtype: type[np.generic] = np.float32
+    ) -> None:
+        self._graph.output.append(_declaration(name, shape, dtype))
 
     def model(self, metadata: dict[str, str]) -> onnx.ModelProto:
         model = helper.make_model(
@@ -59,13 +63,23 @@ class GraphBuilder:
         helper.set_model_props(model, metadata)
         return model
 
-    def _constant(self, value: Any) -> str:
+    def constant(self, value: Any, float_type: type[np.generic] | None = None) -> str:
         array = value.numpy(force=True) if isinstance(value, Tensor) else np.asarray(value)
-        array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64, copy=False)
-        name = self._new_name("constant")
+        array = array.astype(
+            (float_type or self.float_type) if array.dtype.kind == "f" else np.int64, copy=False
+        )
+        name = self.new_name("constant")
         self._graph.initializer.append(numpy_helper.from_array(array, name))
         return name
 
-    def _new_name(self, stem: str) -> str:
+    def new_name(self, stem: str) -> str:
         self._uses[stem] += 1
-        return f"{stem}_{self._uses[stem]}"
+        return f"{stem}_{self._mark}{self._uses[stem]}"
+
+
+def _declaration(
+    name: str, shape: Sequence[Dimension] | None, dtype: type[np.generic]
+) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(
+        name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape
+    )

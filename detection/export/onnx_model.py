@@ -10,13 +10,11 @@ import onnx
 from detection.data.resizing import Resizer
 from detection.errors import InputError
 from detection.export.onnx_graph import Dimension, GraphBuilder
-from detection.export.onnx_network import add_network
+from detection.export.onnx_network import INPUT
 from detection.export.onnx_postprocess import CANDIDATES, add_decoding, add_nms
 from detection.models.network import Network
 from detection.models.summary import head_sizes
 from detection.postprocess.nms import Thresholds
-
-INPUT = "images"
 
 
 @dataclass(frozen=True)
@@ -29,8 +27,10 @@ class OnnxForm:
     dynamic_size: bool = False
 
 
-def build_onnx(network: Network, form: OnnxForm, class_names: Sequence[str]) -> onnx.ModelProto:
-    """Its input is float32 (batch, channels, height, width): RGB or grey, from 0 to 1."""
+def build_onnx(
+    raw_model: onnx.ModelProto, network: Network, form: OnnxForm, class_names: Sequence[str]
+) -> onnx.ModelProto:
+    """Around the graph of `network_model`, quantised or not, which it takes over."""
     if form.outputs == "nms" and form.thresholds.max_boxes:
         raise InputError("An exported NMS has no cap on its input. Set --pre-nms-topk-k 0.")
     size, grids = form.resizer.size, head_sizes(network, form.resizer.size)
@@ -38,14 +38,15 @@ def build_onnx(network: Network, form: OnnxForm, class_names: Sequence[str]) -> 
     sides: Sequence[Dimension] = ("height", "width") if form.dynamic_size else size[::-1]
     fields = 5 + network.classes
 
-    graph = GraphBuilder()
+    maps = [output.name for output in raw_model.graph.output]
+    for declarations in ("input", "output", "value_info"):
+        raw_model.graph.ClearField(declarations)
+    graph = GraphBuilder(raw_model.graph)
     graph.declare_input(INPUT, [batch, network.input_channels, *sides])
-    maps = add_network(graph, network, INPUT)
     if form.outputs == "raw":
         for index, (raw, head, grid) in enumerate(zip(maps, network.heads, grids, strict=True)):
             sides = (f"rows{index}", f"columns{index}") if form.dynamic_size else grid[::-1]
-            name = graph.node("Identity", raw, name=f"head{index}")
-            graph.declare_output(name, [batch, len(head.anchors) * fields, *sides])
+            graph.declare_output(raw, [batch, len(head.anchors) * fields, *sides])
     else:
         fixed = None if form.dynamic_size else (size, grids)
         add_decoding(graph, maps, network.heads, network.classes, INPUT, fixed)

@@ -1,30 +1,81 @@
 """A network's layers as ONNX nodes."""
 
+import json
 import operator
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
 from torch import fx, nn
 
 from detection.export.onnx_graph import GraphBuilder
 from detection.models.darknet.layers import MaxPool
-from detection.models.tracing import trace
+from detection.models.mish import LARGEST_EXPONENT, WrittenOutMish
+from detection.models.network import Network
+from detection.models.tracing import layer_nodes, trace
+
+INPUT, BYTES, LAYER_PREFIX = "images", "bytes", "layer:"
 
 
-def add_network(graph: GraphBuilder, network: nn.Module, images: str) -> list[str]:
-    """Returns the names of the raw head maps."""
-    placeholder, *nodes, result = trace(network).nodes
-    values = {placeholder: images}
+def network_model(network: Network, precision: str = "single") -> onnx.ModelProto:
+    """From float32 `images` to float32 `head0`, `head1`, ... with dynamic batch and size.
+
+    The metadata entry `layers` leads from each layer's name to its value.
+    """
+    graph, traced = GraphBuilder(), trace(network)
+    graph.declare_input(INPUT, ["batch", network.input_channels, "height", "width"])
+    is_half = precision in ("half", "mixed")
+    in_single = (
+        {part for unit in network.output_units() for part in unit}
+        if precision == "mixed"
+        else set()
+    )
+    placeholder, *nodes, result = traced.nodes
+    values = {placeholder: INPUT}
+    types: dict[str, type[np.generic]] = {INPUT: np.float32}
+
+    def operand(node: fx.Node) -> str:
+        value = values[node]
+        return value if types[value] == graph.float_type else graph.cast(value, graph.float_type)
+
     for node in nodes:
-        args: Any = fx.map_arg(node.args, values.__getitem__)
-        if node.op == "call_module":
-            values[node] = _module(
-                graph, network.get_submodule(str(node.target)), args[0], str(node.target)
-            )
-        else:
+        module = network.get_submodule(node.target) if node.op == "call_module" else None
+        graph.float_type = np.float16 if is_half and module not in in_single else np.float32
+        args: Any = fx.map_arg(node.args, operand)
+        if module is None:
             values[node] = _function(graph, node.target, args)
-    return [values[output] for output in result.args[0]]  # type: ignore[union-attr]
+        else:
+            values[node] = _module(graph, module, args[0], node.target)
+        types[values[node]] = graph.float_type
+
+    graph.float_type = np.float32
+    for index, (output, head) in enumerate(zip(result.args[0], network.heads, strict=True)):
+        name = graph.node("Identity", operand(output), name=f"head{index}")
+        channels = len(head.anchors) * (5 + network.classes)
+        graph.declare_output(name, ["batch", channels, f"rows{index}", f"columns{index}"])
+    layers = {name: values[node] for name, node in layer_nodes(network, traced).items()}
+    return graph.model({"layers": json.dumps(layers)})
+
+
+def take_bytes(model: onnx.ModelProto) -> None:
+    """Makes uint8 (batch, height, width, channels) the input, as all our runtimes have it."""
+    channels = model.graph.input.pop().type.tensor_type.shape.dim[1].dim_value
+    nodes = list(model.graph.node)
+    del model.graph.node[:]
+    graph = GraphBuilder(model.graph)
+    graph.declare_input(BYTES, ["batch", "height", "width", channels], np.uint8)
+    planes = graph.node("Transpose", graph.cast(BYTES, np.float32), perm=[0, 3, 1, 2])
+    graph.node("Div", planes, 255.0, name=INPUT)
+    model.graph.node.extend(nodes)
+
+
+def expose_layers(model: onnx.ModelProto) -> None:
+    graph = GraphBuilder(model.graph)
+    (layers,) = (entry.value for entry in model.metadata_props if entry.key == "layers")
+    for name, value in json.loads(layers).items():
+        output = graph.node("Cast", value, to=onnx.TensorProto.FLOAT, name=LAYER_PREFIX + name)
+        graph.declare_output(output, None)
 
 
 def _function(graph: GraphBuilder, function: Any, args: Any) -> str:
@@ -41,7 +92,10 @@ def _function(graph: GraphBuilder, function: Any, args: Any) -> str:
 
 
 def _module(graph: GraphBuilder, module: nn.Module, x: str, name: str) -> str:
-    """The node that gives the module's output has the module's name."""
+    """The node that gives the module's output has the module's name, and the others begin so."""
+
+    def part(kind: str, *inputs: Any) -> str:
+        return graph.node(kind, *inputs, name=graph.new_name(f"{name}/{kind}"))
 
     def node(kind: str, *inputs: Any, **attributes: Any) -> str:
         return graph.node(kind, *inputs, name=name, **attributes)
@@ -72,9 +126,13 @@ def _module(graph: GraphBuilder, module: nn.Module, x: str, name: str) -> str:
             scale, shift = (part.reshape(1, -1, 1, 1) for part in (module.weight, module.bias))
             return node("Add", graph.node("Mul", normal, scale), shift)
         case nn.Mish():
-            return node("Mul", x, graph.node("Tanh", graph.node("Softplus", x)))
+            return node("Mul", x, part("Tanh", part("Softplus", x)))
+        case WrittenOutMish():
+            e = part("Exp", part("Min", x, LARGEST_EXPONENT))
+            n = part("Mul", e, part("Add", e, 2.0))
+            return node("Mul", x, part("Div", n, part("Add", n, 2.0)))
         case nn.SiLU():
-            return node("Mul", x, graph.node("Sigmoid", x))
+            return node("Mul", x, part("Sigmoid", x))
         case nn.LeakyReLU():
             return node("LeakyRelu", x, alpha=module.negative_slope)
         case nn.ReLU6():
@@ -96,8 +154,11 @@ def _module(graph: GraphBuilder, module: nn.Module, x: str, name: str) -> str:
         case nn.AdaptiveAvgPool2d():
             return node("GlobalAveragePool", x)
         case nn.Upsample():
+            scales = graph.constant(
+                [1.0, 1.0, module.scale_factor, module.scale_factor], np.float32
+            )
             return node(
-                "Resize", x, "", [1.0, 1.0, module.scale_factor, module.scale_factor],
+                "Resize", x, "", scales,
                 mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor",
             )  # fmt: skip
     raise NotImplementedError(f"no ONNX form for {module}")

@@ -24,6 +24,10 @@ class Network(nn.Module, ABC):
     def output_units(self) -> list[Unit]:
         """The unit that produces each head's map."""
 
+    def output_unit_names(self) -> list[str]:
+        names = {module: name for name, module in self.named_modules()}
+        return [names[unit] for unit in self.output_units()]
+
     def darknet_order(self) -> list[Unit]:
         """All units, in the order in which a Darknet weights file holds them."""
         return [module for module in self.modules() if isinstance(module, Unit)]

@@ -33,7 +33,8 @@ def recompute_in_backward(network: nn.Module, names: Iterable[str]) -> None:
             raise InputError(f"model.recomputation_ckpts: the network has no module {name}.{hint}")
         for module in matches:
             if isinstance(module, nn.ModuleList | nn.ModuleDict):
-                recompute_in_backward(module, ["*"])  # never called itself, only its members are
+                # Never called itself, only its members are.
+                recompute_in_backward(module, [name for name, _ in module.named_children()])
             else:
                 module.forward = partial(_checkpointed_forward, module)
 

@@ -1,19 +1,54 @@
 """A network as a flat graph of torch's own modules and functions."""
 
+import hashlib
+from collections import Counter
+
 import torch
 from torch import fx, nn
 
+from detection.models.blocks import Unit
 from detection.models.darknet.layers import MaxPool
+from detection.models.mish import WrittenOutMish
 
 
 class _Tracer(fx.Tracer):
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         if isinstance(m, nn.Identity):
             return False  # traced through, it leaves no node
-        return isinstance(m, MaxPool) or super().is_leaf_module(m, module_qualified_name)
+        is_ours = isinstance(m, MaxPool | WrittenOutMish)
+        return is_ours or super().is_leaf_module(m, module_qualified_name)
 
 
 @torch.no_grad()  # which also takes recomputation checkpoints out of the way
 def trace(network: nn.Module) -> fx.Graph:
     """Its first node is the input and its last the output. Darknet's MaxPool stays one node."""
     return _Tracer().trace(network.eval())
+
+
+def layer_nodes(network: nn.Module, graph: fx.Graph) -> dict[str, fx.Node]:
+    """The node that gives each layer's output, in order, by names that fusion does not change.
+
+    A unit is one layer. A sum or a join is named after the module that computes it.
+    """
+    layers: dict[str, fx.Node] = {}
+    uses: Counter[str] = Counter()
+    for node in graph.nodes:
+        if node.op == "call_module":
+            parent = str(node.target).rpartition(".")[0]
+            is_in_unit = isinstance(network.get_submodule(parent), Unit)
+            layers[parent if is_in_unit else str(node.target)] = node
+        elif node.op == "call_function":
+            owners = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+            name = ".".join([*owners[-1:], node.target.__name__])
+            uses[name] += 1
+            layers[name if uses[name] == 1 else f"{name}{uses[name]}"] = node
+    return layers
+
+
+def fingerprint(network: nn.Module) -> str:
+    """A SHA-256 of all that decides a network's outputs: its graph, modules and tensors."""
+    pools = [(m.size, m.stride, m.before, m.after) for m in network.modules() if type(m) is MaxPool]
+    digest = hashlib.sha256(f"{trace(network)}{network}{pools}".encode())
+    for tensor in network.state_dict().values():
+        digest.update(tensor.contiguous().numpy(force=True).data)
+    return digest.hexdigest()

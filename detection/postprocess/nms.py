@@ -61,9 +61,21 @@ def per_class_nms(boxes: Tensor, scores: Tensor, labels: Tensor, iou: float, lim
 
 def _survivors(boxes: Tensor, scores: Tensor, labels: Tensor, iou: float) -> Tensor:
     """A mask. torchvision's batched_nms shifts boxes by class, which rounds their corners."""
+    if boxes.device.type == "cuda":
+        return survivors_in_one_call(boxes, scores, labels, iou)
     by_class = labels.argsort(stable=True)
     counts = labels[by_class].unique_consecutive(return_counts=True)[1].tolist()
     mask = torch.zeros_like(labels, dtype=torch.bool)
     for members in by_class.split(counts):
         mask[members[nms(boxes[members], scores[members], iou)]] = True
+    return mask
+
+
+def survivors_in_one_call(boxes: Tensor, scores: Tensor, labels: Tensor, iou: float) -> Tensor:
+    """For a GPU, where each call costs a wait. In double precision the shift rounds nothing."""
+    mask = torch.zeros_like(labels, dtype=torch.bool)
+    if len(boxes):
+        wide = boxes.double()
+        shifts = labels * (wide.max() - wide.min() + 1).ceil()
+        mask[nms(wide + shifts[:, None], scores.double(), iou)] = True
     return mask

@@ -108,6 +108,7 @@ class Record:
     images_per_second: float | None = None
     startup_seconds: dict[str, float] = field(default_factory=dict)
     peak_memory_mb: float | None
+    peak_device_memory_mb: float | None = None
     runtime: RuntimeInfo | None = None
     model: ModelRecord | None = None
     results: ResultsRecord | None = None

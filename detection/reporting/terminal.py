@@ -10,6 +10,7 @@ from detection.benchmark.statistics import Latency
 from detection.errors import listing, printable
 from detection.evaluation.metrics import STANDARD_CAP, Accuracy
 from detection.reporting.record import Record
+from detection.runtimes.protocol import RuntimeInfo
 from detection.structures import Size
 
 if TYPE_CHECKING:
@@ -40,13 +41,18 @@ def format_layers(layers: Sequence["LayerSummary"], size: Size) -> str:
         )
         for layer in layers
     ]
-    table = _table(("Layer", "Kind", "Output (C x H x W)", "Parameters", "MFLOP"), rows, left=2)
+    listed = table(("Layer", "Kind", "Output (C x H x W)", "Parameters", "MFLOP"), rows, left=2)
     parameters = sum(layer.parameters for layer in layers)
     gflop = sum(layer.flops for layer in layers) / 1e9
     return (
-        f"{table}\n\n{parameters:,} parameters before fusion; {gflop:,.2f} GFLOP per image at "
+        f"{listed}\n\n{parameters:,} parameters before fusion; {gflop:,.2f} GFLOP per image at "
         f"{size}\n(convolutions only, a multiply-add counted as two)"
     )
+
+
+def format_runtime(runtime: RuntimeInfo) -> str:
+    parts = [runtime.name, *runtime.details.values(), f"{runtime.precision} precision"]
+    return ", ".join([*parts, runtime.device, _count(runtime.threads, "thread", "threads")])
 
 
 def _setting(record: Record) -> str:
@@ -59,10 +65,8 @@ def _setting(record: Record) -> str:
         lines["Weights"] = (
             Path(model.weights).name if model.weights else "seeded (they detect nothing)"
         )
-    if runtime := record.runtime:
-        parts = [runtime.name, *runtime.details.values(), f"{runtime.precision} precision"]
-        parts += [runtime.device, _count(runtime.threads, "thread", "threads")]
-        lines["Runtime"] = ", ".join(parts)
+    if record.runtime:
+        lines["Runtime"] = format_runtime(record.runtime)
 
     data = record.data
     images = f"a subset: {data.images} of {data.total_images}" if data.subset else data.images
@@ -114,7 +118,7 @@ def _per_class(accuracy: Accuracy) -> str:
         rows.append((entry.name, str(entry.objects), *(_figure(value, 3) for value in figures)))
     headers = ("Class", "Objects", "AP", "AP50", "Precision", "Recall", "F1", "Threshold")
     note = "Precision and recall are at IoU 0.5 and at the score threshold with the best F1."
-    return f"{_table(headers, rows)}\n{note}"
+    return f"{table(headers, rows)}\n{note}"
 
 
 def _latency(record: Record, stages: dict[str, Latency]) -> str:
@@ -126,17 +130,19 @@ def _latency(record: Record, stages: dict[str, Latency]) -> str:
     size = f"{min(sizes)} to {max(sizes)}" if min(sizes) < max(sizes) else sizes[0]
     lines = [
         f"Latency in ms per batch ({_count(len(sizes), 'batch', 'batches')} of {size})",
-        _table(("Stage", "min", "mean", "p50", "p90", "p99", "max"), rows),
+        table(("Stage", "min", "mean", "p50", "p90", "p99", "max"), rows),
     ]
     if stages["total"].p99 is None:
         lines.append("A dash: too few batches for that percentile.")
     memory = f"; peak memory {record.peak_memory_mb:,.0f} MB" if record.peak_memory_mb else ""
+    if record.peak_device_memory_mb:
+        memory += f", and {record.peak_device_memory_mb:,.0f} MB on the device"
     startup = ", ".join(f"{name} {value:.2f} s" for name, value in record.startup_seconds.items())
     lines += ["", f"{record.images_per_second:.2f} images per second{memory}"]
     return "\n".join([*lines, f"Timed apart: {startup}"])
 
 
-def _table(headers: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> str:
+def table(headers: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> str:
     """The first `left` columns are aligned left, the others right."""
     align = ["left"] * left + ["right"] * (len(headers) - left)
     cells = [[printable(cell) for cell in row] for row in rows]

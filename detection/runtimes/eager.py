@@ -1,46 +1,76 @@
 """Plain PyTorch: the reference that every other runtime must agree with."""
 
+import time
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import Tensor, fx, nn
 
 from detection.models.network import Network
-from detection.runtimes.protocol import RuntimeInfo
-
-_DTYPES = {
-    "single": torch.float32,
-    "half": torch.float16,
-    "mixed": torch.float16,
-    "bfloat16": torch.bfloat16,
-}
+from detection.models.tracing import layer_nodes, trace
+from detection.runtimes import torch_network
+from detection.runtimes.protocol import Runtime, RuntimeInfo, Span
 
 
-class EagerRuntime:
+class EagerRuntime(Runtime):
     def __init__(self, network: Network, precision: str, device: torch.device) -> None:
-        """Takes the network over: it is moved and converted in place."""
-        self._precision, self._dtype, self._device = precision, _DTYPES[precision], device
-        heads = network.output_units() if precision == "mixed" else []
-        in_single = {part for head in heads for part in head.modules()}
-        for module in network.modules():
-            if not list(module.children()) and module not in in_single:
-                module.to(self._dtype)
-        for head in heads:
-            head.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
-        self._network = network.to(device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+        self._precision, self._device = precision, device
+        with torch_network.on_device(device, 1):
+            self._network = torch_network.ByteNetwork(network, precision, device)
 
     @property
     def info(self) -> RuntimeInfo:
-        return RuntimeInfo("eager", self._precision, str(self._device), torch.get_num_threads())
-
-    def prepare(self, shape: tuple[int, ...]) -> None:
-        """Plain PyTorch has nothing to prepare."""
+        details = torch_network.describe_device(self._device)
+        threads = torch.get_num_threads()
+        return RuntimeInfo("eager", self._precision, str(self._device), threads, details)
 
     @torch.inference_mode()
     def __call__(self, images: Tensor) -> list[Tensor]:
-        scaled = (images.to(self._device).permute(0, 3, 1, 2) / 255).to(self._dtype)
-        if self._device.type == "cpu":
-            return self._network(scaled)
-        # cuDNN would otherwise run "single" with TF32's 10-bit mantissa.
-        with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
-            maps = self._network(scaled)
-        torch.accelerator.synchronize(self._device)
+        with torch_network.on_device(self._device, len(images)):
+            maps = self._network(images.to(self._device))
+        _wait_for(self._device)
         return maps
+
+    def layer_outputs(self, images: Tensor) -> dict[str, Tensor]:
+        return self._step_through(images, keep=True).outputs
+
+    def profile(self, images: Tensor, runs: int) -> list[list[Span]]:
+        return [self._step_through(images, keep=False).spans for _ in range(runs)]
+
+    def peak_device_memory_mb(self) -> float | None:
+        return torch_network.peak_memory_mb(self._device)
+
+    @torch.inference_mode()
+    def _step_through(self, images: Tensor, keep: bool) -> "_Stepper":
+        stepper = _Stepper(self._network.network, self._device, keep)
+        with torch_network.on_device(self._device, len(images)):
+            stepper.run(self._network.scaled(images.to(self._device)))
+        return stepper
+
+
+class _Stepper(fx.Interpreter):
+    """Runs a node at a time, timing each and keeping the layers' outputs if asked."""
+
+    def __init__(self, network: nn.Module, device: torch.device, keep: bool) -> None:
+        graph = trace(network)
+        super().__init__(network, graph=graph)
+        self._names = {node: name for name, node in layer_nodes(network, graph).items()}
+        self._device, self._keep = device, keep
+        self.outputs: dict[str, Tensor] = {}
+        self.spans: list[Span] = []
+
+    def run_node(self, n: fx.Node) -> Any:
+        start = time.perf_counter()
+        value = super().run_node(n)
+        _wait_for(self._device)
+        if n.op.startswith("call"):
+            name = str(n.target) if n.op == "call_module" else self._names.get(n, n.name)
+            self.spans.append(Span(name, time.perf_counter() - start))
+        if self._keep and n in self._names:
+            self.outputs[self._names[n]] = value.cpu()
+        return value
+
+
+def _wait_for(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)

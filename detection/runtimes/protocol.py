@@ -1,10 +1,30 @@
 """What every runtime offers."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:  # a record can then be written without waiting for torch
     from torch import Tensor
+
+    from detection.export.quantization import Calibration
+
+BatchShape = tuple[int, ...]  # batch, height, width, channels
+
+
+@dataclass(frozen=True)
+class RuntimeOptions:
+    """What is asked for. The config keys of the same names explain them."""
+
+    name: str = "auto"
+    precision: str = "auto"
+    device: str = "auto"
+    threads: int = 1
+    instruction_set: str = "auto"
+    provider: str = "auto"
+    hint: str = "latency"
+    shapes_vary: bool = False  # so compiling for any one of them would be wasted
+    calibration: "Calibration | None" = None
 
 
 @dataclass(frozen=True)
@@ -18,16 +38,42 @@ class RuntimeInfo:
     details: dict[str, str] = field(default_factory=dict)
 
 
-class Runtime(Protocol):
+class Span(NamedTuple):
+    """A piece of one run. Its name begins with its layer's, where the runtime knows layers."""
+
+    name: str
+    seconds: float
+
+
+class Runtime(ABC):
+    device_seconds: float | None = None  # of the last call, where the device has its own clock
+
     @property
-    def info(self) -> RuntimeInfo: ...
+    @abstractmethod
+    def info(self) -> RuntimeInfo:
+        """Complete once a shape has been prepared."""
 
-    def prepare(self, shape: tuple[int, ...]) -> None:
-        """Does any one-off work for batches of this shape, so that it can be timed apart."""
-
+    @abstractmethod
     def __call__(self, images: "Tensor") -> list["Tensor"]:
         """From uint8 (batch, height, width, channels) to one raw map per head.
 
         A map is (batch, anchors x (5 + classes), rows, columns). The work has finished when the
         call returns, and the next call may overwrite the maps.
         """
+
+    @abstractmethod
+    def profile(self, images: "Tensor", runs: int) -> list[list[Span]]:
+        """For each of some runs, its pieces in order."""
+
+    def prepare(self, shape: BatchShape) -> None:  # noqa: B027
+        """Does any one-off work for batches of this shape, so that it can be timed apart."""
+
+    def announce(self, images: "Tensor") -> None:  # noqa: B027
+        """These come after the next call's, so they may be sent to the device during it."""
+
+    def layer_outputs(self, images: "Tensor") -> dict[str, "Tensor"]:
+        """By the names of `layer_nodes`, for as many layers as the runtime can expose."""
+        return {}
+
+    def peak_device_memory_mb(self) -> float | None:
+        return None

@@ -1,42 +1,91 @@
-"""Choosing the device and the runtime."""
+"""Choosing the device, the precision and the runtime."""
+
+from dataclasses import replace
 
 import torch
 
 from detection.errors import InputError, notices
+from detection.extras import require
 from detection.models.network import Network
 from detection.runtimes.eager import EagerRuntime
 from detection.runtimes.native.engine import EngineUnavailableError
 from detection.runtimes.native.runtime import NativeRuntime
-from detection.runtimes.protocol import Runtime
+from detection.runtimes.protocol import Runtime, RuntimeOptions
 
 
-def create_runtime(
-    network: Network, name: str, precision: str, device_name: str, instruction_set: str
-) -> Runtime:
-    """Takes the network over. Each of the choices may be "auto"."""
-    precision = "single" if precision == "auto" else precision
-    device = _device("cpu" if (name, device_name) == ("native", "auto") else device_name)
-    suits_native = device.type == "cpu" and precision == "single"
-    if name == "native" and not suits_native:
-        raise InputError(
-            f"The native engine runs in single precision on the CPU, not in {precision} on "
-            f"{device}. Use --runtime eager, or --precision single with --cpu."
-        )
-    if name != "eager" and suits_native:
-        try:
-            return NativeRuntime(network, instruction_set)
-        except EngineUnavailableError as error:
-            if name == "native" or instruction_set != "auto":
-                raise InputError(f"The native engine cannot be used: {error}.") from None
-            notices.warning(
-                f"Fell back to the slower eager runtime. The native engine cannot be used: {error}."
-            )
+def create_runtime(network: Network, options: RuntimeOptions) -> Runtime:
+    """Takes the network over."""
+    name = options.name
+    if options.precision == "int8" and name == "auto":
+        name = "openvino"
+    for key, owner in (
+        ("provider", "onnxruntime"),
+        ("hint", "openvino"),
+        ("instruction_set", "native"),
+    ):
+        is_set = getattr(options, key) != getattr(RuntimeOptions, key)
+        if is_set and name != owner and (name, owner) != ("auto", "native"):
+            raise InputError(f"system.{key} only applies to --runtime {owner}.")
+    if name in ("onnxruntime", "openvino"):
+        precision = "single" if options.precision == "auto" else options.precision
+        return _onnx_reader(network, replace(options, name=name, precision=precision))
+    if options.precision == "int8":
+        raise InputError(f"{name} has no int8. Use --runtime openvino or --runtime onnxruntime.")
+
+    device = torch_device("cpu" if (name, options.device) == ("native", "auto") else options.device)
+    precision = options.precision
+    if precision == "auto":
+        precision = "half" if device.type == "cuda" and name != "eager" else "single"
+    options = replace(options, device=str(device), precision=precision)
+    if name in ("auto", "native") and (native := _native(network, options)):
+        return native
     if device.type == "cpu" and not _cpu_has_arithmetic_for(precision):
         notices.warning(
             f"This processor has no hardware for {precision} precision, so it will be slow: "
             "slower than single precision. Use --precision single."
         )
-    return EagerRuntime(network, precision, device)
+    if device.type == "cuda" and name != "eager":
+        from detection.runtimes.cuda import CudaRuntime
+
+        return CudaRuntime(network, options, may_fall_back=name == "auto")
+    if name != "compile":
+        return EagerRuntime(network, precision, device)
+    if device.type != "cpu":
+        raise InputError(f"compile runs on a CPU or on CUDA. For {device}, use --runtime eager.")
+    from detection.runtimes.inductor import InductorRuntime
+
+    return InductorRuntime(network, options)
+
+
+def _onnx_reader(network: Network, options: RuntimeOptions) -> Runtime:
+    require(f"--runtime {options.name}", "onnx", options.name)
+    if options.name == "openvino":
+        from detection.runtimes.open_vino import OpenVinoRuntime
+
+        return OpenVinoRuntime(network, options)
+    from detection.runtimes.onnx_runtime import OnnxRuntime
+
+    return OnnxRuntime(network, options)
+
+
+def _native(network: Network, options: RuntimeOptions) -> Runtime | None:
+    """None where `auto` should go on to another runtime."""
+    if (options.device, options.precision) != ("cpu", "single"):
+        if options.name == "auto":
+            return None
+        raise InputError(
+            f"The native engine runs in single precision on the CPU, not in {options.precision} on "
+            f"{options.device}. Use --runtime eager, or --precision single with --cpu."
+        )
+    try:
+        return NativeRuntime(network, options.instruction_set)
+    except EngineUnavailableError as error:
+        if options.name == "native" or options.instruction_set != "auto":
+            raise InputError(f"The native engine cannot be used: {error}.") from None
+        notices.warning(
+            f"Fell back to the slower eager runtime. The native engine cannot be used: {error}."
+        )
+        return None
 
 
 def _cpu_has_arithmetic_for(precision: str) -> bool:
@@ -47,7 +96,7 @@ def _cpu_has_arithmetic_for(precision: str) -> bool:
     return bool(supported and supported())
 
 
-def _device(name: str) -> torch.device:
+def torch_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -56,4 +105,4 @@ def _device(name: str) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = str(error).partition("\n")[0].partition(". ")[0][:160]
         raise InputError(f"The device {name} cannot be used ({cause}). Try --device cpu.") from None
-    return device
+    return torch.device("cpu") if device.type == "cpu" else device

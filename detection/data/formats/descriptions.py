@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from detection.class_names import numbered_names, read_class_names
+from detection.class_names import numbered_names, read_class_names, read_numbered_names
 from detection.data.formats import paths
 from detection.data.formats.label_files import LabelOptions, read_labelled_images
-from detection.data.formats.splits import Split
+from detection.data.formats.splits import Split, split_in
 from detection.data.images import is_image_name
 from detection.data.inventory import Inventory
 from detection.errors import InputError
@@ -48,7 +48,7 @@ def darknet_splits(path: Path, options: LabelOptions) -> list[Split]:
     folders = [path.parent, path.parent.parent, Path()]
     if names := content.get("names"):
         names_file = paths.locate(names, path, folders)
-        options = replace(options, names=dict(enumerate(read_class_names(names_file))))
+        options = replace(options, names=read_numbered_names(names_file))
     return _splits(path, content, "classes", folders, options)
 
 
@@ -94,7 +94,9 @@ def is_image_list(path: Path) -> bool:
 def list_split(path: Path, options: LabelOptions) -> Split:
     options = replace(options, suffixes=_LABELS)
     return Split(
-        path.stem, path, lambda: read_labelled_images(_listed(path, []), path.parent, options)
+        split_in(path.stem) or path.stem,
+        path,
+        lambda: read_labelled_images(_listed(path, []), path.parent, options),
     )
 
 

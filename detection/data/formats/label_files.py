@@ -1,14 +1,16 @@
 """Datasets that are some images, each with a label file of its own name: YOLO's or Pascal VOC's."""
 
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from detection.class_names import read_class_names
+from detection.class_names import has_names, read_numbered_names
 from detection.data.dataset import Category, Id
 from detection.data.formats import voc
 from detection.data.formats.paths import children, with_suffix
+from detection.data.formats.splits import is_split_name
 from detection.data.formats.yolo_labels import read_yolo_labels
 from detection.data.images import is_image_name
 from detection.data.inventory import Entry, Inventory
@@ -16,7 +18,8 @@ from detection.errors import InputError, listing
 
 _IMAGE_FOLDERS = ("images", "jpegimages", "img", "imgs")
 _LABEL_FOLDERS = ("labels", "annotations")
-_NAMES_FILES = ("classes.txt", "_darknet.labels", "predefined_classes.txt")
+_UNOPENED_SUFFIXES = (".avif", ".dng", ".gif", ".heic", ".heif", ".jp2", ".jxl")
+_NAMES_FILES = ("classes.txt", "labels.txt", "_darknet.labels", "predefined_classes.txt")
 
 
 @dataclass(frozen=True)
@@ -29,18 +32,21 @@ class LabelOptions:
 
 def read_labelled_images(images: Sequence[Path], root: Path, options: LabelOptions) -> Inventory:
     """`root` is the dataset's own folder. An image without a label file is background."""
-    images = sorted(set(images))
+    images = sorted(listed := set(images))
     common = Path(os.path.commonpath([image.parent for image in images]))
     names = [image.relative_to(common).as_posix() for image in images]
     entries = tuple(map(Entry, _ids(names), names, images))
     folders = {image.parent for image in images}
+    unopened = tuple(str(p) for f in sorted(folders) for p in with_suffix(f, *_UNOPENED_SUFFIXES))
+    unopened = tuple(name for name in unopened if Path(name) not in listed)
     for suffix in options.suffixes:
         known = {folder: label_files_for(folder, suffix) for folder in folders}
-        files = [known[image.parent].get(image.stem) for image in images]
+        files = [_own(known[image.parent], image) for image in images]
         if any(files):
             break
     else:
-        return Inventory("images", "images without label files", entries, None)
+        layout = f"images without label files{_passed_over(root)}"
+        return Inventory("images", layout, entries, None, unopened_images=unopened)
 
     labelled = [(entry, file) for entry, file in zip(entries, files, strict=True) if file]
     place = Path(os.path.commonpath([file.parent for _, file in labelled]))
@@ -51,12 +57,40 @@ def read_labelled_images(images: Sequence[Path], root: Path, options: LabelOptio
     layout = f"{inventory.layout}, in {os.path.relpath(place, root)}"
     if background := len(entries) - len(labelled):
         layout += f"; {background} images have none and are background"
-    return replace(inventory, layout=layout, labels_without_image=_lone_labels(known))
+    uses = Counter(file for _, file in labelled)
+    return replace(
+        inventory,
+        layout=layout,
+        labels_without_image=_lone_labels(known),
+        unopened_images=unopened,
+        images_sharing_labels=tuple(entry.name for entry, file in labelled if uses[file] > 1),
+    )
+
+
+def _own(label_files: Mapping[str, Path], image: Path) -> Path | None:
+    """a.txt, or else a.jpg.txt."""
+    return label_files.get(image.stem) or label_files.get(image.name)
+
+
+def _image_keys(folder: Path) -> set[str]:
+    images = [path for path in children(folder) if is_image_name(path.name)]
+    return {key for path in images for key in (path.stem, path.name)}
+
+
+def _passed_over(root: Path) -> str:
+    near = (root, *children(root))
+    files = [
+        path for folder in near for path in with_suffix(folder, ".txt", ".xml", ".json", ".csv")
+    ]
+    if not files:
+        return ""
+    examples = listing([path.relative_to(root) for path in files], 2)
+    return f" (not YOLO or VOC labels of these images, and passed over: {examples})"
 
 
 def label_files_for(image_folder: Path, suffix: str) -> dict[str, Path]:
     """By their stems, from the first usual place that has one for any of the folder's images."""
-    stems = {path.stem for path in children(image_folder) if is_image_name(path.name)}
+    stems = _image_keys(image_folder)
     above = [folder for folder in (image_folder, *image_folder.parents) if _holds_images(folder)]
     places = [
         sibling / image_folder.relative_to(folder)
@@ -65,6 +99,7 @@ def label_files_for(image_folder: Path, suffix: str) -> dict[str, Path]:
     ]
     places += [image_folder, *_label_folders(image_folder)]
     places += [sibling / image_folder.name for sibling in _label_folders(image_folder.parent)]
+    places.append(image_folder.parent / image_folder.name.replace("images", "labels"))
     for place in places:
         files = {path.stem: path for path in with_suffix(place, suffix)}
         if stems & files.keys():
@@ -102,7 +137,7 @@ def _ids(names: Sequence[str]) -> Sequence[Id]:
 def _lone_labels(known: Mapping[Path, Mapping[str, Path]]) -> tuple[str, ...]:
     lone: list[str] = []
     for folder, files in sorted(known.items()):
-        stems = {path.stem for path in children(folder) if is_image_name(path.name)}
+        stems = _image_keys(folder)
         # Beside the images, a text file may be anything.
         others = (file for stem, file in files.items() if stem not in stems)
         lone += [str(f) for f in others if f.parent != folder and f.name not in _NAMES_FILES]
@@ -133,7 +168,7 @@ def _read_yolo(
 ) -> Inventory:
     names, layout = options.names, "YOLO text labels"
     if names is None and (names_file := _names_file(folders)):
-        names = dict(enumerate(read_class_names(names_file)))
+        names = read_numbered_names(names_file)
         layout += f" named by {names_file.name}"
     index = {number: position for position, number in enumerate(sorted(names or ()))}
     for entry, file in labelled:
@@ -150,12 +185,14 @@ def _read_yolo(
 
 
 def _names_file(folders: Sequence[Path]) -> Path | None:
-    """Near the labels or the images, or in the folder that holds images/ and labels/."""
+    """Near the labels or the images, or in the folder that holds their splits."""
     place = folders[0]
     tops = [p.parent for p in (place, place.parent) if p.name.lower() in _LABEL_FOLDERS]
+    tops += [top.parent for top in tops if is_split_name(top.name)]
     for folder in (*folders, *tops):
         files = [p for p in children(folder) if p.name in _NAMES_FILES or p.suffix == ".names"]
-        if len({tuple(read_class_names(file)) for file in files}) > 1:
+        files = files or [p for p in with_suffix(folder, ".yaml", ".yml") if has_names(p)]
+        if len({tuple(read_numbered_names(file).items()) for file in files}) > 1:
             raise InputError(
                 f"{folder} has several lists of class names: {listing([f.name for f in files])}. "
                 "Give --data a data.yaml or a .data file that names the right one."

@@ -15,10 +15,10 @@ from detection.data.formats.label_files import (
     read_labelled_images,
 )
 from detection.data.formats.paths import absolute, children, images_under, with_suffix
-from detection.data.formats.splits import Split, choose_split, is_split_name
+from detection.data.formats.splits import Split, choose_split, is_split_name, split_in
 from detection.data.images import is_image_name
 from detection.data.inventory import Inventory
-from detection.errors import InputError
+from detection.errors import InputError, notices
 from detection.files import read_text
 
 _OTHER_TASKS = ("captions_", "image_info_", "panoptic_", "person_keypoints_", "stuff_")
@@ -47,6 +47,11 @@ def open_dataset(
             refusals.append(error)  # another description of the folder may have that split
         else:
             name = chosen.name if len(splits) > 1 or is_split_name(chosen.name) else ""
+            if not split and name.lower().startswith("train"):
+                notices.warning(
+                    f"{path} has only a training split. Scores on "
+                    "images that a model was trained on are too good."
+                )
             return replace(chosen.read(), source=str(chosen.source), split=name)
     if refusals:
         raise refusals[0]
@@ -87,7 +92,7 @@ def _in_folder(folder: Path, options: LabelOptions) -> Iterator[list[Split]]:
         ]
     years = [child for parent in (folder, folder / "VOCdevkit") for child in children(parent)]
     yield [split for root in (folder, *years) for split in descriptions.voc_splits(root, options)]
-    lists = [f for root in roots for f in with_suffix(root, ".txt") if is_split_name(f.stem)]
+    lists = [f for root in roots for f in with_suffix(root, ".txt") if split_in(f.stem)]
     yield [descriptions.list_split(f, options) for f in lists if descriptions.is_image_list(f)]
     yield _bare_splits(folder, options) or _bare_splits(image_folder_for(folder), options)
 
@@ -134,7 +139,7 @@ def _bare_splits(folder: Path | None, options: LabelOptions) -> list[Split]:
     by_split = defaultdict(list)
     for image in images:
         inner = image.parent.relative_to(folder).parts
-        by_split[next(filter(is_split_name, inner), "")].append(image)
+        by_split[next(filter(None, map(split_in, inner)), "")].append(image)
     labelled = {
         parent
         for parent in {image.parent for image in images}

@@ -47,14 +47,19 @@ def _tail(name: PurePosixPath, kept: int) -> PurePosixPath:
 def locate(written: str, named_in: Path, folders: Sequence[Path]) -> Path:
     (path,) = locate_all([written], folders)
     if not os.path.exists(path):  # noqa: PTH110  (Path.exists raises for a name that is too long)
-        raise InputError(f"{named_in} names {written}, and there is no {path}. Mend the path.")
+        raise InputError(
+            f"{named_in} names {written}, and there is no such path in or near "
+            f"{absolute(folders[0])}. Mend it, or choose another --split."
+        )
     return path
 
 
 def children(folder: Path) -> list[Path]:
     """In order, without what file managers and archivers add. Nothing if it is no folder."""
     try:
-        return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MAC")))
+        return sorted(
+            path for path in folder.iterdir() if not path.name.startswith((".", "__MAC", "@eaDir"))
+        )
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:
@@ -70,7 +75,7 @@ def images_under(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterato
     if (real := folder.resolve()) in _above:  # a link that leads back up
         return
     for path in children(folder):
-        if is_image_name(path.name):
+        if is_image_name(path.name) and not path.is_dir():
             yield path
         elif path.is_dir() and not (folder.name == "runs" and (path / "detections.json").exists()):
             yield from images_under(path, _above | {real})

@@ -9,7 +9,7 @@ from detection.data.inventory import Inventory
 from detection.errors import InputError, listing
 
 _SPLIT_NAME = re.compile(
-    r"(train|training|trainval|val|valid|validation|test|testing)([-_]?[0-9]*|-dev.*)"
+    r"(train|training|trainval|val|valid|validation|eval|test|testing)([-_]?[0-9]*|-dev.*)"
 )
 
 
@@ -24,8 +24,14 @@ def is_split_name(name: str) -> bool:
     return bool(_SPLIT_NAME.fullmatch(name.lower()))
 
 
+def split_in(name: str) -> str:
+    """The split that a name such as val2017, val_images or autosplit_val stands for; or nothing."""
+    words = [name, *re.split("[-_ ]", name)]
+    return next(filter(is_split_name, words), "")
+
+
 def _is_validation(name: str) -> bool:
-    return "val" in [word[:3] for word in re.findall("[a-z]+", name.lower())]
+    return any(word.startswith(("val", "eval")) for word in re.findall("[a-z]+", name.lower()))
 
 
 def choose_split(path: Path, splits: Sequence[Split], wanted: str, preferred: str) -> Split:
@@ -43,6 +49,8 @@ def choose_split(path: Path, splits: Sequence[Split], wanted: str, preferred: st
             return matches[0]
     if [split.name for split in splits] == [""]:
         raise InputError(f"{path} is not divided into splits. Leave out --split.")
-    choices = listing([f"{split.name or 'unnamed'} ({split.source.name})" for split in splits], 12)
+    choices = listing([f"{split.name or 'the rest'} ({split.source.name})" for split in splits], 12)
     problem = f"has no single split {wanted}" if wanted else "holds several sets of images"
-    raise InputError(f"{path} {problem}. Choose with --split, or give --data its file: {choices}.")
+    raise InputError(
+        f"{path} {problem}. Choose with --split, or give --data its own path: {choices}."
+    )

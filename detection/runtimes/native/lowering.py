@@ -11,7 +11,7 @@ import torch
 from torch import fx, nn
 
 from detection.models.darknet import layers as darknet
-from detection.models.tracing import trace
+from detection.models.tracing import layer_nodes, trace
 from detection.runtimes.native import operations as ops
 
 _ACTIVATIONS: dict[type[nn.Module], str] = {
@@ -27,7 +27,10 @@ _ACTIVATIONS: dict[type[nn.Module], str] = {
 @torch.no_grad()
 def lower(network: nn.Module, engine: Any) -> ops.Graph:
     """Takes the network over: a convolution gives up its weights once they are packed."""
-    placeholder, *nodes, result = trace(network).nodes
+    traced = trace(network)
+    placeholder, *nodes, result = traced.nodes
+    layers = {name: node.name for name, node in layer_nodes(network, traced).items()}
+    labels = {value: name for name, value in layers.items()}
     modules = {
         node: network.get_submodule(str(node.target)) for node in nodes if node.op == "call_module"
     }
@@ -44,7 +47,8 @@ def lower(network: nn.Module, engine: Any) -> ops.Graph:
             bias = 0.0 if module.bias is None else module.bias.numpy(force=True)
             stages, chain = _absorb_followers(ops.Stage(shift=bias), node, modules)
             absorbed.update(chain)
-            steps.append(ops.Step(chain[-1].name, inputs, _convolution(module, stages, engine)))
+            convolution = _convolution(module, stages, engine)
+            steps.append(ops.Step(chain[-1].name, inputs, convolution, label=str(node.target)))
             calls_left[module] -= 1
             if not calls_left[module]:
                 module.to("meta")
@@ -52,9 +56,12 @@ def lower(network: nn.Module, engine: Any) -> ops.Graph:
             operation, operands = _module_operation(module), inputs
             if node.op == "call_function":
                 operation, operands = _function_operation(node) or (None, inputs)
-            steps.append(ops.Step(node.name, operands, operation, _torch_call(node, network)))
+            label = labels.get(node.name, str(node.target))
+            steps.append(
+                ops.Step(node.name, operands, operation, _torch_call(node, network), label)
+            )
     outputs = tuple(output.name for output in result.args[0])  # type: ignore[union-attr]
-    return ops.Graph(placeholder.name, tuple(steps), outputs)
+    return ops.Graph(placeholder.name, tuple(steps), outputs, layers)
 
 
 def _is_plain_convolution(module: nn.Module | None) -> bool:

@@ -103,6 +103,7 @@ class Step:
     inputs: tuple[str, ...]
     operation: Operation | None
     call_torch: Callable[[dict[str, Any]], Any] | None = None  # takes values by name
+    label: str = ""  # in a profile
 
 
 @dataclass(frozen=True)
@@ -110,3 +111,4 @@ class Graph:
     input: str
     steps: tuple[Step, ...]
     outputs: tuple[str, ...]
+    layers: dict[str, str]  # from a layer's name to its value, which a fusion may have removed

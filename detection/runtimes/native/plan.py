@@ -1,5 +1,6 @@
 """A graph made ready to run on one input shape: engine programs, with torch calls between."""
 
+import time
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ class Plan:
         images: NDArray[np.uint8],
         engine: Any,
         threads: int,
+        *,
+        step_by_step: bool = False,
     ) -> None:
         """`images` is where each batch is put. It and the arena may be shared with other plans."""
         self._engine, self._layout, self._images = engine, layout, images
@@ -30,18 +33,24 @@ class Plan:
         self._outputs = graph.outputs
         self.stretches: list[Any] = [engine.Program(threads)]  # programs, and steps for torch
         self.stretches[0].add_image_input(images, self._views[graph.input])
+        self.labels = ["input"]  # of each stretch's first step
         for step in graph.steps:
             if step.operation is None:
                 self.stretches.append(step)
+                self.labels.append(step.label)
                 continue
-            if isinstance(self.stretches[-1], ops.Step):
+            if step_by_step or isinstance(self.stretches[-1], ops.Step):
                 self.stretches.append(engine.Program(threads))
+                self.labels.append(step.label)
             self._add(step, self.stretches[-1])
 
-    def run(self, images: Tensor, team: Any) -> list[Tensor]:
+    def run(self, images: Tensor, team: Any, starts: list[float] | None = None) -> list[Tensor]:
+        """`starts` receives the time at which each stretch begins."""
         np.copyto(self._images, images.numpy(), casting="no")
         values: dict[str, Any] = dict(self._tensors)
         for stretch in self.stretches:
+            if starts is not None:
+                starts.append(time.perf_counter())
             if not isinstance(stretch, ops.Step):
                 team.run(stretch)
                 continue

@@ -1,7 +1,10 @@
 """The native engine as a runtime."""
 
 import os
+import time
+from dataclasses import replace
 from math import prod
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,16 +13,16 @@ from torch import Tensor, nn
 from detection.runtimes.native.engine import choose_instruction_set, load_engine, torch_thread_pool
 from detection.runtimes.native.lowering import lower
 from detection.runtimes.native.memory import new_arena, plan_memory
-from detection.runtimes.native.operations import Shape
+from detection.runtimes.native.operations import Graph, Shape
 from detection.runtimes.native.plan import Plan
 from detection.runtimes.native.specializing import specialize
-from detection.runtimes.protocol import RuntimeInfo
+from detection.runtimes.protocol import BatchShape, Runtime, RuntimeInfo, Span
 
 _MOST_PLANS = 64
 _FIRST_PROCESS = os.getpid()
 
 
-class NativeRuntime:
+class NativeRuntime(Runtime):
     """Weights are packed once. Each input shape gets a plan, and all plans share one arena."""
 
     def __init__(self, network: nn.Module, instruction_set: str = "auto") -> None:
@@ -39,15 +42,49 @@ class NativeRuntime:
         details = {"instruction_set": self._instruction_set}
         return RuntimeInfo("native", "single", "cpu", self._threads, details)
 
-    def prepare(self, shape: tuple[int, ...]) -> None:
+    def prepare(self, shape: BatchShape) -> None:
         self._plan_for(Shape(*shape))
 
     @torch.inference_mode()
     def __call__(self, images: Tensor) -> list[Tensor]:
+        return self._plan_for(Shape(*images.shape)).run(images, self._team)
+
+    @torch.inference_mode()
+    def layer_outputs(self, images: Tensor) -> dict[str, Tensor]:
+        computed = {step.output for step in self._graph.steps}
+        layers = {name: value for name, value in self._graph.layers.items() if value in computed}
+        plan = self._lone_plan(replace(self._graph, outputs=tuple(layers.values())), images)
+        return dict(zip(layers, plan.run(images, self._team), strict=True))
+
+    @torch.inference_mode()
+    def profile(self, images: Tensor, runs: int) -> list[list[Span]]:
+        plan, profiles = self._lone_plan(self._graph, images), []
+        for _ in range(runs + 1):
+            starts: list[float] = []
+            plan.run(images, self._team, starts)
+            profiles.append(
+                list(map(Span, plan.labels, np.diff([*starts, time.perf_counter()]).tolist()))
+            )
+        return profiles[1:]
+
+    @property
+    def _team(self) -> Any:
         # OpenMP's threads do not exist in a forked child, and waiting for them never ends.
-        forked = os.getpid() != _FIRST_PROCESS
-        team = self._on_own_threads if forked else self._on_torchs_threads
-        return self._plan_for(Shape(*images.shape)).run(images, team)
+        return self._on_torchs_threads if os.getpid() == _FIRST_PROCESS else self._on_own_threads
+
+    def _lone_plan(self, graph: Graph, images: Tensor) -> Plan:
+        """With memory of its own, and a program for each step."""
+        graph, shapes = specialize(graph, Shape(*images.shape))
+        layout, own = plan_memory(graph, shapes), np.empty(images.shape, np.uint8)
+        return Plan(
+            graph,
+            layout,
+            new_arena(layout.floats),
+            own,
+            self._engine,
+            self._threads,
+            step_by_step=True,
+        )
 
     @torch.inference_mode()
     def _plan_for(self, shape: Shape) -> Plan:

@@ -85,7 +85,7 @@ def _fuse_residuals(steps: list[Step], outputs: tuple[str, ...]) -> tuple[Step, 
                     and readers[own] == len(producer.inputs) == 1
                 ):
                     del result[own]
-                    step = Step(step.output, (*producer.inputs, other), producer.operation)
+                    step = replace(producer, output=step.output, inputs=(*producer.inputs, other))
                     break
         result[step.output] = step
     return tuple(result.values())

@@ -1,0 +1,44 @@
+"""Noticing boxes that are in the right place under the wrong class."""
+
+from collections import Counter
+
+import numpy as np
+from pycocotools.mask import iou
+
+from detection.data.dataset import Dataset
+from detection.errors import listing, notices
+from detection.evaluation.results import Results
+
+_CONFIDENT, _FEWEST = 0.25, 10
+
+
+def warn_of_confused_classes(dataset: Dataset, results: Results) -> None:
+    """Shifted class numbers and names in the wrong order give an AP that is low, and plausible."""
+    confident = results[results[:, 5] >= _CONFIDENT]
+    confident = confident[np.lexsort((-confident[:, 5], confident[:, 0]))]
+    starts = np.searchsorted(confident[:, 0], range(len(dataset.samples) + 1))
+    pairs: Counter[tuple[int, int]] = Counter()
+    for index, sample in enumerate(dataset.samples[:1000]):
+        found = confident[starts[index] : starts[index + 1]]
+        if objects := [each for each in sample.annotations if each.counts and len(found)]:
+            near = (
+                iou(
+                    np.array([each.box for each in objects], float), found[:, 1:5], [0] * len(found)
+                )
+                >= 0.5
+            )
+            for each, own in zip(objects, near, strict=True):
+                classes = found[own, 6].astype(int).tolist()
+                if classes:
+                    pairs[
+                        each.category, each.category if each.category in classes else classes[0]
+                    ] += 1
+    wrong = [(pair, count) for pair, count in pairs.most_common() if pair[0] != pair[1]]
+    if (total := sum(count for _, count in wrong)) >= max(_FEWEST, 0.7 * pairs.total()):
+        names = [category.name for category in dataset.categories]
+        examples = [f"{names[truth]} as {names[found]}" for (truth, found), _ in wrong]
+        notices.warning(
+            f"Of {pairs.total()} objects that are found in the right place, {total} get another "
+            f"class ({listing(examples, 3)}). Check the order of the class names, and whether the "
+            "labels count from 1."
+        )

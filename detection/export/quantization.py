@@ -1,0 +1,171 @@
+"""Static INT8 by NNCF. The one quantised graph serves OpenVINO and ONNX Runtime."""
+
+import contextlib
+import io
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+
+from detection.data.dataset import Annotation, Category, Dataset, Sample
+from detection.data.resizing import Resizer
+from detection.errors import InputError, notices, quiet_logger
+from detection.evaluation.metrics import evaluate
+from detection.evaluation.results import Results, tabulate_results
+from detection.export.onnx_check import open_session
+from detection.export.onnx_network import INPUT
+from detection.extras import optional
+from detection.models.network import Network
+from detection.postprocess.batches import postprocess
+from detection.postprocess.nms import Thresholds
+
+_CONFIDENT = 0.25  # the score from which the float model's detections stand in for labels
+_RANKING_IMAGES = 8  # on which NNCF measures each layer's sensitivity
+
+
+@dataclass(frozen=True)
+class Calibration:
+    dataset: Dataset
+    resizer: Resizer
+    categories: dict[int, int] | None = None  # from a class to the dataset's; None if unlabelled
+    max_loss: float | None = None  # as a share of the float model's accuracy
+
+    @property
+    def samples(self) -> list[Sample]:
+        return [sample for sample in self.dataset.samples if not sample.fault]
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """All that the quantised graph depends on, beside the network."""
+        labels = (
+            [self.dataset.annotations_digest(), str(self.categories)] if self.max_loss else None
+        )
+        images = [sample.digest[:16] for sample in self.samples]
+        return {
+            "images": images,
+            "resizer": str(self.resizer),
+            "max_loss": self.max_loss,
+            "labels": labels,
+        }
+
+    def feed(self, sample: Sample) -> dict[str, Any]:
+        image = self.resizer(sample.read())[0]
+        return {INPUT: image.transpose(2, 0, 1)[None] / np.float32(255)}
+
+
+class Judge:
+    """A graph's accuracy on the calibration images.
+
+    That is AP against their labels, or without any, AP50 against the float graph's own detections.
+    """
+
+    def __init__(self, source: onnx.ModelProto, network: Network, calibration: Calibration) -> None:
+        self._network, self._calibration = network, calibration
+        self._dataset = replace(calibration.dataset, samples=tuple(calibration.samples))
+        self._categories = calibration.categories or {n: n for n in range(network.classes)}
+        self.measure = "AP" if calibration.categories else "AP50 against its source's detections"
+        if calibration.categories is None:
+            self._dataset = self._model_labelled(self._detect(source, self._dataset.samples))
+
+    @property
+    def samples(self) -> Sequence[Sample]:
+        return self._dataset.samples
+
+    @property
+    def has_objects(self) -> bool:
+        return any(sample.annotations for sample in self.samples)
+
+    def __call__(self, model: onnx.ModelProto, samples: Iterable[Sample]) -> float:
+        dataset = replace(self._dataset, samples=tuple(samples))
+        accuracy = evaluate(
+            dataset, self._detect(model, dataset.samples), self._categories.values()
+        )
+        return (accuracy.ap if self._calibration.categories else accuracy.ap50) or 0.0
+
+    def _detect(self, model: onnx.ModelProto, samples: Sequence[Sample]) -> Results:
+        session, found = open_session(model.SerializeToString()), {}
+        for index, sample in enumerate(samples):
+            maps = [
+                torch.from_numpy(raw) for raw in session.run(None, self._calibration.feed(sample))
+            ]
+            placement = self._calibration.resizer.place(sample.size)
+            (found[index],) = postprocess(maps, [placement], self._network.heads, Thresholds())
+        return tabulate_results(found, self._categories)
+
+    def _model_labelled(self, results: Results) -> Dataset:
+        objects: list[list[Annotation]] = [[] for _ in self.samples]
+        for image, x, y, width, height, _, label in results[results[:, 5] >= _CONFIDENT].tolist():
+            objects[int(image)].append(
+                Annotation((x, y, width, height), int(label), width * height)
+            )
+        pairs = zip(self.samples, objects, strict=True)
+        return replace(
+            self._dataset,
+            samples=tuple(replace(sample, annotations=tuple(own)) for sample, own in pairs),
+            categories=tuple(Category(label, str(label)) for label in self._categories),
+        )
+
+
+def quantize(model: onnx.ModelProto, network: Network, calibration: Calibration) -> onnx.ModelProto:
+    """Weights per channel, and activations asymmetric: symmetric ones lose a fifth of the AP.
+
+    The heads stay in floating point, where 256 levels would wipe out the small scores.
+    """
+    nncf, samples = optional("nncf"), calibration.samples
+    notices.warning(f"Quantising on {len(samples)} images of {calibration.dataset.source}.")
+    heads = tuple(f"{name}." for name in network.output_unit_names())
+    outputs = {output.name for output in model.graph.output}
+    in_float = [
+        node.name
+        for node in model.graph.node
+        if node.name.startswith(heads) or node.name in outputs
+    ]
+    settings = {
+        "calibration_dataset": nncf.Dataset(samples, calibration.feed),
+        "preset": nncf.QuantizationPreset.MIXED,
+        "subset_size": len(samples),
+        "ignored_scope": nncf.IgnoredScope(names=in_float, validate=False),
+    }
+    with _quiet():
+        if calibration.max_loss is None:
+            return nncf.quantize(model, **settings)
+        judge = Judge(model, network, calibration)
+        if not judge.has_objects:
+            raise InputError(
+                "The model finds nothing in the calibration images, so no loss of accuracy can "
+                "be measured. Give --calibration images like those that it is meant for."
+            )
+        quantized = nncf.quantize_with_accuracy_control(
+            model,
+            validation_dataset=nncf.Dataset(judge.samples, calibration.feed),
+            validation_fn=lambda candidate, own: (judge(candidate, own), None),
+            max_drop=calibration.max_loss,
+            drop_type=nncf.DropType.RELATIVE,
+            advanced_accuracy_restorer_parameters=nncf.AdvancedAccuracyRestorerParameters(
+                ranking_subset_size=_RANKING_IMAGES, num_ranking_workers=1
+            ),
+            **settings,
+        )
+    before, after = (judge(each, judge.samples) for each in (model, quantized))
+    verdict = "within" if after >= before * (1 - calibration.max_loss) else "which is NOT within"
+    notices.warning(
+        f"On the calibration images, {judge.measure} is {after:.4f} in int8 and {before:.4f} in "
+        f"single precision, {verdict} the allowed loss of {calibration.max_loss:.1%}."
+    )
+    return quantized
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """NNCF draws its progress on standard output, which is for results."""
+    with (
+        contextlib.redirect_stdout(io.StringIO()),
+        warnings.catch_warnings(action="ignore"),
+        quiet_logger("nncf"),
+        quiet_logger("torch"),
+    ):
+        yield

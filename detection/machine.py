@@ -1,0 +1,49 @@
+"""What this machine's processor is, and how much of it the process may use."""
+
+import math
+import os
+import platform
+import re
+from pathlib import Path
+
+
+def proc_field(file: str, name: str) -> str | None:
+    try:
+        match = re.search(rf"^{name}\s*:\s*(.+)$", Path("/proc", file).read_text(), re.MULTILINE)
+    except OSError:
+        return None
+    return match[1] if match else None
+
+
+def processor_name() -> str:
+    return proc_field("cpuinfo", "model name") or platform.processor() or platform.machine()
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """Those that the process may run on, or fewer under a container's CPU limit."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    # Rounded down: threads that use up a quota are all stopped until its next period.
+    return max(int(min([cores or 1, *_cgroup_limits(root)])), 1)
+
+
+def _cgroup_limits(root: Path) -> list[float]:
+    """In cores, of the process's control groups and all those above them, in both versions."""
+    mount, limits = root / "sys/fs/cgroup", []
+    for line in _text(root / "proc/self/cgroup").splitlines() or ["0::/"]:
+        group = Path(line.split(":", 2)[-1].lstrip("/"))
+        for above in (group, *group.parents):
+            old = mount / "cpu" / above
+            for text in (
+                _text(mount / above / "cpu.max"),
+                f"{_text(old / 'cpu.cfs_quota_us')} {_text(old / 'cpu.cfs_period_us')}",
+            ):
+                quota = re.fullmatch(r"(\d+)\s+([1-9]\d*)\s*", text)
+                limits.append(int(quota[1]) / int(quota[2]) if quota else math.inf)
+    return limits
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

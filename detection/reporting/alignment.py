@@ -1,0 +1,59 @@
+"""What `align` prints."""
+
+from collections.abc import Mapping
+
+from detection.alignment.difference import Difference
+from detection.alignment.forward import Alignment
+from detection.errors import listing
+from detection.reporting.terminal import table
+
+_KINDS = {"outputs": "Outputs", "gradients": "Gradients", "changes": "Weights' changes"}
+
+
+def format_alignment(result: Alignment, *, all_layers: bool) -> str:
+    found = result.detections
+    blocks = [
+        _differences("Head", result.heads),
+        f"Detections of both sides: {found['same']} the same, {found['tied']} tied (kept by one "
+        f"side only), {found['different']} different.",
+    ]
+    if all_layers and result.layers:
+        blocks.append(_differences("Layer", result.layers))
+    if not result.layers:
+        blocks.append("Layers are not compared: one of the runtimes does not expose them.")
+    elif first := result.first_layer_past:
+        hidden = result.hidden[first]
+        blocks.append(
+            f"First layer past the tolerance: {first}, at {result.layers[first].relative:.1e}."
+            + (f" It is computed together with {listing(hidden)}." if hidden else "")
+        )
+    else:
+        name = max(result.layers, key=lambda name: result.layers[name].relative)
+        blocks.append(
+            f"All {len(result.layers)} layers are within the tolerance. The furthest is {name}, "
+            f"at {result.layers[name].relative:.1e}."
+        )
+    return "\n\n".join(blocks)
+
+
+def format_backward(
+    result: Mapping[str, Mapping[str, Difference]], tolerance: float, *, all_tensors: bool
+) -> str:
+    rows = []
+    for kind, own in result.items():
+        order = sorted(own, key=lambda name: -own[name].relative)
+        past = sum(each.relative > tolerance for each in own.values())
+        rows.append(
+            (_KINDS[kind], order[0], f"{own[order[0]].relative:.1e}", f"{past} of {len(own)}")
+        )
+    blocks = [table(("", "Furthest", "Relative", "Past the tolerance"), rows, left=2)]
+    if all_tensors:
+        blocks += [_differences(_KINDS[kind], own) for kind, own in result.items()]
+    return "\n\n".join(blocks)
+
+
+def _differences(title: str, differences: Mapping[str, Difference]) -> str:
+    rows = [
+        (name, f"{each.absolute:.1e}", f"{each.relative:.1e}") for name, each in differences.items()
+    ]
+    return table((title, "Absolute", "Relative"), rows)

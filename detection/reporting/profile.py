@@ -1,0 +1,59 @@
+"""A profile: a Chrome trace, and a table of time and arithmetic per layer."""
+
+import csv
+import io
+import json
+import re
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from detection.files import write_text
+from detection.models.summary import LayerSummary
+from detection.reporting.terminal import table
+from detection.runtimes.protocol import Span
+
+_HEADERS = ("Layer", "Kind", "ms", "%", "GFLOP", "GFLOP/s")
+
+
+def write_profile(
+    folder: Path, runs: Sequence[Sequence[Span]], layers: Sequence[LayerSummary], batch_size: int
+) -> None:
+    events, now = [], 0.0
+    for number, spans in enumerate(runs):
+        for name, seconds in (Span(f"run {number}", sum(span.seconds for span in spans)), *spans):
+            events.append(
+                {"name": name, "ph": "X", "pid": 0, "tid": 0, "ts": now, "dur": seconds * 1e6}
+            )
+            now += 0 if name == f"run {number}" else seconds * 1e6
+    write_text(folder / "trace.json", json.dumps({"traceEvents": events}))
+
+    rows = _rows(runs, {layer.name: layer for layer in layers}, batch_size)
+    write_text(folder / "layers.txt", table(_HEADERS, rows, left=2) + "\n")
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows([_HEADERS, *rows])
+    write_text(folder / "layers.csv", text.getvalue())
+
+
+def _rows(
+    runs: Sequence[Sequence[Span]], layers: dict[str, LayerSummary], batch_size: int
+) -> Sequence[tuple[str, ...]]:
+    """The median over the runs, of the spans that belong to each layer."""
+    totals: list[Counter[str]] = [Counter() for _ in runs]
+    for total, spans in zip(totals, runs, strict=True):
+        for name, seconds in spans:
+            starts = (name[: end.start()] for end in re.finditer(r"[._/]|$", name))
+            total[next((start for start in starts if start in layers), name)] += seconds  # type: ignore[assignment]
+    medians = {name: statistics.median(total[name] for total in totals) for name in totals[0]}
+    whole, rows = sum(medians.values()), []
+    for name, seconds in medians.items():
+        kind, gflop = (
+            (layers[name].kind, layers[name].flops * batch_size / 1e9)
+            if name in layers
+            else ("", 0)
+        )
+        arithmetic = (f"{gflop:.4f}", f"{gflop / seconds:.1f}") if gflop and seconds else ("", "")
+        rows.append(
+            (name, kind, f"{1000 * seconds:.3f}", f"{100 * seconds / whole:.1f}", *arithmetic)
+        )
+    return rows

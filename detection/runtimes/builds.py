@@ -1,0 +1,40 @@
+"""Serving any number of input shapes with at most two compiled models."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from detection.runtimes.protocol import BatchShape
+
+Build = Callable[[Tensor], list[Tensor]]
+
+
+class Builds:
+    """The first shape gets a build of its own, unless shapes are known to vary. A shorter batch is
+    padded to fit it. All other shapes share one build with dynamic axes."""
+
+    def __init__(self, build: Callable[[BatchShape | None], Build], shapes_vary: bool) -> None:
+        """`build` gets None for dynamic axes."""
+        self._build, self._shapes_vary = build, shapes_vary
+        self._builds: dict[BatchShape | None, Build] = {}
+
+    @property
+    def description(self) -> str:
+        kinds = ["dynamic" if shape is None else "fixed" for shape in self._builds]
+        return f"{' and '.join(kinds) or 'no'} shapes"
+
+    def prepare(self, shape: BatchShape) -> BatchShape | None:
+        """Returns the shape of the build that serves it."""
+        own = next(filter(None, self._builds), None if self._shapes_vary else shape)
+        chosen = own if own and own[1:] == shape[1:] and own[0] >= shape[0] else None
+        if chosen not in self._builds:
+            self._builds[chosen] = self._build(chosen)
+        return chosen
+
+    def __call__(self, images: Tensor) -> list[Tensor]:
+        shape, count = self.prepare(tuple(images.shape)), len(images)
+        if shape is None or shape[0] == count:
+            return self._builds[shape](images.contiguous())
+        padded = torch.cat([images, images.new_zeros(shape[0] - count, *shape[1:])])
+        return [raw[:count] for raw in self._builds[shape](padded)]

@@ -1,0 +1,95 @@
+"""Compiled and converted models, kept between runs."""
+
+import atexit
+import functools
+import hashlib
+import json
+import os
+import platform
+import shutil
+import tempfile
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from detection import __version__
+from detection.errors import InputError, notices
+from detection.files import atomic_path, write_text
+from detection.locations import cache_folder
+from detection.machine import proc_field, processor_name
+
+MOST_BYTES = 20 << 30  # beyond this, the entries that were used longest ago are removed
+_Loaded = TypeVar("_Loaded")
+
+
+def cached(
+    facts: Mapping[str, Any],
+    suffix: str,
+    build: Callable[[Path], object],
+    load: Callable[[Path], _Loaded],
+) -> _Loaded:
+    """Loads the entry with these facts, which `build` writes first unless it is there and intact.
+
+    An entry is a file, and beside it a description with its checksum.
+    """
+    features = proc_field("cpuinfo", "flags") or proc_field("cpuinfo", "Features")
+    facts = {
+        **facts,
+        "yolometer": __version__,
+        "cpu": [processor_name(), platform.machine(), features],
+    }
+    key = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
+    path = _usable(cache_folder()) / f"{key}{suffix}"
+    description = path.with_suffix(".json")
+    if path.exists():
+        try:
+            if json.loads(description.read_text())["crc32"] == _checksum(path):
+                os.utime(path)
+                return load(path)
+        except InputError:
+            raise
+        except Exception:  # each library fails in its own way
+            pass
+        notices.warning(f"{path} is damaged, and is built again.")
+    with atomic_path(path) as partial:
+        build(partial)
+        write_text(description, json.dumps({"crc32": _checksum(partial), "facts": facts}, indent=1))
+    _evict(path)
+    return load(path)
+
+
+@functools.cache
+def _usable(folder: Path) -> Path:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        notices.warning(
+            f"Cannot write to {folder} ({error.strerror}), so nothing compiled is kept. "
+            "Set YOLOMETER_HOME to another folder."
+        )
+        folder = Path(tempfile.mkdtemp())
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum
+
+
+def _evict(newest: Path) -> None:
+    try:
+        files = [(path.stat(), path) for path in newest.parent.glob("?" * 32 + ".*")]
+        room = MOST_BYTES
+        for status, path in sorted(files, key=lambda entry: -entry[0].st_mtime):
+            room -= status.st_size
+            if room < 0 and path.suffix != ".json" and path != newest:
+                path.unlink()
+                path.with_suffix(".json").unlink()
+    except OSError:  # another process is tidying too
+        pass

@@ -1,0 +1,147 @@
+"""The `compile` runtime on a GPU: Inductor's kernels, replayed as CUDA graphs.
+
+It uses `torch.compile`, which unlike AOTInductor needs no CUDA toolkit. The norms are folded
+already, so freezing would gain nothing, and without it Inductor's own cache works.
+"""
+
+import os
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from detection.errors import InputError, notices
+from detection.locations import cache_folder
+from detection.models.mish import restore_mish, write_out_mish
+from detection.models.network import Network
+from detection.runtimes import torch_network
+from detection.runtimes.builds import Build, Builds
+from detection.runtimes.protocol import BatchShape, Runtime, RuntimeInfo, RuntimeOptions, Span
+
+_WARM_UPS = 3  # in which cuDNN and Triton choose their kernels; a capture allows no choosing
+
+
+@dataclass(frozen=True)
+class _Graph:
+    images: Tensor  # each replay reads these
+    maps: list[Tensor]  # and overwrites these
+    replay: Callable[[], None]
+
+
+class _Uploader:
+    """Sends images from pinned memory on a stream of its own, so that the network can run on."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, torch.cuda.Stream(device)
+        self._sent: tuple[Tensor, Tensor] | None = None  # the original, and its copy
+
+    def send(self, images: Tensor) -> None:
+        # torch reuses pinned memory, but not before the copy from it has ended.
+        pinned = images.pin_memory()
+        with torch.cuda.stream(self._stream):
+            self._sent = images, pinned.to(self._device, non_blocking=True)
+
+    def deliver(self, images: Tensor, target: Tensor) -> None:
+        """On the current stream. Images that were not sent ahead are sent now."""
+        if self._sent is None or self._sent[0] is not images:
+            self.send(images)
+        assert self._sent is not None
+        arrived, self._sent = self._sent[1], None
+        current = torch.cuda.current_stream(self._device)
+        current.wait_stream(self._stream)
+        target.copy_(arrived)
+        arrived.record_stream(current)
+
+
+class CudaRuntime(Runtime):
+    def __init__(self, network: Network, options: RuntimeOptions, may_fall_back: bool) -> None:
+        """With `may_fall_back`, a failure to compile leaves CUDA graphs of eager kernels."""
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "inductor"))
+        self._options, self._may_fall_back = options, may_fall_back
+        self._device = torch.device(options.device)
+        write_out_mish(network)
+        with torch_network.on_device(self._device, 1):
+            self._network = torch_network.ByteNetwork(network, options.precision, self._device)
+            self._pool = torch.cuda.graph_pool_handle()  # shared, as one graph runs at a time
+        self._builds = Builds(self._compile, options.shapes_vary)
+        self._run: Build = self._builds
+        self._graphs: dict[BatchShape, _Graph] = {}
+        self._uploader = _Uploader(self._device)
+        self._announced: Tensor | None = None
+
+    @property
+    def info(self) -> RuntimeInfo:
+        is_compiled = self._run is self._builds
+        details = torch_network.describe_device(self._device) | {"graphs": "CUDA graphs"}
+        details |= {"shapes": self._builds.description} if is_compiled else {}
+        name, options = "compile" if is_compiled else "eager", self._options
+        return RuntimeInfo(name, options.precision, str(self._device), options.threads, details)
+
+    def prepare(self, shape: BatchShape) -> None:
+        if shape in self._graphs:
+            return
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch_network.on_device(self._device, shape[0]),
+        ):
+            images = torch.zeros(shape, dtype=torch.uint8, device=self._device)
+            try:
+                self._run(images)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                self._fall_back(error)
+            self._graphs[shape] = self._capture(images)
+
+    def announce(self, images: Tensor) -> None:
+        self._announced = images
+
+    def __call__(self, images: Tensor) -> list[Tensor]:
+        self.prepare(shape := tuple(images.shape))
+        graph = self._graphs[shape]
+        with torch_network.on_device(self._device, shape[0]):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            self._uploader.deliver(images, graph.images)
+            graph.replay()
+            end.record()
+            if self._announced is not None:
+                self._uploader.send(self._announced)
+                self._announced = None
+            end.synchronize()
+        self.device_seconds = start.elapsed_time(end) / 1000
+        return graph.maps
+
+    def profile(self, images: Tensor, runs: int) -> list[list[Span]]:
+        return [torch_network.kernel_spans(lambda: self(images), self._device) for _ in range(runs)]
+
+    def peak_device_memory_mb(self) -> float | None:
+        return torch_network.peak_memory_mb(self._device)
+
+    def _compile(self, shape: BatchShape | None) -> Build:
+        notices.warning("Compiling with Inductor. The first time, that takes a minute or more.")
+        # A copy of the code object, because Dynamo's limit of eight builds is counted per code.
+        forward = type(self._network).forward
+        own = types.FunctionType(forward.__code__.replace(), forward.__globals__)
+        return torch.compile(
+            types.MethodType(own, self._network), fullgraph=True, dynamic=shape is None
+        )
+
+    def _fall_back(self, error: Exception) -> None:
+        cause = f"Inductor cannot compile this network ({str(error).strip()[:200]})"
+        if not self._may_fall_back:
+            raise InputError(f"{cause}. It needs Triton and a C compiler. Or use --runtime eager.")
+        notices.warning(f"{cause}. Fell back to the slower eager kernels.")
+        restore_mish(self._network)
+        self._run = self._network
+
+    def _capture(self, images: Tensor) -> _Graph:
+        stream, graph = torch.cuda.Stream(self._device), torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for _ in range(_WARM_UPS):
+                self._run(images)
+        with torch.cuda.graph(graph, pool=self._pool, stream=stream):
+            maps = self._run(images)
+        return _Graph(images, maps, graph.replay)

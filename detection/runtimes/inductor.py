@@ -1,0 +1,99 @@
+"""The `compile` runtime on a CPU: AOTInductor packages with frozen weights.
+
+Frozen `torch.compile` would bypass its own cache, and give up after eight shapes.
+"""
+
+import time
+import warnings
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from detection.errors import InputError, notices, quiet_logger
+from detection.models.mish import write_out_mish
+from detection.models.network import Network
+from detection.models.tracing import fingerprint
+from detection.runtimes.builds import Build, Builds
+from detection.runtimes.cache import cached
+from detection.runtimes.protocol import BatchShape, Runtime, RuntimeInfo, RuntimeOptions, Span
+from detection.runtimes.torch_network import ByteNetwork, kernel_spans
+
+_CPU = torch.device("cpu")
+
+
+class InductorRuntime(Runtime):
+    def __init__(self, network: Network, options: RuntimeOptions) -> None:
+        write_out_mish(network)
+        self._options = options
+        self._facts = {
+            "network": fingerprint(network),
+            "torch": torch.__version__,
+            "capability": torch.backends.cpu.get_cpu_capability(),
+            "precision": options.precision,
+            "threads": options.threads,  # the generated loops have this number in them
+        }
+        self._stride, self._channels = network.coarsest_stride, network.input_channels
+        self._network = ByteNetwork(network, options.precision, _CPU)
+        self._builds = Builds(self._build, options.shapes_vary)
+
+    @property
+    def info(self) -> RuntimeInfo:
+        details = {"compiler": "AOTInductor", "shapes": self._builds.description}
+        return RuntimeInfo(
+            "compile", self._options.precision, "cpu", self._options.threads, details
+        )
+
+    def prepare(self, shape: BatchShape) -> None:
+        self._builds.prepare(shape)
+
+    @torch.inference_mode()
+    def __call__(self, images: Tensor) -> list[Tensor]:
+        return self._builds(images)
+
+    def profile(self, images: Tensor, runs: int) -> list[list[Span]]:
+        """Generated loops have no names, so they are what is left of the whole."""
+
+        def run() -> None:
+            start = time.perf_counter()
+            self(images)
+            wholes.append(time.perf_counter() - start)
+
+        wholes: list[float] = []
+        profiles = [kernel_spans(run, _CPU) for _ in range(runs)]
+        return [
+            [*spans, Span("generated code", max(whole - sum(span.seconds for span in spans), 0))]
+            for spans, whole in zip(profiles, wholes, strict=True)
+        ]
+
+    def _build(self, shape: BatchShape | None) -> Build:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            quiet_logger("torch"),
+            torch.inference_mode(False),
+        ):
+            return cached(
+                self._facts | {"shape": shape},
+                ".pt2",
+                lambda path: self._compile(shape, path),
+                lambda path: torch._inductor.aoti_load_package(str(path)),
+            )
+
+    @torch.no_grad()
+    def _compile(self, shape: BatchShape | None, path: Path) -> None:
+        notices.warning("Compiling with Inductor. That takes minutes, once for these settings.")
+        # Sizes of 1, and sizes that are equal, would be taken for constants.
+        example = shape or (2, 20 * self._stride, 21 * self._stride, self._channels)
+        batch, rows, columns = torch.export.dims("batch", "rows", "columns", min=1, max=4096)
+        axes = None if shape else ({0: batch, 1: self._stride * rows, 2: self._stride * columns},)
+        try:
+            images = torch.zeros(example, dtype=torch.uint8)
+            program = torch.export.export(self._network, (images,), dynamic_shapes=axes)
+            torch._inductor.aoti_compile_and_package(
+                program, package_path=str(path), inductor_configs={"freezing": True}
+            )
+        except Exception as error:  # of the tracer, the code generator or the C++ compiler
+            raise InputError(
+                f"Inductor cannot compile this network ({str(error).strip()[:300]}). "
+                "It needs a C++ compiler. Install one, or choose another --runtime."
+            ) from error

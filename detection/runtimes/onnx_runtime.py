@@ -1,0 +1,221 @@
+"""ONNX Runtime, with any of its execution providers."""
+
+import json
+import os
+import tempfile
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor
+
+from detection.errors import InputError, notices
+from detection.export.onnx_network import BYTES, LAYER_PREFIX
+from detection.extras import optional
+from detection.locations import cache_folder
+from detection.models.mish import write_out_mish
+from detection.models.network import Network
+from detection.runtimes.cache import cached
+from detection.runtimes.onnx_source import OnnxSource, describe_int8
+from detection.runtimes.protocol import BatchShape, Runtime, RuntimeInfo, RuntimeOptions, Span
+
+ort = optional("onnxruntime")
+_ON_CUDA = ("CUDA", "Tensorrt")
+_MOST_BINDINGS = 4
+
+
+@dataclass(frozen=True)
+class _Binding:
+    """Outputs that are allocated once, where decoding will read them."""
+
+    io: Any
+    maps: list[Tensor]
+
+
+def choose_providers(
+    options: RuntimeOptions, installed: list[str]
+) -> list[tuple[str, dict[str, Any]]]:
+    """The wanted execution provider with its settings, then any that it needs behind it."""
+    known = {name.removesuffix("ExecutionProvider").lower(): name for name in installed}
+    kind, _, number = options.device.lower().partition(":")
+    wanted = options.provider.lower().removesuffix("executionprovider")
+    if wanted == "auto":
+        has_gpu = "cuda" in known and torch.cuda.is_available()
+        wanted = (
+            ("cuda" if has_gpu else "cpu") if kind == "auto" else {"mps": "coreml"}.get(kind, kind)
+        )
+    if wanted not in known:
+        raise InputError(
+            f"This ONNX Runtime has no {wanted} provider, only {', '.join(known)}. "
+            "For CUDA and TensorRT: pip install onnxruntime-gpu, in place of onnxruntime."
+        )
+    usable = {"cpu": ("single", "int8")}.get(wanted, ("single", "half", "mixed"))
+    if options.precision not in usable:
+        raise InputError(
+            f"ONNX Runtime's {wanted} provider cannot really compute in {options.precision}. "
+            f"Use --precision {' or '.join(usable)}."
+        )
+    if wanted not in ("cuda", "tensorrt"):
+        return [(known[wanted], {})]
+    device: dict[str, Any] = {"device_id": int(number) if number.isdecimal() else 0}
+    providers = [
+        (known["cuda"], device | {"use_tf32": 0, "prefer_nhwc": int(options.precision != "single")})
+    ]
+    if wanted == "tensorrt":
+        engines = {
+            "trt_engine_cache_enable": True,
+            "trt_engine_cache_path": str(cache_folder() / "tensorrt"),
+        }
+        providers.insert(
+            0,
+            (known[wanted], device | engines | {"trt_fp16_enable": options.precision != "single"}),
+        )
+    return providers
+
+
+class OnnxRuntime(Runtime):
+    """One session with dynamic axes serves every shape."""
+
+    def __init__(self, network: Network, options: RuntimeOptions) -> None:
+        self._options = options
+        self._providers = choose_providers(options, ort.get_available_providers())
+        self._provider = self._providers[0][0].removesuffix("ExecutionProvider")
+        self._device = torch.device("cpu")
+        if self._provider in _ON_CUDA:
+            os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # TensorRT's only switch for it
+            if torch.cuda.is_available():
+                self._device = torch.device("cuda", self._providers[0][1]["device_id"])
+        if self._provider == "CPU" and options.precision == "single":
+            write_out_mish(network)
+        self._source = OnnxSource(network, options.precision, options.calibration)
+        self._session: Any = None
+        self._details = {"provider": f"{self._provider} provider"}
+        self._bindings: dict[BatchShape, _Binding] = {}
+
+    @property
+    def info(self) -> RuntimeInfo:
+        device = self._provider.lower()
+        if self._provider in _ON_CUDA:
+            device = f"cuda:{self._providers[0][1]['device_id']}"
+        threads = self._options.threads
+        if self._session:
+            threads = self._session.get_session_options().intra_op_num_threads
+        return RuntimeInfo("onnxruntime", self._options.precision, device, threads, self._details)
+
+    def prepare(self, shape: BatchShape) -> None:
+        if shape in self._bindings:
+            return
+        if self._session is None:
+            self._session = (
+                self._cpu_session() if self._provider == "CPU" else self._device_session()
+            )
+        if len(self._bindings) == _MOST_BINDINGS:
+            del self._bindings[next(iter(self._bindings))]
+        io, maps = self._session.io_binding(), []
+        for output, own in zip(
+            self._session.get_outputs(), self._source.map_shapes(shape), strict=True
+        ):
+            maps.append(torch.empty(own, device=self._device))
+            io.bind_output(
+                output.name,
+                self._device.type,
+                self._device.index or 0,
+                np.float32,
+                own,
+                maps[-1].data_ptr(),
+            )
+        self._bindings[shape] = _Binding(io, maps)
+        if self._provider != "CPU":  # they build engines and choose kernels in a shape's first run
+            self(torch.zeros(shape, dtype=torch.uint8))
+
+    def __call__(self, images: Tensor) -> list[Tensor]:
+        self.prepare(shape := tuple(images.shape))
+        binding, array = self._bindings[shape], images.contiguous().numpy()
+        binding.io.bind_cpu_input(BYTES, array)
+        self._session.run_with_iobinding(binding.io)
+        binding.io.synchronize_outputs()
+        return binding.maps
+
+    def layer_outputs(self, images: Tensor) -> dict[str, Tensor]:
+        session = self._open(self._source.for_bytes(with_layers=True).SerializeToString())
+        names = [each.name for each in session.get_outputs() if each.name.startswith(LAYER_PREFIX)]
+        values = session.run(names, {BYTES: images.numpy()})
+        pairs = zip(names, values, strict=True)
+        return {name.removeprefix(LAYER_PREFIX): torch.from_numpy(value) for name, value in pairs}
+
+    def profile(self, images: Tensor, runs: int) -> list[list[Span]]:
+        with tempfile.TemporaryDirectory() as folder:
+            model = self._source.for_bytes().SerializeToString()
+            session = self._open(model, enable_profiling=True, profile_file_prefix=f"{folder}/run")
+            for _ in range(runs + 1):
+                session.run(None, {BYTES: images.numpy()})
+            events = json.loads(Path(session.end_profiling()).read_text())
+        nodes = [event for event in events if event["name"].endswith("_kernel_time")]
+        spans = [
+            Span(
+                self._source.layer_of(each["name"].removesuffix("_kernel_time")), each["dur"] / 1e6
+            )
+            for each in nodes
+        ]
+        length = len(spans) // (runs + 1)
+        return [spans[run * length : (run + 1) * length] for run in range(1, runs + 1)]
+
+    def _open(
+        self, model: bytes | Path, entries: dict[str, str] | None = None, **settings: Any
+    ) -> Any:
+        options = ort.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = self._options.threads, 4
+        for name, value in settings.items():
+            setattr(options, name, value)
+        for name, value in (entries or {}).items():
+            options.add_session_config_entry(name, value)
+        session = ort.InferenceSession(model, options, self._providers, enable_fallback=False)
+        if session.get_providers()[0] != self._providers[0][0]:
+            raise InputError(
+                f"ONNX Runtime's {self._provider} provider did not start, and would leave the work "
+                "to another. Check that its drivers and libraries are installed, or use --cpu."
+            )
+        return session
+
+    def _cpu_session(self) -> Any:
+        """The cache holds the optimised graph, so a later start neither converts nor optimises."""
+
+        def build(path: Path) -> None:
+            self._open(
+                self._source.for_bytes().SerializeToString(), optimized_model_filepath=str(path)
+            )
+
+        def load(path: Path) -> Any:
+            if self._options.precision == "int8":
+                kinds = Counter(node.op_type for node in onnx.load(path).graph.node)
+                total = sum(count for kind, count in kinds.items() if kind.endswith("Conv"))
+                self._details["int8"] = describe_int8(kinds["QLinearConv"], total)
+            return self._open(
+                path, graph_optimization_level=ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+            )
+
+        return cached(self._source.facts | {"onnxruntime": ort.__version__}, ".onnx", build, load)
+
+    def _device_session(self) -> Any:
+        model = self._source.for_bytes().SerializeToString()
+        if self._provider not in _ON_CUDA:
+            self._details["precision"] = "precision not confirmed by this provider"
+        try:
+            return self._open(model, {"session.disable_cpu_ep_fallback": "1"})
+        except Exception:  # its errors have no common class
+            pass
+        try:
+            session = self._open(model)
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"ONNX Runtime's {self._provider} provider failed: {str(error)[:300]}"
+            ) from None
+        self._details["fallback"] = "some nodes on the CPU"
+        notices.warning(f"The {self._provider} provider leaves some of the network to the CPU.")
+        return session

@@ -1,0 +1,179 @@
+"""OpenVINO, on any of its devices."""
+
+import functools
+import io
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from detection.errors import InputError, notices
+from detection.export.onnx_network import LAYER_PREFIX
+from detection.extras import optional
+from detection.models.network import Network
+from detection.runtimes.builds import Build, Builds
+from detection.runtimes.cache import cached
+from detection.runtimes.onnx_source import OnnxSource, describe_int8
+from detection.runtimes.protocol import BatchShape, Runtime, RuntimeInfo, RuntimeOptions, Span
+
+ov = optional("openvino")
+# Always given, because the default is bfloat16 or half wherever the hardware has it.
+_NUMBER_TYPES = {"single": "f32", "half": "f16", "bfloat16": "bf16", "int8": "f32"}
+
+
+@functools.cache
+def core() -> Any:
+    """One for the process. After a core with the CPU plugin is freed, any signal can crash it."""
+    return ov.Core()
+
+
+class OpenVinoRuntime(Runtime):
+    """With the throughput hint, a batch's images run at once as requests of their own."""
+
+    def __init__(self, network: Network, options: RuntimeOptions) -> None:
+        if options.precision not in _NUMBER_TYPES:
+            raise InputError(f"OpenVINO has no {options.precision} precision. Use half or single.")
+        self._options, self._core = options, core()
+        self._device = "CPU" if options.device == "auto" else options.device.upper()
+        self._settings = {
+            "PERFORMANCE_HINT": options.hint.upper(),
+            "INFERENCE_PRECISION_HINT": _NUMBER_TYPES[options.precision],
+        } | ({"INFERENCE_NUM_THREADS": str(options.threads)} if self._device == "CPU" else {})
+        try:
+            self._hardware = self._core.get_property(self._device, "FULL_DEVICE_NAME")
+        except RuntimeError:
+            devices = ", ".join(self._core.available_devices)
+            raise InputError(f"OpenVINO has no device {self._device}. It has: {devices}.") from None
+        precision = "int8" if options.precision == "int8" else "single"
+        self._source = OnnxSource(network, precision, options.calibration)
+        self._blobs: list[Any] = []  # an imported model reads its weights from there
+        self._builds = Builds(self._build, options.shapes_vary)
+        self._info = RuntimeInfo(
+            "openvino", options.precision, self._device.lower(), options.threads
+        )
+
+    @property
+    def info(self) -> RuntimeInfo:
+        self._info.details["shapes"] = self._builds.description
+        return self._info
+
+    def prepare(self, shape: BatchShape) -> None:
+        self._builds.prepare(shape)
+
+    def __call__(self, images: Tensor) -> list[Tensor]:
+        return self._builds(images)
+
+    def layer_outputs(self, images: Tensor) -> dict[str, Tensor]:
+        values = self._compile(tuple(images.shape), with_layers=True)([images.numpy()])
+        return {
+            name.removeprefix(LAYER_PREFIX): torch.from_numpy(value)
+            for port, value in values.items()
+            for name in port.names
+            if name.startswith(LAYER_PREFIX)
+        }
+
+    def profile(self, images: Tensor, runs: int) -> list[list[Span]]:
+        compiled = self._compile(tuple(images.shape), PERF_COUNT="YES")
+        profiles = []
+        for _ in range(runs + 1):
+            (request := compiled.create_infer_request()).infer([images.numpy()])
+            nodes = [node for node in request.profiling_info if node.real_time]
+            profiles.append(
+                [
+                    Span(self._source.layer_of(node.node_name), node.real_time.total_seconds())
+                    for node in nodes
+                ]
+            )
+        return profiles[1:]
+
+    def _compile(self, shape: BatchShape | None, with_layers: bool = False, **more: str) -> Any:
+        graph = self._source.for_bytes(with_layers=with_layers)
+        model = self._core.read_model(graph.SerializeToString())
+        del graph
+        if shape:
+            model.reshape(list(shape))
+        try:
+            return self._core.compile_model(model, self._device, self._settings | more)
+        except RuntimeError as error:
+            cause = str(error).strip().rpartition("\n")[2][:200]
+            raise InputError(
+                f"OpenVINO cannot run this on {self._device} in {self._options.precision} "
+                f"precision ({cause}). Choose another --device or --precision."
+            ) from None
+
+    def _build(self, shape: BatchShape | None) -> Build:
+        is_split = self._options.hint == "throughput"
+        own = (1, *shape[1:]) if shape and is_split else shape
+        built = []
+
+        def build(path: Path) -> None:
+            built.append(self._compile(own))
+            built[0].export_model(stream := io.BytesIO())
+            path.write_bytes(stream.getbuffer())
+
+        def load(path: Path) -> Any:
+            if built:
+                return built[0]
+            self._blobs.append(ov.Tensor(np.memmap(path, np.uint8, "c"), shared_memory=True))
+            return self._core.import_model(self._blobs[-1], self._device, self._settings)
+
+        facts = {"openvino": ov.__version__, "device": self._hardware, "shape": own}
+        compiled = cached(self._source.facts | facts | self._settings, ".blob", build, load)
+        self._info = self._read_back(compiled)
+        return self._concurrently(compiled, shape) if is_split else _at_once(compiled)
+
+    def _read_back(self, compiled: Any) -> RuntimeInfo:
+        infos = [node.get_rt_info() for node in compiled.get_runtime_model().get_ops()]
+        kinds = Counter(
+            info["runtimePrecision"].astype(str).lower()
+            for info in infos
+            if "layerType" in info and "Convolution" in info["layerType"].astype(str)
+        )
+        wanted, details = self._options.precision, {"hint": f"{self._options.hint} hint"}
+        if wanted == "int8":
+            details["int8"] = describe_int8(kinds["u8"] + kinds["i8"], kinds.total())
+        actual = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+        if actual != _NUMBER_TYPES[wanted] or (wanted != "int8" and kinds and not kinds[actual]):
+            raise InputError(
+                f"OpenVINO's {self._device} has no hardware for {wanted} precision, and would "
+                f"compute in {', '.join(kinds) or actual}. Choose another --precision."
+            )
+        devices = ",".join(np.ravel(compiled.get_property("EXECUTION_DEVICES"))).lower()
+        threads = (
+            compiled.get_property("INFERENCE_NUM_THREADS")
+            if devices == "cpu"
+            else self._options.threads
+        )
+        return RuntimeInfo("openvino", wanted, devices, threads, details)
+
+    def _concurrently(self, compiled: Any, shape: BatchShape | None) -> Build:
+        optimal = compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS")
+        self._info.details["requests"] = f"{optimal} requests at once"
+        if shape and shape[0] < optimal:
+            notices.warning(f"The throughput hint needs --micro-batch-size {optimal} or more.")
+        requests: list[Any] = []
+
+        def run(images: Tensor) -> list[Tensor]:
+            requests.extend(compiled.create_infer_request() for _ in images[len(requests) :])
+            busy = requests[: len(images)]
+            for request, image in zip(busy, images.numpy(), strict=True):
+                request.start_async([image[None]], share_inputs=True)
+            for request in busy:
+                request.wait()
+            heads = zip(*(request.output_tensors for request in busy), strict=True)
+            return [torch.from_numpy(np.concatenate([each.data for each in own])) for own in heads]
+
+        return run
+
+
+def _at_once(compiled: Any) -> Build:
+    request = compiled.create_infer_request()
+
+    def run(images: Tensor) -> list[Tensor]:
+        maps = request.infer([images.numpy()], share_inputs=True, share_outputs=True)
+        return [torch.from_numpy(raw) for raw in maps.values()]
+
+    return run

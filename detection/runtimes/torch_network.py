@@ -1,0 +1,85 @@
+"""What the runtimes that execute torch modules have in common."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from detection.errors import InputError
+from detection.models.network import Network
+from detection.runtimes.protocol import Span
+
+DTYPES = {
+    "single": torch.float32,
+    "half": torch.float16,
+    "mixed": torch.float16,
+    "bfloat16": torch.bfloat16,
+}
+
+
+class ByteNetwork(nn.Module):
+    """A network in some precision, channels last, that takes the runtimes' uint8 images."""
+
+    def __init__(self, network: Network, precision: str, device: torch.device) -> None:
+        """Takes the network over: it is moved and converted in place."""
+        super().__init__()
+        self.dtype = DTYPES[precision]
+        heads = network.output_units() if precision == "mixed" else []
+        in_single = {part for head in heads for part in head.modules()}
+        for module in network.modules():
+            if not list(module.children()) and module not in in_single:
+                module.to(self.dtype)
+        for head in heads:
+            head.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+        self.network = network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.eval().requires_grad_(False)
+
+    def scaled(self, images: Tensor) -> Tensor:
+        return (images.permute(0, 3, 1, 2) / 255).to(self.dtype)
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        return self.network(self.scaled(images))
+
+
+@contextmanager
+def on_device(device: torch.device, batch_size: int) -> Iterator[None]:
+    """Keeps single precision single, and explains a lack of memory."""
+    try:
+        if device.type != "cuda":
+            yield
+            return
+        # cuDNN would otherwise run "single" with TF32's 10-bit mantissa.
+        with torch.cuda.device(device), torch.backends.cudnn.flags(True, True, allow_tf32=False):
+            yield
+    except torch.OutOfMemoryError:
+        mend = (
+            f"--micro-batch-size {batch_size // 2}" if batch_size > 1 else "a smaller --image-size"
+        )
+        raise InputError(
+            f"{device} has too little memory for a batch of {batch_size}. Try {mend}."
+        ) from None
+
+
+def describe_device(device: torch.device) -> dict[str, str]:
+    return {"gpu": torch.cuda.get_device_name(device)} if device.type == "cuda" else {}
+
+
+def peak_memory_mb(device: torch.device) -> float | None:
+    """What torch has taken from the device, without the driver's own context."""
+    return torch.cuda.max_memory_reserved(device) / 2**20 if device.type == "cuda" else None
+
+
+def kernel_spans(run: Callable[[], object], device: torch.device) -> list[Span]:
+    """One run by torch's profiler: a GPU's kernels, or a CPU's outermost operators."""
+    kinds = torch.profiler.ProfilerActivity
+    activities = [kinds.CUDA if device.type == "cuda" else kinds.CPU]
+    with torch.profiler.profile(activities=activities) as profiler:
+        run()
+    events = [
+        event
+        for event in profiler.events() or ()
+        if event.device_type.name.lower() == device.type and event.cpu_parent is None
+    ]
+    events.sort(key=lambda event: event.time_range.start)
+    return [Span(event.name, event.time_range.elapsed_us() / 1e6) for event in events]

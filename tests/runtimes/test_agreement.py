@@ -1,0 +1,208 @@
+"""Every runtime and precision against plain code."""
+
+import csv
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from detection import Detector, InputError
+from detection.machine import usable_cores
+from detection.runtimes import open_vino
+from detection.runtimes.builds import Builds
+from detection.runtimes.onnx_runtime import choose_providers, ort
+from detection.runtimes.onnx_source import OnnxSource
+from detection.runtimes.protocol import RuntimeOptions
+from tests.support import plain_scaled
+from tests.support.checks import assert_same_candidates, narrow_p5, noise
+from tests.support.darknet_networks import NETWORKS
+from tests.support.exports import write
+
+converted = pytest.mark.parametrize("name", ["onnxruntime", "openvino"])
+
+
+@converted
+@pytest.mark.parametrize("network", NETWORKS)
+def test_darknet_layers(darknet_files, name, network):
+    cfg, weights, batch, expected = darknet_files(NETWORKS[network])
+    assert_same_candidates(Detector.load(cfg, weights, name).candidates(batch), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "hint"),
+    [("onnxruntime", "latency"), ("openvino", "latency"), ("openvino", "throughput")],
+)
+def test_changing_batches_and_sizes(name, hint):
+    model = plain_scaled.Model()
+    plain_scaled.save(dict(model=model), "best.pt")
+    detector = Detector.load(
+        None, "best.pt", name, settings={"system.hint": hint, "system.threads": 2}
+    )
+    for shape in [(3, 64, 96), (2, 64, 96), (1, 32, 32), (4, 64, 96)]:
+        batch = noise(*shape, 3)
+        for image, actual in zip(batch, detector.candidates(batch), strict=True):
+            assert_same_candidates(actual[None], model.candidates(image[None]))
+    info = detector.runtime.info
+    assert (info.name, info.precision, info.device, info.threads) == (name, "single", "cpu", 2)
+
+
+@pytest.mark.slow
+def test_inductor_compiles_once_for_all_shapes_and_starts(darknet_files, caplog):
+    cfg, weights, batch, expected = darknet_files(NETWORKS["shortcut"])
+    for _ in range(2):
+        detector = Detector.load(cfg, weights, "compile", settings={"inference.resize": "rect"})
+        assert_same_candidates(detector.candidates(batch), expected)
+    other = noise(3, 2, 50, 3)
+    assert_same_candidates(
+        detector.candidates(other), Detector.load(cfg, weights, "eager").candidates(other)
+    )
+    assert caplog.text.count("Compiling") == 1
+    assert sum(span.seconds for span in detector.runtime.profile(torch.from_numpy(other), 1)[0]) > 0
+
+
+def test_two_builds_serve_every_shape():
+    built = []
+
+    def build(shape):
+        built.append(shape)
+        return lambda images: [images + (100 if shape is None else len(images))]
+
+    builds = Builds(build, shapes_vary=False)
+    shapes = [(3, 8, 8, 1), (2, 8, 8, 1), (4, 8, 8, 1), (1, 4, 8, 1)]
+    results = [builds(torch.zeros(shape))[0] for shape in shapes]
+    assert [(result.shape, result.max()) for result in results] == list(
+        zip(shapes, [3, 3, 100, 100], strict=True)
+    )
+    assert built == [(3, 8, 8, 1), None]
+
+
+@pytest.mark.parametrize("precision", ["half", "mixed"])
+def test_the_half_precision_graph_for_gpus(precision):
+    network, batch = narrow_p5(fuse_batch_norm=True), noise(1, 64, 64, 3)
+    model = OnnxSource(network, precision).for_bytes()
+    types = {each.name: each.data_type for each in model.graph.initializer}
+    in_single = [
+        node.name
+        for node in model.graph.node
+        if node.op_type == "Conv" and types[node.input[1]] == 1
+    ]
+    assert in_single == [f"head.p{n}.predict.conv" for n in (3, 4, 5)] * (precision == "mixed")
+    actual = ort.InferenceSession(model.SerializeToString()).run(None, {"bytes": batch})
+    expected = network(torch.from_numpy(batch).permute(0, 3, 1, 2) / 255)
+    torch.testing.assert_close(list(map(torch.from_numpy, actual)), expected, atol=0.3, rtol=0)
+
+
+def test_providers_keep_single_precision_single():
+    installed = ["TensorrtExecutionProvider", "CUDAExecutionProvider", "CPUExecutionProvider"]
+    options = RuntimeOptions(precision="single", device="cuda:1", provider="TensorRT")
+    (first, tensorrt), (second, cuda) = choose_providers(options, installed)
+    assert [first, second] == installed[:2]
+    assert (tensorrt["trt_fp16_enable"], cuda["use_tf32"], cuda["device_id"]) == (False, 0, 1)
+
+
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_a_provider_that_does_not_start_is_an_error(squares, cli, monkeypatch):
+    if "CUDAExecutionProvider" in ort.get_available_providers():
+        pytest.skip("this build has CUDA")
+    monkeypatch.setattr(ort, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    result = cli(*squares.words, "--runtime", "onnxruntime", "--device", "cuda")
+    assert (result.status, "CUDA provider did not start" in result.err) == (2, True)
+
+
+@pytest.mark.parametrize(("precision", "mark"), [("bfloat16", "BF16"), ("half", "FP16")])
+def test_openvino_computes_in_what_it_says_or_refuses(squares, cli, precision, mark):
+    has_hardware = mark in open_vino.core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    result = cli(*squares.words, "--runtime", "openvino", "--precision", precision)
+    if result.status == 0:
+        assert (has_hardware, result.record["runtime"]["precision"]) == (True, precision)
+    else:
+        assert f"no hardware for {precision}" in result.err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--runtime onnxruntime --precision half", "cannot really compute in half"),
+        ("--runtime onnxruntime --provider magic", "has no magic provider"),
+        ("--runtime openvino --device magic", "has no device MAGIC"),
+        ("--runtime openvino --precision mixed", "no mixed precision"),
+        ("--hint throughput", "only applies to --runtime openvino"),
+        ("--precision int8", "Give --calibration"),
+        ("--precision int8 --runtime native --calibration squares", "native has no int8"),
+    ],
+)
+def test_what_cannot_really_be_done_is_refused(cli, squares, words, message):
+    result = cli(*squares.words, *words.split())
+    assert (result.status, Path("runs").exists()) == (2, False)
+    assert message in result.err
+
+
+@converted
+def test_a_missing_library_gives_the_install_command(squares, monkeypatch, name):
+    monkeypatch.setitem(sys.modules, name, None)
+    with pytest.raises(InputError, match=f"pip install {name}"):
+        Detector.load(squares.cfg, squares.weights, name)
+
+
+def test_no_library_reports_its_usage(squares, tmp_path):
+    program = (
+        "import sys; from detection.cli.main import main; calls = []\n"
+        "def refuse(event, args):\n"
+        "    if event in ('socket.getaddrinfo', 'socket.connect', 'urllib.Request'):\n"
+        "        calls.append(event); raise OSError\n"
+        "sys.addaudithook(refuse); status = main(sys.argv[1:])\n"
+        "print(status, calls, sys.modules['openvino_telemetry'])"
+    )
+    words = [
+        *squares.words,
+        "--precision",
+        "int8",
+        "--calibration",
+        squares.images,
+        "--num-workers",
+        "0",
+    ]
+    done = subprocess.run([sys.executable, "-c", program, *words], capture_output=True, text=True)
+    assert done.stdout.splitlines()[-1] == "0 [] None"
+    assert all(line.startswith("note: ") for line in done.stderr.splitlines())
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 64),
+        ({"a/b/cpu.max": "max 100000", "a/cpu.max": "350000 100000\n"}, 3),
+        ({"cpu.max": "50000 100000"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "400000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 4),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 64),
+    ],
+)
+def test_cores_follow_the_containers_limit(tmp_path, monkeypatch, files, cores):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    write(tmp_path / "proc/self/cgroup", "0::/a/b\n")
+    for name, text in files.items():
+        write(tmp_path / "sys/fs/cgroup" / name, text)
+    assert usable_cores(tmp_path) == cores
+
+
+def test_default_threads_follow_those_cores(cli, squares, monkeypatch):
+    monkeypatch.setattr("detection.builder.parts.usable_cores", lambda: 1)
+    assert cli(*squares.words, "--runtime", "onnxruntime").record["runtime"]["threads"] == 1
+
+
+@pytest.mark.parametrize("name", ["eager", "native", "onnxruntime", "openvino"])
+def test_a_profile_has_every_convolution_under_its_layer(cli, built_engine, name):
+    words = ["--config", "yolov4_tiny", "--image-size", 96, "--limit", 1, "--runtime", name]
+    assert cli(*words, "--profile-dir", "profile").status == 0
+    rows = list(csv.DictReader(Path("profile/layers.csv").read_text().splitlines()))
+    convolutions = [row for row in rows if row["GFLOP"]]
+    assert len(convolutions) == 21
+    assert sum(float(row["GFLOP"]) for row in convolutions) == pytest.approx(
+        6.91 * (96 / 416) ** 2, rel=0.01
+    )
+    assert sum(float(row["%"]) for row in rows) == pytest.approx(100, abs=2)
+    events = json.loads(Path("profile/trace.json").read_text())["traceEvents"]
+    assert {"run 0", "run 2"} < {event["name"] for event in events}
