@@ -28,3 +28,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   add_engine(avx2 -mavx2 -mfma)
   add_engine(avx512 -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma)
 endif()
+
+nanobind_add_module(_greedy_nms NOMINSIZE NB_DOMAIN yolometer_nms detection/postprocess/greedy_nms.cpp)
+# A fused instruction would round an IoU differently from torchvision.
+target_compile_options(_greedy_nms PRIVATE -O3 -ffp-contract=off -Wall -Wextra)
+install(TARGETS _greedy_nms LIBRARY DESTINATION detection/postprocess)

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
-KERNELS := $(wildcard detection/runtimes/native/kernels/*)
+KERNELS := $(wildcard detection/runtimes/native/kernels/* detection/postprocess/*.cpp)
 
 .PHONY: install run test test-all lint format docs peers
 

@@ -22,6 +22,7 @@ from peer_runtimes.conversion import convert
 from tabulate import tabulate
 from tqdm import trange
 
+from detection import Detector
 from detection.builder.network import build_network, input_size
 from detection.builder.setup import resolve_setup
 from detection.cli.arguments import COMMAND_LINE, key_value_pairs
@@ -93,6 +94,10 @@ def prepare(args: argparse.Namespace, folder: Path) -> str:
     }
     (folder / "job.json").write_text(json.dumps(job))
     convert(network, example, args.peers, folder)
+    if "compile" in args.peers:  # here, so that the compiler's memory is not counted as its own
+        Detector.load(args.config, job["weights"], "compile", settings=settings).runtime.prepare(
+            images.shape
+        )
     return f"{setup.name} at {size}, batch 1, single precision, {args.threads} threads"
 
 

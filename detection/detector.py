@@ -37,6 +37,7 @@ class Detector:
         self.class_names = parts.class_names
         self.calibration = parts.calibration
         self._lock = threading.Lock()  # a runtime reuses the memory of its outputs
+        self._process = os.getpid()
 
     @classmethod
     def load(
@@ -88,7 +89,7 @@ class Detector:
         size = Size(batch.shape[2], batch.shape[1])
         check_input_size(size, self.resizer.stride)
         images = [with_channels(checked_image(image), self.resizer.channels) for image in batch]
-        with self._lock:
+        with self._turn():
             maps = self.runtime(torch.from_numpy(np.stack(images)))
             decoded = [decode(own, self.heads, size) for own in zip(*maps, strict=True)]
         return torch.stack(decoded).numpy(force=True)
@@ -99,9 +100,21 @@ class Detector:
         """From the runtime's maps for a batch to detections in each image's own pixels."""
         return postprocess(maps, placements, self.heads, self.thresholds)
 
+    def _turn(self) -> threading.Lock:
+        if self._process != os.getpid():
+            if not self.runtime.survives_fork:
+                raise InputError(
+                    f"The {self.runtime.info.name} runtime cannot be used after a fork. Load the "
+                    "detector in each process, started with multiprocessing's spawn method."
+                )
+            # The parent's threads do not exist here: neither torch's, nor one that held the lock.
+            torch.set_num_threads(1)
+            self._lock, self._process = threading.Lock(), os.getpid()
+        return self._lock
+
     def _detect(self, source: ImageSource) -> Detections:
         is_path = isinstance(source, str | os.PathLike)
         image = read_image(Path(source)) if is_path else checked_image(source)  # type: ignore[arg-type]
         resized, placement = self.resizer(image)
-        with self._lock:
+        with self._turn():
             return self.postprocess(self.runtime(torch.tensor(resized[None])), [placement])[0]

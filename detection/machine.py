@@ -1,10 +1,20 @@
 """What this machine's processor is, and how much of it the process may use."""
 
+import ctypes
 import math
 import os
 import platform
 import re
+import sys
 from pathlib import Path
+
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
+def release_free_memory() -> None:
+    """glibc keeps freed tensors of under 32 MB in a heap that small allocations fragment."""
+    if _malloc_trim:
+        _malloc_trim(0)
 
 
 def proc_field(file: str, name: str) -> str | None:

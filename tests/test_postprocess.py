@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from detection import Detections, InputError
+from detection.postprocess import nms
 from detection.postprocess.decoding import decode
 from detection.postprocess.nms import Thresholds, select_detections
 from detection.structures import Head, Size
@@ -58,6 +59,17 @@ def test_selection_equals_naive_nms(seed, thresholds):
     assert found.labels.tolist() == list(labels)
     assert found.scores.tolist() == list(scores)
     np.testing.assert_allclose(found.boxes, boxes, atol=1e-4)
+
+
+@pytest.mark.parametrize("limit", [1, 7, 300, 10_000])
+@pytest.mark.parametrize(("classes", "iou"), [(1, 0.5), (5, 0.0), (5, 0.65), (2, 1.0)])
+def test_compiled_nms_keeps_what_torchvision_keeps(built_engine, classes, iou, limit):
+    """On a coarse grid, so that scores tie, IoUs meet the threshold exactly and boxes are flat."""
+    corners = torch.randint(0, 20, (3000, 2)) / 10
+    boxes = torch.cat([corners, corners + torch.randint(0, 9, (3000, 2)) / 10], dim=1)
+    case = boxes, torch.randint(1, 200, [3000]) / 200, torch.randint(classes, [3000]), iou, limit
+    assert nms._compiled
+    assert torch.equal(nms.per_class_nms(*case), nms.nms_by_torchvision(*case))
 
 
 def test_nothing_caps_the_boxes_before_nms():

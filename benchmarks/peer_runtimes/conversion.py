@@ -10,16 +10,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from detection.models.mish import write_out_mish
 from detection.models.network import Network
-
-
-class _WrittenOutMish(nn.Module):
-    """Mish from one exponential, for a runtime whose own Mish takes three slow functions."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        e = x.clamp(max=20).exp()
-        n = e * (e + 2)
-        return x * n / (n + 2)
 
 
 def convert(network: Network, example: Tensor, peers: Collection[str], folder: Path) -> None:
@@ -29,18 +21,12 @@ def convert(network: Network, example: Tensor, peers: Collection[str], folder: P
         _export_ncnn(network, example, folder)
     for variant in ("", "-exp"):
         if variant:
-            _write_out_mish(network)
+            write_out_mish(network)
         readers = {name + variant for name in ("opencv4", "mnn", "openvino", "onnxruntime")}
         if readers & set(peers):
             _export_onnx(network, example, folder / f"model{variant}.onnx")
         if f"mnn{variant}" in peers:
             _convert_to_mnn(f"model{variant}", folder)
-
-
-def _write_out_mish(network: Network) -> None:
-    for module in list(network.modules()):
-        if isinstance(getattr(module, "activation", None), nn.Mish):
-            module.activation = _WrittenOutMish()
 
 
 def _convert_to_mnn(stem: str, folder: Path) -> None:

@@ -46,8 +46,8 @@ def yolometer(runtime: str, job: Job) -> Loaded:
     import detection
 
     detector = detection.Detector.load(job.config, job.weights, runtime, settings=job.settings)
-    details = detector.runtime.info.details.values()
-    version = " ".join([detection.__version__, *details]) if details else torch.__version__
+    build = detector.runtime.info.details.get("instruction_set")
+    version = f"{detection.__version__} {build}" if build else torch.__version__
     return version, partial(detector.runtime, torch.from_numpy(job.images()))
 
 
@@ -137,6 +137,7 @@ def onnxruntime(file: str, job: Job) -> Loaded:
 RUNTIMES: dict[str, Callable[[Job], Loaded]] = {
     "native": partial(yolometer, "native"),
     "eager": partial(yolometer, "eager"),
+    "compile": partial(yolometer, "compile"),
     "opencv4": opencv4,
     "mnn": partial(mnn, "model.mnn"),
     "mnn-exp": partial(mnn, "model-exp.mnn"),

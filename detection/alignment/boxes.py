@@ -4,9 +4,9 @@ from collections import Counter
 
 import torch
 from torch import Tensor
-from torchvision.ops import box_convert, box_iou
+from torchvision.ops import box_iou
 
-from detection.postprocess.nms import Thresholds, select_detections
+from detection.postprocess.nms import Thresholds, corners_of, select_detections
 from detection.structures import Detections
 
 
@@ -27,7 +27,7 @@ def match_detections(
         )
         same = _has_match(own, torch.from_numpy(kept.boxes), kept_scores, slack)
         counts["same"] += int(same.sum())
-        corners = box_convert(candidates[:, :4], "cxcywh", "xyxy")
+        corners = corners_of(candidates)
         for index in (~same).nonzero().ravel().tolist():
             one = Detections(own.boxes[[index]], own.scores[[index]], own.labels[[index]])
             scores = candidates[:, 4] * candidates[:, 5 + labels[index]]

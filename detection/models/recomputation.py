@@ -1,8 +1,6 @@
 """Recomputation checkpoints: activations that are made again in the backward pass, not kept."""
 
-import ctypes
 import re
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -13,10 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from detection.errors import InputError, suggestion
-
-# glibc keeps freed tensors of under 32 MB in a heap that autograd's small allocations fragment.
-# Unless those pages are handed back, much of what recomputation saves stays resident.
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+from detection.machine import release_free_memory
 
 
 def recompute_in_backward(network: nn.Module, names: Iterable[str]) -> None:
@@ -54,8 +49,8 @@ def _checkpointed_forward(module: nn.Module, *inputs: Any) -> Any:
 @contextmanager
 def _second_pass(module: nn.Module) -> Iterator[None]:
     """Lets the second forward pass update copies, so running statistics move once per step."""
-    if _malloc_trim and any(parameter.is_cpu for parameter in module.parameters()):
-        _malloc_trim(0)
+    if any(parameter.is_cpu for parameter in module.parameters()):
+        release_free_memory()  # or much of what recomputation saves would stay resident
     originals = [
         (owner, name, buffer)
         for owner in module.modules()

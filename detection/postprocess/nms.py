@@ -1,12 +1,17 @@
 """Choosing an image's detections from its decoded candidates."""
 
 from dataclasses import dataclass
+from importlib import import_module
 
 import torch
 from torch import Tensor
-from torchvision.ops import box_convert, nms
 
 from detection.structures import Detections
+
+try:
+    _compiled = import_module(f"{__package__}._greedy_nms")
+except ImportError:  # installed without a compiler
+    _compiled = None  # type: ignore[assignment]
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,7 @@ def select_detections(candidates: Tensor, thresholds: Thresholds) -> Detections:
         candidates = candidates[best[: thresholds.max_boxes]]
     class_scores = candidates[:, 4:5] * candidates[:, 5:]
     rows, labels = (class_scores > thresholds.score).nonzero(as_tuple=True)
-    boxes = box_convert(candidates[:, :4], "cxcywh", "xyxy")[rows]
+    boxes = corners_of(candidates)[rows]
     scores = class_scores[rows, labels]
     kept = per_class_nms(boxes, scores, labels, thresholds.iou, thresholds.max_detections)
     return Detections(
@@ -43,8 +48,23 @@ def select_detections(candidates: Tensor, thresholds: Thresholds) -> Detections:
     )
 
 
+def corners_of(candidates: Tensor) -> Tensor:
+    centres, halves = candidates[:, :2], 0.5 * candidates[:, 2:4]
+    return torch.cat([centres - halves, centres + halves], dim=1)
+
+
 def per_class_nms(boxes: Tensor, scores: Tensor, labels: Tensor, iou: float, limit: int) -> Tensor:
-    """Indices of the best `limit` survivors, best first. `boxes` is (N, 4): x1, y1, x2, y2.
+    """Indices of the best `limit` survivors, best first. `boxes` is (N, 4): x1, y1, x2, y2."""
+    if _compiled is None or not boxes.is_cpu:
+        return nms_by_torchvision(boxes, scores, labels, iou, limit)
+    arrays = (each.contiguous().numpy() for each in (boxes, scores, labels))
+    return torch.tensor(_compiled.keep_best(*arrays, iou, limit), dtype=torch.int64)
+
+
+def nms_by_torchvision(
+    boxes: Tensor, scores: Tensor, labels: Tensor, iou: float, limit: int
+) -> Tensor:
+    """The same, on any device.
 
     A box's fate depends only on better boxes. So NMS runs on the best few, and on more only
     while fewer than `limit` survive: the result is that of NMS on all of them.
@@ -61,6 +81,8 @@ def per_class_nms(boxes: Tensor, scores: Tensor, labels: Tensor, iou: float, lim
 
 def _survivors(boxes: Tensor, scores: Tensor, labels: Tensor, iou: float) -> Tensor:
     """A mask. torchvision's batched_nms shifts boxes by class, which rounds their corners."""
+    from torchvision.ops import nms  # importing it takes seconds and 150 MB
+
     if boxes.device.type == "cuda":
         return survivors_in_one_call(boxes, scores, labels, iou)
     by_class = labels.argsort(stable=True)
@@ -73,6 +95,8 @@ def _survivors(boxes: Tensor, scores: Tensor, labels: Tensor, iou: float) -> Ten
 
 def survivors_in_one_call(boxes: Tensor, scores: Tensor, labels: Tensor, iou: float) -> Tensor:
     """For a GPU, where each call costs a wait. In double precision the shift rounds nothing."""
+    from torchvision.ops import nms
+
     mask = torch.zeros_like(labels, dtype=torch.bool)
     if len(boxes):
         wide = boxes.double()

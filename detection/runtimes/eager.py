@@ -15,6 +15,7 @@ from detection.runtimes.protocol import Runtime, RuntimeInfo, Span
 class EagerRuntime(Runtime):
     def __init__(self, network: Network, precision: str, device: torch.device) -> None:
         self._precision, self._device = precision, device
+        self.survives_fork = device.type == "cpu"
         with torch_network.on_device(device, 1):
             self._network = torch_network.ByteNetwork(network, precision, device)
 

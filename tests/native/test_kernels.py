@@ -45,7 +45,7 @@ def run(engine, add, expected, threads=2):
     return torch.from_numpy(output).permute(0, 3, 1, 2).to(expected.dtype)
 
 
-def check_convolution(engine, shape, outputs, size, threads=2, **options):
+def check_convolution(engine, shape, outputs, size, threads=2, is_dense=False, **options):
     options = dict(stride=(1, 1), padding=(0, 0), dilation=(1, 1), groups=1) | options
     x = torch.randn(shape)
     weights = torch.randn(outputs, shape[1] // options["groups"], *size)
@@ -61,7 +61,9 @@ def check_convolution(engine, shape, outputs, size, threads=2, **options):
     layer = engine.Convolution(weights.numpy(), stages=stages, **options)
 
     def add(program, output):
-        program.add_layer(layer, view_of(x), output, view_of(residual))
+        program.add_layer(
+            layer, view_of(x).copy() if is_dense else view_of(x), output, view_of(residual)
+        )
 
     torch.testing.assert_close(run(engine, add, expected, threads), expected, atol=1e-4, rtol=0)
     return layer.algorithm
@@ -77,12 +79,30 @@ def random_case(seed):
     return pick, (pick(1, 2, 3), inputs, pick(1, 2, 5, 9, 23), pick(1, 3, 4, 14, 31)), outputs
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_winograd(engine, seed):
-    pick, shape, outputs = random_case(seed)
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize(
+    ("kind", "more_inputs", "stride"), [("6x6", 0, 1), ("4x4", 125, 1), ("stride 2", 8, 2)]
+)
+def test_winograd(engine, seed, kind, more_inputs, stride):
+    pick, (batch, inputs, *sides), outputs = random_case(seed)
+    shape = batch, inputs + more_inputs, *sides
     padding = pick((1, 1), (1, 1), (2, 1), (0, 0) if min(shape[2:]) > 2 else (1, 3))
-    threads = pick(1, 2, 5)
-    assert check_convolution(engine, shape, outputs, (3, 3), threads, padding=padding) == "winograd"
+    options = dict(padding=padding, stride=(stride, stride))
+    assert (
+        check_convolution(engine, shape, outputs, (3, 3), pick(1, 2, 5), **options)
+        == f"winograd {kind}"
+    )
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_direct_on_dense_pixels_of_few_channels(engine, seed):
+    pick, (batch, _, *sides), outputs = random_case(seed)
+    size, stride = pick(2, 3, 5), pick(1, 2)
+    options = dict(padding=(size // 2,) * 2, stride=(stride,) * 2, is_dense=True)
+    assert (
+        check_convolution(engine, (batch, pick(1, 3), *sides), outputs + 1, (size,) * 2, **options)
+        == "direct"
+    )
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -90,7 +110,7 @@ def test_direct(engine, seed):
     pick, (batch, inputs, height, width), outputs = random_case(seed)
     size, stride, dilation = [
         ((1, 1), (1, 1), (1, 1)),
-        ((3, 3), (2, 2), (1, 1)),
+        ((3, 3), (2, 1), (1, 1)),
         ((3, 3), (1, 1), (2, 3)),
         ((2, 5), (3, 1), (1, 1)),
     ][seed % 4]
@@ -116,8 +136,9 @@ def test_depthwise(engine, seed):
     [
         ((1, 9, 61, 67), 20, 3, {}),  # enough blocks for each thread to take its own
         ((2, 260, 22, 21), 70, 3, {}),  # the largest blocks, shared between threads
-        ((1, 130, 21, 23), 70, 3, dict(stride=(2, 2))),  # taps in chunks of 3
-        ((1, 600, 9, 7), 40, 3, dict(stride=(2, 2))),  # and one by one
+        ((1, 130, 21, 23), 70, 3, dict(stride=(2, 2))),
+        ((1, 17, 70, 90), 150, 3, dict(stride=(2, 2))),  # several groups of panels in each block
+        ((1, 2100, 9, 27), 270, 1, {}),  # more weights than a cache holds
         ((2, 30, 9, 7), 12, 3, dict(groups=3)),
         ((2, 6, 9, 7), 18, 3, dict(groups=6)),
         ((1, 1, 9, 7), 18, 3, {}),

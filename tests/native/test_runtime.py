@@ -4,6 +4,7 @@ import copy
 import gc
 import multiprocessing
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -101,6 +102,14 @@ def test_memory_is_reused_between_layers_and_shapes_and_the_network_is_let_go():
     assert len(arena) < 1.5 * 256 * 256 * 8  # the stem's output, and a little more
     runtime.prepare((1, 128, 256, 3))
     assert runtime._arena is arena
+
+
+def test_a_detector_is_correct_from_several_threads():
+    detector = Detector.load(runtime="native", settings=NARROW)
+    batches = [noise(1, 32 * (1 + n % 3), 64, 3, seed=n) for n in range(12)]
+    expected = list(map(detector.candidates, batches))
+    with ThreadPoolExecutor(4) as pool:
+        assert all(map(np.array_equal, pool.map(detector.candidates, batches), expected))
 
 
 def test_a_forked_child_can_use_its_parents_runtime():

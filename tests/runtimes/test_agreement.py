@@ -2,10 +2,12 @@
 
 import csv
 import json
+import multiprocessing
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -17,7 +19,7 @@ from detection.runtimes.onnx_runtime import choose_providers, ort
 from detection.runtimes.onnx_source import OnnxSource
 from detection.runtimes.protocol import RuntimeOptions
 from tests.support import plain_scaled
-from tests.support.checks import assert_same_candidates, narrow_p5, noise
+from tests.support.checks import NARROW, assert_same_candidates, narrow_p5, noise
 from tests.support.darknet_networks import NETWORKS
 from tests.support.exports import write
 
@@ -61,6 +63,24 @@ def test_inductor_compiles_once_for_all_shapes_and_starts(darknet_files, caplog)
     )
     assert caplog.text.count("Compiling") == 1
     assert sum(span.seconds for span in detector.runtime.profile(torch.from_numpy(other), 1)[0]) > 0
+
+
+@pytest.mark.parametrize(("name", "outcome"), [("native", 0), ("eager", 0), ("onnxruntime", 2)])
+def test_after_a_fork_a_detector_is_right_or_refuses(built_engine, name, outcome):
+    settings = NARROW | {"model.image_size": 768, "system.threads": 2}  # torch then uses threads
+    detector, image = Detector.load(runtime=name, settings=settings), noise(300, 400, 3)
+    expected = detector(image).scores
+
+    def child():
+        try:
+            raise SystemExit(0 if np.allclose(detector(image).scores, expected, atol=1e-5) else 1)
+        except InputError:
+            raise SystemExit(2) from None
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(timeout=60)
+    assert (process.exitcode, len(expected) > 0) == (outcome, True)
 
 
 def test_two_builds_serve_every_shape():

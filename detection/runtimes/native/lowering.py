@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from detection.machine import release_free_memory
 from detection.models.darknet import layers as darknet
 from detection.models.tracing import layer_nodes, trace
 from detection.runtimes.native import operations as ops
 
+_LARGE_WEIGHTS = 1 << 20
 _ACTIVATIONS: dict[type[nn.Module], str] = {
     nn.ReLU: "relu",
     nn.ReLU6: "relu6",
@@ -51,7 +53,10 @@ def lower(network: nn.Module, engine: Any) -> ops.Graph:
             steps.append(ops.Step(chain[-1].name, inputs, convolution, label=str(node.target)))
             calls_left[module] -= 1
             if not calls_left[module]:
+                is_large = module.weight.numel() > _LARGE_WEIGHTS
                 module.to("meta")
+                if is_large:
+                    release_free_memory()
         else:
             operation, operands = _module_operation(module), inputs
             if node.op == "call_function":

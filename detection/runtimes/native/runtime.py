@@ -25,6 +25,8 @@ _FIRST_PROCESS = os.getpid()
 class NativeRuntime(Runtime):
     """Weights are packed once. Each input shape gets a plan, and all plans share one arena."""
 
+    survives_fork = True
+
     def __init__(self, network: nn.Module, instruction_set: str = "auto") -> None:
         """Takes the network over, unless it raises EngineUnavailableError."""
         self._instruction_set = choose_instruction_set(instruction_set)

@@ -1,45 +1,54 @@
-// Activation functions on vectors. NaN stays NaN in all of them.
+// Activation functions on a few vectors at a time. NaN stays NaN in all of them.
+//
+// An exponential is one long chain of dependent steps. Each step is written for all the vectors
+// before the next, so that the processor has other chains to work on while it waits.
 #pragma once
 
 #include "simd.hpp"
+
+#define EACH_VECTOR UNROLL for (int i = 0; i < N; ++i)
 
 namespace yolometer {
 
 enum class Activation { linear, relu, relu6, leaky, mish, swish, logistic };
 
 // Relative error 2e-7. The argument is clamped so that the result's square is a normal float.
-ALWAYS_INLINE Vec clamped_exp(Vec x) {
-  x = at_least(at_most(x, splat(30.f)), splat(-40.f));
+template <int N>
+ALWAYS_INLINE void clamped_exp(Vec (&x)[N]) {
   constexpr float kRounder = 12582912.f;  // 1.5 x 2^23: adding it leaves an integer in the low bits
-  const Vec shifted = x * 1.44269504f + kRounder;
-  const Vec rest = x - (shifted - kRounder) * 0.693147181f;  // within +-ln(2) / 2
-  Vec power = splat(0.00829031470f);
-  power = power * rest + 0.0418979302f;
-  power = power * rest + 0.166676358f;
-  power = power * rest + 0.499991506f;
-  power = power * rest + 0.999999701f;
-  power = power * rest + 1.f;
-  return (Vec)((Bits)power + ((Bits)shifted << 23));  // times 2^integer
+  Vec shifted[N], power[N];
+  EACH_VECTOR x[i] = at_least(at_most(x[i], splat(30.f)), splat(-40.f));
+  EACH_VECTOR shifted[i] = x[i] * 1.44269504f + kRounder;
+  EACH_VECTOR x[i] -= (shifted[i] - kRounder) * 0.693147181f;  // within +-ln(2) / 2
+  EACH_VECTOR power[i] = x[i] * 0.00829031470f + 0.0418979302f;
+  EACH_VECTOR power[i] = power[i] * x[i] + 0.166676358f;
+  EACH_VECTOR power[i] = power[i] * x[i] + 0.499991506f;
+  EACH_VECTOR power[i] = power[i] * x[i] + 0.999999701f;
+  EACH_VECTOR power[i] = power[i] * x[i] + 1.f;
+  EACH_VECTOR x[i] = (Vec)((Bits)power[i] + ((Bits)shifted[i] << 23));  // times 2^integer
 }
 
-template <Activation Kind>
-ALWAYS_INLINE Vec activate(Vec x, float slope) {
+template <Activation Kind, int N>
+ALWAYS_INLINE void activate(Vec (&x)[N], float slope) {
   if constexpr (Kind == Activation::relu) {
-    return at_least(x, Vec{});
+    EACH_VECTOR x[i] = at_least(x[i], Vec{});
   } else if constexpr (Kind == Activation::relu6) {
-    return at_most(at_least(x, Vec{}), splat(6.f));
+    EACH_VECTOR x[i] = at_most(at_least(x[i], Vec{}), splat(6.f));
   } else if constexpr (Kind == Activation::leaky) {
-    return x < 0.f ? x * slope : x;
-  } else if constexpr (Kind == Activation::mish) {
-    // tanh(ln(1 + e)) = n / (n + 2) with n = e (e + 2): one exponential and one division.
-    const Vec e = clamped_exp(x), n = e * (e + 2.f);
-    return x * (n / (n + 2.f));
-  } else if constexpr (Kind == Activation::swish) {
-    return x / (1.f + clamped_exp(-x));
-  } else if constexpr (Kind == Activation::logistic) {
-    return 1.f / (1.f + clamped_exp(-x)) + (x - x);  // the last term keeps NaN
-  } else {
-    return x;
+    EACH_VECTOR x[i] = x[i] < 0.f ? x[i] * slope : x[i];
+  } else if constexpr (Kind != Activation::linear) {
+    Vec e[N];
+    EACH_VECTOR e[i] = Kind == Activation::mish ? x[i] : -x[i];
+    clamped_exp(e);
+    if constexpr (Kind == Activation::mish) {
+      // tanh(ln(1 + e)) = n / (n + 2) with n = e (e + 2): one exponential and one division.
+      EACH_VECTOR e[i] *= e[i] + 2.f;
+      EACH_VECTOR x[i] *= e[i] / (e[i] + 2.f);
+    } else if constexpr (Kind == Activation::swish) {
+      EACH_VECTOR x[i] /= 1.f + e[i];
+    } else {
+      EACH_VECTOR x[i] = 1.f / (1.f + e[i]) + (x[i] - x[i]);  // the last term keeps NaN
+    }
   }
 }
 

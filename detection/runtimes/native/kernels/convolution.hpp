@@ -44,12 +44,22 @@ class Convolution final : public Layer {
 
  private:
   static std::unique_ptr<Layer> dense(const Filters& filters, Epilogue epilogue) {
-    const auto suits = [](const Axis& axis) {
-      return axis.size == 3 && axis.stride == 1 && axis.dilation == 1;
+    const auto has_stride = [&](int stride) {
+      const auto suits = [&](const Axis& axis) {
+        return axis.size == 3 && axis.stride == stride && axis.dilation == 1;
+      };
+      return suits(filters.window.y) && suits(filters.window.x);
     };
     // With few channels the transforms cost more than the products that they save.
-    if (suits(filters.window.y) && suits(filters.window.x) && filters.inputs >= 8) {
+    if (has_stride(1) && filters.inputs >= 8) {
+      // Layers with many channels have small maps, which large tiles fit badly, and large weights.
+      if (filters.inputs <= 128) {
+        return std::make_unique<WinogradConvolution<F6x3>>(filters, std::move(epilogue));
+      }
       return std::make_unique<WinogradConvolution<F4x3>>(filters, std::move(epilogue));
+    }
+    if (has_stride(2) && filters.inputs >= 16) {
+      return std::make_unique<WinogradConvolution<F4x3Stride2>>(filters, std::move(epilogue));
     }
     return std::make_unique<DirectConvolution>(filters, std::move(epilogue));
   }

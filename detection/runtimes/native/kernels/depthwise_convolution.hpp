@@ -40,35 +40,59 @@ class DepthwiseConvolution final : public Layer {
   void convolve_row(const View& input, const Destination& to, int image, int y,
                     float* scratch) const {
     const float** const rows = reinterpret_cast<const float**>(scratch + sum_floats());
+    const int taps = window_.taps();
+    const Index step = window_.x.stride * input.stride;
+    const auto is_inside = [&](int x, int tap_y, int tap_x) {
+      return input.contains(window_.y.source(y, tap_y), window_.x.source(x, tap_x));
+    };
+    // Away from the edges, the pointers of the row's first such pixel serve all that follow it.
+    int pointed_at = -1;
     for (int left = 0; left < to.output.width; left += kPixels) {
-      const float** next = rows;  // [tap][pixel]
-      for (int tap_y = 0; tap_y < window_.y.size; ++tap_y) {
-        const int source_y = window_.y.source(y, tap_y);
-        for (int tap_x = 0; tap_x < window_.x.size; ++tap_x) {
-          for (int x = left; x < left + kPixels; ++x) {
-            const int source_x = window_.x.source(x, tap_x);
-            const bool inside = input.contains(source_y, source_x);
-            *next++ = inside ? input.at(image, source_y, source_x) : zeros_.data();
-          }
-        }
+      const bool inner = is_inside(left, 0, 0) &&
+                         is_inside(left + kPixels - 1, window_.y.size - 1, window_.x.size - 1);
+      if (!inner || pointed_at < 0) point_at_inputs(input, image, y, left, rows);
+      pointed_at = !inner ? -1 : pointed_at < 0 ? left : pointed_at;
+      if (inner) {
+        const Index offset = (left - pointed_at) * step;
+        sum(input.channels, taps, scratch,
+            [=](int tap, int i) INLINE_LAMBDA { return rows[tap * kPixels] + offset + i * step; });
+      } else {
+        sum(input.channels, taps, scratch,
+            [=](int tap, int i) INLINE_LAMBDA { return rows[tap * kPixels + i]; });
       }
-      const int taps = window_.taps();
-      const Index stride = padded_channels_;
-      const float* const weights = weights_.data();
-      for_each_vector(input.channels, [&](int channel, auto lanes) INLINE_LAMBDA {
-        Vec sums[kPixels] = {};
-        for (int tap = 0; tap < taps; ++tap) {
-          const Vec weight = load(weights + tap * stride + channel);
-          UNROLL for (int i = 0; i < kPixels; ++i) {
-            sums[i] += weight * load(rows[tap * kPixels + i] + channel, lanes);
-          }
-        }
-        UNROLL for (int i = 0; i < kPixels; ++i) store(scratch + i * stride + channel, sums[i]);
-      });
       const int count = std::min(kPixels, to.output.width - left);
-      epilogue_.apply(scratch, stride, to,
+      epilogue_.apply(scratch, padded_channels_, to,
                       {to.output.pixel(image, y, left), count, 0, input.channels});
     }
+  }
+
+  // Fills rows[tap][pixel].
+  void point_at_inputs(const View& input, int image, int y, int left, const float** rows) const {
+    for (int tap_y = 0; tap_y < window_.y.size; ++tap_y) {
+      const int source_y = window_.y.source(y, tap_y);
+      for (int tap_x = 0; tap_x < window_.x.size; ++tap_x) {
+        for (int x = left; x < left + kPixels; ++x) {
+          const int source_x = window_.x.source(x, tap_x);
+          const bool inside = input.contains(source_y, source_x);
+          *rows++ = inside ? input.at(image, source_y, source_x) : zeros_.data();
+        }
+      }
+    }
+  }
+
+  template <class Source>
+  ALWAYS_INLINE void sum(int channels, int taps, float* to, Source source) const {
+    const Index stride = padded_channels_;
+    const float* const weights = weights_.data();
+    for_each_vector(channels, [&](int channel, auto lanes) INLINE_LAMBDA {
+      Vec sums[kPixels] = {};
+      for (int tap = 0; tap < taps; ++tap) {
+        const Vec weight = load(weights + tap * stride + channel);
+        UNROLL for (int i = 0; i < kPixels; ++i) sums[i] +=
+            weight * load(source(tap, i) + channel, lanes);
+      }
+      UNROLL for (int i = 0; i < kPixels; ++i) store(to + i * stride + channel, sums[i]);
+    });
   }
 
   Window window_;

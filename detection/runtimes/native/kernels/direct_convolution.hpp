@@ -1,5 +1,8 @@
 // Any dense convolution as a matrix product: a row per output pixel, read tap by tap through
 // pointers into the input. A tap in the padding points at zeros.
+//
+// A tile of pixels meets a whole group of panels before the next tile does. The group's weights
+// stay in the second-level cache, and input and output pass through memory in order.
 #pragma once
 
 #include "layer.hpp"
@@ -13,7 +16,7 @@ class DirectConvolution final : public Layer {
       : window_(filters.window),
         inputs_(filters.inputs),
         weights_(filters.outputs, Index{window_.taps()} * inputs_),
-        zeros_(inputs_),
+        zeros_(Index{inputs_} * window_.x.size),
         epilogue_(std::move(epilogue)) {
     for (int index = 0; index < weights_.panels(); ++index) {
       const Panel panel = weights_.panel(index);
@@ -30,69 +33,78 @@ class DirectConvolution final : public Layer {
 
   const char* algorithm() const override { return "direct"; }
 
-  // A task is a block of pixels times some of the panels: all of them, unless the map is so
-  // small that threads would go without a block.
+  // A task is a block of pixels times a group of panels.
   void add_to(Program& program, const View& input, const Destination& to) const override {
     const Index pixels = to.output.pixels(), blocks = program.blocks(pixels, kBlockPixels);
+    const Index panels = weights_.panels(), block_pixels = ceil_div(pixels, blocks);
+    const Index panel_bytes = Index{4} * window_.taps() * inputs_ * kPanelWidth;
+    const Index group = std::clamp<Index>(cache_bytes() / 2 / panel_bytes, 1, panels);
     const Index wanted = program.threads > 1 ? kTasksPerThread * program.threads : 1;
-    const Index groups = std::min<Index>(ceil_div(wanted, blocks), weights_.panels());
+    const Index groups = std::clamp(ceil_div(wanted, blocks), ceil_div(panels, group), panels);
+
+    // With few channels, the taps of one row of the window are read as one, where they are dense.
+    const bool joins = inputs_ < kLineFloats && input.stride == inputs_ && window_.x.dilation == 1;
+    const int span = joins ? window_.x.size : 1, taps = window_.taps() / span;
+    const Index sum_floats = kTileRows * group * kPanelWidth;
+    const Index pointer_floats = taps * (block_pixels + group) * sizeof(float*) / sizeof(float);
+    const Index edge_floats = span > 1 ? block_pixels * window_.taps() * inputs_ : 0;
     const auto run = [=, this](Index task, Scratch scratch) {
-      const Share panels(task / blocks, groups, weights_.panels());
-      multiply_block(input, to, Share(task % blocks, blocks, pixels), panels, scratch.own);
+      const Share block(task / groups, blocks, pixels);
+      const auto rows = reinterpret_cast<const float**>(scratch.own + sum_floats);
+      point_at_inputs(input, to.output, block, span, rows,
+                      scratch.own + sum_floats + pointer_floats);
+      multiply_block(input, to, block, Share(task % groups, groups, panels), span, rows,
+                     scratch.own);
     };
-    const Index pointer_floats = window_.taps() * kBlockPixels * sizeof(float*) / sizeof(float);
-    program.phases.push_back({blocks * groups, run, kSumFloats + pointer_floats});
+    program.phases.push_back({blocks * groups, run, sum_floats + pointer_floats + edge_floats});
   }
 
  private:
-  static constexpr int kBlockPixels = 16 * kTileRows;
-  static constexpr int kTasksPerThread = 16;
-  static constexpr Index kSumFloats = kBlockPixels * kPanelWidth;
-  // Taps are taken in chunks whose weights stay in the second-level cache while a block passes by.
-  static constexpr int kChunkDepth = 512;
+  static constexpr int kBlockPixels = 32 * kTileRows, kTasksPerThread = 8;
 
-  void multiply_block(const View& input, const Destination& to, Share block, Share panels,
-                      float* scratch) const {
-    const int pixels = block.count(), taps = window_.taps();
-    const float** rows = reinterpret_cast<const float**>(scratch + kSumFloats);
-    point_at_inputs(input, to.output, block, rows);
-    const int chunk_taps = std::max(kChunkDepth / inputs_, 1);
-
-    TileProduct product{};
-    product.tap_stride = pixels;
-    product.depth = inputs_;
-    for (Index index = panels.first; index < panels.end; ++index) {
-      const Panel panel = weights_.panel(static_cast<int>(index));
-      for (int tap = 0; tap < taps; tap += chunk_taps) {
-        product.taps = std::min(chunk_taps, taps - tap);
-        product.accumulate = tap > 0;
-        product.weights = panel.weights + Index{tap} * inputs_ * panel.width;
-        const Index depth = Index{product.taps} * inputs_, floats = depth * panel.width;
-        const Index steps = depth * ceil_div(pixels, kTileRows);
-        product.next_weights = Lookahead::over(product.weights + floats, floats, steps);
-        const Index row_floats = kTileRows * window_.x.stride * input.stride;
-        const Lookahead next_rows = Lookahead::over(nullptr, row_floats, depth);
-        const bool finishes = tap + product.taps == taps;
-
-        for_each_tile(pixels, [&](int first, int count) INLINE_LAMBDA {
-          const Patch patch{block.first + first, count, panel.first_channel, panel.channels};
-          if (finishes) Epilogue::prefetch_for(to, patch);
-          product.rows = rows + tap * pixels + first;
-          product.sums = scratch + (chunk_taps < taps ? first * panel.width : 0);
-          // The last tap's row is the one that the pixels above have not already read.
-          const float* last = product.rows[(product.taps - 1) * pixels + count - 1];
-          product.next_rows = {reinterpret_cast<std::uintptr_t>(last) + 4 * input.stride,
-                               next_rows.step};
-          multiply_tile(product, count, panel);
-          if (finishes) epilogue_.apply(product.sums, panel.width, to, patch);
-        });
+  // `rows` has room behind it for pointers to the weights.
+  void multiply_block(const View& input, const Destination& to, Share block, Share panels, int span,
+                      const float** rows, float* sums) const {
+    const int pixels = block.count(), taps = window_.taps() / span, depth = inputs_ * span;
+    const int first_channel = int(panels.first) * kPanelWidth, width = panels.count() * kPanelWidth;
+    const int channels = std::min(width, to.output.channels - first_channel);
+    const float** const weights = rows + Index{taps} * pixels;
+    for (int index = 0; index < panels.count(); ++index) {
+      const Panel panel = weights_.panel(int(panels.first) + index);
+      for (int tap = 0; tap < taps; ++tap) {
+        weights[index * taps + tap] = panel.weights + Index{tap} * depth * panel.width;
       }
     }
+
+    TileProduct product{};
+    product.tap_stride = pixels, product.taps = taps, product.depth = depth;
+    product.sum_stride = width;
+    const Index steps = Index{taps} * depth * panels.count(), floats = steps * kPanelWidth;
+    const float* const next_group = weights_.panel(int(panels.end % weights_.panels())).weights;
+    product.next_weights = Lookahead::over(next_group, floats, steps * ceil_div(pixels, kTileRows));
+    const Index row_floats = kTileRows * window_.x.stride * input.stride;
+    const Lookahead next_rows = Lookahead::over(nullptr, row_floats, steps);
+    for_each_tile(pixels, [&](int first, int count) INLINE_LAMBDA {
+      const Patch patch{block.first + first, count, first_channel, channels};
+      product.rows = rows + first;
+      // The last tap's row is the one that the pixels above have not already read.
+      const float* last = product.rows[(taps - 1) * pixels + count - 1];
+      product.next_rows = {reinterpret_cast<std::uintptr_t>(last) + 4 * input.stride,
+                           next_rows.step};
+      for (int index = 0; index < panels.count(); ++index) {
+        const Panel panel = weights_.panel(int(panels.first) + index);
+        Epilogue::prefetch_for(to, {patch.first_pixel, count, panel.first_channel, panel.channels});
+        product.weights = weights + index * taps, product.sums = sums + index * kPanelWidth;
+        multiply_tile(product, count, panel);
+      }
+      epilogue_.apply(sums, width, to, patch);
+    });
   }
 
-  // Fills rows[tap][pixel of the block], a run of pixels in one row of the output at a time.
-  void point_at_inputs(const View& input, const View& output, Share block,
-                       const float** rows) const {
+  // Fills rows[tap][pixel of the block], a run of pixels in one row of the output at a time. A tap
+  // is `span` pixels wide. One that reaches into the padding is copied to `edges`.
+  void point_at_inputs(const View& input, const View& output, Share block, int span,
+                       const float** rows, float* edges) const {
     for (Index pixel = block.first; pixel < block.end;) {
       const int left = pixel % output.width, y = pixel / output.width % output.height;
       const int image = pixel / output.width / output.height;
@@ -100,11 +112,18 @@ class DirectConvolution final : public Layer {
       const float** run = rows + (pixel - block.first);
       for (int tap_y = 0; tap_y < window_.y.size; ++tap_y) {
         const int source_y = window_.y.source(y, tap_y);
-        for (int tap_x = 0; tap_x < window_.x.size; ++tap_x, run += block.count()) {
+        for (int tap_x = 0; tap_x < window_.x.size; tap_x += span, run += block.count()) {
           for (int i = 0; i < count; ++i) {
             const int source_x = window_.x.source(left + i, tap_x);
-            run[i] = input.contains(source_y, source_x) ? input.at(image, source_y, source_x)
-                                                        : zeros_.data();
+            if (input.contains(source_y, source_x) && source_x + span <= input.width) {
+              run[i] = input.at(image, source_y, source_x);
+              continue;
+            }
+            run[i] = span > 1 ? edges : zeros_.data();
+            for (int x = source_x; span > 1 && x < source_x + span; ++x, edges += inputs_) {
+              const bool inside = input.contains(source_y, x);
+              std::copy_n(inside ? input.at(image, source_y, x) : zeros_.data(), inputs_, edges);
+            }
           }
         }
       }

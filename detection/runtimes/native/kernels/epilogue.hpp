@@ -100,14 +100,34 @@ class Epilogue {
     const float* scale = stage.scale.data() + patch.first_channel;
     const float* shift = stage.shift.data() + patch.first_channel;
     const float slope = stage.slope;
-    for (int pixel = 0; pixel < patch.pixels; ++pixel) {
-      for_each_vector(patch.channels, [&](int channel, auto lanes) INLINE_LAMBDA {
-        Vec x = load(input.at(pixel, channel), lanes);
-        x = activate<Kind>(x * load(scale + channel, lanes) + load(shift + channel, lanes), slope);
-        if constexpr (Adds) x += load(residual.at(pixel, channel), lanes);
-        store(output.at(pixel, channel), x, lanes);
+    // Finishes Pixels x Vectors vectors side by side.
+    const auto finish = [&]<int Pixels, int Vectors>(int pixel, int channel,
+                                                     auto lanes) INLINE_LAMBDA {
+      constexpr int N = Pixels * Vectors;
+      const auto at = [&](const Rows& rows, int i) INLINE_LAMBDA {
+        return rows.at(pixel + i / Vectors, channel + i % Vectors * kLanes);
+      };
+      Vec x[N];
+      EACH_VECTOR {
+        const int own = channel + i % Vectors * kLanes;
+        x[i] = load(at(input, i), lanes) * load(scale + own, lanes) + load(shift + own, lanes);
+      }
+      activate<Kind>(x, slope);
+      if constexpr (Adds) EACH_VECTOR x[i] += load(at(residual, i), lanes);
+      EACH_VECTOR store(at(output, i), x[i], lanes);
+    };
+    const auto finish_pixels = [&]<int Pixels>(int pixel) INLINE_LAMBDA {
+      int done = 0;
+      for (; done + 2 * kLanes <= patch.channels; done += 2 * kLanes) {
+        finish.template operator()<Pixels, 2>(pixel, done, AllLanes{});
+      }
+      for_each_vector(patch.channels - done, [&](int channel, auto lanes) INLINE_LAMBDA {
+        finish.template operator()<Pixels, 1>(pixel, done + channel, lanes);
       });
-    }
+    };
+    int pixel = 0;
+    for (; pixel + 2 <= patch.pixels; pixel += 2) finish_pixels.template operator()<2>(pixel);
+    if (pixel < patch.pixels) finish_pixels.template operator()<1>(pixel);
   }
 
   template <bool Adds>

@@ -1,6 +1,8 @@
 // A network for one input shape, as phases of independent tasks, and the threads that run them.
 #pragma once
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <atomic>
 #include <functional>
@@ -114,6 +116,15 @@ class Team {
   Index own_floats_ = 0;
   Buffer own_, shared_;
 };
+
+// Of one core's second-level cache.
+inline Index cache_bytes() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  if (const Index size = sysconf(_SC_LEVEL2_CACHE_SIZE); size > 0)
+    return std::min<Index>(size, 2 << 20);
+#endif
+  return 512 << 10;
+}
 
 // Layers add their phases here. They and the views that they were given must outlive it.
 struct Program {

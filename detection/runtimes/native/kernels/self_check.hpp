@@ -21,7 +21,10 @@ class SelfCheck {
       const int inputs = check.between(8, 2 * kLanes + 3);
       const int outputs = check.between(1, kPanelWidth + kLanes);
       check.convolution(inputs, outputs, 1, {3, 1, 1});
+      check.convolution(check.between(129, 133), check.between(1, kLanes + 1), 1, {3, 1, 1});
+      check.convolution(inputs + 8, outputs, 1, {3, 2, 1});
       check.convolution(inputs, outputs, 1, {1, 1, 0});
+      check.convolution(3, outputs, 1, {3, check.between(1, 2), 1}, /*dense=*/true);
       check.convolution(check.between(1, 4), outputs, 1, {3, 2, 2, 2});
       check.convolution(2, 6, 2, {2, 1, 0});
       check.convolution(1, inputs, inputs, {5, check.between(1, 2), 2});
@@ -47,8 +50,8 @@ class SelfCheck {
     return values;
   }
 
-  Tensor tensor(int batch, int height, int width, int channels) {
-    View view{nullptr, batch, height, width, channels, channels + between(0, 3)};
+  Tensor tensor(int batch, int height, int width, int channels, bool dense = false) {
+    View view{nullptr, batch, height, width, channels, channels + (dense ? 0 : between(0, 3))};
     Tensor result{noise((view.pixels() - 1) * view.stride + channels, 2), view};
     result.view.data = result.values.data();
     return result;
@@ -98,8 +101,9 @@ class SelfCheck {
     }
   }
 
-  void convolution(int inputs, int outputs, int groups, const Axis& axis) {
-    const Tensor input = tensor(between(1, 2), between(3, 11), between(3, 11), inputs * groups);
+  void convolution(int inputs, int outputs, int groups, const Axis& axis, bool dense = false) {
+    const Tensor input =
+        tensor(between(1, 2), between(3, 9), between(3, 19), inputs * groups, dense);
     const Tensor output = output_for(input.view, outputs, axis);
     const Tensor residual = output_for(input.view, outputs, axis);
     const int depth = inputs * axis.size * axis.size;

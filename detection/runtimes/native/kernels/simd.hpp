@@ -41,9 +41,17 @@ constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
 ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }
 
-// Both return `x` when it is NaN.
+// Both return `x` when it is NaN. GCC would spend a comparison and a blend on the portable form.
+#if defined(__AVX512F__) && YOLOMETER_LANES == 16
+ALWAYS_INLINE Vec at_least(Vec x, Vec floor) { return _mm512_maskz_max_ps(0xFFFF, floor, x); }
+ALWAYS_INLINE Vec at_most(Vec x, Vec ceiling) { return _mm512_maskz_min_ps(0xFFFF, ceiling, x); }
+#elif defined(__AVX2__) && YOLOMETER_LANES == 8
+ALWAYS_INLINE Vec at_least(Vec x, Vec floor) { return _mm256_max_ps(floor, x); }
+ALWAYS_INLINE Vec at_most(Vec x, Vec ceiling) { return _mm256_min_ps(ceiling, x); }
+#else
 ALWAYS_INLINE Vec at_least(Vec x, Vec floor) { return floor > x ? floor : x; }
 ALWAYS_INLINE Vec at_most(Vec x, Vec ceiling) { return ceiling < x ? ceiling : x; }
+#endif
 
 ALWAYS_INLINE Vec load(const float* from, AllLanes = {}) {
   return *reinterpret_cast<const UnalignedVec*>(from);

@@ -58,31 +58,25 @@ struct Lookahead {
 };
 
 struct TileProduct {
-  const float* const* rows;  // rows[tap * tap_stride + row] + offset holds `depth` channels
-  Index tap_stride, offset;
+  const float* const* rows;     // rows[tap * tap_stride + row] holds `depth` channels
+  const float* const* weights;  // weights[tap] is [depth][the panel's width]
+  Index tap_stride;
   int taps, depth;
-  const float* weights;
-  float* sums;  // [row][the panel's width]
-  bool accumulate;
+  float* sums;  // rows lie `sum_stride` floats apart
+  Index sum_stride;
   Lookahead next_weights, next_rows;  // both are advanced by the kernel
 };
 
 template <int Rows, int Vectors>
 void multiply_tile(TileProduct& product) {
-  Vec sums[Rows][Vectors];
-  UNROLL for (int row = 0; row < Rows; ++row) {
-    UNROLL for (int v = 0; v < Vectors; ++v) {
-      sums[row][v] = product.accumulate ? load(product.sums + (row * Vectors + v) * kLanes) : Vec{};
-    }
-  }
-  const float* weights = product.weights;
+  Vec sums[Rows][Vectors] = {};
   Lookahead next_weights = product.next_weights, next_rows = product.next_rows;
   const Index depth = product.depth;
   for (int tap = 0; tap < product.taps; ++tap) {
     const float* rows[Rows];
-    UNROLL for (int row = 0; row < Rows; ++row) {
-      rows[row] = product.rows[tap * product.tap_stride + row] + product.offset;
-    }
+    UNROLL for (int row = 0; row < Rows; ++row) rows[row] =
+        product.rows[tap * product.tap_stride + row];
+    const float* weights = product.weights[tap];
     for (Index channel = 0; channel < depth; ++channel, weights += Vectors * kLanes) {
       prefetch(next_weights.address += next_weights.step);
       prefetch(next_rows.address += next_rows.step);
@@ -95,8 +89,9 @@ void multiply_tile(TileProduct& product) {
     }
   }
   float* const to = product.sums;
+  const Index stride = product.sum_stride;
   UNROLL for (int row = 0; row < Rows; ++row) {
-    UNROLL for (int v = 0; v < Vectors; ++v) store(to + (row * Vectors + v) * kLanes, sums[row][v]);
+    UNROLL for (int v = 0; v < Vectors; ++v) store(to + row * stride + v * kLanes, sums[row][v]);
   }
   product.next_weights = next_weights;
   product.next_rows = next_rows;

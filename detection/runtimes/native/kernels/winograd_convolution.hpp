@@ -1,9 +1,9 @@
-// 3x3 convolution at stride 1 by Winograd's method. The output is cut into square tiles. For a
-// block of tiles, each point of the transform is one matrix product over the input channels.
+// 3x3 convolution by Winograd's method. The output is cut into square tiles. For a block of tiles,
+// each point of the transform is one matrix product over the input channels.
 //
 //   weights              per panel [point][input channel][the panel's channels]
 //   transformed inputs   [point][tile of the block][input channel]
-//   products             [point][tile of the block][the panel's channels], a panel at a time
+//   products             [point][tile of the block][channel], for a group of panels at a time
 #pragma once
 
 #include "layer.hpp"
@@ -18,21 +18,21 @@ class WinogradConvolution final : public Layer {
   WinogradConvolution(const Filters& filters, Epilogue epilogue)
       : window_(filters.window),
         inputs_(filters.inputs),
-        weights_(filters.outputs, Index{kPoints} * inputs_),
+        weights_(filters.outputs, Index{F::kWeights * F::kWeights} * inputs_),
         zeros_(inputs_),
         epilogue_(std::move(epilogue)) {
     for (int index = 0; index < weights_.panels(); ++index) pack(filters, weights_.panel(index));
   }
 
-  const char* algorithm() const override { return "winograd"; }
+  const char* algorithm() const override { return F::kName; }
 
   void add_to(Program& program, const View& input, const Destination& to) const override {
     const Tiling tiling(to.output);
     const Index blocks = program.blocks(tiling.tiles(), block_tiles());
-    const Index most_tiles = ceil_div(tiling.tiles(), blocks);
-    const Index input_floats = kPoints * point_stride(most_tiles, row_floats());
-    const Index product_floats = kPoints * point_stride(most_tiles, kPanelWidth);
-    const Index panels = weights_.panels();
+    const Index most_tiles = ceil_div(tiling.tiles(), blocks), panels = weights_.panels();
+    const Index input_floats = kInputs * kInputs * point_stride(most_tiles, row_floats());
+    const Index product_floats = kProducts * kProducts * point_stride(most_tiles, kGroupWidth);
+    Index groups = ceil_div(panels, kGroupWidth / kPanelWidth);
 
     if (blocks >= kBlocksPerThread * program.threads || program.threads == 1) {
       // A thread takes a block from input to output, so what lies between stays in its cache.
@@ -40,14 +40,15 @@ class WinogradConvolution final : public Layer {
         const Share block(task, blocks, tiling.tiles());
         float* transformed = scratch.own + product_floats;
         transform_inputs(input, tiling, block, block, transformed);
-        for (int panel = 0; panel < panels; ++panel) {
-          finish_panel(transformed, tiling, block, weights_.panel(panel), to, scratch.own);
+        for (Index index = 0; index < groups; ++index) {
+          finish(transformed, tiling, block, Share(index, groups, panels), to, scratch.own);
         }
       };
       program.phases.push_back({blocks, run, product_floats + input_floats});
       return;
     }
     // Too few blocks to go round: the threads share the transformed inputs and split the panels.
+    groups = std::clamp(ceil_div(kTasksPerThread * program.threads, blocks), groups, panels);
     const Index parts = std::min<Index>(program.threads, most_tiles);
     const auto transform = [=, this](Index task, Scratch scratch) {
       const Share block(task / parts, blocks, tiling.tiles());
@@ -55,20 +56,22 @@ class WinogradConvolution final : public Layer {
       part.first += block.first, part.end += block.first;
       transform_inputs(input, tiling, block, part, scratch.shared + task / parts * input_floats);
     };
-    const auto finish = [=, this](Index task, Scratch scratch) {
-      const Index block = task % blocks;
-      finish_panel(scratch.shared + block * input_floats, tiling,
-                   Share(block, blocks, tiling.tiles()),
-                   weights_.panel(static_cast<int>(task / blocks)), to, scratch.own);
+    const auto multiply = [=, this](Index task, Scratch scratch) {
+      const Index block = task / groups;
+      finish(scratch.shared + block * input_floats, tiling, Share(block, blocks, tiling.tiles()),
+             Share(task % groups, groups, panels), to, scratch.own);
     };
     program.phases.push_back({blocks * parts, transform, 0, blocks * input_floats});
-    program.phases.push_back({blocks * panels, finish, product_floats});
+    program.phases.push_back({blocks * groups, multiply, product_floats});
   }
 
  private:
-  static constexpr int kSide = F::kPoints, kPoints = kSide * kSide, kTile = F::kOutputs;
+  static constexpr int kInputs = F::kInputs, kProducts = F::kProducts, kTile = F::kOutputs;
   static constexpr int kMostTiles = 9 * kTileRows;
-  static constexpr int kBlocksPerThread = 4;
+  static constexpr int kMostTerms = F::kStride * F::kStride;
+  static constexpr int kBlocksPerThread = 2, kTasksPerThread = 4;
+  static constexpr int kGroupWidth =
+      64;  // channels that meet a point's inputs while they are in cache
 
   struct Corner {
     int image, y, x;
@@ -87,6 +90,22 @@ class WinogradConvolution final : public Layer {
     }
   };
 
+  // The points of the inputs and weights whose products add up to one point of the products.
+  struct Terms {
+    int count = 0, inputs[kMostTerms] = {}, weights[kMostTerms] = {};
+  };
+  static constexpr auto kTerms = [] {
+    std::array<Terms, kProducts * kProducts> table{};
+    for (int y = 0; y < kInputs; ++y) {
+      for (int x = 0; x < kInputs; ++x) {
+        Terms& terms = table[F::product_of(y) * kProducts + F::product_of(x)];
+        terms.inputs[terms.count] = y * kInputs + x;
+        terms.weights[terms.count++] = F::weight_of(y) * F::kWeights + F::weight_of(x);
+      }
+    }
+    return table;
+  }();
+
   Index row_floats() const { return round_up(inputs_, kLanes); }
 
   // The extra line keeps the points, which are read and written together, in different cache sets.
@@ -95,7 +114,9 @@ class WinogradConvolution final : public Layer {
   }
 
   // Small blocks stay in cache; large ones read large weights less often.
-  int block_tiles() const { return inputs_ >= 256 ? kMostTiles : 3 * kTileRows; }
+  int block_tiles() const {
+    return inputs_ >= 256 ? kMostTiles : (inputs_ >= 128 ? 5 : 2) * kTileRows;
+  }
 
   void pack(const Filters& filters, const Panel& panel) {
     for (int input = 0; input < inputs_; ++input) {
@@ -107,9 +128,10 @@ class WinogradConvolution final : public Layer {
         }
         float* const to = panel.weights + input * panel.width + column;
         const Index stride = Index{inputs_} * panel.width;
-        transform_square<3, kSide, F::filter>(
+        transform_square<3, F::kWeights, F::filter>(
             [&](int y, int x) INLINE_LAMBDA { return load(taps[3 * y + x]); },
-            [&](int y, int x, Vec u) INLINE_LAMBDA { store(to + (y * kSide + x) * stride, u); });
+            [&](int y, int x, Vec u)
+                INLINE_LAMBDA { store(to + (y * F::kWeights + x) * stride, u); });
       }
     }
   }
@@ -120,9 +142,9 @@ class WinogradConvolution final : public Layer {
     const Index stride = point_stride(block.count(), row_floats());
     for (Index tile = part.first; tile < part.end; ++tile) {
       const Corner corner = tiling.corner(tile);
-      const float* pixels[kSide][kSide];
-      for (int y = 0; y < kSide; ++y) {
-        for (int x = 0; x < kSide; ++x) {
+      const float* pixels[kInputs][kInputs];
+      for (int y = 0; y < kInputs; ++y) {
+        for (int x = 0; x < kInputs; ++x) {
           const int source_y = window_.y.source(corner.y, y),
                     source_x = window_.x.source(corner.x, x);
           const bool inside = input.contains(source_y, source_x);
@@ -130,62 +152,95 @@ class WinogradConvolution final : public Layer {
         }
       }
       float* const row = transformed + (tile - block.first) * row_floats();
+      const Index next_tile = 4 * kTile * F::kStride * input.stride;
       for_each_vector(inputs_, [&](int channel, auto lanes) INLINE_LAMBDA {
-        transform_square<kSide, kSide, F::input>(
+        if (channel % kLineFloats == 0) {  // the columns that the next tile adds
+          for (int y = 0; y < kInputs; ++y) {
+            UNROLL for (int x = kInputs - kTile * F::kStride; x < kInputs; ++x) {
+              prefetch(reinterpret_cast<std::uintptr_t>(pixels[y][x] + channel) + next_tile);
+            }
+          }
+        }
+        transform_square<kInputs, kInputs, F::input>(
             [&](int y, int x) INLINE_LAMBDA { return load(pixels[y][x] + channel, lanes); },
             [&](int y, int x, Vec v)
-                INLINE_LAMBDA { store(row + (y * kSide + x) * stride + channel, v); });
+                INLINE_LAMBDA { store(row + (y * kInputs + x) * stride + channel, v); });
       });
     }
   }
 
-  void finish_panel(const float* transformed, const Tiling& tiling, Share block, const Panel& panel,
-                    const Destination& to, float* products) const {
-    multiply(transformed, block.count(), panel, products);
-    const Index stride = point_stride(block.count(), panel.width);
+  void finish(const float* transformed, const Tiling& tiling, Share block, Share panels,
+              const Destination& to, float* products) const {
+    const int first = int(panels.first) * kPanelWidth, width = panels.count() * kPanelWidth;
+    const int channels = std::min(width, to.output.channels - first);
+    multiply(transformed, block.count(), panels, products);
+    const Index stride = point_stride(block.count(), width);
+    const auto patch = [&](const Corner& corner, int y) {
+      return Patch{to.output.pixel(corner.image, corner.y + y, corner.x),
+                   std::min(kTile, to.output.width - corner.x), first, channels};
+    };
+    const auto rows = [&](const Corner& corner) {
+      return std::min(kTile, to.output.height - corner.y);
+    };
     for (Index tile = block.first; tile < block.end; ++tile) {
       const Corner corner = tiling.corner(tile);
-      const int rows = std::min(kTile, to.output.height - corner.y);
-      const auto patch = [&](int y) {
-        return Patch{to.output.pixel(corner.image, corner.y + y, corner.x),
-                     std::min(kTile, to.output.width - corner.x), panel.first_channel,
-                     panel.channels};
-      };
-      for (int y = 0; y < rows; ++y) Epilogue::prefetch_for(to, patch(y));
+      const Corner next = tiling.corner(std::min(tile + 1, block.end - 1));
 
-      alignas(64) float sums[kTile][kTile][kPanelWidth];
-      for (int column = 0; column < panel.width; column += kLanes) {
-        const float* const from = products + (tile - block.first) * panel.width + column;
-        transform_square<kSide, kTile, F::output>(
-            [&](int y, int x) INLINE_LAMBDA { return load(from + (y * kSide + x) * stride); },
-            [&](int y, int x, Vec sum) INLINE_LAMBDA { store(sums[y][x] + column, sum); });
+      alignas(64) float sums[kTile][kTile * kGroupWidth];
+      for (int column = 0; column < channels; column += kLanes) {
+        const float* const from = products + (tile - block.first) * width + column;
+        transform_square<kProducts, kTile, F::output>(
+            [&](int y, int x) INLINE_LAMBDA { return load(from + (y * kProducts + x) * stride); },
+            [&](int y, int x, Vec sum) INLINE_LAMBDA { store(sums[y] + x * width + column, sum); });
       }
-      for (int y = 0; y < rows; ++y) epilogue_.apply(sums[y][0], kPanelWidth, to, patch(y));
+      for (int y = 0; y < rows(corner); ++y) {
+        if (y < rows(next)) Epilogue::prefetch_for(to, patch(next, y));
+        epilogue_.apply(sums[y], width, to, patch(corner, y));
+      }
     }
   }
 
-  void multiply(const float* transformed, int tiles, const Panel& panel, float* products) const {
-    const float* rows[kMostTiles];
-    for (int tile = 0; tile < tiles; ++tile) rows[tile] = transformed + tile * row_floats();
+  void multiply(const float* transformed, int tiles, Share panels, float* products) const {
     const Index input_stride = point_stride(tiles, row_floats());
-    const Index product_stride = point_stride(tiles, panel.width);
-    const Index weight_floats = Index{inputs_} * panel.width;
-    const Index steps = inputs_ * ceil_div(tiles, kTileRows);
+    const int width = panels.count() * kPanelWidth;
+    const Index product_stride = point_stride(tiles, width);
+    const float* rows[kMostTerms * kMostTiles];
+    const float* weights[kMostTerms];
 
     TileProduct product{};
-    product.taps = 1;
-    product.depth = inputs_;
-    for (int point = 0; point < kPoints; ++point) {
-      product.offset = point * input_stride;
-      product.weights = panel.weights + point * weight_floats;
-      product.next_weights = Lookahead::over(product.weights + weight_floats, weight_floats, steps);
-      const float* next_rows = transformed + (point + 1) % kPoints * input_stride;
-      product.next_rows = Lookahead::over(next_rows, input_stride, steps);
-      for_each_tile(tiles, [&](int first, int count) INLINE_LAMBDA {
-        product.rows = rows + first;
-        product.sums = products + point * product_stride + first * panel.width;
-        multiply_tile(product, count, panel);
-      });
+    product.tap_stride = tiles, product.depth = inputs_;
+    product.weights = weights, product.sum_stride = width;
+    for (int point = 0; point < kProducts * kProducts; ++point) {
+      const int following = (point + 1) % (kProducts * kProducts);
+      const Terms &terms = kTerms[point], &next = kTerms[following];
+      product.taps = terms.count;
+      for (int term = 0; term < terms.count; ++term) {
+        const float* const own = transformed + terms.inputs[term] * input_stride;
+        for (int tile = 0; tile < tiles; ++tile)
+          rows[term * tiles + tile] = own + tile * row_floats();
+      }
+      const Index steps = inputs_ * ceil_div(tiles, kTileRows) * terms.count;
+      product.next_rows = Lookahead::over(transformed + next.inputs[0] * input_stride, input_stride,
+                                          steps * panels.count());
+      for (Index index = panels.first; index < panels.end; ++index) {
+        const Panel panel = weights_.panel(int(index));
+        const Index floats = Index{inputs_} * panel.width;
+        for (int term = 0; term < terms.count; ++term) {
+          weights[term] = panel.weights + terms.weights[term] * floats;
+        }
+        // After the group's last point comes the next group, which lies behind this one.
+        const bool wraps = index + 1 == panels.end;
+        const Index after = !wraps || following == 0 ? index + 1 : panels.first;
+        const Panel upcoming = weights_.panel(int(after % weights_.panels()));
+        const Index offset = Index{(wraps ? next : terms).weights[0]} * inputs_ * upcoming.width;
+        product.next_weights = Lookahead::over(upcoming.weights + offset, floats, steps);
+        float* const sums =
+            products + point * product_stride + (index - panels.first) * kPanelWidth;
+        for_each_tile(tiles, [&](int first, int count) INLINE_LAMBDA {
+          product.rows = rows + first, product.sums = sums + first * width;
+          multiply_tile(product, count, panel);
+        });
+      }
     }
   }
 
