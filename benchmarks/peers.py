@@ -1,6 +1,6 @@
 """Times the native engine beside other CPU runtimes: same weights, input, threads and precision.
 
-Each runtime has a process of its own. They take turns, one run each per round, so that a noisy
+Each runtime has a process of its own. They take turns, one each per round, so that a noisy
 machine slows them alike. `make peers` installs the peers and runs this.
 """
 

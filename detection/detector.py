@@ -98,7 +98,15 @@ class Detector:
         self, maps: Sequence[Tensor], placements: Sequence[Placement]
     ) -> list[Detections]:
         """From the runtime's maps for a batch to detections in each image's own pixels."""
-        return postprocess(maps, placements, self.heads, self.thresholds)
+        if not self.runtime.has_own_threads:
+            return postprocess(maps, placements, self.heads, self.thresholds)
+        # Once woken, torch's threads would spin for milliseconds into the runtime's next run.
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            return postprocess(maps, placements, self.heads, self.thresholds)
+        finally:
+            torch.set_num_threads(threads)
 
     def _turn(self) -> threading.Lock:
         if self._process != os.getpid():

@@ -1,7 +1,7 @@
 """One runtime in its own process. It imports only NumPy and that runtime, so its memory is its own.
 
 Usage: worker.py NAME FOLDER. It answers in lines of JSON: once when it is ready, then once for
-each line on standard input, for which it runs the network once. Every runtime is set to true
+each line on standard input, for which it takes a turn at the network. Every runtime is set to true
 single precision, and gets its input in the layout that it prefers, prepared beforehand.
 """
 
@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 
+TURN_SECONDS = 0.3  # a small network runs this long, so that waking its threads does not count
 Loaded = tuple[str, Callable[[], Sequence[Any]]]  # the version, and a run that gives head maps
 
 
@@ -162,10 +163,15 @@ def main(name: str, folder: Path) -> None:
     np.savez(folder / f"{name}.npz", *(np.asarray(raw) for raw in run()))
     print(json.dumps({"version": version}), file=answers)
     for _ in sys.stdin:
-        start = time.perf_counter()
-        run()
-        seconds = time.perf_counter() - start
-        print(json.dumps({"seconds": seconds, "peak_mb": peak_megabytes()}), file=answers)
+        times: list[float] = []
+        while sum(times) < TURN_SECONDS:
+            start = time.perf_counter()
+            run()
+            times.append(time.perf_counter() - start)
+        print(
+            json.dumps({"seconds": float(np.median(times)), "peak_mb": peak_megabytes()}),
+            file=answers,
+        )
 
 
 if __name__ == "__main__":

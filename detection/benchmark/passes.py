@@ -10,7 +10,7 @@ from tqdm import tqdm
 from detection.benchmark.journal import Journal
 from detection.benchmark.measurement import Measurement, Outcome
 from detection.data.dataset import Sample
-from detection.data.loader import load_batches, make_batch, plan_batches
+from detection.data.loader import load_batches, make_batch, plan_batches, resize_on_one_thread
 from detection.detector import Detector
 from detection.errors import InputError
 
@@ -80,6 +80,7 @@ def run_repeatedly(
     detector: Detector, samples: Sequence[Sample], batch_size: int, budget: Budget
 ) -> Measurement:
     """Full batches of the first few images, read beforehand. No worker competes for the cores."""
+    resize_on_one_thread()
     samples = samples[: max(IMAGES_IN_MEMORY, batch_size)]
     images = {index: sample.read() for index, sample in enumerate(samples) if not sample.fault}
     plan = [

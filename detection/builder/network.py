@@ -45,9 +45,16 @@ def build_skeleton(setup: Setup, *, recomputing: bool = True) -> Network:
 def build_network(setup: Setup, *, recomputing: bool = True) -> Network:
     """In evaluation mode, with its weights, and fused unless the config says otherwise."""
     model = setup.config.model
-    network = build_skeleton(setup, recomputing=recomputing).to_empty(device="cpu").eval()
-    for buffer in network.buffers():
-        buffer.zero_()  # weights files do not count the batches that a norm has seen
+    network = build_skeleton(setup, recomputing=recomputing).eval()
+    # Not `to_empty`, which imports SymPy. Weights files do not count the batches a norm has seen.
+    blank = {
+        name: (torch.empty if each.is_floating_point() else torch.zeros)(
+            each.shape, dtype=each.dtype
+        )
+        for name, each in network.state_dict().items()
+    }
+    network.load_state_dict(blank, assign=True)
+    del blank  # so that fusion frees what it replaces
     if setup.checkpoint is None:
         notices.warning(
             "The weights are seeded: timings are true, but nothing is detected and accuracy is "

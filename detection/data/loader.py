@@ -26,6 +26,11 @@ class Batch:
     preprocess_seconds: float  # resizing and stacking, without reading
 
 
+def resize_on_one_thread() -> None:
+    """OpenCV's threads do not survive a fork, and they spin on into the network's time."""
+    cv2.setNumThreads(0)
+
+
 def make_batch(images: Sequence[Image], indices: Sequence[int], resizer: Resizer) -> Batch:
     """The images must all resize to one shape."""
     start = time.perf_counter()
@@ -78,7 +83,6 @@ def load_batches(
 ) -> Iterator[tuple[Batch | None, dict[int, str]]]:
     """For each planned batch: its readable images, and the faults of the others by index."""
     workers = min(workers, len(plan), usable_cores())
-    if workers:
-        cv2.setNumThreads(0)  # OpenCV's thread pool does not survive a fork
+    resize_on_one_thread()
     for each in DataLoader(_Batches(samples, plan, resizer), batch_size=None, num_workers=workers):
         yield each.batch, each.unreadable

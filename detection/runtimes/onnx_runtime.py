@@ -80,6 +80,8 @@ def choose_providers(
 class OnnxRuntime(Runtime):
     """One session with dynamic axes serves every shape."""
 
+    has_own_threads = True
+
     def __init__(self, network: Network, options: RuntimeOptions) -> None:
         self._options = options
         self._providers = choose_providers(options, ort.get_available_providers())

@@ -33,6 +33,8 @@ def core() -> Any:
 class OpenVinoRuntime(Runtime):
     """With the throughput hint, a batch's images run at once as requests of their own."""
 
+    has_own_threads = True
+
     def __init__(self, network: Network, options: RuntimeOptions) -> None:
         if options.precision not in _NUMBER_TYPES:
             raise InputError(f"OpenVINO has no {options.precision} precision. Use half or single.")

@@ -46,6 +46,7 @@ class Span(NamedTuple):
 
 
 class Runtime(ABC):
+    has_own_threads = False  # instead of torch's
     survives_fork = False  # most libraries would wait for ever for threads that a child lacks
     device_seconds: float | None = None  # of the last call, where the device has its own clock
 
