@@ -6,11 +6,12 @@ machine slows them alike. `make peers` installs the peers and runs this.
 
 import argparse
 import json
+import random
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,6 @@ from detection.reporting.environment import describe_environment
 OURS = ("native", "eager")
 TOLERANCE = 5e-3  # on raw outputs, which moves a probability by 0.5 % at most
 OTHER_NETWORK = 0.1  # more than a rough approximation of Mish explains
-SETTLE_SECONDS = 0.3  # for the previous runtime's threads to stop spinning
 
 
 class Contestant:
@@ -50,7 +50,9 @@ class Contestant:
                 bufsize=1,
             )
         )
+        stack.callback(self.process.send_signal, signal.SIGCONT)
         self.version = self._answer()["version"]
+        self.process.send_signal(signal.SIGSTOP)  # so that its threads cannot spin in others' turns
         ours, reference = np.load(folder / f"{name}.npz"), np.load(folder / "reference.npz")
         self.error = float(np.max([np.abs(ours[key] - reference[key]).max() for key in reference]))
         self.seconds: list[float] = []
@@ -61,9 +63,10 @@ class Contestant:
         return statistics.median(self.seconds)
 
     def run_once(self) -> None:
-        time.sleep(SETTLE_SECONDS)
+        self.process.send_signal(signal.SIGCONT)
         print("run", file=self.process.stdin)
         answer = self._answer()
+        self.process.send_signal(signal.SIGSTOP)
         self.seconds.append(answer["seconds"])
         self.peak_mb = answer["peak_mb"]
 
@@ -156,8 +159,7 @@ def main() -> None:
             for name in ("native", *args.peers)
         ]
         for turn in trange(args.rounds, desc="Rounds", leave=False, disable=None):
-            first = turn % len(contestants)
-            for contestant in contestants[first:] + contestants[:first]:
+            for contestant in random.Random(turn).sample(contestants, len(contestants)):
                 contestant.run_once()
     report(title, contestants)
 

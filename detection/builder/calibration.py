@@ -4,6 +4,7 @@ from pathlib import Path
 
 from yacs.config import CfgNode
 
+from detection.config.values import pairs_as_map
 from detection.data.checking import check_dataset
 from detection.data.dataset import seeded_sample
 from detection.data.formats.layouts import open_dataset
@@ -29,6 +30,6 @@ def build_calibration(config: CfgNode, resizer: Resizer) -> Calibration:
     )
     categories = None
     if settings.max_loss and dataset.used_categories:
-        class_map = dict(pair.split("=", 1) for pair in config.dataset.class_map)
+        class_map = pairs_as_map(config.dataset.class_map)
         categories = match_classes(names, model.n_classes, dataset, class_map).categories
     return Calibration(dataset, resizer, categories, settings.max_loss or None)

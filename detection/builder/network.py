@@ -11,7 +11,7 @@ from detection.models.blocks import Style
 from detection.models.darknet.network import DarknetNetwork
 from detection.models.fusion import fuse_batch_norms
 from detection.models.network import Network, check_input_size
-from detection.models.recomputation import recompute_in_backward
+from detection.models.recomputation import named_modules, recompute_in_backward
 from detection.models.scaled_yolov4 import ScaledYOLOv4, level_names
 from detection.models.seeding import seed_weights
 from detection.models.stage_table import StageTable
@@ -38,7 +38,10 @@ def build_skeleton(setup: Setup, *, recomputing: bool = True) -> Network:
     check_input_size(size, network.coarsest_stride)
     if (parameters := count_parameters(network)) > _MOST_PARAMETERS:
         raise InputError(f"The network would have {parameters:,} parameters. Check its widths.")
-    recompute_in_backward(network, model.recomputation_ckpts if recomputing else ())
+    if recomputing:
+        recompute_in_backward(network, model.recomputation_ckpts)
+    else:
+        named_modules(network, model.recomputation_ckpts)  # a wrong name is an error all the same
     return network
 
 

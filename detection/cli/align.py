@@ -14,7 +14,7 @@ from detection.builder.parts import build_parts, build_resizer, use_threads
 from detection.builder.setup import Setup, resolve_setup
 from detection.cli.arguments import COMMAND_LINE, key_value_pairs
 from detection.config.options import OPTIONS
-from detection.config.values import name_pairs, positive, whole
+from detection.config.values import name_pairs, pairs_as_map, positive, whole
 from detection.detector import Detector
 from detection.errors import GateError, InputError, suggestion
 from detection.reporting.alignment import format_alignment, format_backward
@@ -63,7 +63,7 @@ def _checked(flag: str, value: Any, parse: Any) -> Any:
 def _against(text: str, subject: Setup) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     words = [word if "=" in word else f"runtime={word}" for word in text.split(",") if word]
-    for key, value in (pair.split("=", 1) for pair in name_pairs(words)):
+    for key, value in pairs_as_map(name_pairs(words)).items():
         if key not in _SHORT_KEYS and key not in OPTIONS:
             hint = suggestion(key, [*_SHORT_KEYS, *OPTIONS]) or f" Use {', '.join(_SHORT_KEYS)}."
             raise InputError(f"--against has no setting {key}.{hint}")

@@ -1,50 +1,29 @@
 """The main command: accuracy and latency, or with --benchmark latency alone."""
 
 import argparse
-import time
 from contextlib import closing
-from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from dataclasses import replace
+from pathlib import Path
 
 from detection.benchmark import journal
 from detection.benchmark.measurement import Measurement
-from detection.benchmark.passes import IMAGES_IN_MEMORY, Budget, run_once, run_repeatedly
-from detection.builder.dataset import build_dataset
+from detection.benchmark.passes import Budget, run_once, run_repeatedly
 from detection.builder.network import build_skeleton, input_size
-from detection.builder.parts import build_parts
-from detection.builder.setup import Setup, resolve_setup
-from detection.cli import recording, resuming
+from detection.builder.setup import resolve_setup
+from detection.cli import by_products, recording, resuming
 from detection.cli.arguments import COMMAND_LINE, key_value_pairs
-from detection.cli.scoring import Scoring, captions_of, plan_scoring
+from detection.cli.job import Job, prepare_job
 from detection.config.merging import as_yaml
-from detection.data.dataset import Dataset
-from detection.data.loader import make_batch
-from detection.detector import Detector
 from detection.errors import InputError, listing, notices
 from detection.evaluation.confusion import warn_of_confused_classes
 from detection.evaluation.metrics import evaluate
 from detection.evaluation.results import tabulate_results
 from detection.evaluation.results_file import write_results
-from detection.locations import cache_folder
 from detection.models.summary import summarize
 from detection.reporting import run_folder
 from detection.reporting.environment import peak_memory_mb
-from detection.reporting.pictures import draw_detections, write_picture
-from detection.reporting.profile import write_profile
-from detection.reporting.record import ModelRecord, Record
-from detection.reporting.terminal import format_layers, format_record, format_runtime
-
-_PROFILED_RUNS = 3
-
-
-@dataclass(frozen=True)
-class _Job:
-    setup: Setup
-    model: ModelRecord
-    dataset: Dataset
-    scoring: Scoring
-    detector: Detector
-    load_seconds: float
+from detection.reporting.record import Record
+from detection.reporting.terminal import format_layers, format_record
 
 
 def run(args: argparse.Namespace) -> None:
@@ -67,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
         return
 
     if args.compile_only:
-        _compile_only(setup)
+        by_products.compile_only(setup)
         return
 
     output = Path(args.output).expanduser() if args.output else None
@@ -75,60 +54,16 @@ def run(args: argparse.Namespace) -> None:
         run_folder.check_run_folder(output, replace=bool(args.force))
     elif setup.is_benchmark or (output or resumed).resolve() != resumed.resolve():
         raise InputError("--resume goes on in the run's folder, without --output or --benchmark.")
-    job = _prepare(setup, recording.describe_model(setup, layers), bool(args.download))
+    job = prepare_job(setup, recording.describe_model(setup, layers), bool(args.download))
     if setup.is_benchmark:
         _benchmark(job, output, args.notices)
     else:
         _go_over_dataset(job, resumed or _start(job, output), args.notices)
     if args.profile_dir:
-        _profile(job, Path(args.profile_dir).expanduser())
+        by_products.profile(job, Path(args.profile_dir).expanduser())
 
 
-def _compile_only(setup: Setup) -> None:
-    detector = Detector(build_parts(setup))
-    resizer, start = detector.resizer, time.perf_counter()
-    detector.runtime.prepare(
-        (setup.config.model.micro_batch_size, *resizer.size[::-1], resizer.channels)
-    )
-    print(f"Ready in {time.perf_counter() - start:.2f} s: {format_runtime(detector.runtime.info)}")
-    if detector.runtime.info.name in ("native", "eager"):
-        print("This runtime compiles nothing ahead.")
-    else:
-        print(f"The cache is in {cache_folder()}")
-
-
-def _profile(job: _Job, folder: Path) -> None:
-    image = next(sample for sample in job.dataset.samples if not sample.fault).read()
-    count = job.setup.config.model.micro_batch_size
-    batch = make_batch([image] * count, range(count), job.detector.resizer)
-    layers = summarize(build_skeleton(job.setup), batch.placements[0].canvas)
-    write_profile(folder, job.detector.runtime.profile(batch.images, _PROFILED_RUNS), layers, count)
-    print(f"The profile is in {folder}")
-
-
-def _prepare(setup: Setup, model: ModelRecord, download: bool) -> _Job:
-    config = setup.config
-    if config.model.mode == "train":
-        raise InputError(
-            "model.mode is train, and this release cannot train. To measure this model, add "
-            "`model.mode test` or --benchmark."
-        )
-    few = max(IMAGES_IN_MEMORY, config.model.micro_batch_size) if setup.is_benchmark else None
-    dataset = build_dataset(config, class_names=captions_of(config), any_few=few, download=download)
-    scoring = plan_scoring(setup, dataset)
-    start = time.perf_counter()
-    detector = Detector(build_parts(setup))
-    if detector.calibration and scoring.skipped_because is None:
-        seen = {sample.digest for sample in detector.calibration.samples}
-        if shared := sum(sample.digest in seen for sample in dataset.samples):
-            notices.warning(
-                f"{shared} of the images that are scored were also calibrated on, so the int8 "
-                "accuracy may be too good. Give --calibration other images."
-            )
-    return _Job(setup, model, dataset, scoring, detector, time.perf_counter() - start)
-
-
-def _benchmark(job: _Job, output: Path | None, notes: list[str]) -> None:
+def _benchmark(job: Job, output: Path | None, notes: list[str]) -> None:
     config = job.setup.config
     budget = Budget(
         config.benchmark.warmup, config.benchmark.iterations or None, config.benchmark.seconds
@@ -141,7 +76,7 @@ def _benchmark(job: _Job, output: Path | None, notes: list[str]) -> None:
     _finish(job, folder, measurement, notes)
 
 
-def _start(job: _Job, output: Path | None) -> Path:
+def _start(job: Job, output: Path | None) -> Path:
     folder = run_folder.empty_run_folder(output, job.model.name)
     identity = resuming.identify(job.setup, job.model, job.dataset, job.detector)
     journal.create_journal(folder, identity)
@@ -149,7 +84,7 @@ def _start(job: _Job, output: Path | None) -> Path:
     return folder
 
 
-def _go_over_dataset(job: _Job, folder: Path, notes: list[str]) -> None:
+def _go_over_dataset(job: Job, folder: Path, notes: list[str]) -> None:
     config, samples = job.setup.config, job.dataset.samples
     with closing(journal.Journal(folder)) as kept:
         identity = resuming.identify(job.setup, job.model, job.dataset, job.detector)
@@ -171,7 +106,7 @@ def _go_over_dataset(job: _Job, folder: Path, notes: list[str]) -> None:
     (folder / journal.NAME).unlink()
 
 
-def _finish(job: _Job, folder: Path, measurement: Measurement, notes: list[str]) -> None:
+def _finish(job: Job, folder: Path, measurement: Measurement, notes: list[str]) -> None:
     config, dataset, scoring = job.setup.config, job.dataset, job.scoring
     if late := [
         dataset.samples[i].name for i in measurement.skipped if not dataset.samples[i].fault
@@ -211,16 +146,4 @@ def _finish(job: _Job, folder: Path, measurement: Measurement, notes: list[str])
     print(format_record(record, per_class=config.eval.verbose))
     print(f"\nResults are in {folder}")
     if config.inference.plot_output:
-        _plot(job, folder, measurement)
-
-
-def _plot(job: _Job, run: Path, measurement: Measurement) -> None:
-    settings = job.setup.config.inference
-    folder = Path(settings.plot_dir).expanduser() if settings.plot_dir else run / "plots"
-    for index in sorted(measurement.found)[:: settings.plot_step]:
-        sample = job.dataset.samples[index]
-        found = measurement.found[index].above(settings.plot_threshold)
-        picture = draw_detections(sample.read(), found, job.scoring.captions)
-        # The index keeps apart images of one name from different folders.
-        write_picture(folder / f"{index:05}_{PurePosixPath(sample.name).stem}.jpg", picture)
-    print(f"Pictures are in {folder}")
+        by_products.plot(job, folder, measurement)

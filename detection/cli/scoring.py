@@ -7,6 +7,7 @@ from yacs.config import CfgNode
 
 from detection.builder.setup import Setup
 from detection.config.options import GENERATED
+from detection.config.values import pairs_as_map
 from detection.data.dataset import Dataset, Id
 from detection.errors import InputError, notices
 from detection.evaluation.class_matching import match_classes
@@ -38,7 +39,7 @@ def plan_scoring(setup: Setup, dataset: Dataset) -> Scoring:
     captions = captions_of(setup.config)
     if skipped_because and not dataset.names_classes:
         return Scoring(skipped_because, None, {label: label for label in labels}, labels, captions)
-    class_map = dict(pair.split("=", 1) for pair in setup.config.dataset.class_map)
+    class_map = pairs_as_map(setup.config.dataset.class_map)
     try:
         match = match_classes(model.class_names or None, model.n_classes, dataset, class_map)
     except InputError:

@@ -99,6 +99,10 @@ def name_pairs(value: Any) -> list[str]:
     return ["=".join(side.strip() for side in pair.split("=", 1)) for pair in pairs]
 
 
+def pairs_as_map(pairs: list[str]) -> dict[str, str]:
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
 def image_size(value: Any) -> int | list[int]:
     """One side of a square, or width and height."""
     sides: Any = (

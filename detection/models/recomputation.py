@@ -15,11 +15,15 @@ from detection.machine import release_free_memory
 
 
 def recompute_in_backward(network: nn.Module, names: Iterable[str]) -> None:
-    """Changes the named modules in place. Outputs, gradients and the state dict stay the same.
+    """Changes the named modules in place. Outputs, gradients and the state dict stay the same."""
+    for module in named_modules(network, names):
+        module.forward = partial(_checkpointed_forward, module)
 
-    In a name, * stands for any text without a dot. Named modules may lie within each other.
-    """
+
+def named_modules(network: nn.Module, names: Iterable[str]) -> list[nn.Module]:
+    """In a name, * stands for any text without a dot. Named modules may lie within each other."""
     modules = {name: module for name, module in network.named_modules() if name}
+    found: list[nn.Module] = []
     for name in names:
         pattern = re.compile("[^.]*".join(map(re.escape, re.split(r"\*+", name))))
         matches = [module for known, module in modules.items() if pattern.fullmatch(known)]
@@ -27,11 +31,10 @@ def recompute_in_backward(network: nn.Module, names: Iterable[str]) -> None:
             hint = suggestion(name, modules, count=3) or " --print-summary lists the names."
             raise InputError(f"model.recomputation_ckpts: the network has no module {name}.{hint}")
         for module in matches:
-            if isinstance(module, nn.ModuleList | nn.ModuleDict):
-                # Never called itself, only its members are.
-                recompute_in_backward(module, [name for name, _ in module.named_children()])
-            else:
-                module.forward = partial(_checkpointed_forward, module)
+            # A list or a dict of modules is never called itself, only its members are.
+            is_container = isinstance(module, nn.ModuleList | nn.ModuleDict)
+            found += module.children() if is_container else [module]
+    return found
 
 
 def _checkpointed_forward(module: nn.Module, *inputs: Any) -> Any:

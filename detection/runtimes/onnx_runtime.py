@@ -48,6 +48,10 @@ def choose_providers(
         wanted = (
             ("cuda" if has_gpu else "cpu") if kind == "auto" else {"mps": "coreml"}.get(kind, kind)
         )
+    if kind not in ("auto", "cuda") and wanted in ("cuda", "tensorrt"):
+        raise InputError(f"The {wanted} provider does not run on {kind}. Leave out --device.")
+    if wanted == "cpu" and kind not in ("auto", "cpu"):
+        raise InputError(f"The cpu provider does not run on {kind}. Leave out --provider.")
     if wanted not in known:
         raise InputError(
             f"This ONNX Runtime has no {wanted} provider, only {', '.join(known)}. "

@@ -148,6 +148,29 @@ def test_blocking_and_groups(engine, shape, outputs, size, options):
     assert check_convolution(engine, shape, outputs, (size, size), padding=(1, 1), **options)
 
 
+@pytest.mark.parametrize("name", ["linear", "relu", "leaky"])
+@pytest.mark.parametrize("has_residual", [False, True])
+@pytest.mark.parametrize(("size", "groups"), [(1, 1), (3, 80)], ids=["direct", "depthwise"])
+def test_epilogues_in_registers(engine, name, has_residual, size, groups):
+    x, residual = torch.randn(2, 2, 80, 7, 23)
+    x[1, 5, 3, 11] = np.nan
+    weights, (scale, shift) = torch.randn(80, 80 // groups, size, size) / 4, torch.randn(2, 80)
+    sums = F.conv2d(x.double(), weights.double(), padding=size // 2, groups=groups)
+    expected = (
+        ACTIVATIONS[name](sums * scale[:, None, None] + shift[:, None, None])
+        + has_residual * residual
+    )
+    stage = Stage(scale.numpy(), shift.numpy(), name, 0.2).for_engine(engine, 80)
+    layer = engine.Convolution(weights.numpy(), (1, 1), (size // 2,) * 2, (1, 1), groups, [stage])
+
+    def add(program, output):
+        program.add_layer(layer, view_of(x), output, *[view_of(residual)] * has_residual)
+
+    torch.testing.assert_close(
+        run(engine, add, expected), expected, atol=1e-4, rtol=0, equal_nan=True
+    )
+
+
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations_over_the_whole_range(engine, name):
     extremes = torch.tensor([-1e6, -200, -88, -0.0, 1e-30, 88, 200, 1e30, np.nan])

@@ -147,6 +147,7 @@ def test_openvino_computes_in_what_it_says_or_refuses(squares, cli, precision, m
     [
         ("--runtime onnxruntime --precision half", "cannot really compute in half"),
         ("--runtime onnxruntime --provider magic", "has no magic provider"),
+        ("--runtime onnxruntime --provider cpu --device cuda", "does not run on cuda"),
         ("--runtime openvino --device magic", "has no device MAGIC"),
         ("--runtime openvino --precision mixed", "no mixed precision"),
         ("--hint throughput", "only applies to --runtime openvino"),

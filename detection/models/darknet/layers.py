@@ -65,5 +65,7 @@ class MaxPool(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.before == self.after and self.before <= self.size // 2:
             return F.max_pool2d(x, self.size, self.stride, self.before)
+        if not self.before and self.stride == (self.after + 1,) * 2 and self.after < self.size:
+            return F.max_pool2d(x, self.size, self.stride, ceil_mode=True)  # without a padded copy
         padded = F.pad(x, (self.before, self.after) * 2, value=-math.inf)
         return F.max_pool2d(padded, self.size, self.stride)

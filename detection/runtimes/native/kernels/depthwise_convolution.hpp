@@ -45,6 +45,7 @@ class DepthwiseConvolution final : public Layer {
     const auto is_inside = [&](int x, int tap_y, int tap_x) {
       return input.contains(window_.y.source(y, tap_y), window_.x.source(x, tap_x));
     };
+    const float slope = input.channels % kLanes ? -1 : epilogue_.rectifying_slope();
     // Away from the edges, the pointers of the row's first such pixel serve all that follow it.
     int pointed_at = -1;
     for (int left = 0; left < to.output.width; left += kPixels) {
@@ -52,17 +53,25 @@ class DepthwiseConvolution final : public Layer {
                          is_inside(left + kPixels - 1, window_.y.size - 1, window_.x.size - 1);
       if (!inner || pointed_at < 0) point_at_inputs(input, image, y, left, rows);
       pointed_at = !inner ? -1 : pointed_at < 0 ? left : pointed_at;
+      const Patch patch{to.output.pixel(image, y, left), std::min(kPixels, to.output.width - left),
+                        0, input.channels};
+      const bool rectifies = slope >= 0 && patch.pixels == kPixels;
+      const Rectifier rectifier = epilogue_.rectifier(slope, to, patch);
+      const auto finish = [&](int channel, const Vec(&sums)[kPixels]) INLINE_LAMBDA {
+        if (rectifies)
+          return rectifier.finish<kPixels>(channel, [&](int i) INLINE_LAMBDA { return sums[i]; });
+        UNROLL for (int i = 0; i < kPixels; ++i)
+            store(scratch + i * padded_channels_ + channel, sums[i]);
+      };
       if (inner) {
         const Index offset = (left - pointed_at) * step;
-        sum(input.channels, taps, scratch,
+        sum(input.channels, taps, finish,
             [=](int tap, int i) INLINE_LAMBDA { return rows[tap * kPixels] + offset + i * step; });
       } else {
-        sum(input.channels, taps, scratch,
+        sum(input.channels, taps, finish,
             [=](int tap, int i) INLINE_LAMBDA { return rows[tap * kPixels + i]; });
       }
-      const int count = std::min(kPixels, to.output.width - left);
-      epilogue_.apply(scratch, padded_channels_, to,
-                      {to.output.pixel(image, y, left), count, 0, input.channels});
+      if (!rectifies) epilogue_.apply(scratch, padded_channels_, to, patch);
     }
   }
 
@@ -80,8 +89,8 @@ class DepthwiseConvolution final : public Layer {
     }
   }
 
-  template <class Source>
-  ALWAYS_INLINE void sum(int channels, int taps, float* to, Source source) const {
+  template <class Finish, class Source>
+  ALWAYS_INLINE void sum(int channels, int taps, Finish finish, Source source) const {
     const Index stride = padded_channels_;
     const float* const weights = weights_.data();
     for_each_vector(channels, [&](int channel, auto lanes) INLINE_LAMBDA {
@@ -91,7 +100,7 @@ class DepthwiseConvolution final : public Layer {
         UNROLL for (int i = 0; i < kPixels; ++i) sums[i] +=
             weight * load(source(tap, i) + channel, lanes);
       }
-      UNROLL for (int i = 0; i < kPixels; ++i) store(to + i * stride + channel, sums[i]);
+      finish(channel, sums);
     });
   }
 

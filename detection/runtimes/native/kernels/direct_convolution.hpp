@@ -76,6 +76,7 @@ class DirectConvolution final : public Layer {
       }
     }
 
+    const float slope = channels % kLanes ? -1 : epilogue_.rectifying_slope();
     TileProduct product{};
     product.tap_stride = pixels, product.taps = taps, product.depth = depth;
     product.sum_stride = width;
@@ -93,11 +94,17 @@ class DirectConvolution final : public Layer {
                            next_rows.step};
       for (int index = 0; index < panels.count(); ++index) {
         const Panel panel = weights_.panel(int(panels.first) + index);
-        Epilogue::prefetch_for(to, {patch.first_pixel, count, panel.first_channel, panel.channels});
+        const Patch own{patch.first_pixel, count, panel.first_channel, panel.channels};
+        Rectifier rectifier;
+        if (slope >= 0) {
+          product.rectifier = &(rectifier = epilogue_.rectifier(slope, to, own));
+        } else {
+          Epilogue::prefetch_for(to, own);
+        }
         product.weights = weights + index * taps, product.sums = sums + index * kPanelWidth;
         multiply_tile(product, count, panel);
       }
-      epilogue_.apply(sums, width, to, patch);
+      if (slope < 0) epilogue_.apply(sums, width, to, patch);
     });
   }
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "activation.hpp"
+#include "rectifier.hpp"
 #include "view.hpp"
 
 namespace yolometer {
@@ -68,6 +69,31 @@ class Epilogue {
       pass(stage, input, adds ? rows_of(to.residual, patch) : Rows{}, output, patch);
       input = output;
     }
+  }
+
+  // The slope with which a Rectifier does all of this, or a negative number if none can.
+  float rectifying_slope() const {
+    const Stage& stage = stages_[0];
+    if (stages_.size() > 1) return -1;
+    switch (stage.activation) {
+      case Activation::linear: return 1;
+      case Activation::relu: return 0;
+      case Activation::leaky: return stage.slope <= 1 ? stage.slope : -1;
+      default: return -1;
+    }
+  }
+
+  ALWAYS_INLINE Rectifier rectifier(float slope, const Destination& to, const Patch& patch) const {
+    const Rows output = rows_of(to.output, patch);
+    const Rows residual = to.residual.data ? rows_of(to.residual, patch) : Rows{};
+    const int first = patch.first_channel;
+    return {stages_[0].scale.data() + first,
+            stages_[0].shift.data() + first,
+            slope,
+            output.data,
+            output.stride,
+            residual.data,
+            residual.stride};
   }
 
   // Asks for the memory that `apply` will touch, so that it arrives while the sums are computed.

@@ -28,6 +28,8 @@ class SelfCheck {
       check.convolution(check.between(1, 4), outputs, 1, {3, 2, 2, 2});
       check.convolution(2, 6, 2, {2, 1, 0});
       check.convolution(1, inputs, inputs, {5, check.between(1, 2), 2});
+      check.convolution(inputs, kPanelWidth + kLanes, 1, {1, 1, 0});
+      check.convolution(1, kLanes, kLanes, {3, 1, 1});
       check.pool_and_upsample(inputs, {check.between(2, 5), check.between(1, 2), 1});
     }
     return check.failure_;

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "buffer.hpp"
+#include "rectifier.hpp"
 
 namespace yolometer {
 
@@ -64,6 +65,7 @@ struct TileProduct {
   int taps, depth;
   float* sums;  // rows lie `sum_stride` floats apart
   Index sum_stride;
+  const Rectifier* rectifier;         // if there is one, it takes the sums instead
   Lookahead next_weights, next_rows;  // both are advanced by the kernel
 };
 
@@ -88,13 +90,20 @@ void multiply_tile(TileProduct& product) {
       }
     }
   }
+  product.next_weights = next_weights;
+  product.next_rows = next_rows;
+  if (product.rectifier) {
+    const Rectifier rectifier = *product.rectifier;
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      rectifier.finish<Rows>(v * kLanes, [&](int row) INLINE_LAMBDA { return sums[row][v]; });
+    }
+    return;
+  }
   float* const to = product.sums;
   const Index stride = product.sum_stride;
   UNROLL for (int row = 0; row < Rows; ++row) {
     UNROLL for (int v = 0; v < Vectors; ++v) store(to + row * stride + v * kLanes, sums[row][v]);
   }
-  product.next_weights = next_weights;
-  product.next_rows = next_rows;
 }
 
 inline void multiply_tile(TileProduct& product, int rows, const Panel& panel) {

@@ -1,0 +1,53 @@
+"""What the main command can make beside its figures: a filled cache, a profile, pictures."""
+
+import time
+from pathlib import Path, PurePosixPath
+
+from detection.benchmark.measurement import Measurement
+from detection.builder.network import build_skeleton
+from detection.builder.parts import build_parts
+from detection.builder.setup import Setup
+from detection.cli.job import Job
+from detection.data.loader import make_batch
+from detection.detector import Detector
+from detection.locations import cache_folder
+from detection.models.summary import summarize
+from detection.reporting.pictures import draw_detections, write_picture
+from detection.reporting.profile import write_profile
+from detection.reporting.terminal import format_runtime
+
+_PROFILED_RUNS = 3
+
+
+def compile_only(setup: Setup) -> None:
+    detector = Detector(build_parts(setup))
+    resizer, start = detector.resizer, time.perf_counter()
+    detector.runtime.prepare(
+        (setup.config.model.micro_batch_size, *resizer.size[::-1], resizer.channels)
+    )
+    print(f"Ready in {time.perf_counter() - start:.2f} s: {format_runtime(detector.runtime.info)}")
+    if detector.runtime.info.name in ("native", "eager"):
+        print("This runtime compiles nothing ahead.")
+    else:
+        print(f"The cache is in {cache_folder()}")
+
+
+def profile(job: Job, folder: Path) -> None:
+    image = next(sample for sample in job.dataset.samples if not sample.fault).read()
+    count = job.setup.config.model.micro_batch_size
+    batch = make_batch([image] * count, range(count), job.detector.resizer)
+    layers = summarize(build_skeleton(job.setup), batch.placements[0].canvas)
+    write_profile(folder, job.detector.runtime.profile(batch.images, _PROFILED_RUNS), layers, count)
+    print(f"The profile is in {folder}")
+
+
+def plot(job: Job, run: Path, measurement: Measurement) -> None:
+    settings = job.setup.config.inference
+    folder = Path(settings.plot_dir).expanduser() if settings.plot_dir else run / "plots"
+    for index in sorted(measurement.found)[:: settings.plot_step]:
+        sample = job.dataset.samples[index]
+        found = measurement.found[index].above(settings.plot_threshold)
+        picture = draw_detections(sample.read(), found, job.scoring.captions)
+        # The index keeps apart images of one name from different folders.
+        write_picture(folder / f"{index:05}_{PurePosixPath(sample.name).stem}.jpg", picture)
+    print(f"Pictures are in {folder}")
