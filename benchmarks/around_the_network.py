@@ -100,11 +100,9 @@ def main() -> None:
     parser.add_argument("--memory-size", help="a smaller input size, to make that part quicker")
     args = parser.parse_args()
     notices.disabled = True
-    print(
-        tabulate(
-            [*stages_and_threads(args), *memory(args), *nms(args)], ("What", "Measured"), "github"
-        )
-    )
+    resident = memory(args)  # first, while the heap holds nothing of other detectors
+    rows = [*stages_and_threads(args), *resident, *nms(args)]
+    print(tabulate(rows, ("What", "Measured"), "github"))
 
 
 if __name__ == "__main__":
