@@ -25,7 +25,7 @@ def test_links_flags_and_keys_exist(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
     commands = (parsers.measure_parser, *parsers.COMMANDS.values())
     flags = {flag for command in commands for flag in command()._option_string_actions}
-    assert set(re.findall(r"(?<=[ `])--[a-z][a-z-]+", text)) <= flags | OTHER_PROGRAMS_FLAGS
+    assert set(re.findall(r"(?<=[ `])--[a-z][a-z0-9-]+", text)) <= flags | OTHER_PROGRAMS_FLAGS
     if page.name not in ("config.md", "formats.md"):  # they name Graphcore's keys and the record's
         keys = re.findall(
             r"`((?:system|model|inference|dataset|eval|benchmark|int8)\.[a-z_.]+)[ `]", text

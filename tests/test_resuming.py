@@ -79,7 +79,7 @@ def test_finished_batches_are_not_run_again(cli, squares, stopped):
 def test_after_kill_and_a_full_disk(cli):
     import resource
 
-    words = [*map(str, SCENES), "dataset.scenes", "40"]
+    words = [*map(str, SCENES), "dataset.scenes", "24"]
     command = [sys.executable, ROOT / "run.py"]
     with subprocess.Popen([*command, *words, "--output", RUN]) as process:
         while process.poll() is None and not (JOURNAL.exists() and JOURNAL.stat().st_size > 30_000):

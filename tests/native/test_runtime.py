@@ -163,7 +163,7 @@ def test_native_refuses_what_it_cannot_do():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("weights", ["seeded", "golden"])
+@pytest.mark.parametrize("weights", [pytest.param("seeded", marks=pytest.mark.thorough), "golden"])
 def test_full_size_p5_agrees_with_eager(request, weights):
     if weights == "golden":
         weights = request.getfixturevalue("golden_weights")("yolov4-p5")
