@@ -9,16 +9,16 @@ from detection.data.dataset import Dataset
 from detection.errors import listing, notices
 from detection.evaluation.results import Results
 
-_CONFIDENT, _FEWEST = 0.25, 10
+_CONFIDENT, _FEWEST, _MOST_IMAGES = 0.25, 10, 1000
 
 
 def warn_of_confused_classes(dataset: Dataset, results: Results) -> None:
     """Shifted class numbers and names in the wrong order give an AP that is low, and plausible."""
-    confident = results[results[:, 5] >= _CONFIDENT]
+    confident = results[(results[:, 5] >= _CONFIDENT) & (results[:, 0] < _MOST_IMAGES)]
     confident = confident[np.lexsort((-confident[:, 5], confident[:, 0]))]
     starts = np.searchsorted(confident[:, 0], range(len(dataset.samples) + 1))
     pairs: Counter[tuple[int, int]] = Counter()
-    for index, sample in enumerate(dataset.samples[:1000]):
+    for index, sample in enumerate(dataset.samples[:_MOST_IMAGES]):
         found = confident[starts[index] : starts[index + 1]]
         if objects := [each for each in sample.annotations if each.counts and len(found)]:
             near = (
