@@ -29,6 +29,11 @@ def test_every_vector_width_in_portable_code_under_sanitizers(lanes):
     assert build_and_run("c++", flags) == f"{lanes} lanes agree\n"
 
 
+@pytest.mark.thorough
+def test_an_optimised_build_by_clang():
+    assert build_and_run("clang++", ["-O2"]) == "4 lanes agree\n"
+
+
 def test_neon_under_emulation():
     flags = ["-O3", "-ffp-contract=fast", "-static"]
     assert build_and_run("aarch64-linux-gnu-g++", flags, ["qemu-aarch64"]) == "4 lanes agree\n"

@@ -13,7 +13,7 @@ inline void maximum_of(const float* first, Index stride, int count, int channels
     Vec best = splat(-std::numeric_limits<float>::infinity());
     for (int i = 0; i < count; ++i) {
       const Vec x = load(first + i * stride + channel, lanes);
-      best = (x > best) | (x != x) ? x : best;
+      best = ((x > best) | (x != x)) ? x : best;
     }
     store(to + channel, best, lanes);
   });

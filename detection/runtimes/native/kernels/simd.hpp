@@ -33,7 +33,8 @@ constexpr int kLineFloats = 16;  // in a cache line
 using Index = std::int64_t;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
-using UnalignedVec = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+// A typedef, because Clang drops the alignment from an alias and then faults on such loads.
+typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 using AllLanes = std::integral_constant<int, kLanes>;
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
