@@ -12,7 +12,7 @@ import torch
 from tabulate import tabulate
 
 from detection import Detector
-from detection.benchmark.passes import Budget, run_repeatedly
+from detection.benchmark.passes import Budget, latency_pass
 from detection.data.scenes import generated_scenes
 from detection.errors import notices
 from detection.machine import proc_field
@@ -35,10 +35,10 @@ def load(args: argparse.Namespace, **settings: Any) -> Detector:
 def stages_and_threads(args: argparse.Namespace) -> Rows:
     seconds, two = timed(lambda: load(args, system__threads=2))
     samples = generated_scenes(args.rounds, 0).samples
-    stages = run_repeatedly(two, samples, 1, Budget(1, args.rounds, 0)).seconds
+    stages = latency_pass(two, samples, 1, Budget(1, args.rounds, 0)).seconds
     share = 1 - sum(stages["network"]) / sum(stages["total"])
     singles = [load(args, system__threads=1) for _ in range(2)]
-    batch = torch.tensor(two.resizer(samples[0].read())[0][None])
+    batch = torch.tensor(two.preprocessor(samples[0].read())[0][None])
     ratios, ceilings = [], []
     with ThreadPoolExecutor(2) as pool:
         for _ in range(args.rounds + 1):
@@ -63,11 +63,11 @@ def memory(args: argparse.Namespace) -> Rows:
     for _ in range(args.images):
         image = scene[: random.integers(100, 360), : random.integers(100, 480)]
         detector(image)
-        shapes.add(detector.resizer(image)[1].canvas)
+        shapes.add(detector.preprocessor(image)[1].canvas)
         resident.append(int((proc_field("self/status", "VmRSS") or "0").split()[0]) / 1024)
     tenth = args.images // 10
     title = f"Resident after {tenth} and {args.images} images, {len(shapes)} shapes"
-    title += f" within {detector.resizer.size}"
+    title += f" within {detector.preprocessor.size}"
     return [(title, f"{resident[tenth - 1]:.0f} MB, {resident[-1]:.0f} MB")]
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from tabulate import tabulate
 
 from detection.evaluation.bootstrap import class_ap, interval_of, mean_ap, resampling_weights
-from detection.reporting.stored_run import Run
+from detection.runs.run import Run
 
 
 def main() -> None:

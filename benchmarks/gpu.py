@@ -42,7 +42,7 @@ def main() -> None:
         )
 
     reference = load("eager", "single")
-    batch = make_batch([generated_scenes(1, 0).samples[0].read()], [0], reference.resizer)
+    batch = make_batch([generated_scenes(1, 0).samples[0].read()], [0], reference.preprocessor)
     expected = reference.runtime(batch.images)
     detectors = {case: load(*case) for case in CASES[: args.cases]}
     # By the host's clock for all cases, since eager has no other. Each call waits for the device.

@@ -29,7 +29,7 @@ from detection.builder.setup import resolve_setup
 from detection.cli.arguments import COMMAND_LINE, key_value_pairs
 from detection.data.resizing import Resizer
 from detection.data.scenes import generated_scenes
-from detection.reporting.environment import describe_environment
+from detection.runs.environment import describe_environment
 
 OURS = ("native", "eager")
 TOLERANCE = 5e-3  # on raw outputs, which moves a probability by 0.5 % at most
@@ -62,7 +62,7 @@ class Contestant:
     def median(self) -> float:
         return statistics.median(self.seconds)
 
-    def run_once(self) -> None:
+    def accuracy_pass(self) -> None:
         self.process.send_signal(signal.SIGCONT)
         print("run", file=self.process.stdin)
         answer = self._answer()
@@ -160,7 +160,7 @@ def main() -> None:
         ]
         for turn in trange(args.rounds, desc="Rounds", leave=False, disable=None):
             for contestant in random.Random(turn).sample(contestants, len(contestants)):
-                contestant.run_once()
+                contestant.accuracy_pass()
     report(title, contestants)
 
 

@@ -17,7 +17,7 @@ from detection.builder.network import build_network, input_size
 from detection.builder.setup import resolve_setup
 from detection.cli.arguments import key_value_pairs
 from detection.errors import notices
-from detection.reporting.environment import peak_memory_mb
+from detection.machine import peak_memory_mb
 
 
 def one_step(config: str, settings: dict[str, Any]) -> tuple[float, float, list[Any]]:

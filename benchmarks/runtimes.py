@@ -18,7 +18,7 @@ from pathlib import Path
 from tabulate import tabulate
 
 from detection import Detector
-from detection.benchmark.passes import Budget, run_repeatedly
+from detection.benchmark.passes import Budget, latency_pass
 from detection.cli.arguments import key_value_pairs
 from detection.data.scenes import generated_scenes
 from detection.errors import notices
@@ -42,7 +42,7 @@ def compile_seconds(words: list[str], home: Path) -> float:
 
 def bare_run(name: str, detector: Detector) -> Callable[[], object]:
     graph = detector.runtime._source.for_bytes().SerializeToString()
-    images = detector.resizer(generated_scenes(1, 0).samples[0].read())[0][None]
+    images = detector.preprocessor(generated_scenes(1, 0).samples[0].read())[0][None]
     library, threads = optional(name), detector.runtime.info.threads
     if name == "onnxruntime":
         options = library.SessionOptions()
@@ -72,11 +72,11 @@ def milliseconds(
     """Ours, the bare library's, and the median ratio of neighbouring blocks."""
     samples = generated_scenes(1, 0).samples
     bare = bare_run(name, detector) if name in ("onnxruntime", "openvino") else None
-    seconds = run_repeatedly(detector, samples, 1, Budget(1, 1, 0)).seconds["network"][0]
+    seconds = latency_pass(detector, samples, 1, Budget(1, 1, 0)).seconds["network"][0]
     count, ours, theirs = max(round(BLOCK_SECONDS / seconds), 1), [], []
     for _ in range(rounds):
         time.sleep(SETTLE_SECONDS)
-        measurement = run_repeatedly(detector, samples, 1, Budget(0, count, 0))
+        measurement = latency_pass(detector, samples, 1, Budget(0, count, 0))
         ours.append(1000 * statistics.median(measurement.seconds["network"]))
         if bare:
             time.sleep(SETTLE_SECONDS)

@@ -3,19 +3,47 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from detection import _compat
+from detection._version import __version__
+
 if TYPE_CHECKING:
+    from detection.api import compare, evaluate, measure_latency, score
+    from detection.decisions.comparison import Comparison
     from detection.detector import Detector
     from detection.errors import InputError
+    from detection.runs.run import Run
     from detection.structures import Detections
 
-__version__ = "0.1.0"
-__all__ = ["Detections", "Detector", "InputError", "__version__"]
+__all__ = [
+    "Comparison",
+    "Detections",
+    "Detector",
+    "InputError",
+    "Run",
+    "__version__",
+    "compare",
+    "evaluate",
+    "measure_latency",
+    "score",
+]
 
 # Imported on first use, so that `--help` does not wait for torch.
-_HOMES = {"Detector": "detector", "Detections": "structures", "InputError": "errors"}
+_HOMES = {
+    "Comparison": "decisions.comparison",
+    "Detections": "structures",
+    "Detector": "detector",
+    "InputError": "errors",
+    "Run": "runs.run",
+} | dict.fromkeys(("compare", "evaluate", "measure_latency", "score"), "api")
+
+_compat.install()
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,7 +1,10 @@
 """Lists of class names: reading them, and telling when two spellings mean one class."""
 
+import functools
+import os
 import re
 import unicodedata
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -69,5 +72,34 @@ def read_class_names(path: Path) -> list[str]:
     return names
 
 
+def given_class_names(names: Any) -> list[str]:
+    """Reads a Python argument: a list of names, a dict from labels to names, or a file of them."""
+    if isinstance(names, str | os.PathLike):
+        names = read_class_names(Path(names).expanduser())
+    elif isinstance(names, Mapping) and all(str(key).isdecimal() for key in names):
+        numbered = {int(key): name for key, name in names.items()}  # COCO's ids have gaps
+        names = [numbered.get(n, f"class {n}") for n in range(max(numbered, default=-1) + 1)]
+    is_ordered = isinstance(names, Iterable) and not isinstance(names, Mapping | set | frozenset)
+    listed = list(names) if is_ordered else []
+    if not listed or not all(isinstance(name, str) for name in listed):
+        raise InputError(
+            "class_names must be a list of names in the order of the labels, a dict from labels "
+            "to names, or a file with one name a line."
+        )
+    return [str(name) for name in listed]
+
+
+def display_names(names: tuple[str, ...] | None, classes: int) -> tuple[str, ...] | None:
+    """The names to show with detections. A model with 80 unnamed classes is taken for COCO's."""
+    if names is None and classes == len(_coco_names()):
+        return _coco_names()
+    return names
+
+
 def coco_names() -> list[str]:
-    return read_class_names(COCO_NAMES)
+    return list(_coco_names())
+
+
+@functools.cache
+def _coco_names() -> tuple[str, ...]:
+    return tuple(read_class_names(COCO_NAMES))

@@ -1,8 +1,13 @@
-"""A detector: resize, network, decoding and NMS."""
+"""A detector: a preprocessor, a runtime and a decoder. It is the only thing that is timed."""
 
+import copy
 import os
 import threading
-from collections.abc import Mapping, Sequence
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, overload
 
@@ -10,119 +15,316 @@ import numpy as np
 import PIL.Image
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from detection.builder.parts import DetectorParts, build_parts
+from detection.builder.parts import build_components
 from detection.builder.setup import resolve_setup
-from detection.data.images import checked_image, read_image, with_channels
-from detection.data.resizing import Placement
-from detection.errors import InputError
+from detection.class_names import display_names, given_class_names
+from detection.config.keywords import keyword_settings
+from detection.config.merging import Settings, flatten
+from detection.data.images import checked_image, decode_image, read_image, size_of, with_channels
+from detection.data.loader import make_batch
+from detection.data.resizing import Placement, Resizer
+from detection.errors import InputError, collected_notices, naming_images
 from detection.models.network import check_input_size
-from detection.postprocess.batches import postprocess
-from detection.postprocess.decoding import decode
+from detection.postprocess.nms import Thresholds
+from detection.progress import showing_progress
+from detection.sources.components import Components, Decoder
+from detection.sources.function import callable_components
+from detection.sources.yolov4 import YoloDecoder
 from detection.structures import Detections, Image, Size
+from detection.threads import torch_threads, without_opencv_threads
 
-ImageSource = str | os.PathLike[str] | Image | PIL.Image.Image
+PathLike = str | os.PathLike[str]
+ImageSource = PathLike | bytes | Image | PIL.Image.Image
+
+# A list's batches, unless a size was set. The pixels bound the memory: 4 images at 896 x 896.
+_MOST_IMAGES, _MOST_PIXELS = 8, 4_000_000
 
 
 class Detector:
-    """Finds objects in images. Calls from several threads take turns."""
+    """Finds objects in images. Make one with `load` or `from_callable`.
 
-    def __init__(self, parts: DetectorParts) -> None:
-        self.resizer = parts.resizer
-        self.runtime = parts.runtime
-        self.heads = parts.heads
-        self.thresholds = parts.thresholds
-        self.classes = parts.classes
-        self.class_names = parts.class_names
-        self.calibration = parts.calibration
-        self._lock = threading.Lock()  # a runtime reuses the memory of its outputs
+    Calls from several threads take turns.
+
+    Attributes:
+        model: What is known of the model: its name, classes and weights.
+        notices: The warnings that were given while it was loaded.
+    """
+
+    def __init__(self, parts: Components) -> None:
+        self.preprocessor, self.runtime = parts.preprocessor, parts.runtime
+        self.decoder, self.model, self.calibration = parts.decoder, parts.model, parts.calibration
+        self.notices: list[str] = []
+        self.load_seconds = 0.0
+        self.runtime_as_loaded = copy.deepcopy(self.runtime.info)  # use adds details
+        self._threads = self.runtime_as_loaded.threads
+        self._lock = threading.RLock()  # a runtime reuses the memory of its outputs
         self._process = os.getpid()
 
     @classmethod
     def load(
         cls,
-        config: str | os.PathLike[str] | None = None,
-        weights: str | os.PathLike[str] | None = None,
+        config: PathLike | None = None,
+        weights: PathLike | None = None,
         runtime: str | None = None,
         *,
+        precision: str | None = None,
+        device: str | torch.device | None = None,
+        threads: int | None = None,
+        image_size: int | tuple[int, int] | None = None,
+        resize: str | None = None,
+        batch_size: int | None = None,
+        class_names: Sequence[str] | Mapping[int, str] | PathLike | None = None,
+        confidence: float | None = None,
+        iou: float | None = None,
+        max_detections: int | None = None,
+        calibration: PathLike | None = None,
+        download: bool = False,
         settings: Mapping[str, Any] | None = None,
     ) -> "Detector":
-        """The arguments are those of the command line's flags.
+        """Loads a model of the YOLOv4 family. The arguments mean what the flags do.
 
-        `settings` overrides any config keys, as in {"model.image_size": 640}.
-        Raises InputError for a file or value that cannot be used.
+        Args:
+            config: A YACS file, the name of a bundled one, or a Darknet cfg.
+            weights: Any supported checkpoint. Without one, the weights are random.
+            runtime: native, eager, compile, onnxruntime or openvino.
+            precision: The number format, as for `--precision`.
+            device: Such as "cpu" or "cuda:0".
+            threads: CPU threads for the network. They apply only during its calls.
+            image_size: One side, or (width, height).
+            resize: letterbox, rect or stretch.
+            batch_size: Images per batch, in a list and in `evaluate`.
+            class_names: The names, or a file of them, for weights that hold none.
+            confidence: The lowest score that is kept. The default, 0.001, is what AP needs.
+            iou: The IoU above which NMS drops the weaker box. Default: 0.65.
+            max_detections: Detections kept per image. Default: 300.
+            calibration: Images to calibrate int8 on.
+            download: Fetch the published weights if they are missing.
+            settings: Any other config keys, as in {"system.hint": "throughput"}.
+
+        Raises:
+            InputError: A file or value cannot be used.
         """
-        overrides: dict[str, Any] = {}
-        if weights is not None:
-            overrides["model.weights"] = os.fspath(weights)
-        if runtime is not None:
-            overrides["system.runtime"] = runtime
-        for key, value in (settings or {}).items():
-            plain = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
-            overrides[key] = os.fspath(value) if isinstance(value, os.PathLike) else plain
-        path = None if config is None else Path(config)
-        return cls(build_parts(resolve_setup(path, overrides, "Detector.load")))
+        keywords = {
+            "weights": weights, "runtime": runtime, "precision": precision, "threads": threads,
+            "device": device and str(device), "image_size": image_size, "resize": resize,
+            "batch_size": batch_size, "confidence": confidence, "iou": iou,
+            "max_detections": max_detections, "calibration": calibration,
+            "class_names": None if class_names is None else given_class_names(class_names),
+        }  # fmt: skip
+        overrides = keyword_settings("Detector.load", keywords, settings)
+        start, path = time.perf_counter(), None if config is None else Path(config)
+        with collected_notices() as given, showing_progress(False):
+            setup = resolve_setup(path, overrides, "Detector.load", download=download)
+            detector = cls(build_components(setup))
+        detector.notices, detector.load_seconds = given, time.perf_counter() - start
+        return detector
+
+    @classmethod
+    def from_callable(
+        cls,
+        function: Callable[[Image], Any],
+        class_names: Sequence[str] | Mapping[int, str] | PathLike,
+        *,
+        name: str | None = None,
+    ) -> "Detector":
+        """Wraps any detector, so that it can be evaluated and timed. It is timed as one stage.
+
+        Args:
+            function: Takes one uint8 RGB array (height, width, 3). Returns `Detections`,
+                (boxes, scores, labels), or a dict with those keys, as arrays, tensors or lists.
+                Boxes are x1, y1, x2, y2 in the image's pixels.
+            class_names: A name for each label: a list, a dict from labels to names, or a file.
+            name: What reports call the model. Default: the function's name.
+        """
+        if not callable(function):
+            raise InputError(f"from_callable needs a function, not {type(function).__name__}.")
+        name = name or getattr(function, "__name__", type(function).__name__).strip("<>")
+        return cls(callable_components(function, given_class_names(class_names), str(name)))
+
+    @property
+    def classes(self) -> int:
+        """The number of classes."""
+        return self.model.classes
+
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        """A name for each label, or None if the model has none."""
+        return self.model.class_names
+
+    @class_names.setter
+    def class_names(self, names: Sequence[str] | None) -> None:
+        self.model = replace(self.model, class_names=tuple(names) if names else None)
+
+    @property
+    def thresholds(self) -> Thresholds | None:
+        """Those that apply by default, or None where the model applies its own."""
+        return self.decoder.thresholds
+
+    @thresholds.setter
+    def thresholds(self, thresholds: Thresholds) -> None:
+        if self.decoder.thresholds is None:
+            raise InputError("This model applies its own thresholds. Set them there.")
+        self.decoder.thresholds = thresholds  # type: ignore[misc]
+
+    @property
+    def settings(self) -> Settings:
+        """Every config key, with the value that holds for this detector now."""
+        names = {"model.n_classes": self.classes, "model.class_names": list(self.class_names or ())}
+        thresholds = self.thresholds.as_settings() if self.thresholds else {}
+        return flatten([dict(self.model.settings)]) | names | thresholds
+
+    def __repr__(self) -> str:
+        weights = "" if self.model.is_trained else ", random weights"
+        runtime = self.runtime.info.name
+        return f"Detector({self.model.name}{weights}, {self.classes} classes, {runtime})"
 
     @overload
-    def __call__(self, images: ImageSource) -> Detections: ...
-    @overload
-    def __call__(self, images: list[Any] | tuple[Any, ...]) -> list[Detections]: ...
     def __call__(
-        self, images: ImageSource | list[Any] | tuple[Any, ...]
+        self, images: ImageSource, *, confidence: float | None = None, iou: float | None = None
+    ) -> Detections: ...
+    @overload
+    def __call__(
+        self,
+        images: list[Any] | tuple[Any, ...],
+        *,
+        confidence: float | None = None,
+        iou: float | None = None,
+    ) -> list[Detections]: ...
+    def __call__(
+        self,
+        images: ImageSource | list[Any] | tuple[Any, ...],
+        *,
+        confidence: float | None = None,
+        iou: float | None = None,
     ) -> Detections | list[Detections]:
-        """Takes a path, a PIL image or a uint8 RGB array (height, width, 3), or a list of them."""
+        """Detects objects in an image, or in a list of images, which runs as batches.
+
+        Args:
+            images: A path, an encoded image in bytes, a PIL image, or a uint8 RGB array
+                (height, width, 3); or a list of them.
+            confidence: The lowest score that is kept. `detect` uses 0.25.
+            iou: The IoU above which NMS drops the weaker box. `detect` uses 0.45.
+
+        Returns:
+            `Detections` in the image's own pixels, or a list of them in the images' order.
+            Without `confidence` and `iou`, the detector's own thresholds apply.
+        """
+        decoder = self.decoder
+        if confidence is not None or iou is not None:
+            given = keyword_settings("A detector's call", {"confidence": confidence, "iou": iou})
+            keys = "inference.class_conf_threshold", "inference.iou_threshold"
+            decoder = decoder.with_thresholds(*map(given.get, keys))
         if isinstance(images, list | tuple):
-            return [self._detect(image) for image in images]
-        return self._detect(images)
+            return self._detect(images, decoder)
+        return self._detect([images], decoder)[0]
 
     def candidates(self, batch: NDArray[np.uint8]) -> NDArray[np.float32]:
-        """Every box before thresholds and NMS, for images that are fed as they are.
+        """Decodes every box of a YOLOv4 model, before thresholds and NMS.
 
-        `batch` is uint8 RGB (B, H, W, 3), with sides that are multiples of the coarsest stride.
-        Returns (B, N, 5 + classes): centre x, centre y, width and height in pixels, objectness,
-        and class probabilities not multiplied by it. Rows run by head, anchor, row, column.
+        Args:
+            batch: uint8 RGB (B, H, W, 3), which is fed as it is. Its sides must be multiples of
+                the coarsest stride.
+
+        Returns:
+            (B, N, 5 + classes): centre x, centre y, width and height in pixels, objectness, and
+            class probabilities not multiplied by it. Rows run by head, anchor, row, column.
         """
+        decoder, resizer = self.decoder, self.preprocessor
+        if not (isinstance(decoder, YoloDecoder) and isinstance(resizer, Resizer)):
+            raise InputError("This model gives only its final detections. Call it on an image.")
         batch = np.asarray(batch)
         if batch.ndim != 4 or not len(batch):
             raise InputError(f"A batch must have the shape (B, H, W, 3), not {batch.shape}.")
         size = Size(batch.shape[2], batch.shape[1])
-        check_input_size(size, self.resizer.stride)
-        images = [with_channels(checked_image(image), self.resizer.channels) for image in batch]
-        with self._turn():
-            maps = self.runtime(torch.from_numpy(np.stack(images)))
-            decoded = [decode(own, self.heads, size) for own in zip(*maps, strict=True)]
-        return torch.stack(decoded).numpy(force=True)
+        check_input_size(size, resizer.stride)
+        images = [with_channels(checked_image(image), resizer.channels) for image in batch]
+        with self.running():
+            outputs = self.runtime(torch.from_numpy(np.stack(images)))
+            return decoder.candidates(outputs, size).numpy(force=True)
 
-    def postprocess(
-        self, maps: Sequence[Tensor], placements: Sequence[Placement]
-    ) -> list[Detections]:
-        """From the runtime's maps for a batch to detections in each image's own pixels."""
-        if not self.runtime.has_own_threads:
-            return postprocess(maps, placements, self.heads, self.thresholds)
-        # Once woken, torch's threads would spin for milliseconds into the runtime's next run.
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)
-        try:
-            return postprocess(maps, placements, self.heads, self.thresholds)
-        finally:
-            torch.set_num_threads(threads)
+    def postprocess(self, maps: Sequence[Any], placements: Sequence[Placement]) -> list[Detections]:
+        """Decodes the runtime's outputs for a batch into each image's detections."""
+        return self._decode(self.decoder, maps, placements)
 
-    def _turn(self) -> threading.Lock:
+    @contextmanager
+    def running(self, batch_size: int | None = None) -> Iterator[None]:
+        """Keeps other callers out, and applies the detector's thread counts, within the block.
+
+        Args:
+            batch_size: The size of a full batch, for a runtime that compiles for one.
+        """
         if self._process != os.getpid():
-            if not self.runtime.survives_fork:
-                raise InputError(
-                    f"The {self.runtime.info.name} runtime cannot be used after a fork. Load the "
-                    "detector in each process, started with multiprocessing's spawn method."
-                )
-            # The parent's threads do not exist here: neither torch's, nor one that held the lock.
-            torch.set_num_threads(1)
-            self._lock, self._process = threading.Lock(), os.getpid()
-        return self._lock
+            self._adapt_to_fork()
+        with self._lock, ExitStack() as stack:
+            if self._threads:  # a callable runs with its author's own
+                stack.enter_context(torch_threads(self._threads))
+                stack.enter_context(without_opencv_threads())
+            if batch_size:
+                self.runtime.expect_batch_size(batch_size)
+            yield
 
-    def _detect(self, source: ImageSource) -> Detections:
-        is_path = isinstance(source, str | os.PathLike)
-        image = read_image(Path(source)) if is_path else checked_image(source)  # type: ignore[arg-type]
-        resized, placement = self.resizer(image)
-        with self._turn():
-            return self.postprocess(self.runtime(torch.tensor(resized[None])), [placement])[0]
+    def _adapt_to_fork(self) -> None:
+        if not self.runtime.survives_fork:
+            raise InputError(
+                f"The {self.runtime.info.name} runtime cannot be used after a fork. Load the "
+                "detector in each process, started with multiprocessing's spawn method."
+            )
+        # The parent's threads do not exist here: neither torch's, nor one that held the lock.
+        torch.set_num_threads(1)
+        self._lock, self._process = threading.RLock(), os.getpid()
+        self._threads = self._threads and 1
+
+    def _decode(
+        self, decoder: Decoder, outputs: Sequence[Any], placements: Sequence[Placement]
+    ) -> list[Detections]:
+        if not self.runtime.has_own_threads:
+            return decoder(outputs, placements)
+        # Once woken, torch's threads would spin for milliseconds into the runtime's next run.
+        with torch_threads(1):
+            return decoder(outputs, placements)
+
+    def _detect(self, sources: Sequence[ImageSource], decoder: Decoder) -> list[Detections]:
+        """Runs images of one input shape together, as soon as they fill a batch."""
+        batch_size = self.model.settings.get("model.micro_batch_size", 1)
+        names = display_names(self.class_names, self.classes)
+        found: dict[int, Detections] = {}
+        waiting: dict[Size, dict[int, Image]] = defaultdict(dict)
+
+        def run(images: dict[int, Image]) -> None:
+            with naming_images([_name_of(sources, index) for index in images]):
+                batch = make_batch(list(images.values()), list(images), self.preprocessor)
+                decoded = self._decode(decoder, self.runtime(batch.images), batch.placements)
+            found.update(zip(images, decoded, strict=True))
+
+        with self.running(batch_size):
+            for index, source in enumerate(sources):
+                image = _pixels_of(source, _name_of(sources, index))
+                shape = self.preprocessor.place(size_of(image)).canvas
+                waiting[shape][index] = image
+                if len(waiting[shape]) >= self._list_batch_size(shape, batch_size):
+                    run(waiting.pop(shape))
+            for images in waiting.values():
+                run(images)
+        return [replace(found[index], class_names=names) for index in range(len(sources))]
+
+    def _list_batch_size(self, shape: Size, configured: int) -> int:
+        if self.runtime.is_whole_detector:
+            return 1
+        fitting = min(_MOST_PIXELS // (shape.width * shape.height), _MOST_IMAGES)
+        return configured if configured > 1 else fitting
+
+
+def _name_of(sources: Sequence[ImageSource], index: int) -> str:
+    if isinstance(source := sources[index], str | os.PathLike):
+        return os.fspath(source)
+    return f"the list's item {index}" if len(sources) > 1 else ""
+
+
+def _pixels_of(source: ImageSource, name: str) -> Image:
+    if isinstance(source, str | os.PathLike):
+        return read_image(Path(source))
+    if isinstance(source, bytes | bytearray | memoryview):
+        return decode_image(source, name.capitalize() or "The image in bytes")
+    with naming_images([name]):
+        return checked_image(source)

@@ -91,10 +91,14 @@ def launched_ranks() -> int:
     return int(os.environ.get("WORLD_SIZE", "1")) if is_launched else 1
 
 
+def is_main_process() -> bool:
+    """Tells, even before the ranks have met, whether this is the one that writes the results."""
+    return launched_ranks() == 1 or os.environ["RANK"] == "0"
+
+
 @contextmanager
 def muted_unless_leading() -> Iterator[None]:
-    is_follower = launched_ranks() > 1 and os.environ["RANK"] != "0"
-    with muted_notices() if is_follower else nullcontext():
+    with nullcontext() if is_main_process() else muted_notices():
         yield
 
 

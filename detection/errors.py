@@ -7,13 +7,19 @@ import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TextIO
 
 notices = logging.getLogger("yolometer")
+notices.addHandler(logging.NullHandler())  # a library prints nothing unless it is asked to
+
+# By context, so that calls on other threads and the user's logging setup cannot change a record.
+_collectors: ContextVar[tuple[list[str], ...]] = ContextVar("collectors", default=())
+_is_muted = ContextVar("is_muted", default=False)
 
 
 class InputError(Exception):
-    """Something that the user gave cannot be used. The message names the cause and the mend."""
+    """Something that the user gave cannot be used. The message names the cause and the fix."""
 
 
 class GateError(Exception):
@@ -34,22 +40,26 @@ def quiet_logger(name: str) -> Iterator[None]:
             logger.setLevel(level)
 
 
+def notify(message: str) -> None:
+    """Warns the user. The message goes into the run's record, and to the logger `yolometer`."""
+    if _is_muted.get():
+        return
+    lacking = [messages for messages in _collectors.get() if message not in messages]
+    if len(lacking) == len(_collectors.get()):
+        notices.warning(message)
+    for messages in lacking:
+        messages.append(message)
+
+
 @contextmanager
 def collected_notices() -> Iterator[list[str]]:
     """A list that receives the notices given within the block. None is given twice."""
     messages: list[str] = []
-
-    def collect(entry: logging.LogRecord) -> bool:
-        is_new = entry.getMessage() not in messages
-        if is_new:
-            messages.append(entry.getMessage())
-        return is_new
-
-    notices.addFilter(collect)
+    token = _collectors.set((*_collectors.get(), messages))
     try:
         yield messages
     finally:
-        notices.removeFilter(collect)
+        _collectors.reset(token)
 
 
 @contextmanager
@@ -70,11 +80,25 @@ class _NoticeFormatter(logging.Formatter):
 
 @contextmanager
 def muted_notices() -> Iterator[None]:
-    was_muted, notices.disabled = notices.disabled, True
+    token = _is_muted.set(True)
     try:
         yield
     finally:
-        notices.disabled = was_muted
+        _is_muted.reset(token)
+
+
+@contextmanager
+def naming_images(names: Sequence[str]) -> Iterator[None]:
+    """Adds to any error in the block which images were being run, if they have names."""
+    try:
+        yield
+    except Exception as error:  # a user's own function may raise anything
+        where = f"This happened on {listing(names, 3)}."
+        if any(names) and isinstance(error, InputError):
+            error.args = (f"{error} {where}",)
+        elif any(names):
+            error.add_note(where)
+        raise
 
 
 def suggestion(word: str, known: Iterable[str], count: int = 1) -> str:

@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -9,6 +11,7 @@ from detection.errors import InputError, quiet_logger
 
 _EXTRAS = {"onnxruntime": "onnx", "nncf": "int8", "mlperf_loadgen": "loadgen"}  # else its own name
 _PACKAGES = {"mlperf_loadgen": "mlcommons-loadgen"}
+_ORT_SWITCH = "ORT_DISABLE_TELEMETRY"
 
 
 def require(purpose: str, *libraries: str) -> None:
@@ -29,12 +32,25 @@ def require(purpose: str, *libraries: str) -> None:
 
 
 def optional(name: str) -> Any:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is read when the library loads
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    """Imports an optional library."""
+    if name == "wandb":  # its helper process reads this later
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     # OpenVINO and NNCF fall back to silent stubs when this cannot be imported.
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
-    with quiet_logger("torch"):  # NNCF makes it look for a CUDA toolkit
+    with _without_ort_telemetry(), quiet_logger("torch"):  # NNCF makes torch look for CUDA
         library = import_module(name)
     if name == "onnxruntime":
         library.disable_telemetry_events()
     return library
+
+
+@contextmanager
+def _without_ort_telemetry() -> Iterator[None]:
+    """ONNX Runtime reads its switch when it is imported, so the variable need not stay."""
+    was_set = _ORT_SWITCH in os.environ
+    os.environ.setdefault(_ORT_SWITCH, "1")
+    try:
+        yield
+    finally:
+        if not was_set:
+            os.environ.pop(_ORT_SWITCH, None)

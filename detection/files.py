@@ -5,11 +5,10 @@ import hashlib
 import json
 import os
 import stat
-import sys
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import yaml
@@ -141,6 +140,15 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def file_stamp(path: Path) -> tuple[int, ...]:
+    """What changes when a file is written or replaced. Empty if there is no such file."""
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """A path to write to, which takes the place of `path` only if the block succeeds."""
@@ -158,33 +166,6 @@ def atomic_path(path: Path) -> Iterator[Path]:
     finally:
         if partial.exists():
             partial.unlink()
-
-
-@contextmanager
-def locked_folder(folder: Path) -> Iterator[None]:
-    """Makes the folder, and keeps a second process that asks for it out while the block runs."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / ".lock").open("wb")
-    except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}. Give --output.") from None
-    with lock:
-        lock_file(lock, folder)
-        yield
-
-
-def lock_file(file: IO[bytes], folder: Path) -> None:
-    """Until the file is closed. Raises InputError if another process holds it."""
-    if sys.platform == "win32":
-        return
-    import fcntl
-
-    try:  # unlike flock's, this lock does not live on in the loader's workers
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        raise InputError(f"{folder} is still running in another process.") from None
-    except OSError:  # a file system without locks
-        pass
 
 
 def write_text(path: Path, text: str) -> None:

@@ -1,10 +1,11 @@
 """The small types that travel between the parts of the program."""
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, SupportsIndex
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Image = NDArray[np.uint8]
 """(height, width, channels): RGB, or one channel of grey."""
@@ -36,11 +37,22 @@ class Head:
 
 @dataclass(frozen=True, eq=False)
 class Detections:
-    """What was found in one image, best first. Empty arrays when nothing was."""
+    """What was found in one image, best first. The arrays are empty when nothing was.
 
-    boxes: NDArray[np.float32]  # (N, 4): x1, y1, x2, y2 in pixels
-    scores: NDArray[np.float32]  # (N,): objectness x class probability
-    labels: NDArray[np.int64]  # (N,): indices into the model's classes
+    An index, a slice, a list of indices or a boolean mask gives `Detections` again:
+    `found[:5]`, `found[found.labels == 0]`.
+
+    Attributes:
+        boxes: (N, 4): x1, y1, x2, y2 in the image's pixels.
+        scores: (N,), from 0 to 1. For YOLOv4, objectness x class probability.
+        labels: (N,): indices into the model's classes.
+        class_names: The model's name for each label, if known. See also `names`.
+    """
+
+    boxes: NDArray[np.float32]
+    scores: NDArray[np.float32]
+    labels: NDArray[np.int64]
+    class_names: Sequence[str] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         count = len(self.scores)
@@ -51,7 +63,16 @@ class Detections:
     def __len__(self) -> int:
         return len(self.scores)
 
+    def __getitem__(self, index: SupportsIndex | slice | ArrayLike) -> "Detections":
+        rows = np.arange(len(self))[index].reshape(-1)  # type: ignore[index]
+        return Detections(self.boxes[rows], self.scores[rows], self.labels[rows], self.class_names)
+
+    @property
+    def names(self) -> list[str]:
+        """The class name of each detection, or "class N" where the names are not known."""
+        known = self.class_names
+        return [known[label] if known else f"class {label}" for label in self.labels.tolist()]
+
     def above(self, threshold: float) -> "Detections":
-        """Those that score at least `threshold`."""
-        kept = self.scores >= threshold
-        return Detections(self.boxes[kept], self.scores[kept], self.labels[kept])
+        """Keeps the detections that score at least `threshold`."""
+        return self[self.scores >= threshold]

@@ -1,4 +1,4 @@
-"""compare, the gates, and the standings of several runs."""
+"""compare, the gates, and the leaderboard of several runs."""
 
 import json
 import shutil
@@ -87,7 +87,7 @@ def test_a_gate_that_cannot_fail_is_pointed_out(cli, runs):
     )
 
 
-def test_standings_say_that_they_are_of_a_subset_and_pass_over_a_missed_bound(cli, runs):
+def test_leaderboard_say_that_they_are_of_a_subset_and_pass_over_a_missed_bound(cli, runs):
     missed = dict(
         name="server", verdict="INVALID", reasons=[], rule_gaps=[], queries=9, images_per_second=1
     )

@@ -1,11 +1,16 @@
+import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import cv2
 import numpy as np
+import PIL.Image
 import pytest
 import torch
 
-from detection import Detector, InputError
+from detection import Detections, Detector, InputError
 from detection.data.images import read_image
+from detection.data.scenes import generated_scenes
 from tests.support.checks import NARROW, assert_same_candidates, noise
 
 
@@ -68,3 +73,72 @@ def test_lower_precisions_run_as_named_and_decode_in_single(precision, dtype):
 def test_bad_images_are_refused(squares, call, message):
     with pytest.raises(InputError, match=message):
         call(Detector.load(squares.cfg, squares.weights))
+
+
+def test_thresholds_of_a_call_give_what_detect_finds(cli):
+    image = generated_scenes(1, 5).samples[0].read()
+    cv2.imwrite("scene.png", image[:, :, ::-1])
+    folder = cli("detect", "scene.png", "--config", "demo.yaml", "--threshold", 0.01).folder
+    expected = json.loads((folder / "detections.json").read_text())["files"][0]["detections"]
+    detector = Detector.load("demo.yaml")
+    found = detector("scene.png", confidence=0.01, iou=0.45)
+    assert found.names == [each["name"] for each in expected]
+    np.testing.assert_allclose(found.boxes, [each["box"] for each in expected], atol=0.01)
+    assert len(detector("scene.png").above(0.01)) > len(found)  # and the call changed nothing
+    assert len(Detector.load("demo.yaml", confidence=0.01, iou=0.45)(image)) == len(found)
+
+
+@pytest.mark.parametrize(
+    ("options", "batches"),
+    [({}, [8, 2]), (dict(batch_size=4), [4, 4, 2]), (dict(resize="rect"), [6, 2, 2])],
+)
+def test_a_list_runs_in_batches_and_keeps_its_order(
+    squares, runtime, monkeypatch, options, batches
+):
+    detector = Detector.load(squares.cfg, squares.weights, runtime, **options)
+    paths = sorted(squares.images.iterdir()) * 2
+    alone, sizes, run = list(map(detector, paths)), [], type(detector.runtime).__call__
+    monkeypatch.setattr(
+        type(detector.runtime), "__call__", lambda self, x: sizes.append(len(x)) or run(self, x)
+    )
+    for actual, expected in zip(detector(paths), alone, strict=True):
+        np.testing.assert_allclose(actual.boxes, expected.boxes, atol=1e-3)
+    assert sizes == batches
+
+
+def test_bytes_are_an_image_and_are_turned_as_a_file_is(squares):
+    detector, exif = Detector.load(squares.cfg, squares.weights), PIL.Image.Exif()
+    exif[0x0112] = 3
+    PIL.Image.open(squares.images / "2.png").save("turned.png", exif=exif)
+    found = detector(Path("turned.png").read_bytes())
+    np.testing.assert_allclose(found.boxes, [[0, 96, 96, 192]], atol=1e-3)
+    with pytest.raises(InputError, match="The list's item 1 is not an image"):
+        detector(["turned.png", b"not an image"])
+
+
+def test_keywords_are_config_keys(squares):
+    detector = Detector.load(
+        squares.cfg, squares.weights, "eager", precision="bfloat16", device=torch.device("cpu"),
+        threads=np.int64(1), image_size=(96, 64), resize="stretch", class_names=("a", "b"), max_detections=2,
+    )  # fmt: skip
+    assert str(detector.runtime.info) == "eager, bfloat16 precision, cpu, 1 thread"
+    assert detector.preprocessor.size == (96, 64)
+    assert (detector.class_names, detector.thresholds.max_detections) == (("a", "b"), 2)
+    with pytest.raises(InputError, match=r"confidence=: .* from 0 to 1, not 25"):
+        detector(noise(8, 8, 3), confidence=25)
+    assert "random weights" in repr(Detector.load(squares.cfg, "seeded"))
+
+
+@pytest.mark.parametrize(
+    ("index", "rows"),
+    [
+        (1, [1]), (-1, [2]), (np.int64(0), [0]), (slice(1, None), [1, 2]), ([2, 0], [2, 0]), ([], []),
+        (np.array([True, False, True]), [0, 2]),
+    ],
+)  # fmt: skip
+def test_detections_are_indexed_sliced_and_masked(index, rows):
+    boxes, scores = np.arange(12, dtype=np.float32).reshape(3, 4), np.float32([0.9, 0.8, 0.7])
+    found = Detections(boxes, scores, np.array([2, 0, 1]), ["b", "c", "a"])
+    assert found[index].boxes.tolist() == [boxes[row].tolist() for row in rows]
+    assert found[index].names == ["abc"[row] for row in rows]
+    assert [each.names for each in found] == [["a"], ["b"], ["c"]]

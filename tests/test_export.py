@@ -150,7 +150,7 @@ def test_safetensors_round_trip_exactly(export, darknet_files, scaled, source, f
     again = Detector.load(None, "two.safetensors", "eager", settings=settings)
     batch = noise(1, 64, 96, 3)
     np.testing.assert_array_equal(again.candidates(batch), original.candidates(batch))
-    assert (again.class_names, again.resizer) == (original.class_names, original.resizer)
+    assert (again.class_names, again.preprocessor) == (original.class_names, original.preprocessor)
     one, two = map(safetensors.torch.load_file, ("one.safetensors", "two.safetensors"))
     torch.testing.assert_close(one, two, atol=0, rtol=0)
 

@@ -9,7 +9,7 @@ import torch
 
 from detection.benchmark import conditions, energy
 from detection.benchmark.conditions import Watch, drift_of
-from detection.benchmark.passes import Budget, run_once, run_repeatedly
+from detection.benchmark.passes import Budget, accuracy_pass, latency_pass
 from detection.benchmark.statistics import Latency, median_interval
 from detection.benchmark.warming import warm_up
 from detection.data.dataset import Sample
@@ -35,7 +35,7 @@ def staged(monkeypatch):
             return spend(1, super().__call__(image))
 
     class Runtime:
-        device_seconds = None
+        device_seconds, is_whole_detector = None, False
         info = RuntimeInfo("staged", "single", "cpu", 1)
 
         def announce(self, images):
@@ -50,7 +50,7 @@ def staged(monkeypatch):
             return spend(50 if clock.calls == 1 else 10)
 
     detector = SimpleNamespace(
-        resizer=SlowResizer("letterbox", Size(32, 32), 32),
+        preprocessor=SlowResizer("letterbox", Size(32, 32), 32),
         runtime=Runtime(),
         postprocess=lambda maps, placements: spend(2, list(placements)),
     )
@@ -59,7 +59,7 @@ def staged(monkeypatch):
 
 
 def test_stages_exclude_reading_compiling_and_warm_up(staged):
-    measurement = run_once(*staged, batch_size=2, workers=0)
+    measurement = accuracy_pass(*staged, batch_size=2, workers=0)
     assert measurement.seconds == {
         "preprocess": [2, 2, 1],
         "network": [10, 10, 10],
@@ -80,7 +80,7 @@ def test_stages_exclude_reading_compiling_and_warm_up(staged):
     ],
 )
 def test_benchmark_measures_full_batches_to_a_count_or_a_budget(staged, budget, batches):
-    measurement = run_repeatedly(*staged, batch_size=2, budget=budget)
+    measurement = latency_pass(*staged, batch_size=2, budget=budget)
     assert measurement.latency["total"].samples == [14_000] * batches
     assert (measurement.batch_sizes, measurement.warmup_batches) == ([2] * batches, budget.warmup)
 
@@ -109,7 +109,7 @@ def test_percentiles_of_a_device_that_works_after_the_call_returns(
     runtime._network = lambda images: queued.append(next(delays))
     monkeypatch.setattr(torch.accelerator, "synchronize", synchronize)
     detector.runtime, detector.postprocess = runtime, postprocess
-    latency = run_repeatedly(detector, samples, 1, Budget(1, 101, 1)).latency
+    latency = latency_pass(detector, samples, 1, Budget(1, 101, 1)).latency
     figures = {name: (x.min, x.p50, x.p90, x.p99, x.max) for name, x in latency.items()}
     assert figures["network"] == (1000, 51_000, 91_000, 100_000, 101_000)
     assert figures["postprocess"] == (2000,) * 5

@@ -63,7 +63,7 @@ def test_each_form_opens_alone(form, stream):
     detector = Detector.load(weights="any.weights", runtime="eager")
     assert_same_candidates(detector.candidates(BATCH), expected)
     assert detector.class_names == (tuple(NAMES) if form in MODULES else None)
-    assert [list(head.anchors) for head in detector.heads] == ANCHORS
+    assert [list(head.anchors) for head in detector.decoder.heads] == ANCHORS
 
 
 @pytest.mark.parametrize("fused", [True, False], ids=["fused", "unfused"])

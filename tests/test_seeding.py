@@ -32,5 +32,5 @@ def test_some_boxes_but_not_most_reach_nms(normalization):
     settings = NARROW | {"model.image_size": 320, "model.normalization": normalization}
     detector = Detector.load(settings=settings)
     scenes = generated_scenes(4, seed=9).samples
-    batch = np.stack([detector.resizer(scene.read())[0] for scene in scenes])
+    batch = np.stack([detector.preprocessor(scene.read())[0] for scene in scenes])
     assert 0.002 < (detector.candidates(batch)[..., 4] > 0.001).mean() < 0.1

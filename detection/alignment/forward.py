@@ -12,6 +12,7 @@ from detection.alignment.difference import Difference
 from detection.detector import Detector
 from detection.errors import InputError
 from detection.postprocess.decoding import decode
+from detection.sources.yolov4 import YoloDecoder
 from detection.structures import Image, Size
 
 # Relative errors that rounding alone explains, by the coarser side's precision.
@@ -44,25 +45,28 @@ def align(
     subject: Detector, reference: Detector, images: Iterable[Image], tolerance: float
 ) -> Alignment:
     """Both get the reference's input bytes."""
-    if (len(subject.heads), subject.classes) != (len(reference.heads), reference.classes):
+    our_decoder, their_decoder = _decoder(subject), _decoder(reference)
+    if (len(our_decoder.heads), subject.classes) != (len(their_decoder.heads), reference.classes):
         raise InputError("The two sides have other heads or classes. Compare one network.")
     result = Alignment(tolerance)
     slack = min(_SLACK_PER_TOLERANCE * tolerance, _MOST_SLACK)
     worst: tuple[float, Tensor] | None = None
     for image in images:
-        resized, placement = reference.resizer(image)
+        resized, placement = reference.preprocessor(image)
         batch = torch.tensor(resized[None])
         ours, theirs = (
             [raw[0].cpu() for raw in side.runtime(batch)] for side in (subject, reference)
         )
         differences = list(map(Difference.between, ours, theirs))
-        for index, (head, difference) in enumerate(zip(reference.heads, differences, strict=True)):
+        for index, (head, difference) in enumerate(
+            zip(their_decoder.heads, differences, strict=True)
+        ):
             name = f"head {index}, stride {head.stride}"
             result.heads[name] = difference.worst(result.heads.get(name, Difference()))
         largest = max(difference.relative for difference in differences)
         if largest < torch.inf:
             result.detections += _detections(
-                subject, reference, ours, theirs, placement.canvas, slack
+                our_decoder, their_decoder, ours, theirs, placement.canvas, slack
             )
         if worst is None or largest > worst[0]:
             worst = largest, batch
@@ -72,9 +76,15 @@ def align(
     return result
 
 
+def _decoder(detector: Detector) -> YoloDecoder:
+    if not isinstance(detector.decoder, YoloDecoder):
+        raise InputError(f"{detector.model.name} has no heads to compare.")
+    return detector.decoder
+
+
 def _detections(
-    subject: Detector,
-    reference: Detector,
+    subject: YoloDecoder,
+    reference: YoloDecoder,
     ours: list[Tensor],
     theirs: list[Tensor],
     size: Size,

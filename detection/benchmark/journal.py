@@ -13,7 +13,8 @@ import numpy as np
 
 from detection.benchmark.measurement import Outcome
 from detection.errors import InputError
-from detection.files import atomic_path, lock_file
+from detection.files import atomic_path
+from detection.locking import lock_file
 from detection.structures import Detections
 
 NAME = "journal.jsonl"

@@ -11,6 +11,7 @@ from detection.benchmark.statistics import Latency
 from detection.data.loader import Batch
 from detection.detector import Detector
 from detection.distributed import Group
+from detection.machine import usable_cores
 from detection.structures import Detections
 
 STAGES = ("preprocess", "network", "postprocess", "total")
@@ -22,7 +23,7 @@ class Outcome:
 
     indices: Sequence[int] = ()  # of the images that were run
     found: Sequence[Detections] = ()  # empty where only the times are kept
-    seconds: Sequence[float] = ()  # preprocess, network, postprocess
+    seconds: Sequence[float] = ()  # preprocess, network, postprocess; or a callable's one stage
     skipped: dict[int, str] = field(default_factory=dict)  # images that were not run, and why
 
 
@@ -32,7 +33,7 @@ class Measurement:
     found: dict[int, Detections] = field(default_factory=dict)  # by the index of the image
     skipped: dict[int, str] = field(default_factory=dict)
     batch_sizes: list[int] = field(default_factory=list)
-    seconds: dict[str, list[float]] = field(default_factory=lambda: {name: [] for name in STAGES})
+    seconds: dict[str, list[float]] = field(default_factory=dict)  # by stage
     compile_seconds: float = 0.0
     warmup_seconds: float = 0.0
     warmup_batches: int = 0
@@ -42,6 +43,10 @@ class Measurement:
     ranks: list[RankFigures] = field(default_factory=list)  # empty for one process
     _watch: Watch | None = None
     _unwatched: int = 0  # batches from a journal
+
+    def __post_init__(self) -> None:
+        stages = STAGES[-1:] if self.detector.runtime.is_whole_detector else STAGES
+        self.seconds = self.seconds or {name: [] for name in stages}
 
     def afresh(self) -> "Measurement":
         """With the same warm-up, and no batches."""
@@ -55,8 +60,9 @@ class Measurement:
 
     def end(self, *, streams: int = 1, batches_are_alike: bool = True) -> None:
         if self._watch:
-            times = self.seconds["network"][self._unwatched :] if batches_are_alike else []
-            threads = streams * self.detector.runtime.info.threads
+            network = self.seconds.get("network", self.seconds["total"])
+            times = network[self._unwatched :] if batches_are_alike else []
+            threads = streams * (self.detector.runtime.info.threads or usable_cores())
             self.energy = self._watch.energy()
             self.conditions, self._watch = self._watch.conditions(times, threads), None
 
@@ -78,7 +84,7 @@ class Measurement:
         found = self.detector.postprocess(maps, batch.placements)
         network = self.detector.runtime.device_seconds or middle - start
         stages = batch.preprocess_seconds, network, time.perf_counter() - middle
-        return Outcome(batch.indices, found, stages)
+        return Outcome(batch.indices, found, stages if "network" in self.seconds else (network,))
 
     def add(self, outcome: Outcome) -> None:
         self.skipped |= outcome.skipped
@@ -87,8 +93,11 @@ class Measurement:
             self.found.update(zip(outcome.indices, outcome.found, strict=True))
 
     def add_times(self, outcome: Outcome) -> None:
-        for name, seconds in zip(STAGES, (*outcome.seconds, sum(outcome.seconds)), strict=True):
-            self.seconds[name].append(seconds)
+        stages = outcome.seconds if "network" in self.seconds else ()
+        for samples, seconds in zip(
+            self.seconds.values(), (*stages, sum(outcome.seconds)), strict=True
+        ):
+            samples.append(seconds)
         self.batch_sizes.append(len(outcome.indices))
         if self._watch:
             self._watch.count(len(outcome.indices))

@@ -3,29 +3,27 @@
 import itertools
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any
-
-from tqdm import tqdm
 
 from detection.benchmark.journal import Journal
 from detection.benchmark.measurement import Measurement, Outcome
 from detection.benchmark.warming import warm_up
-from detection.builder.setup import IMAGES_IN_MEMORY
 from detection.data.dataset import Sample
 from detection.data.loader import (
     Batch,
     load_batches,
     make_batch,
     plan_batches,
-    resize_on_one_thread,
 )
 from detection.detector import Detector
 from detection.distributed import ALONE, Group
-from detection.errors import InputError
+from detection.errors import InputError, naming_images
+from detection.progress import progress_bar
 from detection.structures import Image
 
 FEWEST_BATCHES = 5
+IMAGES_IN_MEMORY = 16  # a benchmark cycles through this many
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ class Budget:
         return batches >= self.fewest and elapsed >= self.seconds
 
 
-def run_once(
+def accuracy_pass(
     detector: Detector,
     samples: Sequence[Sample],
     batch_size: int,
@@ -52,7 +50,7 @@ def run_once(
     skip_bad: bool = False,
     replicas: Group = ALONE,
 ) -> Measurement:
-    """Takes from the journal what it holds, and adds the rest. The batches are the same.
+    """Runs and times each image once. What the journal holds is taken from there.
 
     Replicas take the batches in turn, with no padding. Their leader has the journal and the result.
     """
@@ -61,14 +59,18 @@ def run_once(
         measurement.add(outcome)
     done = replicas.broadcast(measurement.found.keys() | measurement.skipped.keys())
     plan = [
-        own for own in plan_batches(samples, detector.resizer, batch_size) if own[0] not in done
+        own
+        for own in plan_batches(samples, detector.preprocessor, batch_size)
+        if own[0] not in done
     ]
     measurement.skipped |= {index: each.fault for index, each in enumerate(samples) if each.fault}
 
     own = _outcomes(measurement, samples, plan[replicas.place :: len(replicas)], workers)
     own_so_far = []
     first = len(measurement.found) + len(measurement.skipped)
-    with _bar(replicas, desc="Detecting", initial=first, total=len(samples), unit="image") as bar:
+    with progress_bar(
+        hidden=not replicas.leads, desc="Detecting", initial=first, total=len(samples), unit="image"
+    ) as bar:
         for _ in plan[:: len(replicas)]:
             own_so_far.append(next(own, Outcome()))
             for outcome in replicas.gather(own_so_far[-1]):
@@ -76,7 +78,7 @@ def run_once(
                 if replicas.leads:
                     measurement.add(outcome)
                 bar.update(len(outcome.indices) + len(outcome.skipped))
-    measurement.end(batches_are_alike=detector.resizer.mode != "rect")
+    measurement.end(batches_are_alike=detector.preprocessor.mode not in ("rect", None))
     measurement.join(replicas, own_so_far)
     if replicas.leads and not measurement.found:
         raise InputError(f"No image can be read. {next(iter(measurement.skipped.values()))}")
@@ -87,14 +89,22 @@ def _outcomes(
     measurement: Measurement, samples: Sequence[Sample], plan: Sequence[list[int]], workers: int
 ) -> Iterator[Outcome]:
     detector = measurement.detector
-    loaded = itertools.chain(load_batches(samples, plan, detector.resizer, workers), [(None, {})])
+    loaded = itertools.chain(
+        load_batches(samples, plan, detector.preprocessor, workers), [(None, {})]
+    )
     for (batch, unreadable), (following, _) in itertools.pairwise(loaded):
-        if batch and not measurement.warmup_batches:
-            measurement.warm_up(batch)
-            measurement.begin()
-        if batch and following:
-            detector.runtime.announce(following.images)
-        yield replace(measurement.run(batch) if batch else Outcome(), skipped=unreadable)
+        if batch is None:
+            yield Outcome(skipped=unreadable)
+            continue
+        with _naming(batch, samples):
+            if not measurement.warmup_batches:
+                # On a copy, since a callable may draw on its image.
+                measurement.warm_up(replace(batch, images=batch.images.clone()))
+                measurement.begin()
+            if following:
+                detector.runtime.announce(following.images)
+            outcome = measurement.run(batch)
+        yield replace(outcome, skipped=unreadable)
 
 
 def _keep(outcome: Outcome, journal: Journal | None, skip_bad: bool) -> None:
@@ -107,8 +117,8 @@ def _keep(outcome: Outcome, journal: Journal | None, skip_bad: bool) -> None:
         journal.add(outcome)
 
 
-def _bar(replicas: Group, **options: Any) -> tqdm:
-    return tqdm(leave=False, disable=None if replicas.leads else True, **options)
+def _naming(batch: Batch, samples: Sequence[Sample]) -> AbstractContextManager[None]:
+    return naming_images([samples[index].name for index in batch.indices])
 
 
 def images_in_memory(samples: Sequence[Sample], batch_size: int) -> dict[int, Image]:
@@ -121,50 +131,51 @@ def warmed_up(
     detector: Detector, samples: Sequence[Sample], batch_size: int, budget: Budget
 ) -> tuple[Measurement, Iterator[Batch]]:
     """Also endless full batches of images that were read beforehand."""
-    resize_on_one_thread()
     images = images_in_memory(samples, batch_size)
     samples = samples[: max(images) + 1]
     plan = [
         list(itertools.islice(itertools.cycle(indices), batch_size))
-        for indices in plan_batches(samples, detector.resizer, batch_size)
+        for indices in plan_batches(samples, detector.preprocessor, batch_size)
     ]
     batches = (
-        make_batch([images[index] for index in indices], indices, detector.resizer)
+        make_batch([images[index] for index in indices], indices, detector.preprocessor)
         for indices in itertools.cycle(plan)
     )
-    shapes = {detector.resizer.place(sample.size).canvas for sample in samples}
+    shapes = {detector.preprocessor.place(sample.size).canvas for sample in samples}
     cycle = len(plan) if len(shapes) > 1 else 1
 
     measurement = Measurement(detector)
-    with tqdm(desc="Warming up", unit="batch", leave=False, disable=None) as bar:
+    with progress_bar(desc="Warming up", unit="batch") as bar:
 
         def run() -> float:
             bar.update()
-            return measurement.warm_up(next(batches))
+            with _naming(batch := next(batches), samples):
+                return measurement.warm_up(batch)
 
         fewest = max(budget.warmup, cycle)
         measurement.warmup_settled = warm_up(run, fewest, budget.settle_seconds, cycle)
     return measurement, batches
 
 
-def run_repeatedly(
+def latency_pass(
     detector: Detector,
     samples: Sequence[Sample],
     batch_size: int,
     budget: Budget,
     replicas: Group = ALONE,
 ) -> Measurement:
-    """Full batches of the first few images, read beforehand. No worker competes for the cores."""
+    """Times full batches of a few images that were read beforehand, with no worker running."""
     measurement, batches = warmed_up(detector, samples, batch_size, budget)
     layout = "Measuring: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
     total = budget.iterations or budget.seconds
     replicas.gather(None)  # so that they start together
     own: list[Outcome] = []
-    with _bar(replicas, total=total, bar_format=layout) as bar:
+    with progress_bar(hidden=not replicas.leads, total=total, bar_format=layout) as bar:
         measurement.begin()
         start, elapsed = time.perf_counter(), 0.0
         while not budget.is_spent(len(measurement.batch_sizes), elapsed):
-            outcome = measurement.run(next(batches))
+            with _naming(batch := next(batches), samples):
+                outcome = measurement.run(batch)
             measurement.add(outcome)
             own.append(replace(outcome, found=()))
             elapsed = time.perf_counter() - start

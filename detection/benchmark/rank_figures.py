@@ -14,7 +14,7 @@ class RankFigures:
     rank: int
     host: str
     device: str
-    threads: int
+    threads: int | None
     images: int
     seconds: float  # of its batches together
     latency_ms: Latency  # the total of each batch

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -49,7 +50,7 @@ class Streams:
     def __enter__(self) -> "Streams":
         for detector in self._detectors:
             if self._queued:
-                self._pool.submit(self._guarded, self._serve, detector)
+                self._pool.submit(copy_context().run, self._guarded, self._serve, detector)
             else:
                 self._warm_up(detector)
         if self._queued:
@@ -120,7 +121,7 @@ class Streams:
         """A short batch is filled up with repeats, since another shape may have to be compiled."""
         chosen = itertools.cycle([self._images[each.index] for each in queries])
         indices, images = zip(*itertools.islice(chosen, self._batch_size), strict=True)
-        outcome = self._warm[detector].run(make_batch(images, indices, detector.resizer))
+        outcome = self._warm[detector].run(make_batch(images, indices, detector.preprocessor))
         real = slice(len(queries))
         with self._lock:
             self._measurement.add(

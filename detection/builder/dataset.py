@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from yacs.config import CfgNode
 
+from detection.config.merging import Settings, as_tree
 from detection.config.options import GENERATED
 from detection.data.checking import check_dataset
 from detection.data.dataset import Dataset, seeded_sample
@@ -12,8 +14,13 @@ from detection.data.formats.layouts import NoDatasetError, open_dataset
 from detection.data.inventory import Entry, Inventory
 from detection.data.scenes import generated_scenes
 from detection.downloads import coco
-from detection.errors import notices
+from detection.errors import notify
 from detection.locations import download_folder, usual_places
+
+
+def dataset_from_settings(settings: Settings, **options: Any) -> Dataset:
+    """Builds the dataset that dotted config keys describe. The options are `build_dataset`'s."""
+    return build_dataset(as_tree(settings), **options)
 
 
 def build_dataset(
@@ -38,7 +45,7 @@ def build_dataset(
     if inventory is None or not entries:
         if settings.path != GENERATED:
             hint = " --download fetches COCO." * (settings.name == "coco" and not is_optional)
-            notices.warning(
+            notify(
                 f"No --data, and no dataset in data/{settings.name}: using generated scenes.{hint}"
             )
         scenes = generated_scenes(settings.scenes, seed)
@@ -91,4 +98,4 @@ def _complete_coco(
     if missing and download:
         coco.download_images(config.download.coco_url, missing)
     elif missing:
-        notices.warning(f"{len(missing)} of COCO's images are missing. --download fetches them.")
+        notify(f"{len(missing)} of COCO's images are missing. --download fetches them.")

@@ -11,7 +11,7 @@ from detection.config.merging import lookup
 from detection.config.options import DESCRIBING_KEYS, STAGE_TABLE_KEYS, SUGGESTED_KEYS
 from detection.data.scenes import sample_batch
 from detection.downloads.weights import PUBLISHED
-from detection.errors import InputError, notices
+from detection.errors import InputError, notify
 from detection.models.blocks import Style
 from detection.models.darknet.network import DarknetNetwork
 from detection.models.fusion import fuse_batch_norms
@@ -72,7 +72,7 @@ def build_network(setup: Setup, *, recomputing: bool = True) -> Network:
     model = setup.config.model
     network = blank_network(setup, recomputing=recomputing)
     if setup.checkpoint is None:
-        notices.warning(
+        notify(
             "The weights are seeded: timings are true, but nothing is detected and accuracy is "
             f"not measured. For that, {ways_to_real_weights(model)}."
         )
@@ -80,8 +80,9 @@ def build_network(setup: Setup, *, recomputing: bool = True) -> Network:
         seed_weights(network, _seeding_images(network, seed), seed)
     else:
         setup.checkpoint.load_into(network)
+        setup.checkpoint.require_unchanged()
         if setup.checkpoint.format == "darknet" and model.activation != "mish":
-            notices.warning(
+            notify(
                 f"The activation is {model.activation}, but Darknet's published weights were "
                 "trained with mish, and a weights file does not say which it needs."
             )

@@ -1,23 +1,31 @@
-"""From a resolved config to the parts of a detector."""
+"""From a resolved config to the components of a detector."""
 
-from dataclasses import dataclass
+import hashlib
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 from yacs.config import CfgNode
 
-from detection.builder.network import build_network, input_size
+from detection.builder.network import build_network, build_skeleton, input_size
 from detection.builder.setup import Setup
+from detection.config.options import SEEDED
 from detection.data.resizing import Resizer
 from detection.distributed import world
 from detection.errors import InputError
 from detection.extras import require
 from detection.machine import physical_cores, usable_cores
 from detection.models.network import Network
+from detection.models.summary import LayerSummary, summarize
 from detection.postprocess.nms import Thresholds
 from detection.runtimes.protocol import Runtime, RuntimeOptions
 from detection.runtimes.selection import create_runtime, torch_device
-from detection.structures import Head
+from detection.sources.components import Components, ModelInfo
+from detection.sources.yolov4 import YoloDecoder
+from detection.structures import Size
+from detection.threads import torch_threads
 
 if TYPE_CHECKING:
     from detection.export.quantization import Calibration
@@ -25,25 +33,19 @@ if TYPE_CHECKING:
 _ALL_THREADS = min(torch.get_num_threads(), usable_cores())  # before a stream has taken its share
 
 
-@dataclass(frozen=True)
-class DetectorParts:
-    resizer: Resizer
-    runtime: Runtime
-    heads: tuple[Head, ...]
-    thresholds: Thresholds
-    classes: int
-    class_names: tuple[str, ...] | None  # None where the model does not name its classes
-    calibration: "Calibration | None" = None
-
-
-def use_threads(config: CfgNode) -> int:
+def thread_count(config: CfgNode) -> int:
+    """The CPU threads that this process's network gets."""
     threads = config.system.threads or min(torch.get_num_threads(), usable_cores())
     if (ranks := world().local_size) > 1:  # torchrun has set torch's own default to 1
         threads = config.system.threads or max(physical_cores() // ranks, 1)
     if config.model.mode == "test_inference" and config.benchmark.streams > 1:
         threads = max((config.system.threads or _ALL_THREADS) // config.benchmark.streams, 1)
-    torch.set_num_threads(threads)
     return threads
+
+
+def using_threads(setup: Setup) -> AbstractContextManager[None]:
+    """Gives torch the config's threads for the length of a block."""
+    return torch_threads(thread_count(setup.config))
 
 
 def calibration_for(config: CfgNode, resizer: Resizer) -> "Calibration | None":
@@ -60,39 +62,64 @@ def calibration_for(config: CfgNode, resizer: Resizer) -> "Calibration | None":
     return build_calibration(config, resizer)
 
 
-def build_parts(setup: Setup) -> DetectorParts:
-    use_threads(setup.config)
-    return parts_around(build_network(setup, recomputing=False), setup)
+def calibration_of(setup: Setup) -> "Calibration | None":
+    """The images that the model would be calibrated on, without building it."""
+    if setup.config.model.precision != "int8":
+        return None
+    return calibration_for(setup.config, build_resizer(setup.config, build_skeleton(setup)))
 
 
-def parts_around(network: Network, setup: Setup) -> DetectorParts:
-    """Takes the network over."""
-    system, model = setup.config.system, setup.config.model
-    resizer = build_resizer(setup.config, network)
-    options = RuntimeOptions(
-        name=system.runtime,
-        precision=model.precision,
-        device=own_device(system.device),
-        threads=use_threads(setup.config),
-        instruction_set=system.instruction_set,
-        provider=system.provider,
-        hint=system.hint,
-        shapes_vary=resizer.mode == "rect",
-        calibration=calibration_for(setup.config, resizer),
-    )
-    if model.pipeline_splits and len(world().pipeline) > 1:
-        runtime = _pipelined(network, setup.config, resizer, options)
-    else:
-        runtime = create_runtime(network, options)
-    return DetectorParts(
-        resizer=resizer,
-        runtime=runtime,
-        calibration=options.calibration,
-        heads=network.heads,
-        thresholds=build_thresholds(setup.config),
-        classes=network.classes,
+def model_info(setup: Setup) -> ModelInfo:
+    """Describes the model without building it."""
+    model, checkpoint = setup.config.model, setup.checkpoint
+    bare = replace(setup, checkpoint=None)  # a checkpoint may hold all its tensors
+    return ModelInfo(
+        name=setup.name,
+        classes=model.n_classes,
         class_names=tuple(model.class_names) or None,
+        weights_format=checkpoint.format if checkpoint else SEEDED,
+        is_trained=checkpoint is not None,
+        weights=model.weights if checkpoint else None,
+        weights_sha256=checkpoint.sha256 if checkpoint else None,
+        cfg_sha256=hashlib.sha256(setup.darknet_cfg.encode()).hexdigest(),
+        fused=model.fuse_batch_norm and model.normalization == "batch",
+        summarize=partial(_layers, bare),
+        settings=setup.settings,
     )
+
+
+def _layers(setup: Setup, size: Size) -> list[LayerSummary]:
+    return summarize(build_skeleton(setup), size)
+
+
+def build_components(setup: Setup, network: Network | None = None) -> Components:
+    """Builds a detector's components around the setup's weights, or around `network`.
+
+    The runtime takes a given network over.
+    """
+    system, model = setup.config.system, setup.config.model
+    info, threads = model_info(setup), thread_count(setup.config)
+    with torch_threads(threads):
+        if network is None:
+            network = build_network(setup, recomputing=False)
+        resizer = build_resizer(setup.config, network)
+        options = RuntimeOptions(
+            name=system.runtime,
+            precision=model.precision,
+            device=own_device(system.device),
+            threads=threads,
+            instruction_set=system.instruction_set,
+            provider=system.provider,
+            hint=system.hint,
+            shapes_vary=resizer.mode == "rect",
+            calibration=calibration_for(setup.config, resizer),
+        )
+        if model.pipeline_splits and len(world().pipeline) > 1:
+            runtime = _pipelined(network, setup.config, resizer, options)
+        else:
+            runtime = create_runtime(network, options)
+    decoder = YoloDecoder(network.heads, Thresholds.from_settings(setup.settings))
+    return Components(resizer, runtime, decoder, info, options.calibration)
 
 
 def own_device(name: str) -> str:
@@ -129,14 +156,3 @@ def _pipelined(
 def build_resizer(config: CfgNode, network: Network) -> Resizer:
     size = input_size(config)
     return Resizer(config.inference.resize, size, network.coarsest_stride, network.input_channels)
-
-
-def build_thresholds(config: CfgNode) -> Thresholds:
-    inference = config.inference
-    return Thresholds(
-        objectness=inference.obj_threshold,
-        score=inference.class_conf_threshold,
-        iou=inference.iou_threshold,
-        max_boxes=inference.pre_nms_topk_k or None,
-        max_detections=inference.nms_max_detections,
-    )

@@ -5,7 +5,7 @@ a checkpoint suggests, the config file, what the checkpoint says of itself, the 
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from yacs.config import CfgNode
 from detection.checkpoints.checkpoint import Checkpoint
 from detection.checkpoints.opening import open_checkpoint
 from detection.class_names import read_class_names
-from detection.config.merging import Settings, as_tree, checked, flatten
+from detection.config.merging import Settings, as_settings, as_tree, changed, checked, flatten
 from detection.config.options import (
     DESCRIBING_KEYS,
     OPTIONS,
@@ -22,21 +22,21 @@ from detection.config.options import (
     STAGE_TABLE_KEYS,
     SUGGESTED_KEYS,
 )
-from detection.config.reading import DEFAULT_CONFIG, find_config, paths_in, read_config
+from detection.config.reading import DEFAULT_CONFIG, find_config, read_config, with_absolute_paths
 from detection.config.validation import validate
 from detection.distributed import launched_ranks
 from detection.downloads.weights import download_weights
-from detection.errors import InputError, listing, notices
+from detection.errors import InputError, listing, notify
 from detection.files import read_text
 from detection.locations import CONFIGS, download_folder, usual_places
 from detection.models.darknet import network as darknet
 from detection.models.darknet.cfg import Section, parse_sections
 
-IMAGES_IN_MEMORY = 16  # a benchmark goes round and round this many
-
 
 @dataclass(frozen=True)
 class Setup:
+    """A model's files, opened, and the config that they and the user's overrides add up to."""
+
     name: str  # of the config file, or of a checkpoint that needs none
     config: CfgNode
     checkpoint: Checkpoint | None  # None for seeded weights
@@ -44,19 +44,13 @@ class Setup:
     darknet_sections: list[Section]
 
     @property
-    def is_benchmark(self) -> bool:
-        return bool(self.config.model.mode == "test_inference")
+    def settings(self) -> Settings:
+        """The config under dotted keys, which is how it leaves the builder."""
+        return as_settings(self.config)
 
-    @property
-    def goes_over_dataset(self) -> bool:
-        is_scored = self.checkpoint and self.config.eval.metrics and self.config.benchmark.accuracy
-        return bool(is_scored or not self.is_benchmark)
-
-    @property
-    def images_needed(self) -> int | None:
-        """None for all of the dataset's."""
-        few = max(IMAGES_IN_MEMORY, self.config.model.micro_batch_size)
-        return None if self.goes_over_dataset else few
+    def with_settings(self, settings: Settings) -> "Setup":
+        """A copy in which some keys have other values."""
+        return replace(self, config=changed(self.config, settings))
 
     @property
     def stages(self) -> int:
@@ -92,9 +86,9 @@ def resolve_setup(
         if config is None:
             name, from_file = checkpoint.path.stem, _family_settings(checkpoint)
         elif overruled := [k for k in _conflicts(from_file, from_checkpoint) if k not in from_user]:
-            notices.warning(f"{checkpoint.path} overrules {path} on {listing(overruled, 6)}.")
+            notify(f"{checkpoint.path} overrules {path} on {listing(overruled, 6)}.")
         if overruled := _conflicts(from_checkpoint, from_user):
-            notices.warning(f"Your settings overrule {checkpoint.path} on {listing(overruled, 6)}.")
+            notify(f"Your settings overrule {checkpoint.path} on {listing(overruled, 6)}.")
         from_user["model.overruling_keys"] = overruled
     layers = [suggested, from_file, from_checkpoint, from_user]
 
@@ -113,7 +107,7 @@ def resolve_setup(
     tree = as_tree(settings)
     validate(tree)
     if tree.model.pipeline_splits and launched_ranks() == 1:
-        notices.warning("model.pipeline_splits has no effect in one process. Start with torchrun.")
+        notify("model.pipeline_splits has no effect in one process. Start with torchrun.")
     return Setup(name, tree, checkpoint, text, sections)
 
 
@@ -196,5 +190,4 @@ def _make_portable(settings: Settings) -> None:
         settings["model.class_names"] = read_class_names(Path(names).expanduser())
         if not settings["model.class_names"]:
             raise InputError(f"{names} holds no class names. Write one name a line.")
-    for key, path in paths_in(settings):
-        settings[key] = str(Path(path).expanduser().absolute())
+    settings |= with_absolute_paths(settings)

@@ -9,13 +9,13 @@ from torch import Tensor
 from yacs.config import CfgNode
 
 from detection.builder.network import as_size, blank_network, build_skeleton, input_size
-from detection.builder.parts import DetectorParts, build_resizer, own_device, parts_around
+from detection.builder.parts import build_components, build_resizer, own_device
 from detection.builder.setup import Setup
-from detection.config.merging import Settings, changed
+from detection.config.merging import Settings
 from detection.config.values import pairs_as_map
 from detection.data.dataset import Dataset
 from detection.distributed import world
-from detection.errors import InputError, listing, muted_notices, notices
+from detection.errors import InputError, listing, muted_notices, notify
 from detection.evaluation.class_matching import match_classes
 from detection.models.fusion import fuse_batch_norms
 from detection.models.network import Network, check_input_size
@@ -23,6 +23,7 @@ from detection.models.recomputation import named_modules, recompute_in_backward
 from detection.models.summary import summarize
 from detection.runtimes.pipeline_stage import Stage
 from detection.runtimes.selection import torch_device
+from detection.sources.components import Components
 from detection.training.augmentation import Augmentation
 from detection.training.backward import Backward, PipelinedBackward, WholeBackward
 from detection.training.batches import Batching
@@ -96,7 +97,7 @@ def build_examples(setup: Setup, dataset: Dataset, course: Course) -> Examples:
     labels = {category: label for label, category in match.categories.items()}
     seen = {labels.get(category) for category in dataset.used_categories}
     if unseen := [name for label, name in enumerate(setup.captions) if label not in seen]:
-        notices.warning(
+        notify(
             f"The training data has no object of {len(unseen)} of the {model.n_classes} classes "
             f"({listing(unseen, 3)}). training.class_names or --class-name-path sets the classes."
         )
@@ -157,12 +158,13 @@ def for_validation(setup: Setup) -> Setup:
         "model.precision": "single",
         "model.pipeline_splits": [],
     }
-    return replace(setup, config=changed(setup.config, settings))
+    return setup.with_settings(settings)
 
 
-def parts_with_weights(setup: Setup, weights: Mapping[str, Tensor]) -> DetectorParts:
+def components_with_weights(setup: Setup, weights: Mapping[str, Tensor]) -> Components:
+    """Builds a detector's components around weights that are in memory."""
     with muted_notices():
         network = blank_network(setup)
     network.load_state_dict(weights)
     fuse_batch_norms(network)
-    return parts_around(network, setup)
+    return build_components(replace(setup, checkpoint=None), network)

@@ -18,7 +18,7 @@ from detection.data.formats.layouts import open_dataset
 from detection.data.formats.splits import NoSplitError, split_to_name
 from detection.data.inventory import Entry, Inventory
 from detection.data.scenes import generated_scenes
-from detection.errors import InputError, muted_notices, notices
+from detection.errors import InputError, muted_notices, notify
 from detection.locations import usual_places
 
 _HELD_OUT = 0.1
@@ -65,7 +65,7 @@ def build_training_data(config: CfgNode, download: bool) -> TrainingData:
 
     seen = {sample.digest for sample in training.samples} - {""}
     if shared := sum(sample.digest in seen for sample in validation.samples):
-        notices.warning(
+        notify(
             f"{shared} of the {len(validation.samples)} validation images are also trained on, so "
             "the scores are better than they will be on new images."
         )
@@ -106,7 +106,7 @@ def _holding_out(config: CfgNode, download: bool) -> tuple[Inventory, Sequence[E
         raise InputError("Training needs at least two images, one of them to validate on.")
     count = max(round(_HELD_OUT * len(whole.entries)), 1)
     count = min(count, config.dataset.limit or count)
-    notices.warning(
+    notify(
         f"{whole.source} has one set of images, so {count} of its {len(whole.entries)} are held "
         f"out for validation. To score the model later, give --limit {count}, which takes just "
         "those. --train-data names other images to train on."
@@ -119,9 +119,7 @@ def classes_to_learn(config: CfgNode, dataset: Dataset) -> Sequence[str]:
     own = list(config.model.class_names)
     if config.training.class_names or not dataset.names_classes:
         return list(config.training.class_names) or own
-    # A first category without objects is a background class, or Roboflow's parent of the rest.
-    is_spare = dataset.format == "coco" and dataset.categories[0].id == 0
-    categories = dataset.categories[is_spare and 0 not in dataset.used_categories :]
+    categories = dataset.categories[dataset.has_spare_category :]
     class_map = {plain_name(a): b for a, b in pairs_as_map(config.dataset.class_map).items()}
     known = set(map(plain_name, own))
     names = [

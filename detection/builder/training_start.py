@@ -16,8 +16,8 @@ from detection.builder.setup import Setup
 from detection.checkpoints import darknet
 from detection.checkpoints.checkpoint import Checkpoint
 from detection.class_names import coco_names, plain_name
-from detection.config.merging import Settings, changed
-from detection.errors import notices
+from detection.config.merging import Settings
+from detection.errors import notify
 from detection.models.darknet.cfg import parse_sections
 from detection.models.darknet.rewriting import Anchors, with_heads
 from detection.models.network import Network
@@ -42,7 +42,7 @@ def with_classes(
             settings[f"{level}width"], settings[f"{level}height"] = map(
                 list, zip(*own, strict=True)
             )
-    return replace(setup, config=changed(setup.config, settings))
+    return setup.with_settings(settings)
 
 
 class Start(NamedTuple):
@@ -58,7 +58,7 @@ def starting_network(start: Setup, target: Setup, images: Tensor) -> Start:
     if (checkpoint := start.checkpoint) is None:
         if start.darknet_cfg:
             ways = ways_to_real_weights(start.config.model)
-            notices.warning(f"Training from scratch takes many images. To fine-tune, {ways}.")
+            notify(f"Training from scratch takes many images. To fine-tune, {ways}.")
         return Start(network, "from scratch")
     origin = f"from {checkpoint.path.name}"
     if checkpoint.format == "darknet":
@@ -76,7 +76,7 @@ def starting_network(start: Setup, target: Setup, images: Tensor) -> Start:
     starting.take_over(network, source, old_classes)
     if unfolded := starting.unfolded_units(network, source):
         starting.settle_norms(network, unfolded, images)
-        notices.warning(
+        notify(
             f"{checkpoint.path} has its batch norms folded. They are made anew from a few "
             "training images. A checkpoint that keeps them apart is the better start."
         )

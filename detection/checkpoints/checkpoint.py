@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from detection.errors import InputError, listing
+from detection.files import file_stamp, sha256_of
 from detection.models.network import Network
 
 
@@ -22,6 +24,22 @@ class Checkpoint:
     defaults: dict[str, Any] = field(default_factory=dict)
     family_config: str | None = None  # the bundled config to start from when none is given
     darknet_cfg: str = ""  # the text of a cfg that the file holds
+    stamp: tuple[int, ...] | None = None  # the file's `file_stamp` before it was first read
+
+    @cached_property
+    def sha256(self) -> str:
+        """The digest of the file as it was opened."""
+        digest = sha256_of(self.path)
+        self.require_unchanged()
+        return digest
+
+    def require_unchanged(self) -> None:
+        """Refuses a file that was replaced since it was opened: its digest would be another's."""
+        if self.stamp is not None and file_stamp(self.path) != self.stamp:
+            raise InputError(
+                f"{self.path} changed while it was being read. Copy it to a file that nothing "
+                "writes to, and give that."
+            )
 
 
 def check_tensors(

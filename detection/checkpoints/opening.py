@@ -1,6 +1,7 @@
 """Telling a weights file's format by its content."""
 
 import re
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,9 +11,16 @@ from detection.checkpoints.safetensors_file import is_safetensors, open_safetens
 from detection.checkpoints.scaled_yolov4.recognition import scaled_yolov4_checkpoint
 from detection.checkpoints.torch_file import is_torch_file, read_model
 from detection.errors import InputError
+from detection.files import file_stamp
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
+    """Recognises a weights file of any supported format."""
+    stamp = file_stamp(path)
+    return replace(_recognised(path), stamp=stamp)
+
+
+def _recognised(path: Path) -> Checkpoint:
     try:
         with path.open("rb") as file:
             start = file.read(512)

@@ -1,25 +1,17 @@
 """The align command: where do two ways to run one network part ways?"""
 
 import argparse
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
-import torch
-
-from detection.alignment import backward, forward
-from detection.builder.dataset import build_dataset
-from detection.builder.network import build_network
-from detection.builder.parts import build_parts, build_resizer, use_threads
+from detection.alignment import backward
+from detection.builder.dataset import dataset_from_settings
 from detection.builder.setup import Setup, resolve_setup
-from detection.cli.arguments import COMMAND_LINE, key_value_pairs
+from detection.cli.arguments import COMMAND_LINE, flag_value, key_value_pairs
 from detection.config.options import OPTIONS
 from detection.config.values import name_pairs, pairs_as_map, positive, whole
-from detection.detector import Detector
 from detection.errors import GateError, InputError, suggestion
 from detection.reporting.alignment import format_alignment, format_backward
-from detection.reporting.terminal import format_runtime
-from detection.runtimes.selection import torch_device
+from detection.runner.aligning import align_backward, align_forward
 from detection.structures import Image
 
 _IMAGES, _TRAINING_IMAGES, _STEPS = 4, 2, 3
@@ -43,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
     subject = resolve_setup(args.config, overrides, COMMAND_LINE, download=bool(args.download))
     other = overrides | _PLAIN | _against(args.against or "", subject)
     reference = resolve_setup(args.config, other, "--against")
-    dataset = build_dataset(subject.config, download=bool(args.download))
+    dataset = dataset_from_settings(subject.settings, download=bool(args.download))
     images = [sample.read() for sample in dataset.samples if not sample.fault]
     source = "generated scenes" if dataset.format == "generated" else dataset.source
     print(f"Images     {len(images)} of {source}")
@@ -51,13 +43,6 @@ def run(args: argparse.Namespace) -> None:
     print("\nThey agree." if passes else "\nThey do not agree.")
     if not passes:
         raise GateError
-
-
-def _checked(flag: str, value: Any, parse: Any) -> Any:
-    try:
-        return parse(value)
-    except ValueError as error:
-        raise InputError(f"{flag} must be {error}, not {value}.") from None
 
 
 def _against(text: str, subject: Setup) -> dict[str, Any]:
@@ -68,69 +53,36 @@ def _against(text: str, subject: Setup) -> dict[str, Any]:
             hint = suggestion(key, [*_SHORT_KEYS, *OPTIONS]) or f" Use {', '.join(_SHORT_KEYS)}."
             raise InputError(f"--against has no setting {key}.{hint}")
         is_switch = key == "recomputation" and value.lower() in ("true", "false")
-        listed = list(subject.config.model.recomputation_ckpts) * (value.lower() == "true")
+        listed = subject.settings["model.recomputation_ckpts"] if value.lower() == "true" else []
         settings[_SHORT_KEYS.get(key, key)] = listed if is_switch else value
     return settings
-
-
-def _tolerance(
-    args: argparse.Namespace, defaults: dict[str, float], precisions: list[str]
-) -> float:
-    if args.tolerance:
-        return _checked("--tolerance", args.tolerance, positive)
-    return max(defaults[precision] for precision in precisions)
 
 
 def _forward(
     subject: Setup, reference: Setup, images: list[Image], args: argparse.Namespace
 ) -> bool:
-    sides = [Detector(build_parts(setup)) for setup in (subject, reference)]
-    tolerance = _tolerance(
-        args, forward.TOLERANCES, [each.runtime.info.precision for each in sides]
-    )
-    result = forward.align(sides[0], sides[1], images, tolerance)
-    for title, side, setup in zip(
-        ("Subject", "Reference"), sides, (subject, reference), strict=True
-    ):
-        fusion = "" if setup.config.model.fuse_batch_norm else ", unfused"
-        print(f"{title:<10} {format_runtime(side.runtime.info)}{fusion}")
-    print(f"Tolerance  {tolerance:g}, relative\n")
-    print(format_alignment(result, all_layers=subject.config.eval.verbose))
+    tolerance = flag_value(args, "tolerance", positive)
+    result, runtimes = align_forward(subject, reference, images, tolerance)
+    sides = zip(("Subject", "Reference"), runtimes, (subject, reference), strict=True)
+    for title, runtime, setup in sides:
+        fusion = "" if setup.settings["model.fuse_batch_norm"] else ", unfused"
+        print(f"{title:<10} {runtime}{fusion}")
+    print(f"Tolerance  {result.tolerance:g}, relative\n")
+    print(format_alignment(result, all_layers=subject.settings["eval.verbose"]))
     return result.passes
-
-
-def _torch_setting(setup: Setup) -> backward.TorchSetting:
-    system, model = setup.config.system, setup.config.model
-    precision = "single" if model.precision == "auto" else model.precision
-    if system.runtime not in ("auto", "eager", "compile") or precision not in backward.TOLERANCES:
-        raise InputError("--backward compares torch settings: eager or compile, and not int8.")
-    device = str(torch_device(system.device))
-    return backward.TorchSetting(
-        device, precision, system.runtime == "compile", model.recomputation_ckpts
-    )
 
 
 def _backward(
     subject: Setup, reference: Setup, images: list[Image], args: argparse.Namespace
 ) -> bool:
-    steps = _checked("--steps", args.steps or _STEPS, whole(1))
-    settings = [_torch_setting(setup) for setup in (subject, reference)]
-    use_threads(subject.config)
-    ours, theirs = (build_network(setup, recomputing=False) for setup in (subject, reference))
-    resizer = replace(build_resizer(reference.config, theirs), mode="stretch")
-    inputs = [
-        torch.from_numpy(np.stack([resizer(each)[0] for each in images])).permute(0, 3, 1, 2) / 255
-    ]
+    steps, tolerance = (
+        flag_value(args, "steps", whole(1), _STEPS),
+        flag_value(args, "tolerance", positive),
+    )
     print(f"Reference  {backward.REFERENCE}; {steps} steps of SGD")
-    exact = backward.take_steps(theirs, inputs, backward.REFERENCE, steps)
-
-    passes = True
-    for network, setting in zip((ours, theirs), settings, strict=True):
-        tolerance = _tolerance(args, backward.TOLERANCES, [setting.precision])
-        result = backward.compare(backward.take_steps(network, inputs, setting, steps), exact)
-        print(f"\n{str(setting).capitalize()}; tolerance {tolerance:g}, relative\n")
-        print(format_backward(result, tolerance, all_tensors=subject.config.eval.verbose))
-        passes &= all(
-            each.relative <= tolerance for own in result.values() for each in own.values()
-        )
+    passes, is_verbose = True, subject.settings["eval.verbose"]
+    for side in align_backward(subject, reference, images, steps, tolerance):
+        print(f"\n{str(side.setting).capitalize()}; tolerance {side.tolerance:g}, relative\n")
+        print(format_backward(side.differences, side.tolerance, all_tensors=is_verbose))
+        passes &= side.passes
     return passes

@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NoReturn
 
 from detection.config.options import OPTIONS
@@ -118,6 +119,14 @@ def flag_value(args: argparse.Namespace, name: str, parse: Parser, default: Any 
         return parse(given)
     except ValueError as error:
         raise InputError(f"--{name.replace('_', '-')} must be {error}, not {given!r}.") from None
+
+
+def output_and_resume(args: argparse.Namespace) -> tuple[Path | None, Path | None]:
+    """The folder to write to, and the one to resume. If both are given, they are the same."""
+    output, resumed = (Path(x).expanduser() if x else None for x in (args.output, args.resume))
+    if resumed and output and output.resolve() != resumed.resolve():
+        raise InputError("--resume goes on in the run's folder. Leave out --output.")
+    return resumed or output, resumed
 
 
 def key_value_pairs(words: Sequence[str]) -> dict[str, str]:

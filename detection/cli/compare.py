@@ -1,20 +1,20 @@
 """The compare command: how a run differs from another, and whether it passes the gates."""
 
 import argparse
-from pathlib import Path
 
 from detection.cli import gating
 from detection.cli.arguments import flag_value
 from detection.config.values import share
-from detection.decisions.comparison import NOISE_BETWEEN_RUNS, format_comparison
+from detection.decisions.comparison import NOISE_BETWEEN_RUNS
 from detection.errors import InputError
-from detection.reporting.stored_run import Run
+from detection.reporting.comparison import format_comparison
+from detection.runs.run import Run
 
 
 def run(args: argparse.Namespace) -> None:
     if len(args.words) != 2:
         raise InputError("Give compare the folders of two runs, the baseline first.")
     gates, noise = gating.gates_of(args), flag_value(args, "noise", share, NOISE_BETWEEN_RUNS)
-    baseline, candidate = (Run.open(Path(word).expanduser()) for word in args.words)
+    baseline, candidate = map(Run.open, args.words)
     print(format_comparison(baseline, candidate, noise))
     gating.enforce(gates, candidate, baseline, compare=False)

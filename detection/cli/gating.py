@@ -3,17 +3,15 @@
 import argparse
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from detection.builder.setup import Setup
 from detection.cli.arguments import flag_value
 from detection.config.values import positive, share, slowdown
-from detection.decisions.comparison import format_comparison
 from detection.decisions.gates import Gates, judge
 from detection.errors import GateError, InputError
-from detection.reporting.stored_run import Run
-
-if TYPE_CHECKING:
-    from detection.builder.setup import Setup
+from detection.reporting.comparison import format_comparison
+from detection.runner.job import options_of
+from detection.runs.run import Run
 
 _PARSERS = {"min_ap": share, "max_p90_ms": positive, "max_ap_drop": share, "max_slowdown": slowdown}
 _UNLIKELY_SLOWDOWN = 5.0
@@ -29,7 +27,7 @@ def gates_of(args: argparse.Namespace) -> Gates:
 
 def baseline_of(args: argparse.Namespace) -> Run | None:
     if args.baseline is not None:
-        return Run.open(Path(args.baseline).expanduser())
+        return Run.open(args.baseline)
     if args.max_ap_drop is not None or getattr(args, "max_slowdown", None) is not None:
         raise InputError(
             "--max-ap-drop and --max-slowdown need an earlier run: add --baseline RUN."
@@ -38,23 +36,23 @@ def baseline_of(args: argparse.Namespace) -> Run | None:
 
 
 def spare_baseline(baseline: Run | None, output: Path | None) -> None:
-    if output and baseline and output.resolve() == baseline.folder.resolve():
+    if output and baseline and output.resolve() == baseline.stored_folder.resolve():
         raise InputError(f"{output} is the --baseline, and would be lost. Choose another --output.")
 
 
-def check_beforehand(gates: Gates, setup: "Setup") -> None:
+def check_beforehand(gates: Gates, setup: Setup) -> None:
     """Fails now, not after the run, where it is plain that there will be no AP to judge."""
     if not gates.needs_accuracy:
         return
     if setup.checkpoint is None:
-        mend = "give trained weights with --weights FILE"
-    elif not setup.config.eval.metrics:
-        mend = "leave out --no-eval"
-    elif not setup.goes_over_dataset:
-        mend = "add --with-accuracy to --benchmark"
+        fix = "give trained weights with --weights FILE"
+    elif not options_of(setup).scores:
+        fix = "leave out --no-eval"
+    elif not options_of(setup).goes_over_dataset:
+        fix = "add --with-accuracy to --benchmark"
     else:
         return
-    raise InputError(f"--min-ap and --max-ap-drop need an AP, and this run has none: {mend}.")
+    raise InputError(f"--min-ap and --max-ap-drop need an AP, and this run has none: {fix}.")
 
 
 def enforce(gates: Gates, run: Run, baseline: Run | None, *, compare: bool = True) -> None:

@@ -1,6 +1,6 @@
 """Each command's parser and help. Nothing here imports torch, so --help is immediate."""
 
-from detection import __version__
+from detection._version import __version__
 from detection.cli import flags
 from detection.cli.arguments import (
     DETECTION_FLAGS,

@@ -1,41 +1,43 @@
-"""Showing a finished run: in the terminal, and as a report."""
+"""What several commands print."""
 
-from dataclasses import dataclass
+import argparse
 
-from yacs.config import CfgNode
-
-from detection.data.dataset import Dataset
-from detection.evaluation.matches import Matches
-from detection.evaluation.results import Results
-from detection.reporting import run_folder
-from detection.reporting.analysis import analyse, write_analysis
-from detection.reporting.stored_run import Run
-from detection.reporting.tables import class_table
-from detection.reporting.terminal import format_record
+from detection.builder.network import build_skeleton, input_size
+from detection.builder.setup import Setup
+from detection.config.merging import settings_as_yaml
+from detection.models.summary import summarize
+from detection.reporting.terminal import format_layers, format_record
+from detection.runner.artifacts import Artifacts
+from detection.runner.job import options_of
+from detection.runs.run import Run
 
 
-@dataclass(frozen=True)
-class Scored:
-    dataset: Dataset
-    results: Results
-    matches: Matches
+def show_model(setup: Setup, args: argparse.Namespace) -> bool:
+    """Prints the config or the layers, and returns whether the flags asked for either."""
+    if not (args.show_config or args.print_summary):
+        return False
+    size, skeleton = input_size(setup.config), build_skeleton(setup)  # it checks the config
+    if args.show_config:
+        print(settings_as_yaml(setup.settings), end="")
+    if args.print_summary:
+        print(format_layers(summarize(skeleton, size), size))
+    return True
 
 
 def show_run(run: Run, per_class: bool) -> None:
+    """Prints a run's figures, and where it is stored."""
     print(format_record(run.record, per_class=per_class))
     print(f"\nResults are in {run.folder}", flush=True)
 
 
-def report_on(run: Run, scored: Scored | None, config: CfgNode) -> None:
-    if not config.report.html:
-        return
-    from detection.reporting.page import write_run_report  # Matplotlib is slow to import
-
-    if scored:
-        cap, threshold = config.eval.max_detections, config.inference.plot_threshold
-        analysis = analyse(scored.dataset, scored.results, scored.matches, cap, threshold)
-        write_analysis(run.folder / run_folder.ANALYSIS, analysis)
-    if run.record.accuracy:
-        class_table(run.record.accuracy).write_csv(run.folder / run_folder.CLASSES)
-    write_run_report(run.folder / run_folder.REPORT, run)
-    print(f"The report is {run.folder / run_folder.REPORT}")
+def show_artifacts(setup: Setup, run: Run, profile_dir: str | None = None) -> None:
+    """Prints where the report, the pictures and the profile are."""
+    paths = Artifacts.of(options_of(setup), run.stored_folder, profile_dir)
+    places = {
+        "The report is": paths.report,
+        "Pictures are in": paths.plots,
+        "The profile is in": paths.profile,
+    }
+    for words, path in places.items():
+        if path:
+            print(words, path)

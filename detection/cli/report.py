@@ -8,12 +8,12 @@ from pathlib import Path
 
 from detection.cli.arguments import flag_value
 from detection.config.values import positive, share
+from detection.decisions.leaderboard import Entry, Leaderboard, Questions
 from detection.errors import InputError
-from detection.reporting import run_folder
-from detection.reporting.standings import Entry, Questions, Standings
-from detection.reporting.standings_table import format_standings
-from detection.reporting.stored_run import Run
+from detection.reporting.leaderboard import format_leaderboard
 from detection.reporting.trackers import chosen_trackers, track_run
+from detection.runs import folder as run_folder
+from detection.runs.run import Run
 from detection.sweeps.sweep_folder import INDEX, Index
 
 
@@ -34,11 +34,11 @@ def run(args: argparse.Namespace) -> None:
     if lone_run:
         page.write_run_report(path, lone_run)
     else:
-        standings = Standings(entries, questions)
-        print(format_standings(standings), end="\n\n")
+        leaderboard = Leaderboard(entries, questions)
+        print(format_leaderboard(leaderboard), end="\n\n")
         title = index.title if index else f"{len(entries)} runs"
         command = index.command if index else shlex.join(["yolometer", *args.argv])
-        page.write_set_report(path, standings, title, command)
+        page.write_leaderboard_report(path, leaderboard, title, command)
     print(f"The report is {path}")
     for entry in entries:
         if entry.run:
@@ -59,7 +59,7 @@ def _entries(folders: list[Path]) -> list[Entry]:
         if not (folder / INDEX).is_file():
             entries.append(Entry(name, Run.open(folder)))
             continue
-        own, prefix = Index.read(folder).entries(folder), f"{name}: " * (len(folders) > 1)
+        own, prefix = Index.read(folder).entries(folder), f"{name}: " if len(folders) > 1 else ""
         entries += [replace(entry, label=prefix + entry.label) for entry in own]
     return entries
 

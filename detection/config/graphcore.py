@@ -4,7 +4,7 @@ from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 from typing import Any
 
-from detection.errors import InputError, notices, suggestion
+from detection.errors import InputError, notify, suggestion
 
 SECTIONS = ("ipuopts", "training", "dataset.train")
 
@@ -52,8 +52,6 @@ def translate_keys(given: dict[str, Any], known: set[str], source: str) -> dict[
         ]
         if ignored:
             hint = suggestion(ignored[0], known) if patterns is _FOR_TRAINING else ""
-            notices.warning(
-                f"{source}: these keys {reason}, and are ignored: {', '.join(ignored)}.{hint}"
-            )
+            notify(f"{source}: these keys {reason}, and are ignored: {', '.join(ignored)}.{hint}")
         result = {key: value for key, value in result.items() if key not in ignored}
     return result

@@ -60,8 +60,13 @@ def lookup(config: CfgNode, key: str) -> Any:
     return reduce(lambda node, name: node[name], key.split("."), config)
 
 
+def as_settings(config: CfgNode) -> Settings:
+    """Flattens a tree into its dotted keys."""
+    return {key: lookup(config, key) for key in OPTIONS}
+
+
 def changed(config: CfgNode, settings: Settings) -> CfgNode:
-    return as_tree({key: lookup(config, key) for key in OPTIONS} | settings)
+    return as_tree(as_settings(config) | settings)
 
 
 def _nested(settings: Settings) -> dict[str, Any]:
@@ -83,9 +88,9 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(list, _Dumper.represent_list)
 
 
-def as_yaml(config: CfgNode, prefixes: tuple[str, ...] = ("",)) -> str:
-    """Every key that applies, in the documented order: a config file that repeats this one."""
-    unused = STAGE_TABLE_KEYS if config.model.darknet_cfg else ()
-    keys = [key for key in OPTIONS if key.startswith(prefixes) and key not in unused]
-    nested = _nested({key: lookup(config, key) for key in keys})
+def settings_as_yaml(settings: Settings) -> str:
+    """Writes a config file with those of the keys that apply, in the documented order."""
+    unused = STAGE_TABLE_KEYS if settings.get("model.darknet_cfg") else ()
+    keys = [key for key in OPTIONS if key in settings and key not in unused]
+    nested = _nested({key: settings[key] for key in keys})
     return yaml.dump(nested, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=96)

@@ -64,6 +64,12 @@ def with_located_paths(settings: Settings, folder: Path) -> Settings:
     return located
 
 
+def with_absolute_paths(settings: Settings) -> Settings:
+    """Makes the paths absolute, so that the settings work from any folder."""
+    absolute = {key: str(Path(name).expanduser().absolute()) for key, name in paths_in(settings)}
+    return settings | absolute
+
+
 def paths_in(settings: Settings) -> list[tuple[str, str]]:
     """The keys that name a file or folder to read, with their values."""
     given = ((key, settings.get(key, "")) for key in _PATH_KEYS)

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tqdm import tqdm
-
 from detection.data.dataset import Annotation, Category, Dataset, Finding, Sample
 from detection.data.images import WrongSizeError, inspect_image, read_image
 from detection.data.inventory import Entry, Inventory
-from detection.errors import InputError, notices
+from detection.errors import InputError, notify
 from detection.files import sha256_of
+from detection.progress import progress_bar
 from detection.structures import Size
 
 _EXAMPLES = 3
@@ -70,7 +69,7 @@ def check_dataset(
     seen[_UNOPENED] += inventory.unopened_images
     seen[_NAMESAKES] += inventory.images_sharing_labels
     samples = []
-    for entry in tqdm(entries, "Checking", unit="image", leave=False, disable=None, delay=1):
+    for entry in progress_bar(entries, desc="Checking", unit="image", delay=1):
         size = entry.size or _NOMINAL_SIZE
         sample = Sample(entry.id, entry.name, size, (), partial(read_image, entry.path, entry.size))
         is_opened = needs_images or inventory.in_fractions
@@ -177,9 +176,9 @@ def _report(
         raise InputError("\n".join(lines))
     for kind, finding in found.items():
         examples = "; ".join(example.rstrip(".") for example in finding.examples)
-        notices.warning(f"{kind.name}: {finding.count}, {kind.consequence}. Such as: {examples}.")
+        notify(f"{kind.name}: {finding.count}, {kind.consequence}. Such as: {examples}.")
     if len(seen[_OUTSIDE]) > max(sum(len(sample.annotations) for sample in samples) / 4, 5):
-        notices.warning(
+        notify(
             "So many boxes reach outside that the scores are probably wrong. Are they corners (x1, "
             "y1, x2, y2) where a width and a height belong, or made for larger images?"
         )

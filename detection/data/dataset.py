@@ -75,6 +75,12 @@ class Dataset:
     def total_images(self) -> int:
         return len(self.samples) + len(self.other_image_ids)
 
+    @property
+    def has_spare_category(self) -> bool:
+        """Whether the first category is a background class, or Roboflow's parent of the rest."""
+        is_zeroth = self.format == "coco" and bool(self.categories) and self.categories[0].id == 0
+        return is_zeroth and 0 not in self.used_categories
+
     def unmatched(self, matched: Iterable[int]) -> list[str]:
         """Names of the categories that have objects and are not among these indices."""
         return [self.categories[i].name for i in sorted(self.used_categories - set(matched))]
@@ -94,6 +100,11 @@ class Dataset:
             ]
             digest.update(ascii((sample.id, sample.name, objects)).encode())
         return digest.hexdigest()
+
+    def images_digest(self) -> str | None:
+        """A SHA-256 of the image files' own digests, or None if no file was opened."""
+        digests = "".join(sample.digest for sample in self.samples)
+        return hashlib.sha256(digests.encode()).hexdigest() if digests else None
 
 
 class _Named(Protocol):

@@ -1,5 +1,6 @@
 """Reading and checking images."""
 
+import io
 import os
 import threading
 import warnings
@@ -61,7 +62,18 @@ def is_image_name(name: str) -> bool:
 
 def read_image(path: Path, annotated_size: Size | None = None) -> Image:
     """RGB, turned as its EXIF tag says unless only the unturned image has the annotated size."""
-    with _opened(path) as file:
+    return _upright_pixels(path, annotated_size)
+
+
+def decode_image(content: bytes | bytearray | memoryview, name: str) -> Image:
+    """Decodes an image file's bytes as `read_image` would. `name` is for error messages."""
+    return _upright_pixels(Path(name), None, io.BytesIO(content))
+
+
+def _upright_pixels(
+    path: Path, annotated_size: Size | None, content: io.BytesIO | None = None
+) -> Image:
+    with _opened(path, content) as file:
         tagged, wanted = _tagged_orientation(file), _header(file, path, annotated_size).orientation
         is_turned = file.format == "TIFF"  # by Pillow itself
         image = _pixels(file, path)
@@ -90,12 +102,12 @@ def _has_jpeg_ending(path: Path) -> bool:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[PIL.Image.Image]:
+def _opened(path: Path, content: io.BytesIO | None = None) -> Iterator[PIL.Image.Image]:
     # Pillow's own limit is below what cameras take, and it can only be set for the whole process.
     with _pillow_settings, warnings.catch_warnings(action="ignore"):
         limit, PIL.Image.MAX_IMAGE_PIXELS = PIL.Image.MAX_IMAGE_PIXELS, None
         try:
-            with PIL.Image.open(path, formats=_FORMATS) as file:
+            with PIL.Image.open(content or path, formats=_FORMATS) as file:
                 if file.width * file.height > MOST_PIXELS:
                     raise InputError(
                         f"{path} is {Size(*file.size)}, more than the limit of {MOST_PIXELS:,} "

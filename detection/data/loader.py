@@ -3,19 +3,20 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
-import cv2
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from detection.data.dataset import Sample
-from detection.data.resizing import Placement, Resizer
+from detection.data.resizing import Placement, Preprocessor
 from detection.errors import InputError
 from detection.machine import usable_cores
 from detection.structures import Image
+from detection.threads import without_opencv_threads
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,7 @@ class Batch:
     preprocess_seconds: float  # resizing and stacking, without reading
 
 
-def resize_on_one_thread() -> None:
-    """OpenCV's threads do not survive a fork, and they spin on into the network's time."""
-    cv2.setNumThreads(0)
-
-
-def make_batch(images: Sequence[Image], indices: Sequence[int], resizer: Resizer) -> Batch:
+def make_batch(images: Sequence[Image], indices: Sequence[int], resizer: Preprocessor) -> Batch:
     """The images must all resize to one shape."""
     start = time.perf_counter()
     resized, placements = zip(*map(resizer, images), strict=True)
@@ -39,7 +35,9 @@ def make_batch(images: Sequence[Image], indices: Sequence[int], resizer: Resizer
     return Batch(stacked, placements, tuple(indices), time.perf_counter() - start)
 
 
-def plan_batches(samples: Sequence[Sample], resizer: Resizer, batch_size: int) -> list[list[int]]:
+def plan_batches(
+    samples: Sequence[Sample], resizer: Preprocessor, batch_size: int
+) -> list[list[int]]:
     """Indices of usable images that share an input shape: none is padded for another's sake."""
     by_shape = defaultdict(list)
     for index, sample in enumerate(samples):
@@ -62,7 +60,7 @@ class _Loaded:
 class _Batches(Dataset[_Loaded]):
     samples: Sequence[Sample]
     plan: Sequence[Sequence[int]]
-    resizer: Resizer
+    resizer: Preprocessor
 
     def __len__(self) -> int:
         return len(self.plan)
@@ -79,10 +77,14 @@ class _Batches(Dataset[_Loaded]):
 
 
 def load_batches(
-    samples: Sequence[Sample], plan: Sequence[Sequence[int]], resizer: Resizer, workers: int
+    samples: Sequence[Sample], plan: Sequence[Sequence[int]], resizer: Preprocessor, workers: int
 ) -> Iterator[tuple[Batch | None, dict[int, str]]]:
     """For each planned batch: its readable images, and the faults of the others by index."""
     workers = min(workers, len(plan), usable_cores())
-    resize_on_one_thread()
-    for each in DataLoader(_Batches(samples, plan, resizer), batch_size=None, num_workers=workers):
-        yield each.batch, each.unreadable
+    batches = _Batches(samples, plan, resizer)
+    # With a generator of its own, the loader leaves torch's random state alone.
+    loader = DataLoader(batches, batch_size=None, num_workers=workers, generator=torch.Generator())
+    with without_opencv_threads() if workers else nullcontext():
+        loading = iter(loader)  # which starts the workers
+    for loaded in loading:
+        yield loaded.batch, loaded.unreadable

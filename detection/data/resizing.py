@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Protocol
 
 import cv2
 import numpy as np
@@ -37,8 +38,28 @@ class Placement:
         return mapped.clip(0, limits).astype(np.float32)
 
 
+class Preprocessor(Protocol):
+    """Makes a runtime's input from an image. It can be pickled, for the loader's workers."""
+
+    @property
+    def mode(self) -> str | None:
+        """How images are resized, or None if the model sees to that itself."""
+
+    @property
+    def size(self) -> Size | None:
+        """The input size that was asked for, or None likewise."""
+
+    def place(self, original: Size) -> Placement:
+        """Says where an image of this size will lie. Images with one canvas can share a batch."""
+
+    def __call__(self, image: Image) -> tuple[Image, Placement]:
+        """Returns the input, and the transform that takes boxes back to the image."""
+
+
 @dataclass(frozen=True)
 class Resizer:
+    """The preprocessor of the YOLOv4 family: it scales, and pads with grey."""
+
     mode: str  # letterbox, rect or stretch
     size: Size
     stride: int  # the network's coarsest

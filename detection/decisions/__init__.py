@@ -1,1 +1,1 @@
-"""Comparing two runs, and the gates that a CI job sets on them."""
+"""What follows from runs: comparisons, gates and the leaderboard."""

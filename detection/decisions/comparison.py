@@ -1,29 +1,28 @@
 """How a run differs from a baseline, and how sure that is."""
 
+import json
 import statistics
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from detection.benchmark.statistics import median_ratio
-from detection.errors import printable
-from detection.evaluation.bootstrap import FEWEST_IMAGES, Change, Interval, paired_change
-from detection.reporting.comparability import (
+from detection.decisions.comparability import (
     accuracy_obstacle,
     latency_obstacle,
     protocol_differences,
 )
-from detection.reporting.stored_run import Run
-from detection.reporting.tables import Cell, Column, Table
-from detection.reporting.terminal import format_runtime
+from detection.errors import printable
+from detection.evaluation.bootstrap import FEWEST_IMAGES, Change, Interval, paired_change
+from detection.runs.run import Run
 
 # Two runs are taken at different times, and their intervals know only of the noise within each.
 NOISE_BETWEEN_RUNS = 0.1
-_LEAST_AP_CHANGE = 5e-5  # below the last decimal that is shown
-_MOST_CLASSES = 8
+LEAST_AP_CHANGE = 5e-5  # below the last decimal that is shown
 
 
 @dataclass(frozen=True)
 class Ratio:
-    """Of the median times per image."""
+    """The ratio of two runs' median times per image, with its 95 % confidence interval."""
 
     before: float
     after: float
@@ -44,100 +43,169 @@ class Ratio:
         return low > 1 + noise or high < 1 / (1 + noise)
 
 
-def format_comparison(a: Run, b: Run, noise: float = NOISE_BETWEEN_RUNS) -> str:
-    blocks = ["\n".join(f"{name}  {_described(run)}" for name, run in (("A", a), ("B", b)))]
-    if differences := protocol_differences(a.record, b.record):
-        blocks.append(
-            f"The protocols differ: {'; '.join(differences)}.\n"
-            "Any change below includes what that does, and is not the models' or runtimes' alone."
+@dataclass(frozen=True)
+class ApChange:
+    """The change in AP of one class, or of all."""
+
+    name: str
+    objects: int
+    baseline: float | None
+    candidate: float | None
+    change: float
+    interval: Interval | None  # 95 %; None with too few images
+    significant: bool
+
+    @classmethod
+    def of(
+        cls, name: str, objects: int, aps: tuple[float | None, float | None], change: Change
+    ) -> "ApChange":
+        is_significant = bool(change.is_significant and abs(change.value) >= LEAST_AP_CHANGE)
+        return cls(name, objects, *aps, float(change.value), change.interval, is_significant)
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """How a candidate run differs from a baseline. `to_dict` gives it as plain data.
+
+    Attributes:
+        ap: The change in AP, or None if `accuracy_obstacle` says why it cannot be compared.
+        per_class: The same for each class.
+        latency: The ratio for each stage that both runs have. Empty if `latency_obstacle` says why
+            they cannot be compared.
+        protocol_differences: Settings that differ, and may be the very thing that is compared.
+    """
+
+    baseline: Run
+    candidate: Run
+    noise: float
+    protocol_differences: list[str]
+    accuracy_obstacle: str | None
+    ap: ApChange | None
+    per_class: list[ApChange]
+    latency_obstacle: str | None
+    latency: dict[str, Ratio]
+
+    @classmethod
+    def of(cls, a: Run, b: Run, noise: float = NOISE_BETWEEN_RUNS) -> "Comparison":
+        no_accuracy = accuracy_obstacle(a.record, b.record)
+        no_latency = latency_obstacle(a.record, b.record)
+        overall, *per_class = [None] if no_accuracy else _ap_changes(a, b)
+        stages = [] if no_latency else [x for x in a.record.latency_ms or () if b.ms_per_image(x)]
+        return cls(
+            baseline=a,
+            candidate=b,
+            noise=noise,
+            protocol_differences=protocol_differences(a.record, b.record),
+            accuracy_obstacle=no_accuracy,
+            ap=overall,
+            per_class=list(filter(None, per_class)),
+            latency_obstacle=no_latency,
+            latency={stage: Ratio.of(a, b, stage) for stage in stages},
         )
-    obstacle = accuracy_obstacle(a.record, b.record)
-    blocks.append(
-        f"Accuracy is not comparable: {printable(obstacle)}." if obstacle else _accuracy(a, b)
-    )
-    obstacle = latency_obstacle(a.record, b.record)
-    blocks.append(
-        f"Latency is not comparable: {printable(obstacle)}." if obstacle else _latency(a, b, noise)
-    )
-    return "\n\n".join(blocks)
+
+    @property
+    def accuracy_verdict(self) -> str:
+        """One sentence, in which A is the baseline and B the candidate."""
+        if self.ap is None:
+            return f"Accuracy is not comparable: {printable(self.accuracy_obstacle or '')}."
+        if abs(self.ap.change) < LEAST_AP_CHANGE:
+            verdict = "no difference"
+        elif self.ap.interval is None:
+            verdict = f"too few to tell whether the change is chance (it takes {FEWEST_IMAGES})"
+        elif not self.ap.significant:
+            verdict = "no significant difference"
+        else:
+            verdict = f"B is significantly {'more' if self.ap.interval[0] > 0 else 'less'} accurate"
+        return f"Accuracy on {self.baseline.matches.images} images: {verdict}."
+
+    @property
+    def latency_verdict(self) -> str:
+        """One sentence, in which A is the baseline and B the candidate."""
+        if (total := self.latency.get("total")) is None:
+            return f"Latency is not comparable: {printable(self.latency_obstacle or '')}."
+        if total.interval is None:
+            return "Latency: too few batches to tell whether the change is chance."
+        if not total.is_significant(self.noise):
+            return "Latency: no significant difference."
+        if total.value > 1:
+            return f"Latency: B is significantly slower: it takes {total.value:.2f}x as long."
+        return f"Latency: B is significantly faster: {1 / total.value:.2f}x as fast."
+
+    @property
+    def timing_warnings(self) -> list[str]:
+        """What was doubtful about the conditions in which each run was timed."""
+        return [
+            f"In {name}: {text}"
+            for name, run in (("A", self.baseline), ("B", self.candidate))
+            for text in (run.record.conditions.warnings() if run.record.conditions else ())
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The comparison as plain data. See docs/formats.md."""
+        stages = {
+            stage: {
+                "baseline_ms": ratio.before,
+                "candidate_ms": ratio.after,
+                "ratio": ratio.value,
+                "interval": ratio.interval,
+                "significant": ratio.is_significant(self.noise),
+            }
+            for stage, ratio in self.latency.items()
+        }
+        content = {
+            "schema": 1,
+            "baseline": _described(self.baseline),
+            "candidate": _described(self.candidate),
+            "protocol_differences": self.protocol_differences,
+            "accuracy": {
+                "comparable": self.ap is not None,
+                "verdict": self.accuracy_verdict,
+                "ap": self.ap and asdict(self.ap),
+                "per_class": [asdict(change) for change in self.per_class],
+            },
+            "latency": {
+                "comparable": bool(stages),
+                "verdict": self.latency_verdict,
+                "noise": self.noise,
+                "stages": stages,
+                "warnings": self.timing_warnings,
+            },
+        }
+        return json.loads(json.dumps(content))
+
+    def __repr__(self) -> str:
+        lines = [
+            printable(f"{name}  {run.record.subject}")
+            for name, run in (("A", self.baseline), ("B", self.candidate))
+        ]
+        if self.protocol_differences:
+            lines.append(f"The protocols differ: {'; '.join(self.protocol_differences)}.")
+        lines.append(self.accuracy_verdict)
+        if self.ap:
+            lines.append(f"  AP {self.ap.baseline:.4f} to {self.ap.candidate:.4f}")
+        lines.append(self.latency_verdict)
+        if total := self.latency.get("total"):
+            lines.append(f"  Median {total.before:.2f} to {total.after:.2f} ms per image")
+            lines += self.timing_warnings
+        return "\n".join(lines)
 
 
-def _described(run: Run) -> str:
-    model, runtime = run.record.model, run.record.runtime
-    what = f"{model.name}; {format_runtime(runtime)}" if model and runtime else "scored results"
-    return printable(f"{run.folder} ({what})")
+def _described(run: Run) -> dict[str, Any]:
+    return {"subject": run.record.subject, "folder": run.folder and str(run.folder)}
 
 
-def _accuracy(a: Run, b: Run) -> str:
-    change, per_class = paired_change(a.matches, b.matches)
-    rows: list[list[Cell]] = [["all classes", a.ap, b.ap, *_change_cells(change)]]
+def _ap_changes(a: Run, b: Run) -> list[ApChange]:
+    """Of all classes together, and then of each."""
+    overall, by_category = paired_change(a.matches, b.matches)
     before, after = (
         dict(zip(run.matches.categories.tolist(), accuracy.per_class, strict=True))
         for run in (a, b)
         if (accuracy := run.record.accuracy)
     )
-    # A class with few objects jumps by chance, so those that surely moved come first.
-    moved = [index for index, each in per_class.items() if abs(each.value) >= _LEAST_AP_CHANGE]
-    moved.sort(key=lambda i: (not per_class[i].is_significant, -abs(per_class[i].value)))
-    for index in moved[:_MOST_CLASSES]:
-        name = f"{before[index].name} ({before[index].objects})"
-        rows.append([name, before[index].ap, after[index].ap, *_change_cells(per_class[index])])
-    titles = ("A", "B", "B - A", "95 % interval")
-    table = Table([Column("AP", ""), *(Column(title, "", 4) for title in titles)], rows)
-    lines = [f"Accuracy on {a.matches.images} images: {_accuracy_verdict(change)}", table.as_text()]
-    if moved:
-        lines.append(
-            "Below the first row are the classes that moved most, with their numbers of objects.\n"
-            f"An interval needs {FEWEST_IMAGES} images with the class."
-        )
-    return "\n".join(lines)
-
-
-def _change_cells(change: Change) -> list[Cell]:
-    interval = change.interval and "{:+.4f} to {:+.4f}".format(*change.interval)
-    return [f"{change.value:+.4f}", interval]
-
-
-def _accuracy_verdict(change: Change) -> str:
-    if abs(change.value) < _LEAST_AP_CHANGE:
-        return "no difference."
-    if change.interval is None:
-        return f"too few to tell whether the change is chance (it takes {FEWEST_IMAGES})."
-    if not change.is_significant:
-        return "no significant difference."
-    return f"B is significantly {'more' if change.interval[0] > 0 else 'less'} accurate."
-
-
-def _latency(a: Run, b: Run, noise: float) -> str:
-    ratios = {stage: Ratio.of(a, b, stage) for stage in a.record.latency_ms or ()}
-    rows: list[list[Cell]] = [
-        [
-            stage,
-            ratio.before,
-            ratio.after,
-            ratio.value,
-            ratio.interval and "{:.2f} to {:.2f}".format(*ratio.interval),
-        ]
-        for stage, ratio in ratios.items()
+    return [
+        ApChange.of("all classes", len(a.matches.objects), (a.ap, b.ap), overall),
+        *(
+            ApChange.of(before[i].name, before[i].objects, (before[i].ap, after[i].ap), change)
+            for i, change in by_category.items()
+        ),
     ]
-    titles = ("A", "B", "B / A", "95 % interval")
-    table = Table([Column("Median ms per image", ""), *(Column(t, "", 2) for t in titles)], rows)
-    lines = [f"Latency: {_latency_verdict(ratios['total'], noise)}", table.as_text()]
-    lines.append(
-        "The intervals hold the noise within each run. To count as a difference, the total's must\n"
-        f"also clear {noise:.0%} for the noise between runs (--noise)."
-    )
-    for name, run in (("A", a), ("B", b)):
-        conditions = run.record.conditions
-        lines += [f"In {name}: {text}" for text in (conditions.warnings() if conditions else ())]
-    return "\n".join(lines)
-
-
-def _latency_verdict(total: Ratio, noise: float) -> str:
-    if total.interval is None:
-        return "too few batches to tell whether the change is chance."
-    if not total.is_significant(noise):
-        return "no significant difference."
-    if total.value > 1:
-        return f"B is significantly slower: it takes {total.value:.2f}x as long."
-    return f"B is significantly faster: {1 / total.value:.2f}x as fast."

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from detection.decisions.comparability import accuracy_obstacle, latency_obstacle
 from detection.decisions.comparison import Ratio
-from detection.errors import InputError, notices
-from detection.reporting.comparability import accuracy_obstacle, latency_obstacle
-from detection.reporting.stored_run import Run
+from detection.errors import InputError, notify
+from detection.runs.run import Run
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def _ap_drop(baseline: Run, run: Run, most: float) -> Verdict:
         )
     before, after = baseline.ap or 0.0, run.ap or 0.0
     if most >= before:
-        notices.warning(
+        notify(
             f"--max-ap-drop {most:g} can never fail, since the baseline's AP is {before:.4f}. "
             "One point of AP is 0.01."
         )

@@ -7,12 +7,11 @@ import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from tqdm import tqdm
-
 from detection.data.images import read_image
 from detection.downloads.transfer import Remote, download
-from detection.errors import InputError, notices
+from detection.errors import InputError, notify
 from detection.files import atomic_path
+from detection.progress import progress_bar
 
 ANNOTATIONS = "annotations/instances_val2017.json"
 MOST_SINGLE_IMAGES = 1000  # beyond this, the archive of all 5,000 is the faster way
@@ -36,8 +35,8 @@ def download_images(base_url: str, paths: Sequence[Path]) -> None:
         members = {f"val2017/{path.name}": path for path in paths}
         _extract_from(f"{base_url}/zips/val2017.zip", folder.parent, members)
         return
-    notices.warning(f"Downloading {len(paths)} of the images at {base_url}/val2017 to {folder}.")
-    for path in tqdm(paths, desc="Downloading", unit="image", leave=False, disable=None):
+    notify(f"Downloading {len(paths)} of the images at {base_url}/val2017 to {folder}.")
+    for path in progress_bar(paths, desc="Downloading", unit="image"):
         download(Remote(f"{base_url}/val2017/{path.name}"), path, read_image, progress=False)
 
 
@@ -45,7 +44,7 @@ def _extract_from(url: str, folder: Path, members: Mapping[str, Path]) -> None:
     """Only the named members, to paths of our choosing: the archive's own names go nowhere."""
     path = folder / url.rpartition("/")[2]
     if not path.exists():
-        notices.warning(f"Downloading {url} to {folder}.")
+        notify(f"Downloading {url} to {folder}.")
         download(Remote(url), path)
     try:
         with zipfile.ZipFile(path) as archive:

@@ -9,11 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from tqdm import tqdm
-
-from detection import __version__
+from detection._version import __version__
 from detection.errors import InputError
 from detection.files import sha256_of
+from detection.progress import progress_bar
 
 RETRY_PAUSES = (1.0, 2.0, 4.0)  # seconds; an attempt that gains bytes does not use one up
 _MOST_ATTEMPTS = 50
@@ -106,9 +105,9 @@ def _fetch(remote: Remote, partial: Path, version: Path, label: str | None) -> N
             response.headers.get("Last-Modified", "") if tag.startswith("W/") else tag
         )
 
-        bar = tqdm(
+        bar = progress_bar(
             desc=label, initial=have, total=total or remote.size, unit="B", unit_scale=True,
-            leave=False, disable=None if label else True,
+            hidden=not label,
         )  # fmt: skip
         with bar, partial.open("ab" if have else "wb") as file:
             while (remote.size is None or have <= remote.size) and (chunk := _read(response)):

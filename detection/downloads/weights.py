@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from detection.downloads.transfer import Remote, download
-from detection.errors import InputError, notices
+from detection.errors import InputError, notify
 
 # Addresses are relative to the config key download.weights_url.
 PUBLISHED = {
@@ -28,6 +28,6 @@ def download_weights(name: str, base_url: str, folder: Path) -> Path:
         )
     remote = PUBLISHED[name]
     remote = replace(remote, url=f"{base_url.rstrip('/')}/{remote.url}")
-    notices.warning(f"Downloading {remote.url} to {folder}.")
+    notify(f"Downloading {remote.url} to {folder}.")
     download(remote, folder / name)
     return folder / name

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from detection.class_names import ASSUMING_COCO, coco_names, plain_name
 from detection.data.dataset import Dataset
-from detection.errors import InputError, listing, notices, suggestion
+from detection.errors import InputError, listing, notify, suggestion
 
 _THE_REST = "*"
 
@@ -30,7 +30,7 @@ def match_classes(
     if not dataset.names_classes:
         if class_map:
             raise InputError("--class-map needs a dataset that names its classes: give data.yaml.")
-        notices.warning(
+        notify(
             "The dataset does not name its classes, so its class numbers are taken to be the "
             "model's. If they are not, the scores are wrong: give --data a data.yaml with names."
         )
@@ -42,7 +42,7 @@ def match_classes(
     theirs = {plain_name(category.name) for category in dataset.categories}
     shared = len(theirs & set(map(plain_name, coco)))
     if classes == len(coco) and (class_map or 2 * shared >= min(len(theirs), classes)):
-        notices.warning(ASSUMING_COCO)
+        notify(ASSUMING_COCO)
         matched = _by_name(coco, dataset, class_map or {})
         return ClassMatch(matched, "by name, assuming COCO's classes")
     if class_map:
@@ -63,7 +63,7 @@ def _by_order(classes: int, dataset: Dataset) -> dict[int, int]:
             f"{len(categories)} ({order}). Give the model's names with --class-name-path, or use "
             "--no-eval."
         )
-    notices.warning(
+    notify(
         "The model does not name its classes, so they are matched to the dataset's categories in "
         f"the order of their ids ({order}). If that is wrong, so are the scores: give "
         "--class-name-path."
@@ -102,7 +102,7 @@ def _by_name(
             "`NAME=` leaves a category out of the scores, and `*=` all that remain."
         )
     if left_out:
-        notices.warning(
+        notify(
             f"The model has no class for {listing(dataset.unmatched(matched.values()))}: "
             "those objects are left out of the scores."
         )

@@ -6,7 +6,7 @@ import numpy as np
 from pycocotools.mask import iou
 
 from detection.data.dataset import Dataset
-from detection.errors import listing, notices
+from detection.errors import listing, notify
 from detection.evaluation.results import Results
 
 _CONFIDENT, _FEWEST, _MOST_IMAGES = 0.25, 10, 1000
@@ -37,7 +37,7 @@ def warn_of_confused_classes(dataset: Dataset, results: Results) -> None:
     if (total := sum(count for _, count in wrong)) >= max(_FEWEST, 0.7 * pairs.total()):
         names = [category.name for category in dataset.categories]
         examples = [f"{names[truth]} as {names[found]}" for (truth, found), _ in wrong]
-        notices.warning(
+        notify(
             f"Of {pairs.total()} objects that are found in the right place, {total} get another "
             f"class ({listing(examples, 3)}). Check the order of the class names, and whether the "
             "labels count from 1."

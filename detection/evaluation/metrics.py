@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detection.data.dataset import Dataset, Id
-from detection.errors import listing, notices
+from detection.errors import listing, notify
 from detection.evaluation.bootstrap import Interval, ap_interval
 from detection.evaluation.coco_api import CocoApi
 from detection.evaluation.matches import Matches, match_detections
@@ -74,7 +74,7 @@ def warn_of_dense_scenes(dataset: Dataset, cap: int, nms_limit: int | None = Non
         ("objects than the limit of NMS,", in_all, nms_limit, "--nms"),
     ):
         if limit and (dense := [name for name, count in objects.items() if count > limit]):
-            notices.warning(
+            notify(
                 f"Some images ({listing(dense, 3)}) hold more {what} {limit}, so AP and AR are "
                 f"understated. Give {flag}-max-detections {max(objects.values())} or more."
             )

@@ -1,19 +1,25 @@
 """COCO results files: writing ours, and reading any detector's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from detection.data.dataset import Dataset, Id
-from detection.errors import InputError, listing, notices
+from detection.errors import InputError, listing, notify
 from detection.evaluation.results import Results
 from detection.files import atomic_path, read_json
 
 _CHUNK = 50_000
+_TELLING_COUNT = 50  # of detections, from which a pattern in all of them is no chance
+_HIGH_CUT = 0.05
+_EXPECTED = (
+    "It must be a list of objects with image_id, category_id, bbox [x, y, width, height] and score."
+)
 _Ids = list[int | float | str]
 
 
@@ -43,25 +49,45 @@ def write_results(
 
 
 def read_results(path: Path, dataset: Dataset) -> Results:
-    """Detections in the images that a subset leaves out are dropped."""
+    """Reads a COCO results file. Detections in the images that a subset leaves out are dropped."""
     try:
         entries = read_json(path, list[_Detection])
     except msgspec.ValidationError as error:
+        raise InputError(f"{path} is not a COCO results file: {error}. {_EXPECTED}") from None
+    return _tabulated(str(path), entries, dataset)
+
+
+def convert_results(entries: Any, dataset: Dataset) -> Results:
+    """Reads the list that such a file holds. Its numbers may be NumPy's or torch's."""
+    try:
+        plain = msgspec.to_builtins(entries, enc_hook=lambda value: value.tolist())
+        converted = msgspec.convert(plain, list[_Detection], strict=False)
+    except (msgspec.ValidationError, AttributeError) as error:
         raise InputError(
-            f"{path} is not a COCO results file: {error}. It must be a list of objects with "
-            "image_id, category_id, bbox [x, y, width, height] and score."
+            f"The results are not a COCO results list: {error}. {_EXPECTED} Or give a dict from "
+            "file names to Detections."
         ) from None
+    return _tabulated("The results list", converted, dataset)
+
+
+def _tabulated(origin: str, entries: list[_Detection], dataset: Dataset) -> Results:
     results = np.empty((len(entries), 7))
     sides = chain.from_iterable(each.bbox for each in entries)
     results[:, 1:5] = np.fromiter(sides, float, 4 * len(entries)).reshape(-1, 4)
     results[:, 5] = [each.score for each in entries]
     if not (finite := np.isfinite(results[:, 1:6]).all(axis=1)).all():
-        raise InputError(f"{path}: detection {finite.argmin()} has a value that is not finite.")
-    results[:, 0] = _image_indices(path, [each.image_id for each in entries], dataset)
-    results[:, 6] = _category_indices(path, [each.category_id for each in entries], dataset)
+        raise InputError(f"{origin}: detection {finite.argmin()} has a value that is not finite.")
+    results[:, 0] = _image_indices(origin, [each.image_id for each in entries], dataset)
+    results[:, 6] = _category_indices(origin, [each.category_id for each in entries], dataset)
     results = results[results[:, 0] >= 0]
-    for doubt in _doubts(path, results, dataset):
-        notices.warning(f"{path}: {doubt}")
+    check_results(origin, results, dataset)
+    boxes = results[:, 1:5]
+    if len(results) >= _TELLING_COUNT and (boxes[:, 2:] > boxes[:, :2]).all():
+        notify(
+            f"{origin}: every box could be x1, y1, x2, y2. They are read as x, y, width, height."
+        )
+    if flat := int((boxes[:, 2:] < 0).any(axis=1).sum()):
+        notify(f"{origin}: {flat} boxes have a negative width or height.")
     return results
 
 
@@ -73,7 +99,7 @@ def _indices(ids: _Ids, known: Sequence[Id]) -> tuple[NDArray[np.int64], list[st
     return np.fromiter(map(index.__getitem__, ids), np.int64, len(ids)), unknown
 
 
-def _image_indices(path: Path, ids: _Ids, dataset: Dataset) -> NDArray[np.int64]:
+def _image_indices(origin: str, ids: _Ids, dataset: Dataset) -> NDArray[np.int64]:
     own = [sample.id for sample in dataset.samples]
     indices, unknown = _indices(ids, [*own, *dataset.other_image_ids])
     if unknown:
@@ -84,39 +110,48 @@ def _image_indices(path: Path, ids: _Ids, dataset: Dataset) -> NDArray[np.int64]
             else "Give --data the dataset and split that the results were made on."
         )
         raise InputError(
-            f"{path} has image ids that {dataset.source} lacks: {listing(unknown, 4)}. "
+            f"{origin} has image ids that {dataset.source} lacks: {listing(unknown, 4)}. "
             f"The dataset's are {listing(own, 4)}. {cause}"
         )
     return np.where(indices < len(own), indices, -1)
 
 
-def _category_indices(path: Path, ids: _Ids, dataset: Dataset) -> NDArray[np.int64]:
+def _category_indices(origin: str, ids: _Ids, dataset: Dataset) -> NDArray[np.int64]:
     indices, unknown = _indices(ids, [category.id for category in dataset.categories])
     if unknown:
         known = [f"{category.id} ({category.name})" for category in dataset.categories]
         raise InputError(
-            f"{path} has category ids that {dataset.source} lacks: {listing(unknown)}. The "
+            f"{origin} has category ids that {dataset.source} lacks: {listing(unknown)}. The "
             f"dataset's are {listing(known, 5)}. A model's class numbers are often not the "
             "dataset's ids: convert them."
         )
     return indices
 
 
-def _doubts(path: Path, results: Results, dataset: Dataset) -> Iterator[str]:
-    """Signs that the file means something else than it says."""
-    images, boxes = results[:, 0].astype(int), results[:, 1:5]
-    if len(results) and np.abs(boxes).max() < 1.5:
+def check_results(origin: str, results: Results, dataset: Dataset) -> None:
+    """Looks for signs that detections from elsewhere mean something else than they say."""
+    refuse_fractions(origin, results)
+    images = len(dataset.samples)
+    if silent := images - len(np.unique(results[:, 0])):
+        notify(f"{origin}: {silent} of the {images} images have no detections, and count.")
+    if absent := dataset.unmatched(np.unique(results[:, 6]).astype(int).tolist()):
+        notify(f"{origin}: nothing is detected as {listing(absent)}, so these categories score 0.")
+    warn_of_score_cut(origin, results)
+
+
+def refuse_fractions(origin: str, results: Results) -> None:
+    """Raises InputError if the boxes are fractions of the image."""
+    if len(results) and np.abs(results[:, 1:5]).max() < 1.5:
         raise InputError(
-            f"{path}: no box is larger than a pixel, so these are fractions of the image where "
+            f"{origin}: no box is larger than a pixel, so these are fractions of the image where "
             "pixels belong. Multiply them by each image's width and height."
         )
-    if silent := len(dataset.samples) - len(np.unique(images)):
-        yield f"{silent} of the {len(dataset.samples)} images have no detections, and count."
-    if absent := dataset.unmatched(np.unique(results[:, 6]).astype(int).tolist()):
-        yield f"nothing is detected as {listing(absent)}, so these categories score 0."
-    if len(results) >= 50 and (boxes[:, 2:] > boxes[:, :2]).all():
-        yield "every box could be x1, y1, x2, y2. They are read as x, y, width, height."
-    if len(results) >= 50 and (least := results[:, 5].min()) >= 0.05:
-        yield f"no score is below {least:.2f}. A cut there understates AP: the usual one is 0.001."
-    if flat := int((boxes[:, 2:] < 0).any(axis=1).sum()):
-        yield f"{flat} boxes have a negative width or height."
+
+
+def warn_of_score_cut(origin: str, results: Results) -> None:
+    """Warns if the weak detections that AP needs have been dropped."""
+    if len(results) >= _TELLING_COUNT and (least := results[:, 5].min()) >= _HIGH_CUT:
+        notify(
+            f"{origin}: no score is below {least:.2f}. A cut there understates AP: the usual one "
+            "is 0.001."
+        )

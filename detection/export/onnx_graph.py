@@ -13,7 +13,7 @@ import onnx
 from onnx import helper, numpy_helper
 from torch import Tensor
 
-from detection import __version__
+from detection._version import __version__
 
 OPSET = 17  # old enough for the runtimes that people deploy
 Dimension = int | str

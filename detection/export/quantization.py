@@ -13,7 +13,7 @@ import torch
 
 from detection.data.dataset import Annotation, Category, Dataset, Sample
 from detection.data.resizing import Resizer
-from detection.errors import InputError, notices, quiet_logger
+from detection.errors import InputError, notify, quiet_logger
 from detection.evaluation.metrics import evaluate
 from detection.evaluation.results import Results, tabulate_results
 from detection.export.onnx_check import open_session
@@ -116,7 +116,7 @@ def quantize(model: onnx.ModelProto, network: Network, calibration: Calibration)
     The heads stay in floating point, where 256 levels would wipe out the small scores.
     """
     nncf, samples = optional("nncf"), calibration.samples
-    notices.warning(f"Quantising on {len(samples)} images of {calibration.dataset.source}.")
+    notify(f"Quantising on {len(samples)} images of {calibration.dataset.source}.")
     heads = tuple(f"{name}." for name in network.output_unit_names())
     outputs = {output.name for output in model.graph.output}
     in_float = [
@@ -152,7 +152,7 @@ def quantize(model: onnx.ModelProto, network: Network, calibration: Calibration)
         )
     before, after = (judge(each, judge.samples) for each in (model, quantized))
     verdict = "within" if after >= before * (1 - calibration.max_loss) else "which is NOT within"
-    notices.warning(
+    notify(
         f"On the calibration images, {judge.measure} is {after:.4f} in int8 and {before:.4f} in "
         f"single precision, {verdict} the allowed loss of {calibration.max_loss:.1%}."
     )

@@ -1,7 +1,9 @@
 """Choosing an image's detections from its decoded candidates."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from importlib import import_module
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +14,14 @@ try:
     _compiled = import_module(f"{__package__}._greedy_nms")
 except ImportError:  # installed without a compiler
     _compiled = None  # type: ignore[assignment]
+
+_KEYS = {
+    "objectness": "inference.obj_threshold",
+    "score": "inference.class_conf_threshold",
+    "iou": "inference.iou_threshold",
+    "max_boxes": "inference.pre_nms_topk_k",
+    "max_detections": "inference.nms_max_detections",
+}
 
 
 @dataclass(frozen=True)
@@ -28,6 +38,24 @@ class Thresholds:
     def min_objectness(self) -> float:
         """No class of a box can score above the box's objectness."""
         return max(self.objectness, self.score)
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any]) -> "Thresholds":
+        """Reads the `inference.` config keys."""
+        values = {name: settings[key] for name, key in _KEYS.items()}
+        values["max_boxes"] = values["max_boxes"] or None
+        return cls(**values)
+
+    def as_settings(self) -> dict[str, Any]:
+        """The same values under their config keys."""
+        return {key: getattr(self, name) for name, key in _KEYS.items()} | {
+            _KEYS["max_boxes"]: self.max_boxes or 0
+        }
+
+    def changed(self, confidence: float | None, iou: float | None) -> "Thresholds":
+        """A copy in which `confidence` alone decides what is kept. None changes nothing."""
+        scores = {} if confidence is None else {"score": confidence, "objectness": 0.0}
+        return replace(self, iou=self.iou if iou is None else iou, **scores)  # type: ignore[arg-type]
 
 
 def select_detections(candidates: Tensor, thresholds: Thresholds) -> Detections:

@@ -1,1 +1,1 @@
-"""What a run leaves behind: its folder, its summary and its pictures."""
+"""Rendering: text for the terminal, tables, charts, HTML reports and trackers."""

@@ -9,11 +9,11 @@ from typing import Any, Concatenate, ParamSpec
 
 import numpy as np
 
+from detection.decisions.leaderboard import Leaderboard
 from detection.errors import printable, quiet_logger
 from detection.evaluation.bootstrap import RECALLS
 from detection.evaluation.diagnosis import Loss
-from detection.reporting.analysis import Curve
-from detection.reporting.standings import Standings
+from detection.runs.analysis import Curve
 
 with quiet_logger("matplotlib"):  # it announces its font cache
     import matplotlib.style
@@ -23,7 +23,8 @@ with quiet_logger("matplotlib"):  # it announces its font cache
 
 STAGES = ("preprocess", "network", "postprocess")
 _COLOURS = ["#2563a8", "#e08a1e", "#2a9d75", "#c2475b", "#7d5bbe", "#6b7785"]
-_STAGE_COLOURS = dict(zip(STAGES, (_COLOURS[2], _COLOURS[0], _COLOURS[1]), strict=True))
+_ONE_STAGE = "whole callable"
+_STAGE_COLOURS = dict(zip((*STAGES, _ONE_STAGE), (_COLOURS[i] for i in (2, 0, 1, 4)), strict=True))
 _INK, _FAINT = "#3a4450", "#a9b4c0"
 _STYLE = {
     "svg.fonttype": "none", "svg.hashsalt": "yolometer",
@@ -60,6 +61,13 @@ def _short(name: str) -> str:
     return printable(name if len(name) <= _LONGEST_NAME else f"{name[:half]}…{name[1 - half :]}")
 
 
+def _stages_of(times: Mapping[str, Sequence[float]]) -> dict[str, Sequence[float]]:
+    """The parts that add up to the total."""
+    return {stage: times[stage] for stage in STAGES if stage in times} or {
+        _ONE_STAGE: times["total"]
+    }
+
+
 def _rows(axes: Axes, labels: Sequence[str]) -> None:
     figure: Any = axes.figure
     figure.set_figheight(max(1.1 + 0.3 * len(labels), _HEIGHT))
@@ -78,15 +86,15 @@ def _log_axis_if_wide(axes: Axes, values: Sequence[float]) -> None:
 
 
 @_chart
-def frontier(axes: Axes, standings: Standings) -> None:
+def pareto_frontier(axes: Axes, leaderboard: Leaderboard) -> None:
     """Points carry their row's number, since names would cover each other."""
-    best, points = standings.frontier, standings.points
+    best, points = leaderboard.frontier, leaderboard.points
     steps = [(point.ms, point.ap) for point in best] + [(points[-1].ms, best[-1].ap)]
     axes.step(*zip(*steps, strict=True), where="post", linewidth=1.2)
     for point in reversed(points):
         place, is_best = (point.ms, point.ap or 0.0), point in best
         axes.plot(*place, "o", color=_COLOURS[0 if is_best else -1], markersize=14, mec="white")
-        number = str(standings.entries.index(point.entry) + 1)
+        number = str(leaderboard.entries.index(point.entry) + 1)
         axes.annotate(number, place, ha="center", va="center_baseline", color="white", size=8)
     aps = [point.ap or 0.0 for point in points]
     margin = max(0.15 * (max(aps) - min(aps)), 0.01)  # or rounding would look like a difference
@@ -98,8 +106,11 @@ def frontier(axes: Axes, standings: Standings) -> None:
 @_chart
 def stages(axes: Axes, runs: Mapping[str, Mapping[str, Sequence[float]]]) -> None:
     start = np.zeros(len(runs))
+    staged = [_stages_of(times) for times in runs.values()]
     for stage, colour in _STAGE_COLOURS.items():
-        medians = [statistics.median(times[stage]) for times in runs.values()]
+        if not any(stage in times for times in staged):
+            continue
+        medians = [statistics.median(times.get(stage, [0])) for times in staged]
         axes.barh(range(len(runs)), medians, 0.6, left=start, color=colour, label=stage)
         start += medians
     _rows(axes, list(runs))
@@ -134,8 +145,9 @@ def distribution(axes: Axes, samples: Sequence[float], marks: Mapping[str, float
 @_chart
 def course(axes: Axes, samples: Mapping[str, Sequence[float]]) -> None:
     """In a long run a point stands for several batches, and a band for their range."""
-    for stage, colour in _STAGE_COLOURS.items():
-        groups = np.array_split(samples[stage], min(len(samples[stage]), _MOST_DOTS // 3))
+    for stage, times in _stages_of(samples).items():
+        colour = _STAGE_COLOURS[stage]
+        groups = np.array_split(times, min(len(times), _MOST_DOTS // 3))
         numbers = np.cumsum([len(group) for group in groups])
         low, middle, high = ([f(group) for group in groups] for f in (np.min, np.median, np.max))
         axes.fill_between(numbers, low, high, color=colour, alpha=0.25, linewidth=0)

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from detection.evaluation.diagnosis import NOTHING
-from detection.reporting.analysis import Analysis
+from detection.runs.analysis import Analysis
 
 _MOST_CLASSES, _MOST_PAIRS = 20, 8
 _OTHER = -2

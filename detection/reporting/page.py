@@ -6,14 +6,15 @@ from typing import Any
 
 import jinja2
 
-from detection import __version__
-from detection.errors import InputError, notices, printable
+from detection._version import __version__
+from detection.decisions.leaderboard import Leaderboard
+from detection.errors import InputError, notify, printable
 from detection.files import write_text
-from detection.reporting import charts, standings_table, tables, terminal
-from detection.reporting.analysis import Analysis, Curve
+from detection.reporting import charts, tables, terminal
 from detection.reporting.confusion_table import ConfusionTable
-from detection.reporting.standings import Standings
-from detection.reporting.stored_run import Run
+from detection.reporting.leaderboard import LEGEND, SHOWN, leaderboard_table, remarks
+from detection.runs.analysis import Analysis, Curve
+from detection.runs.run import Run
 
 _MOST_DETAILED = 8  # runs of a set; each adds about a second and half a megabyte
 _MOST_CURVES = 6
@@ -23,21 +24,25 @@ def write_run_report(path: Path, run: Run) -> None:
     _write(path, "run.html", run=run, analysis=_analysis(run))
 
 
-def write_set_report(path: Path, standings: Standings, title: str, command: str) -> None:
-    runs = {entry: entry.run for entry in standings.entries if entry.run}
-    best_first = list(dict.fromkeys([*(point.entry for point in standings.frontier), *runs]))
+def write_leaderboard_report(
+    path: Path, leaderboard: Leaderboard, title: str, command: str
+) -> None:
+    runs = {entry: entry.run for entry in leaderboard.entries if entry.run}
+    best_first = list(dict.fromkeys([*(point.entry for point in leaderboard.frontier), *runs]))
     detailed = [entry for entry in runs if entry in best_first[:_MOST_DETAILED]]
     analyses = {entry: _analysis(runs[entry]) for entry in detailed}
     curves = [
         Curve(entry.label, analysis.curves[0].precision)
         for entry in best_first
-        if (analysis := analyses.get(entry)) and analysis.curves and entry not in standings.unranked
+        if (analysis := analyses.get(entry))
+        and analysis.curves
+        and entry not in leaderboard.unranked
     ]
     times = {
         f"{number}  {entry.label}": {
-            stage: entry.run.ms_per_image(stage) for stage in (*charts.STAGES, "total")
+            stage: entry.run.ms_per_image(stage) for stage in entry.run.record.latency_ms
         }
-        for number, entry in enumerate(standings.entries, start=1)
+        for number, entry in enumerate(leaderboard.entries, start=1)
         if entry.run and entry.run.record.latency_ms
     }
     _write(
@@ -45,10 +50,10 @@ def write_set_report(path: Path, standings: Standings, title: str, command: str)
         "set.html",
         title=title,
         command=command,
-        table=standings_table.standings_table(standings).only(*standings_table.SHOWN),
-        legend=standings_table.LEGEND,
-        remarks=standings_table.remarks(standings),
-        standings=standings,
+        table=leaderboard_table(leaderboard).only(*SHOWN),
+        legend=LEGEND,
+        remarks=remarks(leaderboard),
+        leaderboard=leaderboard,
         analyses=analyses,
         undetailed=len(runs) - len(detailed),
         curves=curves[:_MOST_CURVES],
@@ -61,7 +66,7 @@ def _analysis(run: Run) -> Analysis | None:
     try:
         return run.analysis if run.record.accuracy else None
     except InputError as error:
-        notices.warning(f"The report lacks curves and pictures. {error}")
+        notify(f"The report lacks curves and pictures. {error}")
         return None
 
 

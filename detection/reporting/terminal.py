@@ -11,9 +11,8 @@ from detection.benchmark.loadgen_log import ScenarioResult
 from detection.benchmark.statistics import Latency
 from detection.errors import labelled, listing, printable
 from detection.evaluation.metrics import STANDARD_CAP, Accuracy
-from detection.reporting.record import Record
 from detection.reporting.tables import class_table, latency_table, rank_table
-from detection.runtimes.protocol import RuntimeInfo
+from detection.runs.record import Record
 from detection.structures import Size
 
 if TYPE_CHECKING:
@@ -62,28 +61,24 @@ def format_layers(layers: Sequence["LayerSummary"], size: Size) -> str:
     )
 
 
-def format_runtime(runtime: RuntimeInfo) -> str:
-    parts = [runtime.name, *runtime.details.values(), f"{runtime.precision} precision"]
-    return ", ".join([*parts, runtime.device, _count(runtime.threads, "thread", "threads")])
-
-
 def describe_setting(record: Record) -> dict[str, str]:
     lines, protocol = {}, record.protocol
     if results := record.results:
-        lines["Results"] = f"{results.path} ({results.detections:,} detections)"
-    if model := record.model:
-        size = f"{model.parameters / 1e6:.2f} M parameters, {model.gflop:.2f} GFLOP"
+        lines["Results"] = f"{results.path or 'from memory'} ({results.detections:,} detections)"
+    if (model := record.model) and (model.parameters is None or model.gflop is None):
+        lines["Model"] = model.name
+    elif model:
+        size = f"{(model.parameters or 0) / 1e6:.2f} M parameters, {model.gflop:.2f} GFLOP"
         lines["Model"] = f"{model.name}, {size}"
         lines["Weights"] = (
             Path(model.weights).name if model.weights else "seeded (they detect nothing)"
         )
     if record.runtime:
-        lines["Runtime"] = format_runtime(record.runtime)
+        lines["Runtime"] = str(record.runtime)
 
     data = record.data
     images = f"a subset: {data.images} of {data.total_images}" if data.subset else data.images
-    source = f"generated scenes, {data.source}" if data.format == "generated" else data.source
-    lines["Data"] = f"{source} ({images} {'image' if data.total_images == 1 else 'images'})"
+    lines["Data"] = f"{data.name} ({images} {'image' if data.total_images == 1 else 'images'})"
     if data.layout:
         lines["Layout"] = f"split {data.split}; {data.layout}" if data.split else data.layout
     if protocol.image_size:
@@ -93,6 +88,8 @@ def describe_setting(record: Record) -> dict[str, str]:
             f"score > {protocol.class_conf_threshold:g}{cap}, "
             f"NMS at IoU {protocol.iou_threshold:g}, best {protocol.nms_max_detections}"
         )
+    elif protocol.nms == "model":
+        lines["Protocol"] = "the model's own resizing, thresholds and NMS"
     return lines
 
 
@@ -215,6 +212,8 @@ def _latency(record: Record, stages: dict[str, Latency]) -> str:
         f"Latency in ms per batch ({_count(len(sizes), 'batch', 'batches')} of {size})",
         latency_table(stages).as_text(),
     ]
+    if record.latency_note:
+        lines.append(record.latency_note)
     if stages["total"].p99 is None:
         lines.append("A dash: too few batches for that percentile.")
     if interval := stages["total"].p50_interval:

@@ -12,10 +12,10 @@ import numpy as np
 import PIL.Image
 import yaml
 
-from detection.errors import InputError, notices, quiet_logger
+from detection.errors import InputError, notify, quiet_logger
 from detection.extras import optional, require
-from detection.reporting.stored_run import Run
 from detection.reporting.terminal import coco_figures
+from detection.runs.run import Run
 
 
 class Tracker(ABC):
@@ -108,7 +108,7 @@ def tracking(
 
 def track_run(names: Sequence[str], run: Run) -> None:
     if names:
-        with tracking(names, run.folder, run.settings) as trackers:
+        with tracking(names, run.stored_folder, run.settings) as trackers:
             log_run(trackers, run)
 
 
@@ -141,5 +141,5 @@ def _pictures(run: Run) -> dict[str, PIL.Image.Image]:
     try:
         return {each.name: PIL.Image.open(io.BytesIO(each.jpeg)) for each in run.analysis.worst}
     except InputError as error:
-        notices.warning(f"No pictures are logged. {error}")
+        notify(f"No pictures are logged. {error}")
         return {}

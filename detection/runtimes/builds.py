@@ -18,15 +18,26 @@ class Builds:
         """`build` gets None for dynamic axes."""
         self._build, self._shapes_vary = build, shapes_vary
         self._builds: dict[BatchShape | None, Build] = {}
+        self._batch_size: int | None = None
 
     @property
     def description(self) -> str:
         kinds = ["dynamic" if shape is None else "fixed" for shape in self._builds]
         return f"{' and '.join(kinds) or 'no'} shapes"
 
+    def expect_batch_size(self, size: int) -> bool:
+        """Keeps the fixed build for batches of up to `size`. Returns whether one was dropped."""
+        fixed = next(filter(None, self._builds), None)
+        is_stale = fixed is not None and size not in (fixed[0], self._batch_size)
+        if is_stale:
+            del self._builds[fixed]
+        self._batch_size = size
+        return is_stale
+
     def prepare(self, shape: BatchShape) -> BatchShape | None:
         """Returns the shape of the build that serves it."""
-        own = next(filter(None, self._builds), None if self._shapes_vary else shape)
+        is_usual = not self._shapes_vary and shape[0] <= (self._batch_size or shape[0])
+        own = next(filter(None, self._builds), shape if is_usual else None)
         chosen = own if own and own[1:] == shape[1:] and own[0] >= shape[0] else None
         if chosen not in self._builds:
             self._builds[chosen] = self._build(chosen)

@@ -13,8 +13,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from detection import __version__
-from detection.errors import InputError, notices
+from detection._version import __version__
+from detection.errors import InputError, notify
 from detection.files import atomic_path, write_text
 from detection.locations import cache_folder
 from detection.machine import proc_field, processor_name
@@ -51,7 +51,7 @@ def cached(
             raise
         except Exception:  # each library fails in its own way
             pass
-        notices.warning(f"{path} is damaged, and is built again.")
+        notify(f"{path} is damaged, and is built again.")
     with atomic_path(path) as partial:
         build(partial)
         write_text(description, json.dumps({"crc32": _checksum(partial), "facts": facts}, indent=1))
@@ -65,7 +65,7 @@ def _usable(folder: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        notices.warning(
+        notify(
             f"Cannot write to {folder} ({error.strerror}), so nothing compiled is kept. "
             "Set YOLOMETER_HOME to another folder."
         )

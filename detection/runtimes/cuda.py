@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from detection.errors import InputError, notices
+from detection.errors import InputError, notify
 from detection.locations import cache_folder
 from detection.models.mish import restore_mish, write_out_mish
 from detection.models.network import Network
@@ -79,6 +79,10 @@ class CudaRuntime(Runtime):
         name, options = "compile" if is_compiled else "eager", self._options
         return RuntimeInfo(name, options.precision, str(self._device), options.threads, details)
 
+    def expect_batch_size(self, size: int) -> None:
+        if self._builds.expect_batch_size(size):
+            self._graphs.clear()
+
     def prepare(self, shape: BatchShape) -> None:
         if shape in self._graphs:
             return
@@ -120,7 +124,7 @@ class CudaRuntime(Runtime):
         return torch_network.peak_memory_mb(self._device)
 
     def _compile(self, shape: BatchShape | None) -> Build:
-        notices.warning("Compiling with Inductor. The first time, that takes a minute or more.")
+        notify("Compiling with Inductor. The first time, that takes a minute or more.")
         # A copy of the code object, because Dynamo's limit of eight builds is counted per code.
         forward = type(self._network).forward
         own = types.FunctionType(forward.__code__.replace(), forward.__globals__)
@@ -132,7 +136,7 @@ class CudaRuntime(Runtime):
         cause = f"Inductor cannot compile this network ({str(error).strip()[:200]})"
         if not self._may_fall_back:
             raise InputError(f"{cause}. It needs Triton and a C compiler. Or use --runtime eager.")
-        notices.warning(f"{cause}. Fell back to the slower eager kernels.")
+        notify(f"{cause}. Fell back to the slower eager kernels.")
         restore_mish(self._network)
         self._run = self._network
 

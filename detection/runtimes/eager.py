@@ -15,6 +15,7 @@ from detection.runtimes.protocol import Runtime, RuntimeInfo, Span
 class EagerRuntime(Runtime):
     def __init__(self, network: Network, precision: str, device: torch.device) -> None:
         self._precision, self._device = precision, device
+        self._threads = torch.get_num_threads()
         self.survives_fork = device.type == "cpu"
         with torch_network.on_device(device, 1):
             self._network = torch_network.ByteNetwork(network, precision, device)
@@ -22,8 +23,7 @@ class EagerRuntime(Runtime):
     @property
     def info(self) -> RuntimeInfo:
         details = torch_network.describe_device(self._device)
-        threads = torch.get_num_threads()
-        return RuntimeInfo("eager", self._precision, str(self._device), threads, details)
+        return RuntimeInfo("eager", self._precision, str(self._device), self._threads, details)
 
     @torch.inference_mode()
     def __call__(self, images: Tensor) -> list[Tensor]:

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from detection.errors import InputError, notices, quiet_logger
+from detection.errors import InputError, notify, quiet_logger
 from detection.models.mish import write_out_mish
 from detection.models.network import Network
 from detection.models.tracing import fingerprint
@@ -43,6 +43,9 @@ class InductorRuntime(Runtime):
         return RuntimeInfo(
             "compile", self._options.precision, "cpu", self._options.threads, details
         )
+
+    def expect_batch_size(self, size: int) -> None:
+        self._builds.expect_batch_size(size)
 
     def prepare(self, shape: BatchShape) -> None:
         self._builds.prepare(shape)
@@ -81,7 +84,7 @@ class InductorRuntime(Runtime):
 
     @torch.no_grad()
     def _compile(self, shape: BatchShape | None, path: Path) -> None:
-        notices.warning("Compiling with Inductor. That takes minutes, once for these settings.")
+        notify("Compiling with Inductor. That takes minutes, once for these settings.")
         # Sizes of 1, and sizes that are equal, would be taken for constants.
         example = shape or (2, 20 * self._stride, 21 * self._stride, self._channels)
         batch, rows, columns = torch.export.dims("batch", "rows", "columns", min=1, max=4096)

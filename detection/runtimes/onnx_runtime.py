@@ -13,7 +13,7 @@ import onnx
 import torch
 from torch import Tensor
 
-from detection.errors import InputError, notices
+from detection.errors import InputError, notify
 from detection.export.onnx_network import BYTES, LAYER_PREFIX
 from detection.extras import optional
 from detection.locations import cache_folder
@@ -223,5 +223,5 @@ class OnnxRuntime(Runtime):
                 f"ONNX Runtime's {self._provider} provider failed: {str(error)[:300]}"
             ) from None
         self._details["fallback"] = "some nodes on the CPU"
-        notices.warning(f"The {self._provider} provider leaves some of the network to the CPU.")
+        notify(f"The {self._provider} provider leaves some of the network to the CPU.")
         return session

@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx
 
-from detection.errors import notices
+from detection.errors import notify
 from detection.export import onnx_network
 from detection.extras import optional
 from detection.models.network import Network
@@ -22,7 +22,7 @@ def describe_int8(in_int8: int, convolutions: int) -> str:
     """From what a runtime reports of the graph that it really executes."""
     description = f"{in_int8} of {convolutions} convolutions in int8"
     if 2 * in_int8 < convolutions:
-        notices.warning(
+        notify(
             f"This runtime has only {description}. It computes the others in single precision, "
             "so int8 may be the slower."
         )

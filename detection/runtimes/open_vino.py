@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from detection.errors import InputError, notices
+from detection.errors import InputError, notify
 from detection.export.onnx_network import LAYER_PREFIX
 from detection.extras import optional
 from detection.models.network import Network
@@ -61,6 +61,9 @@ class OpenVinoRuntime(Runtime):
     def info(self) -> RuntimeInfo:
         self._info.details["shapes"] = self._builds.description
         return self._info
+
+    def expect_batch_size(self, size: int) -> None:
+        self._builds.expect_batch_size(size)
 
     def prepare(self, shape: BatchShape) -> None:
         self._builds.prepare(shape)
@@ -146,7 +149,7 @@ class OpenVinoRuntime(Runtime):
         able = self._core.get_property(self._device, "OPTIMIZATION_CAPABILITIES")
         if wanted == "bfloat16" and "BF16" not in able:  # as with AVX-512 before Cooper Lake
             details["emulated"] = "emulated"
-            notices.warning(
+            notify(
                 f"OpenVINO's {self._device} has no hardware for bfloat16 precision and emulates "
                 "it, which is slow. Use --precision single."
             )
@@ -162,7 +165,7 @@ class OpenVinoRuntime(Runtime):
         optimal = compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS")
         self._info.details["requests"] = f"{optimal} requests at once"
         if shape and shape[0] < optimal:
-            notices.warning(f"The throughput hint needs --micro-batch-size {optimal} or more.")
+            notify(f"The throughput hint needs --micro-batch-size {optimal} or more.")
         requests: list[Any] = []
 
         def run(images: Tensor) -> list[Tensor]:

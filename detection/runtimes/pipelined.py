@@ -29,6 +29,7 @@ class PipelinedRuntime(Runtime):
     ) -> None:
         self._batch_size, height, width, channels = shape
         self._pipeline, self._precision, self._device = pipeline, precision, device
+        self._threads = torch.get_num_threads()
         one = 1, channels, height, width
         self._stage = Stage(network.eval(), splits, one, pipeline, precision, device)
         self._schedule = ScheduleGPipe(self._stage.as_pipeline_stage(), self._batch_size)
@@ -37,8 +38,7 @@ class PipelinedRuntime(Runtime):
     def info(self) -> RuntimeInfo:
         details = {"pipeline": f"{len(self._pipeline)} stages"}
         details |= torch_network.describe_device(self._device)
-        threads = torch.get_num_threads()
-        return RuntimeInfo("eager", self._precision, str(self._device), threads, details)
+        return RuntimeInfo("eager", self._precision, str(self._device), self._threads, details)
 
     def __call__(self, images: Tensor) -> list[Tensor]:
         self._another_batch_follows(True)

@@ -34,8 +34,15 @@ class RuntimeInfo:
     name: str
     precision: str
     device: str
-    threads: int
+    threads: int | None  # None where that is up to a callable
     details: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        if self.threads is None:
+            return f"{self.name}, timed as one stage"
+        threads = f"{self.threads} {'thread' if self.threads == 1 else 'threads'}"
+        parts = self.name, *self.details.values(), f"{self.precision} precision", self.device
+        return ", ".join([*parts, threads])
 
 
 class Span(NamedTuple):
@@ -46,6 +53,9 @@ class Span(NamedTuple):
 
 
 class Runtime(ABC):
+    """Executes a network: input arrays in, output arrays out. It knows nothing of boxes."""
+
+    is_whole_detector = False  # a callable: one image at a time, and no stages to time apart
     has_own_threads = False  # instead of torch's
     survives_fork = False  # most libraries would wait for ever for threads that a child lacks
     device_seconds: float | None = None  # of the last call, where the device has its own clock
@@ -57,10 +67,9 @@ class Runtime(ABC):
 
     @abstractmethod
     def __call__(self, images: "Tensor") -> list["Tensor"]:
-        """From uint8 (batch, height, width, channels) to one raw map per head.
+        """Runs a batch of uint8 (batch, height, width, channels), and returns the outputs.
 
-        A map is (batch, anchors x (5 + classes), rows, columns). The work has finished when the
-        call returns, and the next call may overwrite the maps.
+        The work has finished when the call returns, and the next call may overwrite the outputs.
         """
 
     @abstractmethod
@@ -69,6 +78,9 @@ class Runtime(ABC):
 
     def prepare(self, shape: BatchShape) -> None:  # noqa: B027
         """Does any one-off work for batches of this shape, so that it can be timed apart."""
+
+    def expect_batch_size(self, size: int) -> None:  # noqa: B027
+        """Says how large a full batch is, so that none is padded to the size of earlier ones."""
 
     def announce(self, images: "Tensor") -> None:  # noqa: B027
         """These come after the next call's, so they may be sent to the device during it."""

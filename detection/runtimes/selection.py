@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from detection.errors import InputError, notices
+from detection.errors import InputError, notify
 from detection.extras import require
 from detection.models.network import Network
 from detection.runtimes.eager import EagerRuntime
@@ -40,7 +40,7 @@ def create_runtime(network: Network, options: RuntimeOptions) -> Runtime:
     if name in ("auto", "native") and (native := _native(network, options)):
         return native
     if device.type == "cpu" and not _cpu_has_arithmetic_for(precision):
-        notices.warning(
+        notify(
             f"This processor has no hardware for {precision} precision, so it will be slow: "
             "slower than single precision. Use --precision single."
         )
@@ -82,9 +82,7 @@ def _native(network: Network, options: RuntimeOptions) -> Runtime | None:
     except EngineUnavailableError as error:
         if options.name == "native" or options.instruction_set != "auto":
             raise InputError(f"The native engine cannot be used: {error}.") from None
-        notices.warning(
-            f"Fell back to the slower eager runtime. The native engine cannot be used: {error}."
-        )
+        notify(f"Fell back to the slower eager runtime. The native engine cannot be used: {error}.")
         return None
 
 

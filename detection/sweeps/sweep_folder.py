@@ -5,10 +5,10 @@ from pathlib import Path
 
 import msgspec
 
+from detection.decisions.leaderboard import Entry, Leaderboard, Questions
 from detection.files import read_text, read_versioned, write_text
-from detection.reporting.standings import Entry, Questions, Standings
-from detection.reporting.standings_table import format_standings, standings_table
-from detection.reporting.stored_run import Run
+from detection.reporting.leaderboard import format_leaderboard, leaderboard_table
+from detection.runs.run import Run
 
 VERSION = 1
 INDEX, FAILURE = "sweep.json", "failure.txt"
@@ -55,6 +55,6 @@ def _entry(sweep: Path, case: IndexedCase) -> Entry:
     return Entry(case.label, None, reason, case.settings)
 
 
-def write_tables(folder: Path, standings: Standings) -> None:
-    standings_table(standings).write_csv(folder / TABLES[0])
-    write_text(folder / TABLES[1], format_standings(standings, markdown=True) + "\n")
+def write_leaderboard(folder: Path, leaderboard: Leaderboard) -> None:
+    leaderboard_table(leaderboard).write_csv(folder / TABLES[0])
+    write_text(folder / TABLES[1], format_leaderboard(leaderboard, markdown=True) + "\n")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from detection.errors import notices
+from detection.errors import notify
 from detection.models.darknet.rewriting import Anchors
 from detection.structures import Head
 from detection.training.assignment import size_mismatch
@@ -40,16 +40,16 @@ def checked_anchors(
     before = Fit.of(sizes, anchors, most_mismatch)
     if not refit:
         if before.covered < _ENOUGH_COVERED:
-            notices.warning(
+            notify(
                 f"{1 - before.covered:.1%} of the boxes are far from every anchor's size, and are "
                 "hardly learnt. Add --auto-anchors, or change --image-size."
             )
         return anchors
     fitted = fit_anchors(sizes, heads, seed)
     if fitted is None or (after := Fit.of(sizes, fitted, most_mismatch)) <= before:
-        notices.warning(f"The anchors are kept, since no better ones were found: {before}.")
+        notify(f"The anchors are kept, since no better ones were found: {before}.")
         return anchors
-    notices.warning(f"The anchors are refitted: {after} (before: {before}).")
+    notify(f"The anchors are refitted: {after} (before: {before}).")
     return fitted
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from detection.distributed import Group, World
-from detection.errors import notices
+from detection.errors import notify
 from detection.models.mish import write_out_mish
 from detection.models.network import Network
 from detection.runtimes.pipeline_stage import Stage
@@ -43,7 +43,7 @@ class WholeBackward:
         if compiled:
             write_out_mish(network)
             logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # about CUDA
-            notices.warning("Compiling with Inductor. That takes minutes for each input size.")
+            notify("Compiling with Inductor. That takes minutes for each input size.")
         self._forward = (
             torch.compile(self._replicated, dynamic=False) if compiled else self._replicated
         )

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from detection.data.loader import resize_on_one_thread
 from detection.distributed import Group
 from detection.errors import InputError
 from detection.machine import usable_cores
 from detection.structures import Size
+from detection.threads import without_opencv_threads
 from detection.training.augmentation import Augmentation, Example
 from detection.training.examples import Examples
 
@@ -76,13 +76,13 @@ class Epoch(Dataset[list[MicroBatch] | str]):
             return str(error)
 
     def load(self, first_step: int, workers: int) -> Iterator[list[MicroBatch]]:
-        resize_on_one_thread()
         steps = range(first_step, len(self))
         workers = min(workers, len(steps), usable_cores())
-        for loaded in DataLoader(self, batch_size=None, sampler=steps, num_workers=workers):
-            if isinstance(loaded, str):
-                raise InputError(loaded)
-            yield loaded
+        with without_opencv_threads():
+            for loaded in DataLoader(self, batch_size=None, sampler=steps, num_workers=workers):
+                if isinstance(loaded, str):
+                    raise InputError(loaded)
+                yield loaded
 
     def _example(self, place: int) -> Example:
         random = np.random.RandomState([self.seed, self.number, place])

@@ -199,7 +199,7 @@ def test_frozen_modules_sizes_anchors_and_clipping(cli, brief, start):
     moved = {name.split(".")[0] for name in before if not torch.equal(before[name], after[name])}
     assert moved == {"neck", "head"}
     assert [each["image_size"] for each in epochs()] == [[32, 32], [96, 64]]
-    assert Detector.load(weights=BEST).heads != Detector.load(weights=start).heads
+    assert Detector.load(weights=BEST).decoder.heads != Detector.load(weights=start).decoder.heads
     momenta = torch.cat(
         [x.flatten() for name, x in after.items() if name.endswith("momentum_buffer")]
     )

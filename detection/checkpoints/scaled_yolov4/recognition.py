@@ -10,7 +10,7 @@ from detection.checkpoints.scaled_yolov4.numbering import Numbering
 from detection.checkpoints.scaled_yolov4.weights import load_tensors
 from detection.checkpoints.torch_file import Model
 from detection.class_names import names_in_order
-from detection.errors import InputError, notices
+from detection.errors import InputError, notify
 
 _FAMILY_CONFIGS = {6: "yolov4_p6.yaml", 7: "yolov4_p7.yaml"}  # by the number of stages
 _OTHER_FAMILIES = {
@@ -53,9 +53,7 @@ def _class_names(path: Path, stored: Any, classes: int) -> dict[str, Any]:
     if names and len(names) == classes and all(type(name) in (str, int) for name in names):
         return {"model.class_names": names}
     if stored is not None:
-        notices.warning(
-            f"The class names in {path} do not fit its {classes} classes, and are not used."
-        )
+        notify(f"The class names in {path} do not fit its {classes} classes, and are not used.")
     return {}
 
 

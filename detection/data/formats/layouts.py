@@ -18,7 +18,7 @@ from detection.data.formats.paths import absolute, children, images_under, with_
 from detection.data.formats.splits import Split, choose_split, is_split_name, split_in
 from detection.data.images import is_image_name
 from detection.data.inventory import Inventory
-from detection.errors import InputError, notices
+from detection.errors import InputError, notify
 from detection.files import read_text
 
 _OTHER_TASKS = ("captions_", "image_info_", "panoptic_", "person_keypoints_", "stuff_")
@@ -48,7 +48,7 @@ def open_dataset(
         else:
             name = chosen.name if len(splits) > 1 or is_split_name(chosen.name) else ""
             if not split and name.lower().startswith("train"):
-                notices.warning(
+                notify(
                     f"{path} has only a training split. Scores on images that a model was "
                     "trained on are too good."
                 )

@@ -1,6 +1,6 @@
 """Accounting for the options of a cfg that the layers do not read."""
 
-from detection.errors import notices, suggestion
+from detection.errors import notify, suggestion
 from detection.models.darknet.cfg import Section
 
 # Options that change inference and are not implemented, with the value at which they do nothing.
@@ -30,7 +30,7 @@ def check_unread_options(section: Section) -> None:
             continue
         if key not in _UNSUPPORTED:
             hint = suggestion(key, section.read)
-            notices.warning(
+            notify(
                 f"{section.place(key)}: [{section.kind}] has no option {key}. "
                 f"It is ignored, as Darknet ignores it.{hint}"
             )

@@ -1,0 +1,58 @@
+"""The keyword arguments of the Python interface. Each is short for a config key."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from detection.config.merging import Settings, checked
+from detection.errors import InputError
+
+KEYS = {
+    "weights": "model.weights",
+    "runtime": "system.runtime",
+    "precision": "model.precision",
+    "device": "system.device",
+    "threads": "system.threads",
+    "image_size": "model.image_size",
+    "resize": "inference.resize",
+    "batch_size": "model.micro_batch_size",
+    "class_names": "model.class_names",
+    "confidence": "inference.class_conf_threshold",
+    "iou": "inference.iou_threshold",
+    "max_detections": "inference.nms_max_detections",
+    "calibration": "int8.calibration",
+    "data": "dataset.path",
+    "split": "dataset.split",
+    "limit": "dataset.limit",
+    "class_map": "dataset.class_map",
+    "skip_bad": "dataset.skip_bad",
+    "eval_max_detections": "eval.max_detections",
+    "workers": "system.num_workers",
+    "seconds": "benchmark.seconds",
+    "iterations": "benchmark.iterations",
+}
+
+
+def keyword_settings(
+    function: str, keywords: Mapping[str, Any], settings: Mapping[str, Any] | None = None
+) -> Settings:
+    """Checks a call's keywords and its `settings`, and merges them. None means not given.
+
+    Args:
+        function: What error messages call the function.
+        keywords: Values under the names in `KEYS`.
+        settings: Values under config keys. They overrule the keywords.
+    """
+    merged: Settings = {}
+    for name, value in keywords.items():
+        if value is not None:
+            merged |= checked({KEYS[name]: _plain(value)}, f"{function}, {name}=")
+    if not isinstance(settings, Mapping | None):
+        raise InputError(f"{function}: settings must be a dict of config keys and their values.")
+    return merged | checked({key: _plain(x) for key, x in (settings or {}).items()}, function)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else value  # NumPy's and torch's numbers

@@ -1,0 +1,100 @@
+"""Several runs side by side: the Pareto frontier, and which one to deploy."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from detection.decisions.comparability import accuracy_obstacle, latency_obstacle
+from detection.runs.record import Record
+from detection.runs.run import Run
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """A row of a leaderboard: a run, or why there is none."""
+
+    label: str
+    run: Run | None
+    failure: str | None = None  # why there is no run
+    settings: dict[str, str] = field(default_factory=dict)  # those that a sweep varies
+
+
+@dataclass(frozen=True)
+class Questions:
+    """The limits under which a leaderboard names its winners."""
+
+    under_ms: float = 50.0
+    keep: float = 0.99  # of the best AP
+
+
+@dataclass(frozen=True, eq=False)
+class Point:
+    entry: Entry
+    ap: float | None
+    ms: float  # the median per image
+    p90_ms: float
+
+
+class Leaderboard:
+    """Ranks runs by speed and accuracy: the largest group with the same data and machine."""
+
+    def __init__(self, entries: Sequence[Entry], questions: Questions) -> None:
+        self.entries, self.questions = entries, questions
+        self.unranked: dict[Entry, str] = {}
+        runs = {entry: entry.run for entry in entries if entry.run}
+        for entry, run in list(runs.items()):
+            if run.record.scenario and run.record.scenario.holds is False:
+                self.unranked[entry] = "it misses its latency bound"
+                del runs[entry]
+        if any(run.ap is not None for run in runs.values()):
+            runs = self._largest_group(runs, accuracy_obstacle)
+        runs = self._largest_group(runs, latency_obstacle)
+        self.points = [
+            Point(entry, run.ap, statistics.median(run.ms_per_image()), run.p90_ms or 0.0)
+            for entry, run in runs.items()
+        ]
+        self.points.sort(key=lambda point: (point.ms, -(point.ap or 0)))
+
+    @property
+    def frontier(self) -> list[Point]:
+        """The runs that are more accurate than all faster ones, to four decimals."""
+        best, frontier = -1.0, []
+        for point in self.points:
+            if point.ap is not None and round(point.ap, 4) > best:
+                best = round(point.ap, 4)
+                frontier.append(point)
+        return frontier
+
+    def answers(self) -> list[tuple[str, str]]:
+        if not self.frontier:
+            return [("The fastest", _described(point)) for point in self.points[:1]]
+        under_ms, keep = self.questions.under_ms, self.questions.keep
+        in_time = [point for point in self.points if point.p90_ms <= under_ms]
+        accurate = max(in_time, key=lambda point: round(point.ap or 0, 4), default=None)
+        least = keep * max(point.ap or 0 for point in self.points)
+        fastest = next(point for point in self.points if (point.ap or 0) >= least)
+        nearest = min(self.points, key=lambda point: point.p90_ms)
+        return [
+            (
+                f"The most accurate under {under_ms:g} ms at p90",
+                _described(accurate) if accurate else f"none. The nearest is {_described(nearest)}",
+            ),
+            (f"The fastest that keeps {100 * keep:g} % of the best AP", _described(fastest)),
+        ]
+
+    def _largest_group(
+        self, runs: dict[Entry, Run], obstacle: Callable[[Record, Record], str | None]
+    ) -> dict[Entry, Run]:
+        if not runs:
+            return runs
+        records = [run.record for run in runs.values()]
+        typical = max(records, key=lambda a: sum(obstacle(a, b) is None for b in records))
+        for entry, run in runs.items():
+            if reason := obstacle(run.record, typical):
+                self.unranked[entry] = reason
+        return {entry: run for entry, run in runs.items() if entry not in self.unranked}
+
+
+def _described(point: Point) -> str:
+    ap = "" if point.ap is None else f"AP {point.ap:.4f}, "
+    return f"{point.entry.label} ({ap}{point.ms:.2f} ms per image, p90 {point.p90_ms:.2f} ms)"

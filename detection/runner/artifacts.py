@@ -1,0 +1,96 @@
+"""What a job can make beside its figures: a report, pictures, a profile and a filled cache."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from detection.data.loader import make_batch
+from detection.detector import Detector
+from detection.drawing import draw_detections, write_picture
+from detection.reporting.profile import write_profile
+from detection.reporting.tables import class_table
+from detection.runner.job import Job
+from detection.runner.options import JobOptions, PlotOptions
+from detection.runs import folder as run_folder
+from detection.runs.analysis import write_analysis
+from detection.runs.run import Run
+from detection.structures import Detections
+
+_PROFILED_RUNS = 3
+
+
+@dataclass(frozen=True)
+class Artifacts:
+    """Where each artifact goes, or None if it was not asked for."""
+
+    report: Path | None = None
+    plots: Path | None = None
+    profile: Path | None = None
+
+    @classmethod
+    def of(cls, options: JobOptions, folder: Path, profile_dir: str | None = None) -> "Artifacts":
+        plots = options.plots
+        return cls(
+            report=folder / run_folder.REPORT if options.report else None,
+            plots=Path(plots.folder or folder / "plots").expanduser() if plots else None,
+            profile=Path(profile_dir).expanduser() if profile_dir else None,
+        )
+
+
+def write_artifacts(job: Job, run: Run, profile_dir: str | None = None) -> Artifacts:
+    """Writes those that the job asks for. Call it once the run's record is safe."""
+    artifacts = Artifacts.of(job.options, run.stored_folder, profile_dir)
+    if artifacts.report:
+        write_report(run)
+    if artifacts.plots and job.options.plots and run.contents:
+        write_plots(job, artifacts.plots, run.contents.found, job.options.plots)
+    if artifacts.profile:
+        write_layer_profile(job, artifacts.profile)
+    return artifacts
+
+
+def write_report(run: Run) -> None:
+    """Writes report.html, and the files that it is made from, into the run's folder."""
+    from detection.reporting.page import write_run_report  # Matplotlib is slow to import
+
+    folder = run.stored_folder
+    if run.record.accuracy:
+        if run.contents:
+            write_analysis(folder / run_folder.ANALYSIS, run.analysis)
+        class_table(run.record.accuracy).write_csv(folder / run_folder.CLASSES)
+    write_run_report(folder / run_folder.REPORT, run)
+
+
+def write_plots(
+    job: Job, folder: Path, found: Mapping[int, Detections], options: PlotOptions
+) -> None:
+    """Draws the detections on their images."""
+    for index in sorted(found)[:: options.step]:
+        sample = job.dataset.samples[index]
+        confident = found[index].above(options.threshold)
+        picture = draw_detections(sample.read(), confident, job.scoring.captions)
+        # The index keeps apart images of one name from different folders.
+        write_picture(folder / f"{index:05}_{PurePosixPath(sample.name).stem}.jpg", picture)
+
+
+def write_layer_profile(job: Job, folder: Path) -> None:
+    """Times each layer on one batch, and writes a trace and a table."""
+    detector, count = job.detector, job.options.batch_size
+    image = next(sample for sample in job.dataset.samples if not sample.fault).read()
+    batch = make_batch([image] * count, range(count), detector.preprocessor)
+    summarize = detector.model.summarize
+    layers = summarize(batch.placements[0].canvas) if summarize else []
+    with detector.running(count):
+        runs = detector.runtime.profile(batch.images, _PROFILED_RUNS)
+    write_profile(folder, runs, layers, count)
+
+
+def compile_ahead(detector: Detector, batch_size: int) -> float:
+    """Compiles for full batches at the input size, into the cache. Returns the seconds taken."""
+    size, settings = detector.preprocessor.size, detector.settings
+    start = time.perf_counter()
+    with detector.running(batch_size):
+        if size:
+            detector.runtime.prepare((batch_size, *size[::-1], settings["model.input_channels"]))
+    return time.perf_counter() - start

@@ -1,0 +1,72 @@
+"""The child's side of `children.run_in_child`."""
+
+import json
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from detection.errors import InputError, collected_notices, listing, printed_notices
+from detection.runner.children import InputsChangedError, Request, kill_with_helpers
+
+if TYPE_CHECKING:
+    from detection.runner.timing import GiveUp
+
+
+def serve(scratch: str) -> NoReturn:
+    """Runs the request in this folder, and leaves the reason there if it fails."""
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    request = Request(**json.loads(Path(scratch, "request").read_text()))
+
+    def give_up(error: Exception) -> NoReturn:
+        is_ours = isinstance(error, InputError)
+        if not is_ours:
+            sys.excepthook(type(error), error, error.__traceback__)
+        first_line = str(error).strip().partition("\n")[0][:300]
+        reason = str(error) if is_ours else f"It crashed: {type(error).__name__}: {first_line}"
+        failure = reason, isinstance(error, InputsChangedError)
+        Path(scratch, "reason").write_text(json.dumps(failure))
+        _leave(2)
+
+    with printed_notices(), collected_notices() as notes:
+        notes += request.notes
+        try:
+            serve_request(request, notes, give_up)
+        except Exception as error:
+            give_up(error)
+    _leave(0)
+
+
+def serve_request(request: Request, notes: list[str], give_up: "GiveUp") -> None:
+    """Runs a request into its folder, which the parent has locked."""
+    # These take seconds, during which the child must already die with its parent.
+    from detection.builder.setup import resolve_setup
+    from detection.runner.artifacts import write_artifacts
+    from detection.runner.job import job_from_setup
+    from detection.runner.running import run_job
+    from detection.runs.run import Run
+
+    setup = resolve_setup(request.config, request.overrides, "A case", download=request.download)
+    job = job_from_setup(setup, request.download)
+    if request.fingerprint and (changes := job.fingerprint.changes_since(request.fingerprint)):
+        raise InputsChangedError(
+            f"Its files changed after the sweep began: {listing(list(changes.values()), 4)}."
+        )
+    cached_run = Run.open(request.cached_run) if request.cached_run else None
+    folder = Path(request.output)
+    run = run_job(job, folder, notes, resume=request.resume, cached_run=cached_run, give_up=give_up)
+    write_artifacts(job, run, request.profile_dir)
+
+
+def _leave(status: int) -> NoReturn:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)  # from any thread, and without waiting for LoadGen's
+
+
+def _die_with_parent() -> None:
+    """The pipe ends when the parent does, however it was killed."""
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    kill_with_helpers(os.getpid())

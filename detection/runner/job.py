@@ -1,0 +1,89 @@
+"""A job: everything that a run needs, made ready and checked before its first image."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from detection.builder.dataset import dataset_from_settings
+from detection.builder.parts import build_components, model_info
+from detection.builder.setup import Setup
+from detection.data.dataset import Dataset
+from detection.detector import Detector
+from detection.errors import InputError, notify
+from detection.runner.fingerprint import Fingerprint
+from detection.runner.options import JobOptions
+from detection.runner.scoring import Scoring, plan_scoring
+from detection.runs.record import ModelRecord
+from detection.sources.components import ModelInfo
+
+
+@dataclass(frozen=True)
+class Job:
+    """A detector, the dataset that it runs on, and what is to be measured."""
+
+    options: JobOptions
+    model: ModelRecord
+    dataset: Dataset
+    scoring: Scoring
+    detector: Detector
+    load_another: Callable[[], Detector] | None = None  # for each further stream of a scenario
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        detector = self.detector
+        return Fingerprint.of(
+            self.options.settings, detector.model, self.dataset, detector.calibration
+        )
+
+
+def options_of(setup: Setup) -> JobOptions:
+    """Reads the job's options from a resolved config."""
+    return JobOptions.of(setup.settings, is_trained=setup.checkpoint is not None)
+
+
+def load_detector(setup: Setup) -> Detector:
+    """Builds the detector that a resolved config describes, and times that."""
+    start = time.perf_counter()
+    detector = Detector(build_components(setup))
+    detector.load_seconds = time.perf_counter() - start
+    return detector
+
+
+def load_dataset(options: JobOptions, model: ModelInfo, download: bool = False) -> Dataset:
+    """Reads and checks as much of the dataset as the job needs."""
+    return dataset_from_settings(
+        options.settings,
+        class_names=model.captions,
+        any_few=options.images_needed,
+        download=download,
+    )
+
+
+def job_from_setup(setup: Setup, download: bool) -> Job:
+    """Prepares the job that a command line describes."""
+    if setup.settings["model.mode"] == "train":
+        raise InputError(
+            "model.mode is train: put `train` before the flags to train. To measure this model, "
+            "add `model.mode test` or --benchmark."
+        )
+    return prepare_job(options_of(setup), model_info(setup), lambda: load_detector(setup), download)
+
+
+def prepare_job(
+    options: JobOptions, model: ModelInfo, load: Callable[[], Detector], download: bool
+) -> Job:
+    """Checks the dataset against the model, and only then calls `load`, which may take minutes."""
+    record = ModelRecord.of(model)
+    dataset = load_dataset(options, model, download)
+    scoring = plan_scoring(options, model, dataset)
+    detector = load()
+    for notice in detector.notices:
+        notify(notice)
+    if detector.calibration and scoring.skipped_because is None:
+        seen = {sample.digest for sample in detector.calibration.samples}
+        if shared := sum(sample.digest in seen for sample in dataset.samples):
+            notify(
+                f"{shared} of the images that are scored were also calibrated on, so the int8 "
+                "accuracy may be too good. Give --calibration other images."
+            )
+    return Job(options, record, dataset, scoring, detector, load)

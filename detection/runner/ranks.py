@@ -1,0 +1,49 @@
+"""A job under torchrun: meeting the other ranks, and what those do that write no result."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+from detection.builder.setup import Setup
+from detection.distributed import World, joined, launched_ranks, world
+from detection.errors import InputError
+from detection.runner import resuming
+from detection.runner.job import Job, load_detector, options_of
+
+
+def joined_for(setup: Setup) -> AbstractContextManager[World]:
+    """Meets the other ranks, if there are any, for the length of a block."""
+    settings = setup.settings
+    return joined(setup.stages, settings["system.timeout_seconds"], settings["system.device"])
+
+
+def check_with_ranks(setup: Setup, profile_dir: str | None) -> None:
+    """Refuses what cannot be done on several ranks."""
+    if launched_ranks() == 1:
+        return
+    if options_of(setup).scenario:
+        raise InputError("--scenario runs in one process, with --streams. Start without torchrun.")
+    if profile_dir and setup.stages > 1:
+        raise InputError("A pipeline cannot be profiled. Give --profile-dir to one process.")
+
+
+def serve_pipeline(setup: Setup) -> None:
+    """Runs a later stage of a pipeline, which needs no dataset, until it is dismissed."""
+    from detection.runtimes.pipelined import PipelinedRuntime
+
+    detector = load_detector(setup)
+    assert isinstance(detector.runtime, PipelinedRuntime)
+    with detector.running():
+        detector.runtime.serve()
+
+
+@contextmanager
+def working_together(job: Job) -> Iterator[None]:
+    """Checks that the replicas have the same job, and after the block dismisses later stages."""
+    replicas = world().replicas
+    if len(replicas) > 1:
+        header = resuming.journal_header(job)
+        shared = {key: x for key, x in header["facts"].items() if not resuming.is_of_machine(key)}
+        replicas.require_agreement(shared | {"the images": header["images"]})
+    yield
+    if len(world().pipeline) > 1:
+        job.detector.runtime.dismiss()  # type: ignore[attr-defined]

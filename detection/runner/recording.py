@@ -1,0 +1,136 @@
+"""From what was measured to a run's scores and record."""
+
+import copy
+from dataclasses import dataclass, replace
+
+from detection.benchmark.measurement import Measurement
+from detection.data.dataset import Dataset
+from detection.errors import listing, notify
+from detection.evaluation.confusion import warn_of_confused_classes
+from detection.evaluation.metrics import Accuracy, evaluate_with_matches
+from detection.evaluation.results import tabulate_results
+from detection.evaluation.results_file import refuse_fractions, warn_of_score_cut
+from detection.machine import peak_memory_mb
+from detection.runner.artifacts import write_report
+from detection.runner.fingerprint import FIGURES
+from detection.runner.job import Job
+from detection.runner.options import JobOptions
+from detection.runner.scoring import Scoring
+from detection.runner.timing import Timing
+from detection.runs.record import DataRecord, ProtocolRecord, Record
+from detection.runs.run import Contents
+
+_ONE_STAGE = "The callable is timed as one stage, with its own preprocessing and NMS."
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A job's detections and their scores: its own, or those of a cached run."""
+
+    data: DataRecord
+    accuracy: Accuracy | None
+    contents: Contents | None = None
+    cached_run: str | None = None  # the name of its folder
+
+
+def evaluate_detections(job: Job, measurement: Measurement) -> Evaluation:
+    """Scores what was found, unless the job's plan says why not."""
+    options, dataset, scoring = job.options, job.dataset, job.scoring
+    samples = dataset.samples
+    if late := [samples[i].name for i in measurement.skipped if not samples[i].fault]:
+        notify(f"Unreadable, and scored as no detections: {listing(late)}.")
+    results = tabulate_results(measurement.found, scoring.categories)
+    accuracy = matches = None
+    if scoring.skipped_because is None:
+        if job.detector.thresholds is None:  # nothing but its output tells how it is set
+            refuse_fractions(job.model.name, results)
+            warn_of_score_cut(job.model.name, results)
+        warn_of_confused_classes(dataset, results)
+        accuracy, matches = evaluate_with_matches(
+            dataset, results, scoring.categories.values(), options.evaluator, options.max_detections
+        )
+    contents = Contents(
+        settings=options.settings,
+        dataset=dataset,
+        results=results,
+        category_ids=scoring.category_ids,
+        matches=matches,
+        found=measurement.found,
+        write_report=write_report if options.report else None,
+    )
+    return Evaluation(describe_data(dataset, scoring, measurement), accuracy, contents)
+
+
+def make_record(job: Job, evaluation: Evaluation, timing: Timing, notes: list[str]) -> Record:
+    """Puts the record together. `notes` is the list that collects the job's notices."""
+    measurement, scenario, runtime = timing.measurement, timing.scenario, job.detector.runtime
+    for warning in measurement.conditions.warnings() if measurement.conditions else ():
+        notify(warning)
+    if measurement.warmup_settled is False:
+        notify("Times were still falling after the warm-up. Raise benchmark.settle_seconds.")
+    startup = {
+        "load": job.detector.load_seconds,
+        "compile": measurement.compile_seconds,
+        "warmup": measurement.warmup_seconds,
+    }
+    return Record(
+        accuracy=evaluation.accuracy,
+        accuracy_note=job.scoring.skipped_because,
+        accuracy_from=evaluation.cached_run,
+        latency_ms=measurement.latency,
+        latency_note=_ONE_STAGE if runtime.is_whole_detector else None,
+        batch_sizes=measurement.batch_sizes,
+        images_per_second=(scenario or measurement).images_per_second,
+        scenario=scenario,
+        ranks=measurement.ranks,
+        conditions=measurement.conditions,
+        energy=measurement.energy,
+        startup_seconds={"warmup": startup["warmup"]} if runtime.is_whole_detector else startup,
+        peak_memory_mb=peak_memory_mb(),
+        peak_device_memory_mb=runtime.peak_device_memory_mb(),
+        runtime=copy.deepcopy(runtime.info),  # later calls may add to it
+        model=job.model,
+        data=evaluation.data,
+        protocol=describe_protocol(job.options, measurement, scored=bool(evaluation.accuracy)),
+        fingerprint=None if runtime.is_whole_detector else job.fingerprint.only(FIGURES).compact(),
+        notices=list(notes),
+    )
+
+
+def describe_data(dataset: Dataset, scoring: Scoring, measurement: Measurement) -> DataRecord:
+    """Describes the images that were run, and how their classes were matched."""
+    return DataRecord.of(
+        dataset,
+        len(measurement.found) + len(measurement.skipped),
+        scoring.matching,
+        [] if scoring.skipped_because else dataset.unmatched(scoring.categories.values()),
+        measurement.skipped,
+    )
+
+
+def describe_protocol(
+    options: JobOptions, measurement: Measurement, *, scored: bool
+) -> ProtocolRecord:
+    """Describes the resizing and the thresholds that the detector really applied."""
+    preprocessor, thresholds = measurement.detector.preprocessor, measurement.detector.thresholds
+    protocol = ProtocolRecord(
+        mode="benchmark" if options.is_benchmark else "accuracy",
+        evaluator=options.evaluator if scored else None,
+        image_size=preprocessor.size,
+        resize=preprocessor.mode,
+        batch_size=options.batch_size,
+        warmup_batches=measurement.warmup_batches,
+        warmup_settled=measurement.warmup_settled,
+        nms="model",
+    )
+    if thresholds is None:
+        return protocol
+    return replace(
+        protocol,
+        obj_threshold=thresholds.objectness,
+        class_conf_threshold=thresholds.score,
+        iou_threshold=thresholds.iou,
+        pre_nms_topk_k=thresholds.max_boxes,
+        nms_max_detections=thresholds.max_detections,
+        nms="yolometer",
+    )

@@ -1,0 +1,164 @@
+"""Resuming a run, provided that nothing that matters has changed."""
+
+import contextlib
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from detection.benchmark import journal
+from detection.builder.parts import calibration_of, model_info
+from detection.builder.setup import Setup, resolve_setup
+from detection.config.merging import Settings
+from detection.data.dataset import Dataset
+from detection.distributed import world
+from detection.errors import InputError, listing, muted_notices, notify
+from detection.runner import fingerprint
+from detection.runner.fingerprint import FIGURES, Effect, Fingerprint, as_json
+from detection.runner.job import Job, load_dataset, options_of
+from detection.runs.folder import CONFIG, RECORD
+from detection.runs.run import Run
+from detection.training import history
+
+_DIGEST_LENGTH = 16
+
+
+def journal_header(job: Job) -> dict[str, Any]:
+    """What a journal stores to recognise its run: the fingerprint, with what really runs."""
+    entries = job.fingerprint.only(Effect.DETECTIONS | Effect.BATCHING).entries
+    runtime = asdict(job.detector.runtime_as_loaded)
+    header = {
+        "name": job.model.name,
+        "facts": entries | {f"the runtime's {key}": value for key, value in runtime.items()},
+        "images": [sample.digest[:_DIGEST_LENGTH] for sample in job.dataset.samples],
+        "ranks": len(world().everyone),
+    }
+    return as_json(header)
+
+
+def is_of_machine(fact: str) -> bool:
+    """Tells whether the ranks of one job may differ in the entry with this label."""
+    return fact in ("the runtime's threads", "the runtime's device", "the runtime's details")
+
+
+def require_same_run(
+    folder: Path, earlier: journal.Journal, now: dict[str, Any], dataset: Dataset
+) -> None:
+    """Refuses a journal whose header differs from `now`. An unreadable image may be replaced."""
+    has_other_ranks = earlier.identity.get("ranks", 1) != now["ranks"]
+    changes = [
+        change
+        for label, change in Fingerprint(now["facts"])
+        .changes_since(earlier.identity["facts"])
+        .items()
+        if not (has_other_ranks and is_of_machine(label))
+    ]
+    if not changes:
+        pairs = zip(dataset.samples, earlier.identity["images"], now["images"], strict=True)
+        changes = [
+            f"the image {sample.name} is another"
+            for index, (sample, before, after) in enumerate(pairs)
+            if before != after and index not in earlier.unreadable
+        ]
+    if changes:
+        raise InputError(
+            f"{folder} cannot be resumed, because things have changed: {listing(changes, 4)}. "
+            "Undo that, or start a new run."
+        )
+
+
+def is_finished(folder: Path) -> bool:
+    """Tells a finished run from a stopped one. Raises InputError if the folder holds neither."""
+    if (folder / RECORD).is_file():
+        return True
+    if (folder / history.NAME).is_file():
+        raise InputError(f"{folder} is a training. Resume it with `train --resume {folder}`.")
+    if not all((folder / name).is_file() for name in (journal.NAME, CONFIG)):
+        raise InputError(
+            f"{folder} holds no run that can be resumed: it lacks {journal.NAME} or config.yaml. "
+            "Check the path, or start the run again."
+        )
+    return False
+
+
+def open_finished(folder: Path, config: str | None, overrides: Settings, origin: str) -> Run:
+    """Opens a finished run, unless the config, the overrides or the files now describe another.
+
+    `origin` says in messages where the overrides came from.
+    """
+    run = Run.open(folder)
+    is_overridden = bool(config) or any(map(_can_change_figures, overrides))
+    if run.history or run.record.results or run.record.is_of_callable:
+        if is_overridden:
+            raise InputError(
+                f"{folder} has finished, and is not a run that these settings could repeat. "
+                "Leave them out, or start a new run."
+            )
+        return run
+    try:
+        with muted_notices():  # the run has given them
+            now = _fingerprint_of(resolve_setup(config or folder / CONFIG, overrides, origin))
+    except InputError as error:
+        if is_overridden:
+            raise
+        notify(f"The run's files cannot be compared with those that it measured. {error}")
+        return run
+    require_same_figures(run, now)
+    return run
+
+
+def require_same_figures(run: Run, now: Fingerprint) -> None:
+    """Refuses a finished run whose figures are not those of the job with this fingerprint."""
+    stored, runtime = run.record.fingerprint, run.record.runtime
+    earlier = _derived_fingerprint(run) if stored is None else Fingerprint.of_compact(stored)
+    changes = now.only(FIGURES).changes_since(earlier.entries)
+    really_ran = runtime and {  # asking for what `auto` chose is no change
+        "system.runtime": runtime.name, "system.device": runtime.device,
+        "system.threads": runtime.threads, "model.precision": runtime.precision,
+    }  # fmt: skip
+    for key, value in (really_ran or {}).items():
+        if now.entries[key] == value:
+            changes.pop(key, None)
+    if changes:
+        raise InputError(
+            f"{run.folder} has finished, and its figures are of another job: "
+            f"{listing(list(changes.values()), 4)}. Undo that, or start a new run."
+        )
+
+
+@contextmanager
+def offering_to_resume(folder: Path) -> Iterator[None]:
+    """Adds to an error or an interruption how the run can be resumed."""
+    try:
+        yield
+    except (InputError, KeyboardInterrupt) as stop:
+        stop.add_note(f"The work so far is kept. To resume: --resume {shlex.quote(str(folder))}")
+        raise
+
+
+def _can_change_figures(key: str) -> bool:
+    """A key without an effect of its own may still name other files."""
+    is_idle = key.startswith(("report.", "download.", "eval.verbose", "system.timeout_seconds"))
+    effect = fingerprint.effect_of(key)
+    return effect in FIGURES if effect else not is_idle
+
+
+def _fingerprint_of(setup: Setup) -> Fingerprint:
+    model = model_info(setup)
+    dataset = load_dataset(options_of(setup), model)
+    return Fingerprint.of(setup.settings, model, dataset, calibration_of(setup))
+
+
+def _derived_fingerprint(run: Run) -> Fingerprint:
+    """Of a record from before they held one. Its cfg and calibration are taken as they are now."""
+    entries = Fingerprint.of_settings(run.settings).entries
+    with contextlib.suppress(InputError), muted_notices():
+        entries = _fingerprint_of(resolve_setup(run.stored_folder / CONFIG, {}, CONFIG)).entries
+    recorded = {
+        fingerprint.WEIGHTS: run.record.model and run.record.model.weights_sha256,
+        fingerprint.ANNOTATIONS: run.record.data.annotations_sha256,
+        fingerprint.IMAGES: run.record.data.images_sha256,
+    }
+    return Fingerprint(entries | recorded)

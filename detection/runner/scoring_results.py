@@ -1,0 +1,164 @@
+"""Scoring detections that were made elsewhere: a COCO results file or list, or `Detections`."""
+
+import gc
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from detection.builder.dataset import dataset_from_settings
+from detection.config.merging import Settings, flatten
+from detection.config.values import pairs_as_map
+from detection.data.dataset import Dataset
+from detection.errors import InputError, muted_notices
+from detection.evaluation.confusion import warn_of_confused_classes
+from detection.evaluation.metrics import evaluate_with_matches, warn_of_dense_scenes
+from detection.evaluation.results import Results
+from detection.evaluation.results_file import convert_results, read_results
+from detection.files import sha256_of
+from detection.machine import peak_memory_mb
+from detection.runner.artifacts import write_report
+from detection.runner.named_detections import names_in, tabulate_by_name
+from detection.runs import folder as run_folder
+from detection.runs.record import DataRecord, ProtocolRecord, Record, ResultsRecord
+from detection.runs.run import Contents, Run
+
+ResultsSource = str | os.PathLike[str] | Sequence[Mapping[str, Any]] | Mapping[Any, Any]
+
+# The keys that scoring reads.
+_SECTIONS = ("schema", "system.seed", "dataset.", "eval.", "report.", "inference.plot_threshold")
+
+
+def scoring_settings(base: Settings, overrides: Settings) -> Settings:
+    """Keeps the keys that scoring reads. An override of any other key is refused."""
+    if foreign := [key for key in overrides if not key.startswith(_SECTIONS)]:
+        raise InputError(f"{foreign[0]} has no effect on scoring a file. Leave it out.")
+    settings = {
+        key: x for key, x in flatten([base, overrides]).items() if key.startswith(_SECTIONS)
+    }
+    if not settings["dataset.path"]:
+        raise InputError("Give score the dataset that the results were made on, with --data.")
+    return settings
+
+
+def score_results(
+    source: ResultsSource,
+    settings: Settings,
+    notes: list[str],
+    *,
+    class_names: Sequence[str] | None = None,
+    output: Path | None = None,
+    in_new_folder: bool = False,
+    force: bool = False,
+    on_result: Callable[[Run], None] = lambda _: None,
+) -> Run:
+    """Scores the detections, and returns the run.
+
+    Args:
+        settings: What `scoring_settings` gave.
+        notes: The list that collects the job's notices.
+        class_names: The names of the labels, where `source` maps file names to detections.
+        output: The run's folder. Without it, and without `in_new_folder`, nothing is written.
+        on_result: Called as soon as the record is written, before the slower report.
+    """
+    path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
+    with ExitStack() as stack:
+        if output:
+            stack.enter_context(run_folder.claimed_run_folder(output, replace=force))
+        elif in_new_folder:
+            run_folder.check_run_folder(None)
+        stack.enter_context(_without_garbage_collection())
+        run = _score(path or source, settings, notes, class_names)
+        if in_new_folder and not output:
+            output = stack.enter_context(run_folder.claimed_new_folder("score"))
+        if output is None:
+            return run
+        run = run.written_to(run_folder.empty_run_folder(output, "", path), keeping=path)
+        on_result(run)
+        if settings["report.html"]:
+            write_report(run)
+        return run
+
+
+@dataclass(frozen=True)
+class _Table:
+    results: Results
+    categories: Sequence[int]  # indices of those that are scored
+    matching: str
+
+
+def _score(
+    source: ResultsSource, settings: Settings, notes: list[str], class_names: Sequence[str] | None
+) -> Run:
+    if isinstance(source, Mapping):
+        class_names = class_names or names_in(source)
+    elif class_names:
+        raise InputError("COCO results carry the dataset's own ids. Leave out class_names.")
+    if class_names:  # they also name the classes of a dataset that does not
+        settings = settings | {
+            "model.n_classes": len(class_names),
+            "model.class_names": class_names,
+        }
+    dataset = dataset_from_settings(
+        flatten([settings]), class_names=class_names, needs_images=False
+    )
+    if not dataset.used_categories:
+        raise InputError(f"{dataset.source} has no annotations to score against. Check --data.")
+    evaluator, cap = settings["eval.backend"], settings["eval.max_detections"]
+    warn_of_dense_scenes(dataset, cap)
+    table = _tabulate(source, dataset, settings, class_names)
+    results = table.results
+    warn_of_confused_classes(dataset, results)
+    accuracy, matches = evaluate_with_matches(dataset, results, table.categories, evaluator, cap)
+    if isinstance(source, Path):
+        origin = ResultsRecord(str(source.absolute()), sha256_of(source), len(results))
+    else:
+        origin = ResultsRecord(None, hashlib.sha256(results.tobytes()).hexdigest(), len(results))
+    unscored = dataset.unmatched(table.categories)
+    record = Record(
+        accuracy=accuracy,
+        peak_memory_mb=peak_memory_mb(),
+        results=origin,
+        data=DataRecord.of(dataset, len(dataset.samples), table.matching, unscored),
+        protocol=ProtocolRecord(mode="score", evaluator=evaluator),
+        notices=list(notes),
+    )
+    category_ids = [category.id for category in dataset.categories]
+    report = write_report if settings["report.html"] else None
+    return Run(
+        None, record, Contents(settings, dataset, results, category_ids, matches, {}, report)
+    )
+
+
+def _tabulate(
+    source: ResultsSource, dataset: Dataset, settings: Settings, class_names: Sequence[str] | None
+) -> _Table:
+    if isinstance(source, Mapping):
+        whole = dataset
+        if dataset.other_image_ids:  # a subset knows only the ids of the other images
+            with muted_notices():
+                everything = flatten([settings, {"dataset.limit": 0, "dataset.skip_bad": True}])
+                whole = dataset_from_settings(
+                    everything, class_names=class_names, needs_images=False
+                )
+        class_map = pairs_as_map(settings["dataset.class_map"])
+        results, match = tabulate_by_name(source, dataset, whole, class_names, class_map)
+        return _Table(results, sorted(match.categories.values()), match.method)
+    is_file = isinstance(source, Path)
+    results = read_results(source, dataset) if is_file else convert_results(source, dataset)  # type: ignore[arg-type]
+    return _Table(results, range(len(dataset.categories)), "by id")
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """The collector would walk millions of detections again and again, and find no cycle."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

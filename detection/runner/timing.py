@@ -1,0 +1,52 @@
+"""A job's latency benchmark: the plain one, or one of LoadGen's scenarios."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from detection.benchmark.loadgen_log import ScenarioResult
+from detection.benchmark.measurement import Measurement
+from detection.benchmark.passes import latency_pass
+from detection.distributed import world
+from detection.extras import require
+from detection.runner.job import Job
+
+GiveUp = Callable[[Exception], NoReturn]
+"""Ends a child process with an error's message: LoadGen cannot be stopped from within."""
+
+LOGS = "loadgen"
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The times of a run, with LoadGen's verdict if it issued the queries."""
+
+    measurement: Measurement
+    scenario: ScenarioResult | None = None
+
+
+def run_benchmark(job: Job, folder: Path | None, give_up: GiveUp | None) -> Timing:
+    """Warms up, and measures full batches. Only a scenario needs `folder` and `give_up`."""
+    wanted, batch_size, samples = job.options.benchmark, job.options.batch_size, job.dataset.samples
+    if wanted is None:
+        raise ValueError("the job is not a benchmark")
+    if wanted.scenario is None:
+        with job.detector.running(batch_size):
+            return Timing(
+                latency_pass(job.detector, samples, batch_size, wanted.budget, world().replicas)
+            )
+    if folder is None or give_up is None or job.load_another is None:
+        raise ValueError("a scenario needs a folder for its logs, and a process of its own")
+    require("--scenario", "mlperf_loadgen")
+    from detection.benchmark.scenarios import Scenario, run_scenario
+
+    for earlier in (folder / LOGS).glob("**/mlperf_log_*"):
+        earlier.unlink()
+    scenario = Scenario(wanted.scenario, wanted.rate, wanted.latency_bound_ms, wanted.seed)
+    detectors = [job.detector, *(job.load_another() for _ in range(wanted.streams - 1))]
+    with job.detector.running(batch_size):
+        measurement, result = run_scenario(
+            scenario, detectors, samples, batch_size, wanted.budget, folder / LOGS, give_up
+        )
+    return Timing(measurement, result)

@@ -1,0 +1,191 @@
+"""Running a training: from a model and a dataset to checkpoints, their scores and a report."""
+
+import shlex
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from safetensors.torch import load_file
+from torch import Tensor
+
+from detection.builder.network import description_of
+from detection.builder.parts import model_info, using_threads
+from detection.builder.setup import Setup
+from detection.builder.training import components_with_weights
+from detection.checkpoints.opening import open_checkpoint
+from detection.detector import Detector
+from detection.distributed import Group, is_main_process
+from detection.errors import InputError, notify
+from detection.evaluation.metrics import Accuracy, evaluate
+from detection.evaluation.results import tabulate_results
+from detection.locking import locked_folder
+from detection.reporting.trackers import Tracker, log_run, tracking
+from detection.runner import ranks
+from detection.runner.artifacts import write_artifacts
+from detection.runner.recording import evaluate_detections, make_record
+from detection.runner.running import detect_in_dataset
+from detection.runner.timing import Timing
+from detection.runner.training_plan import Plan, plan_training
+from detection.runs import folder as run_folder
+from detection.runs.record import ModelRecord
+from detection.runs.run import Run
+from detection.training import history
+from detection.training.learner import NotFiniteError
+from detection.training.loop import Training
+from detection.training.saving import BEST, KEPT_PATTERN, LAST, Saver
+
+_FILES = (*run_folder.RUN_FILES, LAST, BEST, history.NAME)
+
+
+@dataclass(frozen=True)
+class Callbacks:
+    """What the main process is told along the way."""
+
+    on_plan: Callable[[Plan, Path], None]
+    on_starting_ap: Callable[[float], None]
+    on_result: Callable[[Run], None]  # as soon as the record is written
+
+
+def train(
+    start: Setup,
+    output: Path | None,
+    notes: list[str],
+    callbacks: Callbacks,
+    *,
+    resume: bool = False,
+    force: bool = False,
+    download: bool = False,
+    trackers: Sequence[str] = (),
+) -> Run | None:
+    """Trains, and measures the best weights. Returns None on a rank that writes no result.
+
+    Args:
+        start: The model to start from, as `resolve_start` gives it.
+        output: The training's folder. None makes a new one.
+        notes: The list that collects the job's notices.
+    """
+    with ExitStack() as stack:
+        if output and is_main_process():
+            stack.enter_context(locked_folder(output))
+        if not resume:
+            _check_output(output, start.settings["model.weights"], force)
+        everyone = stack.enter_context(ranks.joined_for(start)).everyone
+        stack.enter_context(using_threads(start))
+        plan = plan_training(start, output if resume else None, download)
+        folder, loggers = output or Path(), []
+        if everyone.leads:
+            name = f"train-{start.name}"
+            folder = output or stack.enter_context(run_folder.claimed_new_folder(name))
+            _begin(folder, plan, is_new=not resume)
+            callbacks.on_plan(plan, folder)
+            loggers = stack.enter_context(tracking(trackers, folder, plan.target.settings))
+        _run_epochs(plan, folder, everyone, loggers, callbacks)
+        return _measure_best(plan, folder, everyone, loggers, notes, callbacks)
+
+
+def _earlier_files(folder: Path) -> list[Path]:
+    """What a new training replaces, beside the files of any run."""
+    return [folder / LAST, folder / BEST, folder / history.NAME, *folder.glob(KEPT_PATTERN)]
+
+
+def _check_output(output: Path | None, weights: str, force: bool) -> None:
+    if output and Path(weights).resolve() in map(Path.resolve, _earlier_files(output)):
+        raise InputError(f"{weights} would be lost in that folder. Choose another --output.")
+    if output and not force and (output / LAST).exists():
+        raise InputError(
+            f"{output} holds an earlier training. Go on with it with --resume, replace it with "
+            "--force, or choose another --output."
+        )
+    run_folder.check_run_folder(output, names=_FILES, replace=force)
+
+
+def _begin(folder: Path, plan: Plan, *, is_new: bool) -> None:
+    run_folder.empty_run_folder(folder, "", keeping=None if is_new else folder / run_folder.CONFIG)
+    for file in _earlier_files(folder) if is_new else ():
+        file.unlink(missing_ok=True)
+    run_folder.write_settings(folder, plan.stored_settings, plan.data.validation)
+
+
+def _run_epochs(
+    plan: Plan, folder: Path, everyone: Group, loggers: Sequence[Tracker], callbacks: Callbacks
+) -> None:
+    def validate(weights: Mapping[str, Tensor]) -> Accuracy | None:
+        job = plan.job_for(Detector(components_with_weights(plan.validation, weights)))
+        found = detect_in_dataset(job, everyone).found
+        if not everyone.leads:
+            return None
+        categories, options = plan.scoring.categories, job.options
+        results = tabulate_results(found, categories)
+        return evaluate(
+            job.dataset, results, categories.values(), options.evaluator, options.max_detections
+        )
+
+    def log(record: history.EpochRecord) -> None:
+        for logger in loggers:
+            logger.log(record.figures(), record.epoch)
+
+    training = Training(
+        learner=plan.learner,
+        examples=plan.examples,
+        course=plan.course,
+        saver=Saver(folder, description_of(plan.target, fused=False)),
+        position=plan.position,
+        everyone=everyone,
+        validate=None if plan.scoring.skipped_because else validate,
+        on_epoch=log,
+    )
+    try:
+        if plan.start.knows_classes:
+            training.score_start()
+        if (before := plan.position.history.starting_ap) is not None and everyone.leads:
+            callbacks.on_starting_ap(before)
+        training.run()
+    except (InputError, KeyboardInterrupt) as stop:
+        resume = f"train --resume {shlex.quote(str(folder))}"
+        if isinstance(stop, NotFiniteError):
+            stop.add_note("Lower --lr, or set training.max_gradient_norm.")
+        if everyone.leads and (folder / LAST).is_file():
+            stop.add_note(f"The last good checkpoint is kept. To go on from it: {resume}")
+        raise
+
+
+def _measure_best(
+    plan: Plan,
+    folder: Path,
+    everyone: Group,
+    loggers: Sequence[Tracker],
+    notes: list[str],
+    callbacks: Callbacks,
+) -> Run | None:
+    """Measures the best weights, as they are read back from their file, into the same folder."""
+    start, weights = time.perf_counter(), {}
+    if everyone.leads:
+        plan.position.history.write(folder)
+        checkpoint = open_checkpoint(folder / BEST)
+        weights = load_file(checkpoint.path)
+    detector = Detector(components_with_weights(plan.validation, everyone.broadcast(weights)))
+    detector.load_seconds = time.perf_counter() - start
+    job = plan.job_for(detector)
+    measurement = detect_in_dataset(job, everyone)
+    if not everyone.leads:
+        return None
+    best = plan.validation.with_settings({"model.weights": str(checkpoint.path.absolute())})
+    detector.model = model_info(replace(best, checkpoint=checkpoint))
+    job = replace(job, model=ModelRecord.of(detector.model))
+    evaluation = evaluate_detections(job, measurement)
+    before = plan.position.history.starting_ap
+    if before and evaluation.accuracy and (evaluation.accuracy.ap or 0) < before:
+        notify(
+            f"No epoch reached the starting weights' AP of {before:.4f}, so those are the better "
+            "model. Train for longer, or with a lower --lr."
+        )
+    record = make_record(job, evaluation, Timing(measurement), notes)
+    run = Run(None, record, evaluation.contents).written_to(
+        folder, keeping=folder / run_folder.CONFIG
+    )
+    callbacks.on_result(run)
+    write_artifacts(job, run)
+    log_run(loggers, run)
+    return run

@@ -1,0 +1,104 @@
+"""What a report shows of a run's accuracy beyond its record. It is stored as analysis.json."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from detection.data.dataset import Dataset
+from detection.drawing import as_jpeg, draw_verdicts
+from detection.errors import InputError
+from detection.evaluation.bootstrap import precision_curve
+from detection.evaluation.diagnosis import Diagnosis, Loss, Verdicts, most_mistaken
+from detection.evaluation.matches import IOU_THRESHOLDS, Matches
+from detection.evaluation.results import Results
+from detection.files import atomic_path, read_versioned
+
+VERSION = 1
+_WORST_IMAGES, _CLASS_CURVES = 6, 6
+_CURVE_THRESHOLDS = (0, 5, 8)  # IoU 0.5, 0.75 and 0.9
+
+
+@dataclass(frozen=True)
+class Curve:
+    label: str
+    precision: list[float]  # at recalls of 0, 0.01, ..., 1
+
+
+@dataclass(frozen=True)
+class WorstImage:
+    name: str
+    found: int
+    missed: int
+    wrong: int
+    jpeg: bytes
+
+
+@dataclass(frozen=True)
+class Analysis:
+    schema: int
+    threshold: float  # the lowest score in `confusion` and `worst`
+    names: list[str]  # of the dataset's categories
+    curves: list[Curve]  # of all classes, by IoU
+    class_curves: list[Curve]  # of the commonest classes, at IoU 0.5
+    losses: list[Loss]
+    confusion: list[tuple[int, int, int]]  # category of the object and of the detection, a count
+    worst: list[WorstImage]
+
+
+def analyse(
+    dataset: Dataset, results: Results, matches: Matches, cap: int, threshold: float
+) -> Analysis:
+    """Works out the curves, the errors and the worst images at a score of `threshold`."""
+    names = [category.name for category in dataset.categories]
+    objects = np.bincount(matches.objects[:, 1])
+    commonest = [index for index in np.argsort(-objects, kind="stable").tolist() if objects[index]]
+    curves = {index: precision_curve(matches, index) for index in commonest}
+    means = np.mean(list(curves.values()), axis=0).round(4) if curves else None
+    diagnosis = Diagnosis(dataset, results, matches.categories.tolist(), cap)
+    mistaken = most_mistaken(matches, threshold)
+    worst = [index for index in mistaken if not dataset.samples[index].fault][:_WORST_IMAGES]
+    return Analysis(
+        schema=VERSION,
+        threshold=threshold,
+        names=names,
+        curves=[
+            Curve(f"IoU {IOU_THRESHOLDS[index]:.2f}", means[index].tolist())
+            for index in _CURVE_THRESHOLDS
+            if means is not None
+        ],
+        class_curves=[
+            Curve(names[index], curves[index][0].round(4).tolist())
+            for index in commonest[:_CLASS_CURVES]
+        ],
+        losses=diagnosis.losses(),
+        confusion=diagnosis.confusion(threshold),
+        worst=_worst_images(dataset, diagnosis.verdicts(threshold, worst) if worst else {}, names),
+    )
+
+
+def _worst_images(
+    dataset: Dataset, verdicts: Mapping[int, Verdicts], names: Sequence[str]
+) -> list[WorstImage]:
+    worst = []
+    for index, own in verdicts.items():
+        sample = dataset.samples[index]
+        try:
+            picture = draw_verdicts(sample.read(), own, names)
+        except InputError:  # a results file can be scored without the images
+            continue
+        counts = len(own.found), len(own.missed), len(own.wrong)
+        worst.append(WorstImage(sample.name, *counts, as_jpeg(picture)))
+    return worst
+
+
+def write_analysis(path: Path, analysis: Analysis) -> None:
+    with atomic_path(path) as partial:
+        partial.write_bytes(msgspec.json.encode(analysis))
+
+
+def read_analysis(path: Path) -> Analysis:
+    fix = "Delete it: it is worked out again from the dataset."
+    return read_versioned(path, Analysis, VERSION, fix)

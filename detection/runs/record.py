@@ -1,0 +1,177 @@
+"""The record of a run: every figure, with how it was obtained. It is stored as result.json."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from detection.benchmark.conditions import Conditions
+from detection.benchmark.energy import Energy
+from detection.benchmark.loadgen_log import ScenarioResult
+from detection.benchmark.rank_figures import RankFigures
+from detection.benchmark.statistics import Latency
+from detection.builder.network import as_size
+from detection.data.dataset import Dataset, Finding
+from detection.evaluation.metrics import Accuracy
+from detection.runs.environment import describe_environment
+from detection.runtimes.protocol import RuntimeInfo
+from detection.sources.components import ModelInfo
+from detection.sources.function import CALLABLE
+from detection.structures import Size
+
+
+@dataclass(frozen=True)
+class ModelRecord:
+    """The model that was measured."""
+
+    name: str
+    weights: str | None  # None for random weights, and for a callable
+    weights_format: str
+    weights_sha256: str | None
+    parameters: int | None  # before fusion. None where the model is opaque
+    gflop: float | None  # per image at the input size
+    classes: int
+    fused: bool
+
+    @classmethod
+    def of(cls, model: ModelInfo) -> "ModelRecord":
+        layers = None
+        if model.summarize:
+            layers = model.summarize(as_size(model.settings["model.image_size"]))
+        return cls(
+            name=model.name,
+            weights=model.weights,
+            weights_format=model.weights_format,
+            weights_sha256=model.weights_sha256,
+            parameters=sum(layer.parameters for layer in layers) if layers else None,
+            gflop=sum(layer.flops for layer in layers) / 1e9 if layers else None,
+            classes=model.classes,
+            fused=model.fused,
+        )
+
+
+@dataclass(frozen=True)
+class ResultsRecord:
+    """The detections that `score` was given."""
+
+    path: str | None  # None if they came from memory
+    sha256: str
+    detections: int
+
+
+@dataclass(frozen=True)
+class DataRecord:
+    """The images that were run or scored."""
+
+    format: str
+    source: str
+    split: str
+    layout: str
+    images: int
+    total_images: int
+    subset: bool
+    annotations_sha256: str  # of what was read, whatever the format
+    images_sha256: str | None  # of the files' own SHA-256s; None if no file was opened
+    class_matching: str | None  # None if detections.json has the model's classes as category ids
+    unscored_categories: list[str]  # those with objects but without a class in the model
+    findings: list[Finding]
+    skipped_images: dict[str, str]  # from a name to its fault; scored as no detections
+
+    @property
+    def name(self) -> str:
+        """What summaries call the data."""
+        return f"generated scenes, {self.source}" if self.format == "generated" else self.source
+
+    @classmethod
+    def of(
+        cls,
+        dataset: Dataset,
+        images: int,
+        class_matching: str | None,
+        unscored: Sequence[str] = (),
+        skipped: Mapping[int, str] | None = None,
+    ) -> "DataRecord":
+        return cls(
+            format=dataset.format,
+            source=dataset.source,
+            split=dataset.split,
+            layout=dataset.layout,
+            images=images,
+            total_images=dataset.total_images,
+            subset=images < dataset.total_images,
+            annotations_sha256=dataset.annotations_digest(),
+            images_sha256=dataset.images_digest(),
+            class_matching=class_matching,
+            unscored_categories=list(unscored),
+            findings=list(dataset.findings),
+            skipped_images={
+                dataset.samples[i].name: why for i, why in sorted((skipped or {}).items())
+            },
+        )
+
+
+@dataclass(frozen=True)
+class ProtocolRecord:
+    """How the detections were made and scored. What is not known is None."""
+
+    mode: str  # "accuracy", "benchmark" or "score"
+    evaluator: str | None
+    image_size: Size | None = None
+    resize: str | None = None
+    batch_size: int | None = None
+    obj_threshold: float | None = None
+    class_conf_threshold: float | None = None
+    iou_threshold: float | None = None
+    pre_nms_topk_k: int | None = None
+    nms_max_detections: int | None = None
+    warmup_batches: int | None = None
+    warmup_settled: bool | None = None  # None where it was not watched for that
+    nms: str | None = None  # whose thresholds and NMS applied: "yolometer" or "model"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """The content of result.json. Its field names are the file's keys."""
+
+    schema: int = 1
+    created: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
+    accuracy: Accuracy | None
+    accuracy_note: str | None = None  # why accuracy is None
+    accuracy_from: str | None = None  # the case of a sweep whose detections these are
+    latency_ms: dict[str, Latency] | None = None
+    latency_note: str | None = None  # why it has no stages
+    batch_sizes: list[int] = field(default_factory=list)  # of each latency sample
+    images_per_second: float | None = None
+    scenario: ScenarioResult | None = None
+    ranks: list[RankFigures] = field(default_factory=list)  # empty for one process
+    conditions: Conditions | None = None
+    energy: list[Energy] | None = None
+    startup_seconds: dict[str, float] = field(default_factory=dict)
+    peak_memory_mb: float | None
+    peak_device_memory_mb: float | None = None
+    runtime: RuntimeInfo | None = None
+    model: ModelRecord | None = None
+    results: ResultsRecord | None = None
+    data: DataRecord
+    protocol: ProtocolRecord
+    environment: dict[str, Any] = field(default_factory=describe_environment)
+    fingerprint: dict[str, Any] | None = None  # of the job, without the keys at their defaults
+    notices: list[str]
+
+    @property
+    def is_of_callable(self) -> bool:
+        return bool(self.runtime and self.runtime.name == CALLABLE)
+
+    @property
+    def latency_samples(self) -> dict[str, list[float]]:
+        """Each stage's milliseconds per batch."""
+        return {stage: latency.samples for stage, latency in (self.latency_ms or {}).items()}
+
+    @property
+    def subject(self) -> str:
+        """What was measured, in a few words."""
+        return (
+            f"{self.model.name}; {self.runtime}"
+            if self.model and self.runtime
+            else "scored results"
+        )

@@ -1,0 +1,46 @@
+"""The few lines that a `Run` shows of itself at a prompt and in a notebook."""
+
+import html
+from collections.abc import Iterator
+from pathlib import Path
+
+from detection.errors import printable
+from detection.runs.record import Record
+
+
+def as_text(record: Record, folder: Path | None) -> str:
+    return "\n".join(f"{name:<9} {printable(text)}" for name, text in _rows(record, folder))
+
+
+def as_html(record: Record, folder: Path | None) -> str:
+    cell = '<{0} style="text-align: left">{1}</{0}>'.format
+    rows = (
+        f"<tr>{cell('th', name)}{cell('td', html.escape(printable(text)))}</tr>"
+        for name, text in _rows(record, folder)
+    )
+    # These classes keep a notebook from reading dollar signs in a name as mathematics.
+    return f'<table class="tex2jax_ignore mathjax_ignore">{"".join(rows)}</table>'
+
+
+def _rows(record: Record, folder: Path | None) -> Iterator[tuple[str, str]]:
+    yield "Run", record.subject
+    data, accuracy = record.data, record.accuracy
+    count = f"{data.images} of {data.total_images}" if data.subset else data.images
+    yield "Data", f"{data.name} ({count} {'image' if data.total_images == 1 else 'images'})"
+    if accuracy is None or accuracy.ap is None:
+        yield "Accuracy", f"not measured: {record.accuracy_note or 'there are no objects'}"
+    else:
+        text = f"AP {accuracy.ap:.4f}"
+        if accuracy.ap_interval:
+            text += " (95 % confidence interval {:.4f} to {:.4f})".format(*accuracy.ap_interval)
+        yield "Accuracy", f"{text}, AP50 {accuracy.ap50:.4f}, AP75 {accuracy.ap75:.4f}"
+    if record.latency_ms:
+        total = record.latency_ms["total"]
+        figures = {"median": total.p50 or total.mean, "p90": total.p90}
+        times = ", ".join(f"{name} {value:.2f} ms" for name, value in figures.items() if value)
+        speed = f"{record.images_per_second:.1f} images per second"
+        yield "Latency", f"{times} per batch of {record.protocol.batch_size}; {speed}"
+    for notice in record.notices:
+        yield "Note", notice
+    if folder:
+        yield "Folder", str(folder)

@@ -1,0 +1,61 @@
+"""What a detector is made of: a preprocessor, a runtime, a decoder and a model's description."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+from detection.data.resizing import Placement, Preprocessor
+from detection.models.summary import LayerSummary
+from detection.postprocess.nms import Thresholds
+from detection.runtimes.protocol import Runtime
+from detection.structures import Detections, Size
+
+if TYPE_CHECKING:  # it needs the optional onnx
+    from detection.export.quantization import Calibration
+
+
+class Decoder(Protocol):
+    """Turns a runtime's outputs into detections."""
+
+    @property
+    def thresholds(self) -> Thresholds | None:
+        """Those of our NMS, or None where the model applies its own thresholds and NMS."""
+
+    def __call__(self, outputs: Sequence[Any], placements: Sequence[Placement]) -> list[Detections]:
+        """Decodes a batch. The boxes are in each image's own pixels."""
+
+    def with_thresholds(self, confidence: float | None, iou: float | None) -> "Decoder":
+        """A copy with another lowest score, or another IoU for NMS. None keeps the present one."""
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What is known of a model without running it."""
+
+    name: str
+    classes: int
+    class_names: tuple[str, ...] | None  # None where the model does not name its classes
+    weights_format: str
+    is_trained: bool = True  # False for random weights
+    weights: str | None = None  # the file's path
+    weights_sha256: str | None = None
+    cfg_sha256: str | None = None  # of a Darknet cfg's text
+    fused: bool = False
+    summarize: Callable[[Size], Sequence[LayerSummary]] | None = None  # None if it is opaque
+    settings: Mapping[str, Any] = field(default_factory=dict)  # the config keys that load it again
+
+    @property
+    def captions(self) -> list[str]:
+        """A name for each class, made up from its number if it has none."""
+        return list(self.class_names or (f"class {label}" for label in range(self.classes)))
+
+
+@dataclass(frozen=True)
+class Components:
+    """All that `Detector` needs. Each kind of model has a function that makes them."""
+
+    preprocessor: Preprocessor
+    runtime: Runtime
+    decoder: Decoder
+    model: ModelInfo
+    calibration: "Calibration | None" = None  # the images that int8 was calibrated on
