@@ -24,6 +24,7 @@ from detection import (
 )
 from tests.conftest import ROOT
 from tests.support.squares import CATEGORY_IDS
+from tests.test_resuming import replace_in
 
 QUICK = {"benchmark.settle_seconds": 0}
 TIMES = (
@@ -301,14 +302,17 @@ def test_the_network_runs_on_the_detectors_threads(squares):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
-def test_the_manuals_examples_run(cli, page):
-    from detection.data.scenes import generated_scenes
-
-    cv2.imwrite("photo.jpg", generated_scenes(1, 0).samples[0].read())
+def test_the_manuals_examples_run(page, squares, capsys):
+    cv2.imwrite("photo.jpg", cv2.imread(squares.images / "0.png"))
+    Path("coco").symlink_to(squares.data)
+    replace_in(squares.annotations, b'"red"', b'"person"')
+    replace_in(squares.annotations, b'"green"', b'"car"')
+    names = {}
     for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
         small = block.replace('"best.pt"', repr(str(ROOT / "weights" / "demo.safetensors")))
-        small = re.sub(r'"(data\.yaml|coco)"', '"generated"', small).replace(
-            "seconds=10", "seconds=0.1"
+        exec(
+            small.replace('"data.yaml"', '"generated"').replace("seconds=10", "seconds=0.1"), names
         )
-        exec(small, names := globals().setdefault(f"_names of {page}", {}))
-    assert isinstance(names["run"], Run)
+    assert names["run"].ap > 0.3
+    if "ssdlite" in names:
+        assert capsys.readouterr().out.count("SSDlite; callable, timed as one stage") == 2

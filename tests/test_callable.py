@@ -73,7 +73,7 @@ def test_it_is_timed_as_one_stage_and_says_so(cli, squares, monkeypatch):
     assert record["protocol"]["nms"] == "model"
     assert record["model"]["parameters"] is None
 
-    run = evaluate(detector, squares.data, output="function")
+    run = evaluate(detector, squares.data, output="function", settings={"report.html": True})
     ours = cli(*squares.words, "--output", "ours")
     assert list(compare(ours.folder, run).latency) == ["total"]
     assert "does its own resizing and NMS" in cli("compare", "ours", "function").out

@@ -203,8 +203,12 @@ def test_the_labels_that_the_release_stored_are_all_still_compared(cli):
     from detection.runner.resuming import journal_header
 
     shutil.copytree(ROOT / "tests/stored/first_release", ".", dirs_exist_ok=True)
-    released = json.loads(Path("stopped/journal.jsonl").read_text().splitlines()[0])[1]["identity"]
-    now = journal_header(job_from_setup(resolve_setup("stopped/config.yaml", {}, "test"), False))
+    released = json.loads(Path("interrupted/journal.jsonl").read_text().splitlines()[0])[1][
+        "identity"
+    ]
+    now = journal_header(
+        job_from_setup(resolve_setup("interrupted/config.yaml", {}, "test"), False)
+    )
     assert now["facts"].keys() >= released["facts"].keys()
     assert cli("train", "--resume", "training").status == 0
     assert labels("training") >= labels("trained")

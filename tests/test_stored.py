@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from detection import Detector
+from detection import Detector, Run
 from detection.data.images import read_image
 
 STORED = Path(__file__).with_name("stored")
@@ -30,11 +30,12 @@ def test_a_finished_run_is_repeated_compared_and_reported(cli):
     assert "Precision and recall" in Path("finished/report.html").read_text()
 
 
-def test_a_journal_is_resumed(cli):
-    result = cli("--resume", "stopped")
+@pytest.mark.parametrize("folder", ["stopped", "interrupted"])
+def test_a_journal_is_resumed(cli, folder):
+    result = cli("--resume", folder)
     assert "Resumed after 2 of 5" in result.err
     ours, theirs = (
-        json.loads(Path(x, "detections.json").read_text()) for x in ("stopped", "finished")
+        json.loads(Path(x, "detections.json").read_text()) for x in (folder, "finished")
     )
     assert [each["bbox"] for each in ours] == [each["bbox"] for each in theirs]
 
@@ -50,6 +51,13 @@ def test_matches_and_analysis_are_read_without_the_dataset(cli):
         assert cli("report", folder).status == 0
     assert "What the lost AP is made of" in Path("analysed/report.html").read_text()
     assert "Scenario single-stream" in Path("scenario/report.html").read_text()
+
+
+@pytest.mark.parametrize("folder", ["finished", "analysed", "scored", "scenario", "trained"])
+def test_a_run_is_opened_whole_from_python_and_by_resume(cli, folder):
+    run = Run.open(Run.open(folder).save("copy"))
+    assert run.to_dict() == stored_json(folder, "result.json")
+    assert "That run has finished" in cli("--resume", folder).out
 
 
 def test_a_sweep_is_reported_whole_and_its_cases_are_runs(cli):
