@@ -62,7 +62,7 @@ class Contestant:
     def median(self) -> float:
         return statistics.median(self.seconds)
 
-    def accuracy_pass(self) -> None:
+    def take_turn(self) -> None:
         self.process.send_signal(signal.SIGCONT)
         print("run", file=self.process.stdin)
         answer = self._answer()
@@ -160,7 +160,7 @@ def main() -> None:
         ]
         for turn in trange(args.rounds, desc="Rounds", leave=False, disable=None):
             for contestant in random.Random(turn).sample(contestants, len(contestants)):
-                contestant.accuracy_pass()
+                contestant.take_turn()
     report(title, contestants)
 
 
