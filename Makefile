@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
-KERNELS := $(wildcard detection/runtimes/native/kernels/* detection/postprocess/*.cpp)
+KERNELS := $(wildcard detection/runtimes/native/kernels/* detection/postprocess/*.[ch]pp)
 
 .PHONY: install run test test-thorough test-all test-installs faults lint format docs peers
 

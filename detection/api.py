@@ -14,7 +14,7 @@ from detection.class_names import given_class_names
 from detection.config.keywords import keyword_settings
 from detection.config.merging import Settings
 from detection.config.reading import with_absolute_paths
-from detection.config.values import not_negative
+from detection.config.values import fraction
 from detection.decisions.comparison import NOISE_BETWEEN_RUNS, Comparison
 from detection.detector import Detector, PathLike
 from detection.errors import InputError, collected_notices, printed_notices
@@ -49,7 +49,7 @@ def evaluate(
         data: A dataset as `--data` takes it: a folder, a COCO annotation file, a data.yaml, and so
             on. Default: the one that the detector's config names.
         split: The part of the dataset to use. Default: its validation split.
-        limit: Use a seeded sample of this many images.
+        limit: Use a seeded sample of this many images. 0 is all.
         batch_size: Images per batch. Default: the detector's.
         class_map: From the dataset's class names to the model's, where they differ.
         skip_bad: Score an unreadable image as no detections, instead of stopping.
@@ -162,7 +162,7 @@ def compare(
         noise: The fraction by which two timings of one thing may differ on this machine.
     """
     try:
-        noise = not_negative(noise)
+        noise = fraction(noise)
     except ValueError as error:
         raise InputError(f"compare: noise must be {error}, not {noise!r}.") from None
     with _call(progress=False):

@@ -52,6 +52,8 @@ class Detector:
     """
 
     def __init__(self, parts: Components) -> None:
+        if not hasattr(parts, "runtime"):
+            raise InputError("Make a detector with Detector.load(weights=FILE) or from_callable.")
         self.preprocessor, self.runtime = parts.preprocessor, parts.runtime
         self.decoder, self.model, self.calibration = parts.decoder, parts.model, parts.calibration
         self.notices: list[str] = []

@@ -37,7 +37,7 @@ class Head:
 
 @dataclass(frozen=True, eq=False)
 class Detections:
-    """What was found in one image, best first. The arrays are empty when nothing was.
+    """What was found in one image. A detector lists the best first. The arrays may be empty.
 
     An index, a slice, a list of indices or a boolean mask gives `Detections` again:
     `found[:5]`, `found[found.labels == 0]`.
@@ -55,6 +55,10 @@ class Detections:
     class_names: Sequence[str] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
+        for name, kind in (("boxes", np.float32), ("scores", np.float32), ("labels", None)):
+            if isinstance(given := getattr(self, name), list | tuple):
+                empty = np.zeros((0, 4) if name == "boxes" else 0, kind or np.int64)
+                object.__setattr__(self, name, np.array(given, kind) if given else empty)
         count = len(self.scores)
         shapes = self.boxes.shape, self.scores.shape, self.labels.shape
         if shapes != ((count, 4), (count,), (count,)):
@@ -64,6 +68,8 @@ class Detections:
         return len(self.scores)
 
     def __getitem__(self, index: SupportsIndex | slice | ArrayLike) -> "Detections":
+        if isinstance(index, bool | np.bool_):  # as from comparing the list `names` with a name
+            raise TypeError('A mask needs a value per detection: numpy.array(found.names) == "cat".')
         rows = np.arange(len(self))[index].reshape(-1)  # type: ignore[index]
         return Detections(self.boxes[rows], self.scores[rows], self.labels[rows], self.class_names)
 

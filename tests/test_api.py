@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import subprocess
 import sys
@@ -94,6 +95,8 @@ def test_a_run_is_saved_opened_copied_and_never_replaced_unasked(detector, squar
     assert Run.open("a").record.data.images == 2
     with pytest.raises(InputError, match="no longer holds this run"):
         opened.save("c")
+    with pytest.raises(InputError, match="no longer holds this run"):
+        compare(opened, run)
 
 
 def test_a_runs_summary_keeps_names_as_text(detector, squares):
@@ -226,6 +229,8 @@ def test_compare_says_what_the_command_says(cli):
         (lambda d, s: measure_latency(d, iterations=0), "1 or more"),
         (lambda d, s: measure_latency(d, settings={"benchmark.scenario": "offline"}), "process of its own"),
         (lambda d, s: score([], s.data, class_names=["red"]), "Leave out class_names"),
+        (lambda d, s: Detector("demo.yaml"), "Make a detector with Detector.load"),
+        (lambda d, s: d(None), "not None"),
         (lambda d, s: compare(d, d), "runs or their folders"),
     ],
 )  # fmt: skip
@@ -286,7 +291,8 @@ assert not changed, changed
 
 def test_a_script_without_a_guard_is_silent_and_leaves_the_process_as_it_was(squares):
     Path("script.py").write_text(SCRIPT)
-    done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
+    clean = {name: value for name, value in os.environ.items() if not name.startswith("TORCH")}
+    done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, env=clean)
     assert (done.stdout, done.stderr) == ("", "")
     assert done.returncode == 0
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from detection import Detector, InputError, compare, evaluate, measure_latency
+from detection import Detections, Detector, InputError, compare, evaluate, measure_latency
 from tests.support.checks import noise
 from tests.support.squares import COLOURS
 
@@ -80,6 +80,7 @@ def test_it_is_timed_as_one_stage_and_says_so(cli, squares, monkeypatch):
     assert cli("report", "ours", "function", "--output", "both.html").status == 0
     for page in ("both.html", "function/report.html"):
         assert "timed as one stage" in Path(page).read_text()
+    assert "only Python can repeat" in cli("--config", "function/config.yaml").err
     assert "To repeat the run" not in Path("function/report.html").read_text()
 
 
@@ -124,6 +125,18 @@ def test_boxes_in_fractions_and_a_high_threshold_are_noticed(squares):
         evaluate(fractions, squares.data)
     confident = Detector.from_callable(lambda _: (BOX * 10, [0.5] * 10, [0] * 10), NAMES)
     assert "no score is below 0.50" in evaluate(confident, squares.data).notices[0]
+
+
+def test_boxes_in_another_convention_and_no_boxes_are_noticed():
+    detector = Detector.load("demo.yaml")
+
+    def y_first(image):
+        found = detector(image)
+        return found.boxes[:, [1, 0, 3, 2]], found.scores, found.labels
+
+    for function, notice in ((y_first, "Check that boxes are x1"), (lambda _: Detections([], [], []), "no detections")):
+        run = evaluate(Detector.from_callable(function, detector.class_names), "generated", limit=8)
+        assert notice in run.notices[-1]
 
 
 def test_a_call_sorts_filters_and_names():

@@ -142,3 +142,5 @@ def test_detections_are_indexed_sliced_and_masked(index, rows):
     assert found[index].boxes.tolist() == [boxes[row].tolist() for row in rows]
     assert found[index].names == ["abc"[row] for row in rows]
     assert [each.names for each in found] == [["a"], ["b"], ["c"]]
+    with pytest.raises(TypeError, match="a value per detection"):
+        found[found.names == "a"]

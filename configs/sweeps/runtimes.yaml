@@ -1,5 +1,6 @@
-# Every installed runtime, on the model and the data that the flags name.
-matrix:
-  system.runtime: installed
+# Every installed runtime, and the native engine in int16, on the model and data that flags name.
+cases:
+  - {system.runtime: installed}
+  - {system.runtime: native, model.precision: int16}
 settings:
   benchmark.seconds: 20

@@ -133,10 +133,10 @@ def _pipelined(
 ) -> Runtime:
     from detection.runtimes.pipelined import PipelinedRuntime
 
-    if options.name not in ("auto", "eager") or options.precision == "int8":
+    if options.name not in ("auto", "eager") or options.precision in ("int8", "int16"):
         raise InputError(
             "A pipeline runs on the eager runtime, in floating point. Leave out --runtime and "
-            "int8, or model.pipeline_splits."
+            "int8 or int16, or model.pipeline_splits."
         )
     if options.shapes_vary:
         raise InputError(

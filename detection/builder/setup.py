@@ -17,6 +17,7 @@ from detection.class_names import read_class_names
 from detection.config.merging import Settings, as_settings, as_tree, changed, checked, flatten
 from detection.config.options import (
     DESCRIBING_KEYS,
+    OF_CALLABLE,
     OPTIONS,
     SEEDED,
     STAGE_TABLE_KEYS,
@@ -113,6 +114,8 @@ def resolve_setup(
 
 def _find_weights(given: Settings, download: bool) -> Path | None:
     settings = flatten([given])
+    if settings["model.weights"] == OF_CALLABLE:
+        raise InputError("This config is of a Python callable's run, which only Python can repeat.")
     if named := settings["model.weights"]:
         return None if named == SEEDED else Path(named).expanduser()
     default = settings["model.default_weights"]

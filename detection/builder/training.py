@@ -44,7 +44,7 @@ def _by_name(kind: Any, settings: CfgNode, **others: Any) -> Any:
 
 def check_training(setup: Setup) -> None:
     config, wanted = setup.config, setup.config.training
-    skeleton = build_skeleton(setup)
+    skeleton, precision = build_skeleton(setup), config.model.precision
     named_modules(skeleton, wanted.frozen, "training.frozen")
     for size in map(as_size, wanted.image_sizes):
         check_input_size(size, skeleton.coarsest_stride)
@@ -58,8 +58,8 @@ def check_training(setup: Setup) -> None:
             has_lone_values and not wanted.frozen_norms,
         "Training runs on torch: give --runtime eager or compile, or leave it out.":
             config.system.runtime not in ("auto", "eager", "compile"),
-        "Training cannot run in int8. Train first, then measure with --precision int8.":
-            config.model.precision == "int8",
+        f"Training cannot run in {precision}. Train first, then measure with --precision "
+        f"{precision}.": precision in ("int8", "int16"),
         "training.hsv needs three numbers: hue, saturation and value.": len(wanted.hsv) != 3,
         "training.anchor_threshold must be above 1.": wanted.anchor_threshold <= 1,
         "training.momentum and training.scale must be below 1.":

@@ -18,6 +18,7 @@ from detection.config.values import (
 
 SEEDED = "seeded"
 GENERATED = "generated"
+OF_CALLABLE = "<callable>"  # the weights in the config.yaml of a Python callable's run
 
 
 _WIDTH = whole(2, 16384)
@@ -76,8 +77,8 @@ OPTIONS: dict[str, Option] = {
 
     "system.runtime": Option("auto",
         OneOf(("auto", "native", "eager", "compile", "onnxruntime", "openvino")),
-        "What executes the network. auto is native on a CPU in single precision, compile on CUDA, "
-        "openvino for int8, and else eager."),
+        "What executes the network. auto is native on a CPU in single precision and for int16, "
+        "compile on CUDA, openvino for int8, and else eager."),
     "system.provider": Option("auto", text,
         "ONNX Runtime's execution provider, such as cpu, cuda or tensorrt. "
         "auto follows the device."),
@@ -115,9 +116,10 @@ OPTIONS: dict[str, Option] = {
     "model.input_channels": Option(3, whole(1, 3), "3 for RGB, 1 for grey."),
     "model.micro_batch_size": Option(1, whole(1, 65536), "Images per batch."),
     "model.precision": Option("auto",
-        OneOf(("auto", "single", "half", "mixed", "bfloat16", "int8")),
+        OneOf(("auto", "single", "half", "mixed", "bfloat16", "int16", "int8")),
         "Number format of the network. auto is half when compiled for CUDA, and else single. "
-        "mixed is half with the heads in single."),
+        "mixed is half with the heads in single. int16 is the native engine's, and needs no "
+        "calibration."),
     "model.fuse_batch_norm": Option(True, boolean,
         "Fold each batch norm into the convolution before it."),
     "model.recomputation_ckpts": Option([], list_of(text),

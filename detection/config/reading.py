@@ -6,7 +6,7 @@ from typing import Any
 
 from detection.config import graphcore
 from detection.config.merging import Settings, checked
-from detection.config.options import GENERATED, OPTIONS, SEEDED
+from detection.config.options import GENERATED, OF_CALLABLE, OPTIONS, SEEDED
 from detection.errors import InputError, suggestion
 from detection.files import read_text, read_yaml
 from detection.locations import COCO_NAMES, CONFIGS
@@ -73,7 +73,7 @@ def with_absolute_paths(settings: Settings) -> Settings:
 def paths_in(settings: Settings) -> list[tuple[str, str]]:
     """The keys that name a file or folder to read, with their values."""
     given = ((key, settings.get(key, "")) for key in _PATH_KEYS)
-    return [(key, name) for key, name in given if name not in ("", SEEDED, GENERATED)]
+    return [(key, name) for key, name in given if name not in ("", SEEDED, GENERATED, OF_CALLABLE)]
 
 
 def dotted(tree: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

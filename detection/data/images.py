@@ -170,6 +170,9 @@ def checked_image(array: object) -> Image:
     if isinstance(array, PIL.Image.Image):  # as an array, a palette's indices would pass for grey
         array = _pixels(PIL.ImageOps.exif_transpose(array), Path("The image"))
     image = np.asarray(array)
+    if image.dtype == object:
+        kind = "None" if array is None else f"a {type(array).__name__}"
+        raise InputError(f"An image must be a path, bytes, a PIL image or an array, not {kind}.")
     if image.ndim == 2:
         image = image[:, :, None]
     if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] not in (1, 3) or not image.size:

@@ -1,4 +1,4 @@
-"""Noticing boxes that are in the right place under the wrong class."""
+"""Noticing detections whose classes or coordinates mean something else than they should."""
 
 from collections import Counter
 
@@ -7,9 +7,25 @@ from pycocotools.mask import iou
 
 from detection.data.dataset import Dataset
 from detection.errors import listing, notify
+from detection.evaluation.matches import Matches
 from detection.evaluation.results import Results
 
 _CONFIDENT, _FEWEST, _MOST_IMAGES = 0.25, 10, 1000
+_FEW_RIGHT = 0.15
+
+
+def warn_of_misplaced_boxes(origin: str, matches: Matches) -> None:
+    """Warns if a user's own code finds nothing, or is confident and nearly always wrong."""
+    outcomes = matches.outcomes_at_iou_50()
+    are_right = outcomes[outcomes[:, 1] >= _CONFIDENT, 2]
+    if not len(matches.score):
+        notify(f"{origin}: there are no detections of the dataset's classes.")
+    elif len(are_right) >= _FEWEST and are_right.mean() < _FEW_RIGHT:
+        notify(
+            f"{origin}: only {are_right.sum():.0f} of {len(are_right)} confident detections are "
+            "true positives. Check that boxes are x1, y1, x2, y2, in the pixels of the image and "
+            "not of the network's input."
+        )
 
 
 def warn_of_confused_classes(dataset: Dataset, results: Results) -> None:

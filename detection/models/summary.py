@@ -7,6 +7,7 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
+from detection.machine import restoring_variable
 from detection.models.blocks import Unit
 from detection.models.network import Network
 from detection.structures import Size
@@ -44,6 +45,7 @@ def summarize(network: Network, size: Size) -> list[LayerSummary]:
 
 
 @torch.no_grad()
+@restoring_variable("TORCHINDUCTOR_CACHE_DIR")  # torch sets it when it first runs on `meta`
 def head_sizes(network: Network, size: Size) -> list[Size]:
     """Columns and rows of each head's map. The network runs on shapes alone."""
     tensors = chain(network.named_parameters(), network.named_buffers())

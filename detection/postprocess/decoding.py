@@ -52,7 +52,12 @@ def box_terms(logits: Tensor, sigmoids: Tensor, head: Head) -> tuple[Tensor, Ten
 
 def _require_finite(values: Tensor) -> None:
     if not values.sum().isfinite():
-        raise InputError(
-            "The network's output is not finite. In half precision this is an overflow: use "
-            "--precision single. Otherwise the weights are damaged or are for another network."
-        )
+        raise not_finite()
+
+
+def not_finite() -> InputError:
+    """The error for an output that holds NaN or infinity."""
+    return InputError(
+        "The network's output is not finite. In half precision this is an overflow: use "
+        "--precision single. Otherwise the weights are damaged or are for another network."
+    )

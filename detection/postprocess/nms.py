@@ -2,18 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from detection.postprocess.extension import compiled as _compiled
 from detection.structures import Detections
-
-try:
-    _compiled = import_module(f"{__package__}._greedy_nms")
-except ImportError:  # installed without a compiler
-    _compiled = None  # type: ignore[assignment]
 
 _KEYS = {
     "objectness": "inference.obj_threshold",

@@ -7,7 +7,8 @@ from detection.benchmark.statistics import median_interval
 from detection.decisions.leaderboard import Entry, Leaderboard
 from detection.errors import printable
 from detection.reporting.tables import Cell, Column, Table, as_markdown
-from detection.reporting.terminal import describe_setting, describe_verdict, few_objects_caveat
+from detection.reporting.terminal import describe_setting, describe_verdict
+from detection.runs.summary import few_objects_caveat
 
 _FIGURES = [
     Column("AP", "ap", 4),

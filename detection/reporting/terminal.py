@@ -13,13 +13,13 @@ from detection.errors import labelled, listing, printable
 from detection.evaluation.metrics import STANDARD_CAP, Accuracy
 from detection.reporting.tables import class_table, latency_table, rank_table
 from detection.runs.record import Record
+from detection.runs.summary import few_objects_caveat
 from detection.structures import Size
 
 if TYPE_CHECKING:
     from detection.models.summary import LayerSummary
 
 
-_FEW_OBJECTS = 10
 
 
 def format_record(record: Record, *, per_class: bool) -> str:
@@ -171,15 +171,6 @@ def _accuracy(record: Record, accuracy: Accuracy) -> str:
     return "\n".join(lines + accuracy_caveats(record, accuracy))
 
 
-def few_objects_caveat(record: Record, accuracy: Accuracy) -> str | None:
-    counts = [each.objects for each in accuracy.per_class if each.objects]
-    if not record.data.subset or 2 * sum(count < _FEW_OBJECTS for count in counts) <= len(counts):
-        return None
-    return (
-        f"Most classes have under {_FEW_OBJECTS} objects in this subset, so AP tends to run high."
-    )
-
-
 def accuracy_caveats(record: Record, accuracy: Accuracy) -> list[str]:
     lines = []
     if (cap := accuracy.max_detections) != STANDARD_CAP:
@@ -230,7 +221,8 @@ def _latency(record: Record, stages: dict[str, Latency]) -> str:
         f"{each.joules_per_image:.3g} J per image at {each.watts:.0f} W, by {each.source.upper()}"
         for each in record.energy or ()
     ]
-    return "\n".join([*lines, f"Timed apart: {startup}"])
+    lines.append(f"Timed apart: {startup}")
+    return "\n".join([*lines, record.speed_hint] if record.speed_hint else lines)
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> str:

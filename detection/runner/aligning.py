@@ -68,7 +68,7 @@ def _torch_setting(setup: Setup) -> backward.TorchSetting:
     runtime, precision = settings["system.runtime"], settings["model.precision"]
     precision = "single" if precision == "auto" else precision
     if runtime not in ("auto", "eager", "compile") or precision not in backward.TOLERANCES:
-        raise InputError("--backward compares torch settings: eager or compile, and not int8.")
+        raise InputError("--backward compares torch settings: eager or compile, in floating point.")
     device = str(torch_device(settings["system.device"]))
     return backward.TorchSetting(
         device, precision, runtime == "compile", settings["model.recomputation_ckpts"]

@@ -38,6 +38,7 @@ class Effect(Flag):
 # All that a finished run's figures depend on.
 FIGURES = ~(Effect.WORKERS | Effect.PLOTS | Effect.TRAINING)
 
+_LONGEST_VALUE = 32  # that a message quotes
 WEIGHTS, CFG, CALIBRATION = "the weights' SHA-256", "the cfg's SHA-256", "the calibration"
 ANNOTATIONS, IMAGES = "the annotations' SHA-256", "the images' SHA-256"
 
@@ -145,7 +146,6 @@ def _defaults() -> dict[str, Any]:
 
 
 def _describe_change(label: str, before: Any, now: Any) -> str:
-    before, now = str(before)[:24], str(now)[:24]
-    if before == now or label == CALIBRATION:
+    if max(len(str(before)), len(str(now))) > _LONGEST_VALUE:
         return f"{label} changed"
     return f"{label} was {before} and is {now}"

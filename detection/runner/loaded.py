@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from detection.config.merging import Settings
-from detection.config.options import OPTIONS
+from detection.config.options import OF_CALLABLE, OPTIONS
 from detection.detector import Detector
 from detection.errors import InputError
 from detection.runner import resuming
@@ -40,9 +40,11 @@ def job_settings(detector: Detector, given: Settings, *, is_benchmark: bool) -> 
     plain = {key: OPTIONS[key].default for key in (*_SCENARIO_KEYS, "benchmark.accuracy")}
     mode: Settings = {"model.mode": "test_inference" if is_benchmark else "test"}
     settings = detector.settings | plain | mode | given
-    if detector.runtime.is_whole_detector and settings["model.micro_batch_size"] > 1:
+    if not detector.runtime.is_whole_detector:
+        return settings
+    if settings["model.micro_batch_size"] > 1:
         raise InputError("A callable takes one image at a time. Leave out batch_size.")
-    return settings
+    return settings | {"model.weights": OF_CALLABLE}
 
 
 def measure_loaded(
@@ -56,8 +58,10 @@ def measure_loaded(
     resume: bool = False,
 ) -> Run:
     """Runs the job that `settings` describe. `notes` is the list that collects its notices."""
-    if resume and (output is None or detector.runtime.is_whole_detector):
-        raise InputError("resume needs output=, and a detector from Detector.load.")
+    if resume and (output is None or force):
+        raise InputError("resume needs output=, the folder of the stopped run, without force.")
+    if resume and detector.runtime.is_whole_detector:
+        raise InputError("A callable's run cannot be resumed: nothing tells if it is still the same.")
     is_finished = bool(resume and output and resuming.is_finished(output))
     claim = run_folder.claimed_run_folder(output, replace=force, resume=resume) if output else None
     with claim or nullcontext():

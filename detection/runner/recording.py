@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from detection.benchmark.measurement import Measurement
 from detection.data.dataset import Dataset
 from detection.errors import listing, notify
-from detection.evaluation.confusion import warn_of_confused_classes
+from detection.evaluation.confusion import warn_of_confused_classes, warn_of_misplaced_boxes
 from detection.evaluation.metrics import Accuracy, evaluate_with_matches
 from detection.evaluation.results import tabulate_results
 from detection.evaluation.results_file import refuse_fractions, warn_of_score_cut
@@ -49,6 +49,8 @@ def evaluate_detections(job: Job, measurement: Measurement) -> Evaluation:
         accuracy, matches = evaluate_with_matches(
             dataset, results, scoring.categories.values(), options.evaluator, options.max_detections
         )
+        if job.detector.thresholds is None:
+            warn_of_misplaced_boxes(job.model.name, matches)
     contents = Contents(
         settings=options.settings,
         dataset=dataset,
@@ -79,6 +81,7 @@ def make_record(job: Job, evaluation: Evaluation, timing: Timing, notes: list[st
         accuracy_from=evaluation.cached_run,
         latency_ms=measurement.latency,
         latency_note=_ONE_STAGE if runtime.is_whole_detector else None,
+        speed_hint=runtime.speed_hint(),
         batch_sizes=measurement.batch_sizes,
         images_per_second=(scenario or measurement).images_per_second,
         scenario=scenario,

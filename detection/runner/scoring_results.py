@@ -14,7 +14,7 @@ from detection.config.merging import Settings, flatten
 from detection.config.values import pairs_as_map
 from detection.data.dataset import Dataset
 from detection.errors import InputError, muted_notices
-from detection.evaluation.confusion import warn_of_confused_classes
+from detection.evaluation.confusion import warn_of_confused_classes, warn_of_misplaced_boxes
 from detection.evaluation.metrics import evaluate_with_matches, warn_of_dense_scenes
 from detection.evaluation.results import Results
 from detection.evaluation.results_file import convert_results, read_results
@@ -113,6 +113,8 @@ def _score(
     results = table.results
     warn_of_confused_classes(dataset, results)
     accuracy, matches = evaluate_with_matches(dataset, results, table.categories, evaluator, cap)
+    if isinstance(source, Mapping):
+        warn_of_misplaced_boxes("The results", matches)
     if isinstance(source, Path):
         origin = ResultsRecord(str(source.absolute()), sha256_of(source), len(results))
     else:

@@ -140,6 +140,7 @@ class Record:
     accuracy_from: str | None = None  # the case of a sweep whose detections these are
     latency_ms: dict[str, Latency] | None = None
     latency_note: str | None = None  # why it has no stages
+    speed_hint: str | None = None  # a setting that would be faster on this machine
     batch_sizes: list[int] = field(default_factory=list)  # of each latency sample
     images_per_second: float | None = None
     scenario: ScenarioResult | None = None

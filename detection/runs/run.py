@@ -65,10 +65,13 @@ class Run:
     folder: Path | None
     record: Record
     contents: Contents | None = None
+    _was_opened: bool = field(default=False, init=False)
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Run":
         """Reads a run from its folder, or from the result.json in it."""
+        if not isinstance(path, str | os.PathLike):
+            raise InputError(f"Run.open needs a folder, not {path!r}. A run has one once it is saved.")
         path = Path(path).expanduser()
         folder = path.parent if path.name == RECORD else path
         if not (folder / RECORD).is_file():
@@ -80,6 +83,7 @@ class Run:
         fix = "Restore it, or repeat the run from its config.yaml."
         run = cls(folder, read_versioned(folder / RECORD, Record, Record.schema, fix))
         run._json = json.dumps(read_json(folder / RECORD))  # with its own release's fields
+        run._was_opened = True
         return run
 
     def save(self, folder: str | os.PathLike[str], *, force: bool = False) -> Path:
@@ -92,13 +96,13 @@ class Run:
         target = Path(folder).expanduser()
         if self.folder and self.folder.resolve() == target.resolve() and self._is_stored():
             return target
-        if self.contents is None and not self._is_stored():
-            raise InputError(f"{self.folder} no longer holds this run, so it cannot be copied.")
+        source = None if self.contents else self._own_folder()
         with run_folder.claimed_run_folder(target, replace=force):
             run_folder.empty_run_folder(target, "")
-            if self.contents is None:
-                run_folder.copy_run(self.stored_folder, target)
+            if source:
+                run_folder.copy_run(source, target)
                 return target
+            assert self.contents is not None
             stored = self.written_to(target)
             if self.contents.write_report:
                 self.contents.write_report(stored)
@@ -193,7 +197,7 @@ class Run:
             return flatten(
                 [run_folder.stored_settings(self.contents.settings, self.contents.dataset)]
             )
-        return flatten([read_config(self.stored_folder / CONFIG)])
+        return flatten([read_config(self._own_folder() / CONFIG)])
 
     @cached_property
     def history(self) -> History | None:
@@ -207,7 +211,7 @@ class Run:
         if self.contents and self.contents.matches:
             return self.contents.matches
         if self.folder and (self.folder / MATCHES).is_file():
-            return read_matches(self.folder / MATCHES)
+            return read_matches(self._own_folder() / MATCHES)
         dataset, results, categories, cap = self._scored
         return match_detections(dataset, results, CocoApi(dataset, categories, "hotcoco"), cap)
 
@@ -215,7 +219,7 @@ class Run:
     def analysis(self) -> Analysis:
         """The report's curves and errors. If not stored, it is worked out from the dataset."""
         if not self.contents and (self.stored_folder / ANALYSIS).is_file():
-            return read_analysis(self.stored_folder / ANALYSIS)
+            return read_analysis(self._own_folder() / ANALYSIS)
         dataset, results, _, cap = self._scored
         threshold = self.settings["inference.plot_threshold"]
         return analyse(dataset, results, self.matches, cap, threshold)
@@ -223,6 +227,15 @@ class Run:
     @cached_property
     def _json(self) -> str:
         return json.dumps(asdict(self.record), allow_nan=False)
+
+    def _own_folder(self) -> Path:
+        """Files are read on use, and by then another run may have replaced them."""
+        if self._was_opened and not self._is_stored():
+            raise InputError(
+                f"{self.folder} no longer holds this run: it was replaced or removed after it was "
+                "opened. Give each run a folder of its own."
+            )
+        return self.stored_folder
 
     def _is_stored(self) -> bool:
         path = self.stored_folder / RECORD
@@ -241,7 +254,7 @@ class Run:
         return dataset, results, categories, accuracy.max_detections
 
     def _read_again(self) -> tuple[Dataset, Results]:
-        model = self.record.model
+        model, folder = self.record.model, self._own_folder()
         try:
             numbered = model and [f"class {label}" for label in range(model.classes)]
             learnt = self.history and self.settings["training.class_names"]
@@ -252,7 +265,7 @@ class Run:
                 )
                 if dataset.annotations_digest() != self.record.data.annotations_sha256:
                     raise InputError(f"{dataset.source} has changed since the run.")
-                return dataset, read_results(self.stored_folder / DETECTIONS, dataset)
+                return dataset, read_results(folder / DETECTIONS, dataset)
         except InputError as error:
             raise InputError(
                 f"{self.folder} needs its dataset for this. {error} Set dataset.path in its "

@@ -6,6 +6,9 @@ from pathlib import Path
 
 from detection.errors import printable
 from detection.runs.record import Record
+from detection.evaluation.metrics import Accuracy
+
+_FEW_OBJECTS = 10
 
 
 def as_text(record: Record, folder: Path | None) -> str:
@@ -20,6 +23,16 @@ def as_html(record: Record, folder: Path | None) -> str:
     )
     # These classes keep a notebook from reading dollar signs in a name as mathematics.
     return f'<table class="tex2jax_ignore mathjax_ignore">{"".join(rows)}</table>'
+
+
+def few_objects_caveat(record: Record, accuracy: Accuracy) -> str | None:
+    """Says so if a subset is too small for its AP to be taken at face value."""
+    counts = [each.objects for each in accuracy.per_class if each.objects]
+    if not record.data.subset or 2 * sum(count < _FEW_OBJECTS for count in counts) <= len(counts):
+        return None
+    return (
+        f"Most classes have under {_FEW_OBJECTS} objects in this subset, so AP tends to run high."
+    )
 
 
 def _rows(record: Record, folder: Path | None) -> Iterator[tuple[str, str]]:
@@ -40,6 +53,8 @@ def _rows(record: Record, folder: Path | None) -> Iterator[tuple[str, str]]:
         times = ", ".join(f"{name} {value:.2f} ms" for name, value in figures.items() if value)
         speed = f"{record.images_per_second:.1f} images per second"
         yield "Latency", f"{times} per batch of {record.protocol.batch_size}; {speed}"
+    if accuracy and (caveat := few_objects_caveat(record, accuracy)):
+        yield "Note", caveat
     for notice in record.notices:
         yield "Note", notice
     if folder:

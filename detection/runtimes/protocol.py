@@ -89,5 +89,9 @@ class Runtime(ABC):
         """By the names of `layer_nodes`, for as many layers as the runtime can expose."""
         return {}
 
+    def speed_hint(self) -> str | None:
+        """A sentence on a setting that would be faster for the shapes that have run."""
+        return None
+
     def peak_device_memory_mb(self) -> float | None:
         return None

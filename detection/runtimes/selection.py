@@ -18,6 +18,10 @@ def create_runtime(network: Network, options: RuntimeOptions) -> Runtime:
     name = options.name
     if options.precision == "int8" and name == "auto":
         name = "openvino"
+    if options.precision == "int16":
+        if name not in ("auto", "native"):
+            raise InputError(f"{name} has no int16. Use --runtime native, or leave --runtime out.")
+        options = replace(options, name=(name := "native"))
     for key, owner in (
         ("provider", "onnxruntime"),
         ("hint", "openvino"),
@@ -36,8 +40,10 @@ def create_runtime(network: Network, options: RuntimeOptions) -> Runtime:
     precision = options.precision
     if precision == "auto":
         precision = "half" if device.type == "cuda" and name != "eager" else "single"
+    is_chosen = options.precision != "auto"
     options = replace(options, device=str(device), precision=precision)
     if name in ("auto", "native") and (native := _native(network, options)):
+        native.suggests_int16 = not is_chosen
         return native
     if device.type == "cpu" and not _cpu_has_arithmetic_for(precision):
         notify(
@@ -68,17 +74,18 @@ def _onnx_reader(network: Network, options: RuntimeOptions) -> Runtime:
     return OnnxRuntime(network, options)
 
 
-def _native(network: Network, options: RuntimeOptions) -> Runtime | None:
+def _native(network: Network, options: RuntimeOptions) -> NativeRuntime | None:
     """None where `auto` should go on to another runtime."""
-    if (options.device, options.precision) != ("cpu", "single"):
+    if options.device != "cpu" or options.precision not in ("single", "int16"):
         if options.name == "auto":
             return None
         raise InputError(
-            f"The native engine runs in single precision on the CPU, not in {options.precision} on "
-            f"{options.device}. Use --runtime eager, or --precision single with --cpu."
+            f"The native engine runs in single precision or int16 on the CPU, not in "
+            f"{options.precision} on {options.device}. "
+"Use --runtime eager, or --precision single with --cpu."
         )
     try:
-        return NativeRuntime(network, options.instruction_set)
+        return NativeRuntime(network, options.instruction_set, options.precision)
     except EngineUnavailableError as error:
         if options.name == "native" or options.instruction_set != "auto":
             raise InputError(f"The native engine cannot be used: {error}.") from None

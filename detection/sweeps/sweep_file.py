@@ -49,7 +49,7 @@ def read_sweep(name: str, short_names: Mapping[str, str]) -> SweepFile:
     listed = tree.get("cases") or [{}]
     if not isinstance(listed, list):
         raise InputError(f"{path}: `cases:` must be a list. Begin each case with a dash.")
-    axes = [[reader.settings(case, "each case") for case in listed]]
+    axes = [[settings for case in listed for settings in reader.cases(case)]]
     for key, values in reader.pairs(tree.get("matrix") or {}, "matrix").items():
         if any(key in case for case in axes[0]):
             raise InputError(f"{path}: {key} is in both `matrix:` and `cases:`. Remove one.")
@@ -111,6 +111,14 @@ class _Reader:
                 f"{self.path}: {key} has no values in the matrix. List some, as [1, 2]."
             )
         return values if isinstance(values, list) else [values]
+
+    def cases(self, section: Any) -> list[Settings]:
+        """One case, or one for each installed runtime."""
+        pairs = self.pairs(section, "each case")
+        if pairs.get("system.runtime") != "installed":
+            return [self.settings(pairs, "each case")]
+        each = (pairs | {"system.runtime": name} for name in installed_runtimes())
+        return [self.settings(case, "each case") for case in each]
 
     def settings(self, section: Any, what: str) -> Settings:
         pairs = self.pairs(section, what)

@@ -8,6 +8,8 @@ from types import ModuleType
 
 import torch
 
+FP32 = "fp32"  # the micro-kernel that every build has
+
 
 class EngineUnavailableError(Exception):
     """The message says why, and what to do about it."""
@@ -41,12 +43,24 @@ def load_engine(instruction_set: str) -> ModuleType:
         engine = importlib.import_module(_module_name(instruction_set))
     except ImportError as error:
         raise EngineUnavailableError(f"it does not load ({error}). Install it again") from None
-    if failure := engine.self_check(rounds=2, threads=1):
+    _require_correct(engine, instruction_set, FP32)
+    return engine
+
+
+@functools.cache
+def int16_kernel(instruction_set: str) -> str:
+    """The name of the build's fastest int16 micro-kernel, after it has agreed with plain code."""
+    engine = load_engine(instruction_set)
+    _require_correct(engine, instruction_set, kernel := engine.int16_kernels()[0])
+    return kernel
+
+
+def _require_correct(engine: ModuleType, instruction_set: str, kernel: str) -> None:
+    if failure := engine.self_check(rounds=2, threads=1, kernel=kernel):
         raise EngineUnavailableError(
             f"its {instruction_set} build fails its self-check ({failure}). "
             "Build it with another compiler, or set another system.instruction_set"
         )
-    return engine
 
 
 @functools.cache

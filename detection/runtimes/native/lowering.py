@@ -14,6 +14,7 @@ from detection.machine import release_free_memory
 from detection.models.darknet import layers as darknet
 from detection.models.tracing import layer_nodes, trace
 from detection.runtimes.native import operations as ops
+from detection.runtimes.native.engine import FP32
 
 _LARGE_WEIGHTS = 1 << 20
 _ACTIVATIONS: dict[type[nn.Module], str] = {
@@ -27,8 +28,8 @@ _ACTIVATIONS: dict[type[nn.Module], str] = {
 
 
 @torch.no_grad()
-def lower(network: nn.Module, engine: Any) -> ops.Graph:
-    """Takes the network over: a convolution gives up its weights once they are packed."""
+def lower(network: nn.Module, engine: Any, kernel: str = FP32) -> ops.Graph:
+    """Packs the weights for a micro-kernel, by its name. The network gives them up."""
     traced = trace(network)
     placeholder, *nodes, result = traced.nodes
     layers = {name: node.name for name, node in layer_nodes(network, traced).items()}
@@ -49,7 +50,7 @@ def lower(network: nn.Module, engine: Any) -> ops.Graph:
             bias = 0.0 if module.bias is None else module.bias.numpy(force=True)
             stages, chain = _absorb_followers(ops.Stage(shift=bias), node, modules)
             absorbed.update(chain)
-            convolution = _convolution(module, stages, engine)
+            convolution = _convolution(module, stages, engine, kernel)
             steps.append(ops.Step(chain[-1].name, inputs, convolution, label=str(node.target)))
             calls_left[module] -= 1
             if not calls_left[module]:
@@ -77,7 +78,7 @@ def _is_plain_convolution(module: nn.Module | None) -> bool:
     )
 
 
-def _convolution(conv: nn.Conv2d, stages: list[ops.Stage], engine: Any) -> ops.Convolution:
+def _convolution(conv: nn.Conv2d, stages: list[ops.Stage], engine: Any, kernel: str) -> ops.Convolution:
     padding = _pair(conv.padding)
     window = ops.Window(
         _pair(conv.kernel_size), _pair(conv.stride), padding, padding, _pair(conv.dilation)
@@ -89,6 +90,7 @@ def _convolution(conv: nn.Conv2d, stages: list[ops.Stage], engine: Any) -> ops.C
         window.dilation,
         conv.groups,
         [stage.for_engine(engine, conv.out_channels) for stage in stages],
+        kernel,
     )
     return ops.Convolution(layer, window, conv.out_channels)
 

@@ -10,28 +10,36 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from detection.runtimes.native.engine import choose_instruction_set, load_engine, torch_thread_pool
+from detection.runtimes.native.engine import FP32, choose_instruction_set, int16_kernel, load_engine, torch_thread_pool
 from detection.runtimes.native.lowering import lower
 from detection.runtimes.native.memory import new_arena, plan_memory
-from detection.runtimes.native.operations import Graph, Shape
+from detection.runtimes.native.operations import Convolution, Graph, Shape
 from detection.runtimes.native.plan import Plan
 from detection.runtimes.native.specializing import specialize
 from detection.runtimes.protocol import BatchShape, Runtime, RuntimeInfo, Span
 
 _MOST_PLANS = 64
 _FIRST_PROCESS = os.getpid()
+_FASTER_IN_INT16, _MOST_OF_THE_WORK = ("avx512", "avx2"), 0.85
+
+
+def _convolutions(graph: Graph) -> dict[str, Convolution]:
+    """By the name of the value that each computes."""
+    return {x.output: x.operation for x in graph.steps if isinstance(x.operation, Convolution)}
 
 
 class NativeRuntime(Runtime):
     """Weights are packed once. Each input shape gets a plan, and all plans share one arena."""
 
     survives_fork = True
+    suggests_int16 = False  # set where the precision was left to `auto`
 
-    def __init__(self, network: nn.Module, instruction_set: str = "auto") -> None:
+    def __init__(self, network: nn.Module, instruction_set: str = "auto", precision: str = "single") -> None:
         """Takes the network over, unless it raises EngineUnavailableError."""
         self._instruction_set = choose_instruction_set(instruction_set)
         self._engine = load_engine(self._instruction_set)
-        self._graph = lower(network, self._engine)
+        self._kernel = int16_kernel(self._instruction_set) if precision == "int16" else FP32
+        self._graph = lower(network, self._engine, self._kernel)
         self._threads = torch.get_num_threads()
         self._on_torchs_threads = self._engine.Team(self._threads, torch_thread_pool())
         self._on_own_threads = self._engine.Team(self._threads)
@@ -42,7 +50,26 @@ class NativeRuntime(Runtime):
     @property
     def info(self) -> RuntimeInfo:
         details = {"instruction_set": self._instruction_set}
-        return RuntimeInfo("native", "single", "cpu", self._threads, details)
+        if self._kernel == FP32:
+            return RuntimeInfo("native", "single", "cpu", self._threads, details)
+        layers = [conv.layer for conv in _convolutions(self._graph).values()]
+        count = sum(layer.is_int16 for layer in layers)
+        details["int16"] = f"{count} of {len(layers)} convolutions in int16 by {self._kernel}"
+        return RuntimeInfo("native", "int16", "cpu", self._threads, details)
+
+    def speed_hint(self) -> str | None:
+        """Suggests int16 where it multiplies faster, and most of the work is in wide layers."""
+        if not (self.suggests_int16 and self._plans and self._instruction_set in _FASTER_IN_INT16):
+            return None
+        graph, shapes = specialize(self._graph, next(iter(self._plans)))
+        work = {
+            conv.layer: conv.layer.weight_count * shapes[name].height * shapes[name].width
+            for name, conv in _convolutions(graph).items()
+        }
+        in_wide_layers = sum(count for layer, count in work.items() if layer.gains_from_int16)
+        if in_wide_layers < _MOST_OF_THE_WORK * sum(work.values()) or not work:
+            return None
+        return "On this processor, --precision int16 is faster. It needs no calibration."
 
     def prepare(self, shape: BatchShape) -> None:
         self._plan_for(Shape(*shape))

@@ -61,7 +61,14 @@ struct OwningProgram {
 DEFINE_MODULE(YOLOMETER_MODULE) {
   nb::set_leak_warnings(false);  // a detector that lives until exit is no fault
   m.attr("lanes") = kLanes;
-  m.def("self_check", &SelfCheck::run, "rounds"_a, "threads"_a);
+  m.def("self_check", &SelfCheck::run, "rounds"_a, "threads"_a, "kernel"_a = Fp32::kName);
+  m.def("int16_kernels", [] {
+    std::vector<std::string> names;
+    for (const MicroKernel& kernel : micro_kernels()) {
+      if (kernel.is_int16) names.push_back(kernel.name);
+    }
+    return names;
+  });
 
   nb::enum_<Activation>(m, "Activation")
       .value("linear", Activation::linear)
@@ -83,20 +90,21 @@ DEFINE_MODULE(YOLOMETER_MODULE) {
           },
           "scale"_a, "shift"_a, "activation"_a, "slope"_a);
 
-  nb::class_<Layer>(m, "Layer").def_prop_ro("algorithm", &Layer::algorithm);
+  nb::class_<Layer>(m, "Layer").def_prop_ro("algorithm", &Layer::algorithm).def_prop_ro("is_int16", &Layer::is_int16);
 
   nb::class_<Convolution, Layer>(m, "Convolution")
       .def(
           "__init__",
           [](Convolution* self, Dense<4> weights, Pair stride, Pair padding, Pair dilation,
-             int groups, std::vector<Stage> stages) {
+             int groups, std::vector<Stage> stages, const std::string& kernel) {
             require(weights.size() > 0, "a convolution needs weights");
             const Pair size{int(weights.shape(2)), int(weights.shape(3))};
             const Filters filters{weights.data(), int(weights.shape(0)), int(weights.shape(1)),
                                   window_of(size, stride, padding, dilation)};
-            new (self) Convolution(filters, groups, Epilogue(std::move(stages), filters.outputs));
+            new (self) Convolution(filters, groups, Epilogue(std::move(stages), filters.outputs), micro_kernel(kernel));
           },
-          "weights"_a, "stride"_a, "padding"_a, "dilation"_a, "groups"_a, "stages"_a);
+          "weights"_a, "stride"_a, "padding"_a, "dilation"_a, "groups"_a, "stages"_a, "kernel"_a = Fp32::kName)
+.def_prop_ro("gains_from_int16", &Convolution::gains_from_int16).def_prop_ro("weight_count", &Convolution::weight_count);
 
   nb::class_<Pointwise, Layer>(m, "Pointwise")
       .def(

@@ -56,10 +56,10 @@ class DepthwiseConvolution final : public Layer {
       const Patch patch{to.output.pixel(image, y, left), std::min(kPixels, to.output.width - left),
                         0, input.channels};
       const bool rectifies = slope >= 0 && patch.pixels == kPixels;
-      const Rectifier rectifier = epilogue_.rectifier(slope, to, patch);
+      const FusedEpilogue fused = epilogue_.fused(slope, to, patch);
       const auto finish = [&](int channel, const Vec(&sums)[kPixels]) INLINE_LAMBDA {
         if (rectifies)
-          return rectifier.finish<kPixels>(channel, [&](int i) INLINE_LAMBDA { return sums[i]; });
+          return fused.finish<kPixels>(channel, [&](int i) INLINE_LAMBDA { return sums[i]; });
         UNROLL for (int i = 0; i < kPixels; ++i)
             store(scratch + i * padded_channels_ + channel, sums[i]);
       };

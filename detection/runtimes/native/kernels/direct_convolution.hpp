@@ -15,20 +15,10 @@ class DirectConvolution final : public Layer {
   DirectConvolution(const Filters& filters, Epilogue epilogue)
       : window_(filters.window),
         inputs_(filters.inputs),
-        weights_(filters.outputs, Index{window_.taps()} * inputs_),
+        weights_(filters.outputs, window_.taps(), inputs_, /*is_int16=*/false),
         zeros_(Index{inputs_} * window_.x.size),
         epilogue_(std::move(epilogue)) {
-    for (int index = 0; index < weights_.panels(); ++index) {
-      const Panel panel = weights_.panel(index);
-      for (int input = 0; input < inputs_; ++input) {
-        for (int column = 0; column < panel.channels; ++column) {
-          const float* taps = filters.taps(panel.first_channel + column, input);
-          for (int tap = 0; tap < window_.taps(); ++tap) {
-            panel.weights[(Index{tap} * inputs_ + input) * panel.width + column] = taps[tap];
-          }
-        }
-      }
-    }
+    weights_.fill({}, [&](const Panel& panel) { pack_taps(filters, panel); });
   }
 
   const char* algorithm() const override { return "direct"; }
@@ -77,6 +67,7 @@ class DirectConvolution final : public Layer {
     }
 
     const float slope = channels % kLanes && !kHasMasks ? -1 : epilogue_.rectifying_slope();
+    const MicroKernel& kernel = fp32_kernel();
     TileProduct product{};
     product.tap_stride = pixels, product.taps = taps, product.depth = depth;
     product.sum_stride = width;
@@ -95,15 +86,15 @@ class DirectConvolution final : public Layer {
       for (int index = 0; index < panels.count(); ++index) {
         const Panel panel = weights_.panel(int(panels.first) + index);
         const Patch own{patch.first_pixel, count, panel.first_channel, panel.channels};
-        Rectifier rectifier;
+        FusedEpilogue fused;
         if (slope >= 0) {
-          product.rectifier = &(rectifier = epilogue_.rectifier(slope, to, own));
+          product.epilogue = &(fused = epilogue_.fused(slope, to, own));
           product.missing_lanes = panel.width - panel.channels;
         } else {
           Epilogue::prefetch_for(to, own);
         }
         product.weights = weights + index * taps, product.sums = sums + index * kPanelWidth;
-        multiply_tile(product, count, panel);
+        kernel.multiply(product, count, panel);
       }
       if (slope < 0) epilogue_.apply(sums, width, to, patch);
     });

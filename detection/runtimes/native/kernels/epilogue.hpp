@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "activation.hpp"
-#include "rectifier.hpp"
+#include "fused_epilogue.hpp"
 #include "view.hpp"
 
 namespace yolometer {
@@ -71,7 +71,7 @@ class Epilogue {
     }
   }
 
-  // The slope with which a Rectifier does all of this, or a negative number if none can.
+  // The slope with which a FusedEpilogue does all of this, or a negative number if none can.
   float rectifying_slope() const {
     const Stage& stage = stages_[0];
     if (stages_.size() > 1) return -1;
@@ -83,7 +83,7 @@ class Epilogue {
     }
   }
 
-  ALWAYS_INLINE Rectifier rectifier(float slope, const Destination& to, const Patch& patch) const {
+  ALWAYS_INLINE FusedEpilogue fused(float slope, const Destination& to, const Patch& patch) const {
     const Rows output = rows_of(to.output, patch);
     const Rows residual = to.residual.data ? rows_of(to.residual, patch) : Rows{};
     const int first = patch.first_channel;

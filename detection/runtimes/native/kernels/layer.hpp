@@ -24,6 +24,7 @@ class Layer {
   Layer(const Layer&) = delete;  // programs point at it
   virtual ~Layer() = default;
   virtual const char* algorithm() const = 0;
+  virtual bool is_int16() const { return false; }
   virtual void add_to(Program& program, const View& input, const Destination& to) const = 0;
 };
 

@@ -15,9 +15,16 @@ namespace yolometer {
 class SelfCheck {
  public:
   // Returns a description of the first disagreement, or nothing. Each round has new sizes.
-  static std::string run(int rounds, int threads) {
-    SelfCheck check(threads);
+  static std::string run(int rounds, int threads, const std::string& kernel) {
+    SelfCheck check(threads, micro_kernel(kernel));
     for (int round = 0; round < rounds && check.failure_.empty(); ++round) {
+      if (check.kernel_.is_int16) {  // which only layers this wide use
+        const int wide = check.between(52, 64), many = check.between(32, kPanelWidth + 32);
+        check.convolution(wide, many, 1, {1, 1, 0});
+        check.convolution(wide, many, 1, {3, check.between(1, 2), 1});
+        check.convolution(check.between(129, 133), 32, 1, {3, round % 2 + 1, 1});
+        continue;
+      }
       const int inputs = check.between(8, 2 * kLanes + 3);
       const int outputs = check.between(1, kPanelWidth + kLanes);
       check.convolution(inputs, outputs, 1, {3, 1, 1});
@@ -42,7 +49,7 @@ class SelfCheck {
     View view;
   };
 
-  explicit SelfCheck(int threads) : team_(threads) {}
+  SelfCheck(int threads, const MicroKernel& kernel) : team_(threads), kernel_(kernel) {}
 
   int between(int least, int most) { return least + random_() % (most - least + 1); }
 
@@ -95,7 +102,7 @@ class SelfCheck {
       for (int channel = 0; channel < output.channels; ++channel) {
         const double right = expected(pixel / output.width / output.height, y, x, channel);
         const double actual = output.at(pixel)[channel];
-        if (std::abs(actual - right) <= 1e-3) continue;
+        if (std::abs(actual - right) <= (kernel_.is_int16 ? 0.1 : 1e-3)) continue;
         failure_ = std::string(name) + " gives " + std::to_string(actual) + " for " +
                    std::to_string(right);
         return;
@@ -113,7 +120,7 @@ class SelfCheck {
     const Filters filters{weights.data(), outputs, inputs, {axis, axis}};
     const Stage stage{noise(outputs, 2), noise(outputs, 1), Activation(activations_++ % 7), 0.1f};
 
-    const Convolution layer(filters, groups, Epilogue({stage}, outputs));
+    const Convolution layer(filters, groups, Epilogue({stage}, outputs), kernel_);
     Program program{team_.threads(), {}};
     layer.add_to(program, input.view, {output.view, residual.view});
     team_.run(program.phases);
@@ -146,6 +153,7 @@ class SelfCheck {
   }
 
   Team team_;
+  const MicroKernel& kernel_;
   std::minstd_rand random_;
   int activations_ = 0;
   std::string failure_;

@@ -5,25 +5,33 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #if defined(__SSE__)
 #include <immintrin.h>
 #endif
 
+#if defined(__AVX512F__)
+#define YOLOMETER_NATIVE_LANES 16
+#elif defined(__AVX2__)
+#define YOLOMETER_NATIVE_LANES 8
+#else
+#define YOLOMETER_NATIVE_LANES 4
+#endif
+
 // Tests set this to run any width on any processor.
 #ifndef YOLOMETER_LANES
-#if defined(__AVX512F__)
-#define YOLOMETER_LANES 16
-#elif defined(__AVX2__)
-#define YOLOMETER_LANES 8
-#else
-#define YOLOMETER_LANES 4
-#endif
+#define YOLOMETER_LANES YOLOMETER_NATIVE_LANES
 #endif
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
 #define INLINE_LAMBDA __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#if defined(__clang__)
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Ints{__VA_ARGS__})
+#endif
 
 namespace yolometer {
 
@@ -33,6 +41,7 @@ constexpr int kLineFloats = 16;  // in a cache line
 using Index = std::int64_t;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
 // A typedef, because Clang drops the alignment from an alias and then faults on such loads.
 typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 using AllLanes = std::integral_constant<int, kLanes>;
@@ -53,6 +62,28 @@ ALWAYS_INLINE Vec at_most(Vec x, Vec ceiling) { return _mm256_min_ps(ceiling, x)
 ALWAYS_INLINE Vec at_least(Vec x, Vec floor) { return floor > x ? floor : x; }
 ALWAYS_INLINE Vec at_most(Vec x, Vec ceiling) { return ceiling < x ? ceiling : x; }
 #endif
+
+ALWAYS_INLINE Vec square_root(Vec x) {
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
+}
+
+// Lane i of the result is the sum of the lanes of x[i], which is overwritten. Every sum is formed
+// in the same order, wherever its vector stands.
+template <int Count = kLanes>
+ALWAYS_INLINE Vec sum_of_each(Vec (&x)[kLanes]) {
+  if constexpr (Count == 1) {
+    return x[0];
+  } else {
+    [&]<int... Lane>(std::integer_sequence<int, Lane...>) INLINE_LAMBDA {
+      UNROLL for (int i = 0; i < Count / 2; ++i) {
+        const Vec a = x[2 * i], b = x[2 * i + 1];
+        x[i] = SHUFFLE(a, b, 2 * Lane...) + SHUFFLE(a, b, 2 * Lane + 1 ...);
+      }
+    }(std::make_integer_sequence<int, kLanes>{});
+    return sum_of_each<Count / 2>(x);
+  }
+}
 
 ALWAYS_INLINE Vec load(const float* from, AllLanes = {}) {
   return *reinterpret_cast<const UnalignedVec*>(from);

@@ -1,57 +1,37 @@
-// The one micro-kernel: a tile of up to kTileRows rows times a panel of packed weights, with all
-// its sums in registers. Rows are read through pointers, so 1x1, strided and Winograd
-// convolutions share it and nothing is unfolded in memory.
-//
-// Packed weights: the output channels are cut into panels of kPanelWidth, the last of which is
-// only as many vectors wide as it needs to be, and padded with zeros. A panel is
-// [tap][input channel][its output channels], so the kernel reads it from start to end.
+// The micro-kernels: a tile of up to kTileRows rows times a panel of packed weights, with all its
+// sums in registers. Rows are read through pointers, so 1x1, strided and Winograd convolutions
+// share them and nothing is unfolded in memory. There is one for each kind of arithmetic.
 #pragma once
 
 #include <algorithm>
 #include <array>
+#include <string_view>
 #include <utility>
 
-#include "buffer.hpp"
-#include "rectifier.hpp"
+#include "arithmetic.hpp"
+#include "fused_epilogue.hpp"
+#include "layer.hpp"
+#include "packed_weights.hpp"
 
 namespace yolometer {
 
-// AVX2 has 16 vector registers; AVX-512 and NEON have 32.
-constexpr int kTileRows = 6;
-constexpr int kPanelVectors = kLanes == 8 ? 2 : 4;
-constexpr int kPanelWidth = kPanelVectors * kLanes;
-
-struct Panel {
-  float* weights;
-  int first_channel, channels;
-  int width;  // `channels`, rounded up to whole vectors
-};
-
-class PackedWeights {
- public:
-  // `depth` is taps x input channels.
-  PackedWeights(int outputs, Index depth)
-      : outputs_(outputs), depth_(depth), buffer_(round_up(outputs, kLanes) * depth) {}
-
-  int panels() const { return static_cast<int>(ceil_div(outputs_, kPanelWidth)); }
-  Index floats() const { return buffer_.size(); }
-
-  Panel panel(int index) const {
-    const int first = index * kPanelWidth, channels = std::min(kPanelWidth, outputs_ - first);
-    return {buffer_.data() + first * depth_, first, channels, int(round_up(channels, kLanes))};
+// Writes filters as they are into a panel: [tap][input channel][its output channels].
+inline void pack_taps(const Filters& filters, const Panel& panel) {
+  for (int input = 0; input < filters.inputs; ++input) {
+    for (int column = 0; column < panel.channels; ++column) {
+      const float* taps = filters.taps(panel.first_channel + column, input);
+      for (int tap = 0; tap < filters.window.taps(); ++tap) {
+        panel.weights[(Index{tap} * filters.inputs + input) * panel.width + column] = taps[tap];
+      }
+    }
   }
-
- private:
-  int outputs_;
-  Index depth_;
-  Buffer buffer_;
-};
+}
 
 // Memory that will be needed soon. The kernel asks for it bit by bit between its multiplications.
 struct Lookahead {
-  std::uintptr_t address = 0, step = 0;  // bytes per input channel
+  std::uintptr_t address = 0, step = 0;  // bytes per word of depth
 
-  // Covers `floats` from `start` in `steps` input channels, but never skips a cache line.
+  // Covers `floats` from `start` in `steps` words of depth, but never skips a cache line.
   static Lookahead over(const float* start, Index floats, Index steps) {
     const Index step = std::min<Index>(ceil_div(4 * floats, steps), 4 * kLineFloats);
     return {reinterpret_cast<std::uintptr_t>(start), static_cast<std::uintptr_t>(step)};
@@ -59,20 +39,21 @@ struct Lookahead {
 };
 
 struct TileProduct {
-  const float* const* rows;     // rows[tap * tap_stride + row] holds `depth` channels
+  const float* const* rows;     // rows[tap * tap_stride + row] holds `depth` words
   const float* const* weights;  // weights[tap] is [depth][the panel's width]
   Index tap_stride;
   int taps, depth;
   float* sums;  // rows lie `sum_stride` floats apart
   Index sum_stride;
-  const Rectifier* rectifier;  // if there is one, it takes the sums instead
-  int missing_lanes;           // of the panel's last vector, which the rectifier must not touch
+  const FusedEpilogue* epilogue;  // if there is one, it takes the sums instead
+  int missing_lanes;           // of the panel's last vector, which the fused must not touch
   Lookahead next_weights, next_rows;  // both are advanced by the kernel
+  const float *row_scales, *column_scales;  // of int16
 };
 
-template <int Rows, int Vectors>
+template <class Arithmetic, int Rows, int Vectors>
 void multiply_tile(TileProduct& product) {
-  Vec sums[Rows][Vectors] = {};
+  typename Arithmetic::Sum totals[Rows][Vectors] = {};
   Lookahead next_weights = product.next_weights, next_rows = product.next_rows;
   const Index depth = product.depth;
   for (int tap = 0; tap < product.taps; ++tap) {
@@ -83,24 +64,34 @@ void multiply_tile(TileProduct& product) {
     for (Index channel = 0; channel < depth; ++channel, weights += Vectors * kLanes) {
       prefetch(next_weights.address += next_weights.step);
       prefetch(next_rows.address += next_rows.step);
-      Vec factors[Vectors];
-      UNROLL for (int v = 0; v < Vectors; ++v) factors[v] = load(weights + v * kLanes);
+      decltype(Arithmetic::weights(weights)) factors[Vectors];
+      UNROLL for (int v = 0; v < Vectors; ++v) factors[v] = Arithmetic::weights(weights + v * kLanes);
       UNROLL for (int row = 0; row < Rows; ++row) {
-        const Vec input = splat(rows[row][channel]);
-        UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] += input * factors[v];
+        const auto input = Arithmetic::input(rows[row] + channel);
+        UNROLL for (int v = 0; v < Vectors; ++v) totals[row][v] = Arithmetic::add(totals[row][v], input, factors[v]);
       }
     }
   }
   product.next_weights = next_weights;
   product.next_rows = next_rows;
-  if (product.rectifier) {
-    const Rectifier rectifier = *product.rectifier;
+  const float *const row_scales = product.row_scales, *const column_scales = product.column_scales;
+  const auto finished = [&](int row, int v) INLINE_LAMBDA {
+    if constexpr (Arithmetic::kIsInt16) {
+      // In this order, nothing overflows unless the result does.
+      const Vec total = __builtin_convertvector(totals[row][v], Vec);
+      return total * load(column_scales + v * kLanes) * row_scales[row];
+    } else {
+      return totals[row][v];
+    }
+  };
+  if (product.epilogue) {
+    const FusedEpilogue fused = *product.epilogue;
     UNROLL for (int v = 0; v < Vectors; ++v) {
-      const auto sum = [&](int row) INLINE_LAMBDA { return sums[row][v]; };
+      const auto sum = [&](int row) INLINE_LAMBDA { return finished(row, v); };
       if (kHasMasks && v == Vectors - 1) {
-        rectifier.finish<Rows>(v * kLanes, sum, kLanes - product.missing_lanes);
+        fused.finish<Rows>(v * kLanes, sum, kLanes - product.missing_lanes);
       } else {
-        rectifier.finish<Rows>(v * kLanes, sum);
+        fused.finish<Rows>(v * kLanes, sum);
       }
     }
     return;
@@ -108,15 +99,48 @@ void multiply_tile(TileProduct& product) {
   float* const to = product.sums;
   const Index stride = product.sum_stride;
   UNROLL for (int row = 0; row < Rows; ++row) {
-    UNROLL for (int v = 0; v < Vectors; ++v) store(to + row * stride + v * kLanes, sums[row][v]);
+    UNROLL for (int v = 0; v < Vectors; ++v) store(to + row * stride + v * kLanes, finished(row, v));
   }
 }
 
-inline void multiply_tile(TileProduct& product, int rows, const Panel& panel) {
-  static constexpr auto kKernels = []<int... N>(std::integer_sequence<int, N...>) {
-    return std::array{&multiply_tile<N / kPanelVectors + 1, N % kPanelVectors + 1>...};
-  }(std::make_integer_sequence<int, kTileRows * kPanelVectors>{});
-  kKernels[(rows - 1) * kPanelVectors + panel.width / kLanes - 1](product);
+// One kind of arithmetic, for tiles of every height and width.
+struct MicroKernel {
+  const char* name;
+  bool is_int16;
+  std::array<void (*)(TileProduct&), kTileRows * kPanelVectors> by_size;
+
+  template <class Arithmetic>
+  static MicroKernel of() {
+    return []<int... N>(std::integer_sequence<int, N...>) {
+      return MicroKernel{
+          Arithmetic::kName,
+          Arithmetic::kIsInt16,
+          {&multiply_tile<Arithmetic, N / kPanelVectors + 1, N % kPanelVectors + 1>...}};
+    }(std::make_integer_sequence<int, kTileRows * kPanelVectors>{});
+  }
+
+  void multiply(TileProduct& product, int rows, const Panel& panel) const {
+    by_size[(rows - 1) * kPanelVectors + panel.width / kLanes - 1](product);
+  }
+};
+
+// Those that this build has and this processor can run: FP32, and then int16, the fastest first.
+inline const std::vector<MicroKernel>& micro_kernels() {
+  static const auto usable = []<class... Arithmetic>(Choice<Arithmetic...>) {
+    std::vector<MicroKernel> kernels{MicroKernel::of<Fp32>()};
+    ((Arithmetic::is_usable() ? kernels.push_back(MicroKernel::of<Arithmetic>()) : void()), ...);
+    return kernels;
+  }(Int16Choice{});
+  return usable;
+}
+
+inline const MicroKernel& fp32_kernel() { return micro_kernels()[0]; }
+
+inline const MicroKernel& micro_kernel(std::string_view name) {
+  for (const MicroKernel& kernel : micro_kernels()) {
+    if (kernel.name == name) return kernel;
+  }
+  throw std::invalid_argument("this build has no such micro-kernel for this processor");
 }
 
 // Calls body(first row, rows) for tiles of nearly equal height: 49 rows are 6, 6, 6, 6, 5, 5, 5,

@@ -4,6 +4,9 @@
 //   weights              per panel [point][input channel][the panel's channels]
 //   transformed inputs   [point][tile of the block][input channel]
 //   products             [point][tile of the block][channel], for a group of panels at a time
+//
+// In int16, a tile is transformed into a buffer of its own and quantised from there while it is in
+// cache. Its scales, [point of the products][tile of the block], follow the transformed inputs.
 #pragma once
 
 #include "layer.hpp"
@@ -15,23 +18,28 @@ namespace yolometer {
 template <class F>
 class WinogradConvolution final : public Layer {
  public:
-  WinogradConvolution(const Filters& filters, Epilogue epilogue)
+  WinogradConvolution(const Filters& filters, Epilogue epilogue, const MicroKernel& kernel)
       : window_(filters.window),
         inputs_(filters.inputs),
-        weights_(filters.outputs, Index{F::kWeights * F::kWeights} * inputs_),
+        kernel_(kernel),
+        weights_(filters.outputs, F::kWeights * F::kWeights, inputs_, kernel.is_int16),
         zeros_(inputs_),
         epilogue_(std::move(epilogue)) {
-    for (int index = 0; index < weights_.panels(); ++index) pack(filters, weights_.panel(index));
+    PackedWeights::Sums sums;
+    for (const Terms& terms : kTerms) sums.emplace_back(terms.weights, terms.weights + terms.count);
+    weights_.fill(sums, [&](const Panel& panel) { pack(filters, panel); });
   }
 
   const char* algorithm() const override { return F::kName; }
+  bool is_int16() const override { return kernel_.is_int16; }
 
   void add_to(Program& program, const View& input, const Destination& to) const override {
     const Tiling tiling(to.output);
     const Index blocks = program.blocks(tiling.tiles(), block_tiles());
     const Index most_tiles = ceil_div(tiling.tiles(), blocks), panels = weights_.panels();
-    const Index input_floats = kInputs * kInputs * point_stride(most_tiles, row_floats());
-    const Index product_floats = kProducts * kProducts * point_stride(most_tiles, kGroupWidth);
+    const Index input_floats = scales_offset(most_tiles) + round_up(kProducts * kProducts * most_tiles, kLineFloats);
+    const Index tile_floats = is_int16() ? kInputs * kInputs * plain_stride() : 0;
+    const Index product_floats = std::max(kProducts * kProducts * point_stride(most_tiles, kGroupWidth), tile_floats);
     Index groups = ceil_div(panels, kGroupWidth / kPanelWidth);
 
     if (blocks >= kBlocksPerThread * program.threads || program.threads == 1) {
@@ -39,7 +47,7 @@ class WinogradConvolution final : public Layer {
       const auto run = [=, this](Index task, Scratch scratch) {
         const Share block(task, blocks, tiling.tiles());
         float* transformed = scratch.own + product_floats;
-        transform_inputs(input, tiling, block, block, transformed);
+        transform_inputs(input, tiling, block, block, transformed, scratch.own);
         for (Index index = 0; index < groups; ++index) {
           finish(transformed, tiling, block, Share(index, groups, panels), to, scratch.own);
         }
@@ -54,14 +62,14 @@ class WinogradConvolution final : public Layer {
       const Share block(task / parts, blocks, tiling.tiles());
       Share part(task % parts, parts, block.count());
       part.first += block.first, part.end += block.first;
-      transform_inputs(input, tiling, block, part, scratch.shared + task / parts * input_floats);
+      transform_inputs(input, tiling, block, part, scratch.shared + task / parts * input_floats, scratch.own);
     };
     const auto multiply = [=, this](Index task, Scratch scratch) {
       const Index block = task / groups;
       finish(scratch.shared + block * input_floats, tiling, Share(block, blocks, tiling.tiles()),
              Share(task % groups, groups, panels), to, scratch.own);
     };
-    program.phases.push_back({blocks * parts, transform, 0, blocks * input_floats});
+    program.phases.push_back({blocks * parts, transform, tile_floats, blocks * input_floats});
     program.phases.push_back({blocks * groups, multiply, product_floats});
   }
 
@@ -106,7 +114,11 @@ class WinogradConvolution final : public Layer {
     return table;
   }();
 
-  Index row_floats() const { return round_up(inputs_, kLanes); }
+  Index row_floats() const { return round_up(weights_.depth(), kLanes); }
+  Index plain_stride() const { return point_stride(1, round_up(inputs_, kLanes)); }
+  Index scales_offset(Index tiles) const {
+    return kInputs * kInputs * point_stride(tiles, row_floats());
+  }
 
   // The extra line keeps the points, which are read and written together, in different cache sets.
   static Index point_stride(Index tiles, Index row) {
@@ -136,10 +148,12 @@ class WinogradConvolution final : public Layer {
     }
   }
 
-  // Transforms the tiles of `part`, which lies within `block`.
+  // Transforms the tiles of `part`, which lies within `block`. Only int16 uses `plain`.
   void transform_inputs(const View& input, const Tiling& tiling, Share block, Share part,
-                        float* transformed) const {
-    const Index stride = point_stride(block.count(), row_floats());
+                        float* transformed, float* plain) const {
+    const Index final_stride = point_stride(block.count(), row_floats());
+    const Index stride = is_int16() ? plain_stride() : final_stride;
+    float* const scales = transformed + scales_offset(block.count());
     for (Index tile = part.first; tile < part.end; ++tile) {
       const Corner corner = tiling.corner(tile);
       const float* pixels[kInputs][kInputs];
@@ -151,7 +165,8 @@ class WinogradConvolution final : public Layer {
           pixels[y][x] = inside ? input.at(corner.image, source_y, source_x) : zeros_.data();
         }
       }
-      float* const row = transformed + (tile - block.first) * row_floats();
+      float* const final_row = transformed + (tile - block.first) * row_floats();
+      float* const row = is_int16() ? plain : final_row;
       const Index next_tile = 4 * kTile * F::kStride * input.stride;
       for_each_vector(inputs_, [&](int channel, auto lanes) INLINE_LAMBDA {
         if (channel % kLineFloats == 0) {  // the columns that the next tile adds
@@ -166,6 +181,18 @@ class WinogradConvolution final : public Layer {
             [&](int y, int x, Vec v)
                 INLINE_LAMBDA { store(row + (y * kInputs + x) * stride + channel, v); });
       });
+      if (!is_int16()) continue;
+      const auto row_at = [&](int point) INLINE_LAMBDA {
+        RowParts<kMostTerms> parts;
+        parts.count = kMostTerms == 1 ? 1 : kTerms[point].count;
+        for (int term = 0; term < parts.count; ++term) {
+          const int own = kMostTerms == 1 ? point : kTerms[point].inputs[term];
+          parts.from[term] = plain + own * stride, parts.to[term] = final_row + own * final_stride;
+        }
+        return parts;
+      };
+      constexpr int kPoints = kProducts * kProducts;
+      quantize_rows<kPoints>(kPoints, inputs_, row_at, scales + (tile - block.first), block.count());
     }
   }
 
@@ -207,8 +234,10 @@ class WinogradConvolution final : public Layer {
     const float* rows[kMostTerms * kMostTiles];
     const float* weights[kMostTerms];
 
+    const int depth = weights_.depth();
+    const float* const scales = transformed + scales_offset(tiles);
     TileProduct product{};
-    product.tap_stride = tiles, product.depth = inputs_;
+    product.tap_stride = tiles, product.depth = depth;
     product.weights = weights, product.sum_stride = width;
     for (int point = 0; point < kProducts * kProducts; ++point) {
       const int following = (point + 1) % (kProducts * kProducts);
@@ -219,12 +248,13 @@ class WinogradConvolution final : public Layer {
         for (int tile = 0; tile < tiles; ++tile)
           rows[term * tiles + tile] = own + tile * row_floats();
       }
-      const Index steps = inputs_ * ceil_div(tiles, kTileRows) * terms.count;
+      const Index steps = depth * ceil_div(tiles, kTileRows) * terms.count;
       product.next_rows = Lookahead::over(transformed + next.inputs[0] * input_stride, input_stride,
                                           steps * panels.count());
       for (Index index = panels.first; index < panels.end; ++index) {
         const Panel panel = weights_.panel(int(index));
-        const Index floats = Index{inputs_} * panel.width;
+        const Index floats = Index{depth} * panel.width;
+        product.column_scales = weights_.scales(panel, terms.weights[0]);
         for (int term = 0; term < terms.count; ++term) {
           weights[term] = panel.weights + terms.weights[term] * floats;
         }
@@ -232,13 +262,14 @@ class WinogradConvolution final : public Layer {
         const bool wraps = index + 1 == panels.end;
         const Index after = !wraps || following == 0 ? index + 1 : panels.first;
         const Panel upcoming = weights_.panel(int(after % weights_.panels()));
-        const Index offset = Index{(wraps ? next : terms).weights[0]} * inputs_ * upcoming.width;
+        const Index offset = Index{(wraps ? next : terms).weights[0]} * depth * upcoming.width;
         product.next_weights = Lookahead::over(upcoming.weights + offset, floats, steps);
         float* const sums =
             products + point * product_stride + (index - panels.first) * kPanelWidth;
         for_each_tile(tiles, [&](int first, int count) INLINE_LAMBDA {
           product.rows = rows + first, product.sums = sums + first * width;
-          multiply_tile(product, count, panel);
+          product.row_scales = scales + point * tiles + first;
+          kernel_.multiply(product, count, panel);
         });
       }
     }
@@ -246,6 +277,7 @@ class WinogradConvolution final : public Layer {
 
   Window window_;
   int inputs_;
+  const MicroKernel& kernel_;
   PackedWeights weights_;
   Buffer zeros_;
   Epilogue epilogue_;

@@ -7,7 +7,7 @@
 namespace yolometer {
 
 // For one vector of each of some pixels. Every pointer is at the first of them.
-struct Rectifier {
+struct FusedEpilogue {
   const float *scale, *shift;
   float slope;
   float* output;

@@ -1,21 +1,13 @@
 // NMS that compares a box only with the kept boxes of its class, and stops at a limit. Its
 // arithmetic is torchvision's, step for step, so the two keep the same boxes.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/vector.h>
+#pragma once
 
 #include <algorithm>
 #include <cstdint>
-#include <stdexcept>
 #include <unordered_map>
 #include <vector>
 
-namespace nb = nanobind;
-
-namespace {
-
-template <class T, class Shape>
-using Dense = nb::ndarray<const T, Shape, nb::c_contig, nb::device::cpu>;
+namespace yolometer {
 
 struct Box {
   float left, top, right, bottom;
@@ -23,7 +15,7 @@ struct Box {
   float area() const { return (right - left) * (bottom - top); }
 };
 
-bool overlaps(const Box& a, const Box& b, double limit) {
+inline bool overlaps(const Box& a, const Box& b, double limit) {
   const float width = std::min(a.right, b.right) - std::max(a.left, b.left);
   const float height = std::min(a.bottom, b.bottom) - std::max(a.top, b.top);
   if (std::min(width, height) <= 0) return false;
@@ -31,16 +23,13 @@ bool overlaps(const Box& a, const Box& b, double limit) {
   return shared / (a.area() + b.area() - shared) > limit;
 }
 
-std::vector<std::int64_t> keep_best(Dense<float, nb::shape<-1, 4>> boxes,
-                                    Dense<float, nb::ndim<1>> scores,
-                                    Dense<std::int64_t, nb::ndim<1>> labels, double iou,
-                                    std::size_t limit) {
-  const std::size_t count = boxes.shape(0);
-  if (scores.size() != count || labels.size() != count)
-    throw std::invalid_argument("lengths differ");
+// The indices of the best `limit` survivors, best first.
+inline std::vector<std::int64_t> keep_best(const Box* boxes, const float* scores,
+                                           const std::int64_t* labels, std::size_t count,
+                                           double iou, std::size_t limit) {
   // Sorted a part at a time, since the limit is usually reached early. Ties go by index.
   std::vector<std::pair<float, std::int64_t>> order(count);
-  for (std::size_t i = 0; i < count; ++i) order[i] = {-scores.data()[i], i};
+  for (std::size_t i = 0; i < count; ++i) order[i] = {-scores[i], i};
 
   std::vector<std::int64_t> kept;
   std::unordered_map<std::int64_t, std::vector<Box>> by_class;
@@ -51,9 +40,8 @@ std::vector<std::int64_t> keep_best(Dense<float, nb::shape<-1, 4>> boxes,
       std::sort(order.begin() + next, order.begin() + sorted);
     }
     const std::int64_t index = order[next].second;
-    const float* const sides = boxes.data() + 4 * index;
-    const Box box{sides[0], sides[1], sides[2], sides[3]};
-    std::vector<Box>& rivals = by_class[labels.data()[index]];
+    const Box& box = boxes[index];
+    std::vector<Box>& rivals = by_class[labels[index]];
     const auto beats = [&](const Box& rival) { return overlaps(rival, box, iou); };
     if (std::any_of(rivals.begin(), rivals.end(), beats)) continue;
     rivals.push_back(box);
@@ -62,8 +50,4 @@ std::vector<std::int64_t> keep_best(Dense<float, nb::shape<-1, 4>> boxes,
   return kept;
 }
 
-}  // namespace
-
-NB_MODULE(_greedy_nms, m) {
-  m.def("keep_best", &keep_best, nb::call_guard<nb::gil_scoped_release>());
-}
+}  // namespace yolometer
