@@ -7,6 +7,7 @@
 #include "depthwise_convolution.hpp"
 #include "direct_convolution.hpp"
 #include "int16_pointwise_convolution.hpp"
+#include "narrow_convolution.hpp"
 #include "winograd_convolution.hpp"
 
 namespace yolometer {
@@ -79,6 +80,13 @@ class Convolution final : public Layer {
     }
     if (kernel.is_int16) {
       return std::make_unique<Int16PointwiseConvolution>(filters, std::move(epilogue), kernel);
+    }
+    // Half a vector is multiplied twice as often on processors that split a whole one.
+    if (kLanes > 8 && filters.outputs <= 8) {
+      return std::make_unique<NarrowConvolution<std::min(kLanes, 8)>>(filters, std::move(epilogue));
+    }
+    if (filters.outputs <= kLanes) {
+      return std::make_unique<NarrowConvolution<kLanes>>(filters, std::move(epilogue));
     }
     return std::make_unique<DirectConvolution>(filters, std::move(epilogue));
   }

@@ -112,10 +112,19 @@ class DirectConvolution final : public Layer {
       for (int tap_y = 0; tap_y < window_.y.size; ++tap_y) {
         const int source_y = window_.y.source(y, tap_y);
         for (int tap_x = 0; tap_x < window_.x.size; tap_x += span, run += block.count()) {
+          const auto is_inside = [&](int i) {
+            const int source_x = window_.x.source(left + i, tap_x);
+            return input.contains(source_y, source_x) && source_x + span <= input.width;
+          };
+          int end = count;  // of the one stretch that lies inside
+          while (end > 0 && !is_inside(end - 1)) --end;
           for (int i = 0; i < count; ++i) {
             const int source_x = window_.x.source(left + i, tap_x);
-            if (input.contains(source_y, source_x) && source_x + span <= input.width) {
-              run[i] = input.at(image, source_y, source_x);
+            if (i < end && is_inside(i)) {
+              const float* const from = input.at(image, source_y, source_x);
+              const Index step = window_.x.stride * input.stride;
+              for (int next = 0; next < end - i; ++next) run[i + next] = from + next * step;
+              i = end - 1;
               continue;
             }
             run[i] = span > 1 ? edges : zeros_.data();

@@ -53,6 +53,17 @@ class Epilogue {
     return Epilogue(std::move(stages), count);
   }
 
+  // For vectors that hold `times` pixels side by side.
+  Epilogue repeated(int times) const {
+    std::vector<Stage> stages = stages_;
+    for (Stage& stage : stages) {
+      for (int i = 0; i < (times - 1) * channels(); ++i) {
+        stage.scale.push_back(stage.scale[i]), stage.shift.push_back(stage.shift[i]);
+      }
+    }
+    return Epilogue(std::move(stages), times * channels());
+  }
+
   void check(const Destination& to) const {
     require(to.output.channels == channels(), "the output has the wrong number of channels");
     require(!to.residual.data || to.residual.same_shape(to.output),
@@ -142,6 +153,7 @@ class Epilogue {
       if constexpr (Adds) EACH_VECTOR x[i] += load(at(residual, i), lanes);
       EACH_VECTOR store(at(output, i), x[i], lanes);
     };
+    // Pixel by pixel, which is the order of memory.
     const auto finish_pixels = [&]<int Pixels>(int pixel) INLINE_LAMBDA {
       int done = 0;
       for (; done + 2 * kLanes <= patch.channels; done += 2 * kLanes) {
@@ -152,6 +164,10 @@ class Epilogue {
       });
     };
     int pixel = 0;
+    // An exponential is a long chain, which takes four vectors at a time to hide.
+    for (; patch.channels == kLanes && pixel + 4 <= patch.pixels; pixel += 4) {
+      finish.template operator()<4, 1>(pixel, 0, AllLanes{});
+    }
     for (; pixel + 2 <= patch.pixels; pixel += 2) finish_pixels.template operator()<2>(pixel);
     if (pixel < patch.pixels) finish_pixels.template operator()<1>(pixel);
   }

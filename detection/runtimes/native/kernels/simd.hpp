@@ -36,6 +36,11 @@
 namespace yolometer {
 
 constexpr int kLanes = YOLOMETER_LANES;
+#if defined(__aarch64__) || YOLOMETER_LANES == 16
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
+#endif
 constexpr int kLineFloats = 16;  // in a cache line
 
 using Index = std::int64_t;
@@ -105,10 +110,12 @@ ALWAYS_INLINE void store(float* to, Vec x, int count) {
 constexpr bool kHasMasks = false;
 inline Vec load(const float* from, int count) {
   Vec x{};
+  if (count == kLanes / 2) return std::memcpy(&x, from, sizeof x / 2), x;
   for (int lane = 0; lane < count; ++lane) x[lane] = from[lane];
   return x;
 }
 inline void store(float* to, Vec x, int count) {
+  if (count == kLanes / 2) return void(std::memcpy(to, &x, sizeof x / 2));
   for (int lane = 0; lane < count; ++lane) to[lane] = x[lane];
 }
 #endif

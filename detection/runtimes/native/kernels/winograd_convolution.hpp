@@ -75,7 +75,7 @@ class WinogradConvolution final : public Layer {
 
  private:
   static constexpr int kInputs = F::kInputs, kProducts = F::kProducts, kTile = F::kOutputs;
-  static constexpr int kMostTiles = 9 * kTileRows;
+  static constexpr int kMostTiles = 18 * kTileRows;
   static constexpr int kMostTerms = F::kStride * F::kStride;
   static constexpr int kBlocksPerThread = 2, kTasksPerThread = 4;
   static constexpr int kGroupWidth =
@@ -127,7 +127,8 @@ class WinogradConvolution final : public Layer {
 
   // Small blocks stay in cache; large ones read large weights less often.
   int block_tiles() const {
-    return inputs_ >= 256 ? kMostTiles : (inputs_ >= 128 ? 5 : 2) * kTileRows;
+    if (const char* e = getenv(inputs_ >= 256 ? "B256" : inputs_ >= 128 ? "B128" : "B64")) return atoi(e);
+    return inputs_ >= 256 ? 54 : (inputs_ >= 128 ? 5 : 2) * kTileRows;
   }
 
   void pack(const Filters& filters, const Panel& panel) {
