@@ -1,167 +1,225 @@
-"""Times the native engine beside other CPU runtimes: same weights, input, threads and precision.
+"""Times the native engine beside other CPU runtimes, at every precision that the processor has.
 
-Each runtime has a process of its own. They take turns, one each per round, so that a noisy
-machine slows them alike. `make peers` installs the peers and runs this.
+All get the same weights, input and threads. Each runtime has a process of its own. They take turns,
+one each per round, so that a noisy machine slows them alike. `make peers` installs the peers and
+runs this.
 """
 
 import argparse
 import json
 import random
-import signal
 import statistics
-import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from peer_runtimes import worker
+from peer_runtimes.contestant import Contestant
 from peer_runtimes.conversion import convert
 from tabulate import tabulate
 from tqdm import trange
 
-from detection import Detector
-from detection.builder.network import build_network, input_size
+from detection import Detections, Detector, evaluate
+from detection.builder.network import build_network
+from detection.builder.parts import build_resizer, calibration_of
 from detection.builder.setup import resolve_setup
+from detection.class_names import display_names
 from detection.cli.arguments import COMMAND_LINE, key_value_pairs
 from detection.data.resizing import Resizer
 from detection.data.scenes import generated_scenes
-from detection.runs.environment import describe_environment
+from detection.drawing import write_picture
+from detection.machine import instruction_sets, processor_name
+from detection.postprocess.nms import Thresholds
+from detection.sources.yolov4 import YoloDecoder
 
-OURS = ("native", "eager")
-TOLERANCE = 5e-3  # on raw outputs, which moves a probability by 0.5 % at most
+TOLERANCE = 5e-3  # on raw outputs in FP32, which moves a probability by 0.5 % at most
 OTHER_NETWORK = 0.1  # more than a rough approximation of Mish explains
+HARDWARE = {
+    "bf16": {"avx512_bf16", "amx_bf16", "bf16"},
+    "fp16": {"avx512_fp16", "amx_fp16", "asimdhp"},
+}
+# The switches that there are. MNN, ncnn and ONNX Runtime have none, and keep their advantage.
+AVX2_ONLY = {
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "OPENCV_CPU_DISABLE": "AVX512F,AVX512-COMMON,AVX512-SKX",
+}
+UNLIMITED = ("mnn", "ncnn", "onnxruntime")
 
 
-class Contestant:
-    def __init__(self, name: str, python: str, folder: Path, stack: ExitStack) -> None:
-        self.name = name
-        self.log = folder / f"{name}.log"
-        self.process = stack.enter_context(
-            subprocess.Popen(
-                [python, worker.__file__, name, folder],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=stack.enter_context(self.log.open("w")),
-                text=True,
-                bufsize=1,
-            )
-        )
-        stack.callback(self.process.send_signal, signal.SIGCONT)
-        self.version = self._answer()["version"]
-        self.process.send_signal(signal.SIGSTOP)  # so that its threads cannot spin in others' turns
-        ours, reference = np.load(folder / f"{name}.npz"), np.load(folder / "reference.npz")
-        self.error = float(np.max([np.abs(ours[key] - reference[key]).max() for key in reference]))
-        self.seconds: list[float] = []
-        self.peak_mb: float | None = None
-
-    @property
-    def median(self) -> float:
-        return statistics.median(self.seconds)
-
-    def take_turn(self) -> None:
-        self.process.send_signal(signal.SIGCONT)
-        print("run", file=self.process.stdin)
-        answer = self._answer()
-        self.process.send_signal(signal.SIGSTOP)
-        self.seconds.append(answer["seconds"])
-        self.peak_mb = answer["peak_mb"]
-
-    def _answer(self) -> Any:
-        if self.process.stdout is None or not (line := self.process.stdout.readline()):
-            raise SystemExit(f"{self.name} failed:\n{self.log.read_text()[-2000:]}")
-        return json.loads(line)
+@dataclass(frozen=True)
+class Case:
+    title: str
+    images: np.ndarray
+    reference: list[np.ndarray]  # PyTorch's head maps in FP32
+    resizer: Resizer
+    decoder: YoloDecoder
+    class_names: tuple[str, ...] | None
 
 
-def prepare(args: argparse.Namespace, folder: Path) -> str:
-    """Writes the input, PyTorch's output for it and each peer's model. Returns a title."""
+def is_fp32(name: str) -> bool:
+    return not name.endswith(("16", "int8"))
+
+
+def usable_peers(avx2_only: bool) -> list[str]:
+    present = set() if avx2_only else set(instruction_sets())
+    lacking = [name for name, flags in HARDWARE.items() if not flags & present]
+    return [
+        name
+        for name in worker.RUNTIMES
+        if not name.startswith(("native", *(UNLIMITED if avx2_only else ())))
+        and not any(precision in name for precision in lacking)
+    ]
+
+
+def prepare(args: argparse.Namespace, folder: Path) -> Case:
+    """Writes the input and each peer's model."""
     settings = key_value_pairs(args.settings) | {"system.threads": args.threads}
     settings |= {"system.device": "cpu"} | ({"model.weights": args.weights} if args.weights else {})
     setup = resolve_setup(args.config, settings, COMMAND_LINE)
-    network, size = build_network(setup), input_size(setup.config)
-    resizer = Resizer("stretch", size, network.coarsest_stride, network.input_channels)
+    network = build_network(setup)
+    resizer = build_resizer(setup.config, network)
+    if resizer.mode == "rect":
+        raise SystemExit("The peers are built for one shape. Set inference.resize to letterbox.")
     images = resizer(generated_scenes(1, seed=1).samples[0].read())[0][None]
     np.save(folder / "images.npy", images)
-    example = (torch.from_numpy(images).permute(0, 3, 1, 2) / 255).contiguous()
+    example = torch.from_numpy(worker.scaled(images))
     with torch.no_grad():
-        np.savez(folder / "reference.npz", *(raw.numpy() for raw in network(example)))
+        reference = [raw.numpy() for raw in network(example)]
     job = {
         "config": args.config,
-        "weights": setup.config.model.weights,
+        "weights": setup.settings["model.weights"],
         "settings": settings,
         "threads": args.threads,
         "heads": [f"head{index}" for index in range(len(network.heads))],
+        "instruction_set": "avx2" if args.avx2 else "auto",
     }
     (folder / "job.json").write_text(json.dumps(job))
-    convert(network, example, args.peers, folder)
-    if "compile" in args.peers:  # here, so that the compiler's memory is not counted as its own
-        Detector.load(args.config, job["weights"], "compile", settings=settings).runtime.prepare(
-            images.shape
-        )
-    return f"{setup.name} at {size}, batch 1, single precision, {args.threads} threads"
+    calibration = None
+    if any(name.endswith("int8") for name in args.peers):
+        photographs = args.calibration or str(write_scenes(folder / "calibration"))
+        in_int8 = setup.with_settings({"model.precision": "int8", "int8.calibration": photographs})
+        calibration = calibration_of(in_int8)
+    decoder = YoloDecoder(network.heads, Thresholds.from_settings(setup.settings))
+    names = display_names(tuple(setup.settings["model.class_names"]) or None, network.classes)
+    convert(network, example, args.peers, folder, calibration)
+    title = f"{setup.name} at {resizer.size}, batch 1, {args.threads} threads"
+    return Case(
+        f"{title}, AVX2 only" if args.avx2 else title, images, reference, resizer, decoder, names
+    )
 
 
-def report(title: str, contestants: list[Contestant]) -> None:
-    native = contestants[0]
+def write_scenes(folder: Path) -> Path:
+    for sample in generated_scenes(4, seed=2).samples:
+        write_picture(folder / f"{sample.name}.png", sample.read())
+    return folder
+
+
+def errors(contestant: Contestant, case: Case) -> tuple[float, float]:
+    """The root mean square and the largest difference from PyTorch's raw outputs."""
+    pairs = zip(contestant.head_maps(case.images), case.reference, strict=True)
+    differences = np.concatenate([(ours - theirs).ravel() for ours, theirs in pairs])
+    return float(np.sqrt(np.mean(differences**2))), float(np.abs(differences).max())
+
+
+def average_precision(contestant: Contestant, case: Case, data: str) -> float | None:
+    def detect(image: np.ndarray) -> Detections:
+        resized, placement = case.resizer(image)
+        maps = contestant.head_maps(resized[None])
+        return case.decoder(list(map(torch.from_numpy, maps)), [placement])[0]
+
+    if case.class_names is None:
+        raise SystemExit("AP needs the model's class names. Set model.class_name_path.")
+    scenes = {"dataset.scenes": 200}  # as the demo is scored
+    return evaluate(Detector.from_callable(detect, case.class_names), data, settings=scenes).ap
+
+
+def report(case: Case, contestants: list[Contestant], data: str | None) -> None:
+    native, int16, *peers = contestants
+    error = {entry: errors(entry, case) for entry in contestants}
     rows = [
         (
             entry.name,
             entry.version,
             *(f"{1000 * pick(entry.seconds):.1f}" for pick in (statistics.median, min, max)),
-            f"{entry.median / native.median:.2f}",
+            f"{entry.median / int16.median:.2f}",
             f"{entry.peak_mb:.0f}" if entry.peak_mb else "-",
-            f"{entry.error:.1e}",
+            *(f"{value:.1e}" for value in error[entry]),
+            f"{average_precision(entry, case, data):.4f}" if data else "-",
         )
         for entry in sorted(contestants, key=lambda entry: entry.median)
     ]
-    headers = ("Runtime", "Version", "Median ms", "Min", "Max", "x native", "Peak MB", "Error")
-    print(f"{title}, {len(native.seconds)} rounds on {describe_environment()['cpu']}\n")
-    print(tabulate(rows, headers, "github", disable_numparse=True))
-    print("\nError is the largest difference from PyTorch's raw outputs.")
-    if rough := [entry.name for entry in contestants if not entry.error <= TOLERANCE]:
-        print(f"Beyond the tolerance of {TOLERANCE}, but still timed: {', '.join(rough)}")
-    if native.name in rough or not all(entry.error <= OTHER_NETWORK for entry in contestants):
+    headers = ("Runtime", "Version", "Median ms", "Min", "Max", "x int16", "Peak MB")
+    print(f"{case.title}, {len(native.seconds)} rounds on {processor_name()}\n")
+    print(tabulate(rows, (*headers, "RMS error", "Largest", "AP"), "github", disable_numparse=True))
+    print("\nThe errors are differences from PyTorch's raw outputs in FP32.")
+    in_fp32 = [entry for entry in contestants if is_fp32(entry.name)]
+    if rough := [entry.name for entry in in_fp32 if not error[entry][1] <= TOLERANCE]:
+        print(
+            f"In FP32 but beyond the tolerance of {TOLERANCE}, and still timed: {', '.join(rough)}"
+        )
+    if native.name in rough or not all(error[entry][1] <= OTHER_NETWORK for entry in in_fp32):
         raise SystemExit("The outputs do not agree, so the times mean nothing.")
-    if peers := [entry for entry in contestants if entry.name not in OURS]:
-        best = min(peers, key=lambda entry: entry.median)
-        print(f"native is {best.median / native.median:.2f}x as fast as {best.name}, the best peer")
+    for ours, rivals, which in (
+        (int16, [native], "our FP32"),
+        (int16, peers, "the best peer at any precision"),
+        (native, in_fp32[1:], "the best peer in FP32"),
+    ):
+        if best := min(rivals, key=lambda entry: entry.median, default=None):
+            print(
+                f"{ours.name} is {best.median / ours.median:.2f}x as fast as {best.name}, {which}"
+            )
 
 
-def main() -> None:
-    others = [name for name in worker.RUNTIMES if name != "native"]
+def parse_arguments() -> argparse.Namespace:
+    others = [name for name in worker.RUNTIMES if not name.startswith("native")]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--config", default="yolov4_p5.yaml")
-    parser.add_argument("--weights", help="default: those in weights/, or else seeded ones")
+    parser.add_argument("--weights", help="default: those in weights/, or else random ones")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--rounds", type=int, default=11)
-    parser.add_argument("--peers", type=lambda text: text.split(","), default=others,
-                        help=f"some of {','.join(others)}")  # fmt: skip
+    parser.add_argument("--peers", type=lambda text: text.split(","),
+                        help=f"some of {','.join(others)}; default: all that fit")  # fmt: skip
+    parser.add_argument("--data", help="a dataset on which to score each row")
+    parser.add_argument("--calibration", help="images for int8. Default: 4 generated scenes")
+    parser.add_argument("--avx2", action="store_true", help="limit every side that can be to AVX2")
     parser.add_argument("--opencv4-python", default=".venv-opencv4/bin/python")
     parser.add_argument("settings", nargs="*", metavar="KEY VALUE", help="config keys")
     args = parser.parse_args()
+    args.peers = args.peers or usable_peers(args.avx2)
     if unknown := set(args.peers) - set(others):
         parser.error(f"unknown peers: {', '.join(unknown)}")
     if "opencv4" in args.peers and not Path(args.opencv4_python).exists():
         parser.error(
             f"{args.opencv4_python} is missing: run `make peers`, or give --opencv4-python"
         )
+    return args
 
+
+def main() -> None:
+    args = parse_arguments()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        title = prepare(args, folder)
-        contestants = [
-            Contestant(
-                name, args.opencv4_python if name == "opencv4" else sys.executable, folder, stack
-            )
-            for name in ("native", *args.peers)
-        ]
+        case = prepare(args, folder)
+
+        def start(name: str, stack: ExitStack) -> Contestant:
+            python = args.opencv4_python if name == "opencv4" else sys.executable
+            return Contestant(name, python, folder, AVX2_ONLY if args.avx2 else {}, stack)
+
+        for name in filter(lambda name: name.startswith("compile"), args.peers):
+            with (
+                ExitStack() as once
+            ):  # fills the cache, so that the compiler's memory is not counted
+                start(name, once)
+        contestants = [start(name, stack) for name in ("native", "native-int16", *args.peers)]
         for turn in trange(args.rounds, desc="Rounds", leave=False, disable=None):
             for contestant in random.Random(turn).sample(contestants, len(contestants)):
                 contestant.take_turn()
-    report(title, contestants)
+        report(case, contestants, args.data)
 
 
 if __name__ == "__main__":

@@ -2,13 +2,11 @@
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
-from detection.machine import restoring_variable
 from detection.errors import InputError, quiet_logger
+from detection.machine import restoring_variable
 
 _EXTRAS = {"onnxruntime": "onnx", "nncf": "int8", "mlperf_loadgen": "loadgen"}  # else its own name
 _PACKAGES = {"mlperf_loadgen": "mlcommons-loadgen"}
@@ -44,5 +42,3 @@ def optional(name: str) -> Any:
     if name == "onnxruntime":
         library.disable_telemetry_events()
     return library
-
-

@@ -69,7 +69,9 @@ class Detections:
 
     def __getitem__(self, index: SupportsIndex | slice | ArrayLike) -> "Detections":
         if isinstance(index, bool | np.bool_):  # as from comparing the list `names` with a name
-            raise TypeError('A mask needs a value per detection: numpy.array(found.names) == "cat".')
+            raise TypeError(
+                'A mask needs a value per detection: numpy.array(found.names) == "cat".'
+            )
         rows = np.arange(len(self))[index].reshape(-1)  # type: ignore[index]
         return Detections(self.boxes[rows], self.scores[rows], self.labels[rows], self.class_names)
 

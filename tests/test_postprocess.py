@@ -5,7 +5,9 @@ import pytest
 import torch
 
 from detection import Detections, InputError
+from detection.data.resizing import Placement
 from detection.postprocess import nms
+from detection.postprocess.batches import postprocess
 from detection.postprocess.decoding import decode
 from detection.postprocess.nms import Thresholds, select_detections
 from detection.structures import Head, Size
@@ -124,3 +126,29 @@ def test_non_finite_output_is_an_error(channel, value):
 def test_detections_refuse_arrays_that_disagree():
     with pytest.raises(ValueError, match=r"\(N, 4\)"):
         Detections(np.zeros((2, 4), np.float32), np.zeros(3, np.float32), np.zeros(3, np.int64))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_compiled_decoding_finds_what_torch_finds(built_engine, seed):
+    random, size = np.random.default_rng(seed), Size(96, 64)
+    heads = [Head(((9, 14), (30, 21)), 8, 1.1, "exponential"), Head(((40, 50),), 32)]
+    maps = [3 * torch.randn(2, 2 * 12, 8, 12) - 2, 3 * torch.randn(2, 12, 2, 3)]
+    maps = [raw.contiguous(memory_format=torch.channels_last) if seed % 2 else raw for raw in maps]
+    cuts = random.choice([0, 0.001, 0.3, 0.995], 2)
+    thresholds = Thresholds(*cuts, 0.5, [None, 20][seed % 3 == 0], random.choice([7, 300, 10**9]))
+    placement = Placement(size, size, size)
+    for index, actual in enumerate(postprocess(maps, [placement] * 2, heads, thresholds)):
+        candidates = decode([raw[index] for raw in maps], heads, size, thresholds.min_objectness)
+        expected = select_detections(candidates, thresholds)
+        assert actual.labels.tolist() == expected.labels.tolist()
+        np.testing.assert_allclose(actual.scores, expected.scores, rtol=1e-5)
+        np.testing.assert_allclose(actual.boxes, placement.to_original(expected.boxes), atol=2e-3)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("field", [0, 3, 4, 6])
+def test_compiled_decoding_refuses_what_is_not_finite(field, value):
+    raw, size = torch.zeros(1, 7, 2, 2), Size(64, 64)
+    raw[0, field, 1, 0] = value
+    with pytest.raises(InputError, match="not finite"):
+        postprocess([raw], [Placement(size, size, size)], [Head(((9, 9),), 32)], Thresholds())

@@ -49,7 +49,9 @@ def test_the_bundled_sweeps():
         (416, 2),
         (416, 4),
     ]
-    assert {"system.runtime": "eager"} in read_sweep("configs/sweeps/runtimes.yaml", {}).cases
+    runtimes = read_sweep("configs/sweeps/runtimes.yaml", {}).cases
+    assert {"system.runtime": "eager"} in runtimes
+    assert runtimes[-1] == {"system.runtime": "native", "model.precision": "int16"}
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +15,18 @@ from detection.models.mish import write_out_mish
 from detection.models.network import Network
 
 
-def convert(network: Network, example: Tensor, peers: Collection[str], folder: Path) -> None:
+def convert(
+    network: Network, example: Tensor, peers: Collection[str], folder: Path, calibration: Any
+) -> None:
     """Changes the network. A peer whose name ends in -exp gets it with Mish written out."""
     warnings.simplefilter("ignore")
+    if calibration:
+        from detection.runtimes.onnx_source import OnnxSource
+
+        quantized = OnnxSource(network, "int8", calibration).graph()
+        (folder / "model-int8.onnx").write_bytes(quantized.SerializeToString())
+    # A peer's file does not depend on its floating-point precision.
+    peers = {name.removesuffix("-bf16").removesuffix("-fp16") for name in peers}
     if "ncnn" in peers:
         _export_ncnn(network, example, folder)
     for variant in ("", "-exp"):

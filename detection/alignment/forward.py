@@ -16,7 +16,14 @@ from detection.sources.yolov4 import YoloDecoder
 from detection.structures import Image, Size
 
 # Relative errors that rounding alone explains, by the coarser side's precision.
-TOLERANCES = {"single": 1e-4, "int16": 1e-2, "mixed": 2e-2, "half": 2e-2, "bfloat16": 0.15, "int8": 0.4}
+TOLERANCES = {
+    "single": 1e-4,
+    "int16": 1e-2,
+    "mixed": 2e-2,
+    "half": 2e-2,
+    "bfloat16": 0.15,
+    "int8": 0.4,
+}
 _SLACK_PER_TOLERANCE, _MOST_SLACK = 50, 0.75
 
 

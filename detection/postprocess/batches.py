@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from detection.data.resizing import Placement
-from detection.postprocess.extension import compiled
 from detection.postprocess.decoding import decode, not_finite
+from detection.postprocess.extension import compiled
 from detection.postprocess.nms import Thresholds, select_detections
 from detection.structures import Detections, Head, Size
 

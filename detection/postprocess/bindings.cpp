@@ -39,9 +39,18 @@ HeadMap head_of(const HeadArguments& arguments, double width, double height) {
   if (anchors.empty() || map.shape(0) % anchors.size() || map.shape(0) < 5 * anchors.size())
     throw std::invalid_argument("a map needs 5 fields or more for each anchor");
   const std::int64_t rows = map.shape(1), columns = map.shape(2);
-  return {map.data(), std::int64_t(map.shape(0) / anchors.size()), rows, columns,
-          map.stride(0), map.stride(1), map.stride(2), anchors, scale_xy,
-          float(width / columns), float(height / rows), is_squared};
+  return {map.data(),
+          std::int64_t(map.shape(0) / anchors.size()),
+          rows,
+          columns,
+          map.stride(0),
+          map.stride(1),
+          map.stride(2),
+          anchors,
+          scale_xy,
+          float(width / columns),
+          float(height / rows),
+          is_squared};
 }
 
 // Writes the detections, best first, into arrays whose length is their limit. Returns how many

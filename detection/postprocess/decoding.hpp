@@ -57,8 +57,8 @@ struct Cell {
     };
     const auto half_side = [&](int side) {
       const float t = logit(2 + side);
-      const float factor = head->has_squared_sizes ? 4 * sigmoid(t) * sigmoid(t)
-                                                   : std::exp(std::min(t, 30.f));
+      const float factor =
+          head->has_squared_sizes ? 4 * sigmoid(t) * sigmoid(t) : std::exp(std::min(t, 30.f));
       return 0.5f * (factor * head->anchors[anchor][side]);
     };
     const float x = centre(0, column) * head->cell_width, y = centre(1, row) * head->cell_height;

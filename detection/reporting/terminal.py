@@ -20,8 +20,6 @@ if TYPE_CHECKING:
     from detection.models.summary import LayerSummary
 
 
-
-
 def format_record(record: Record, *, per_class: bool) -> str:
     blocks = [format_facts(describe_setting(record))]
     if record.accuracy is None:

@@ -61,7 +61,9 @@ def measure_loaded(
     if resume and (output is None or force):
         raise InputError("resume needs output=, the folder of the stopped run, without force.")
     if resume and detector.runtime.is_whole_detector:
-        raise InputError("A callable's run cannot be resumed: nothing tells if it is still the same.")
+        raise InputError(
+            "A callable's run cannot be resumed: nothing tells if it is still the same."
+        )
     is_finished = bool(resume and output and resuming.is_finished(output))
     claim = run_folder.claimed_run_folder(output, replace=force, resume=resume) if output else None
     with claim or nullcontext():

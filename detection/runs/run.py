@@ -71,7 +71,9 @@ class Run:
     def open(cls, path: str | os.PathLike[str]) -> "Run":
         """Reads a run from its folder, or from the result.json in it."""
         if not isinstance(path, str | os.PathLike):
-            raise InputError(f"Run.open needs a folder, not {path!r}. A run has one once it is saved.")
+            raise InputError(
+                f"Run.open needs a folder, not {path!r}. A run has one once it is saved."
+            )
         path = Path(path).expanduser()
         folder = path.parent if path.name == RECORD else path
         if not (folder / RECORD).is_file():

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from detection.errors import printable
-from detection.runs.record import Record
 from detection.evaluation.metrics import Accuracy
+from detection.runs.record import Record
 
 _FEW_OBJECTS = 10
 

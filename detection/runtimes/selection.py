@@ -80,9 +80,9 @@ def _native(network: Network, options: RuntimeOptions) -> NativeRuntime | None:
         if options.name == "auto":
             return None
         raise InputError(
-            f"The native engine runs in single precision or int16 on the CPU, not in "
+            f"The native engine runs in int16 or single precision on the CPU, not in "
             f"{options.precision} on {options.device}. "
-"Use --runtime eager, or --precision single with --cpu."
+            "Use --runtime eager, or --precision single with --cpu."
         )
     try:
         return NativeRuntime(network, options.instruction_set, options.precision)

@@ -4,12 +4,16 @@
 #include "self_check.hpp"
 
 int main() {
-  for (int threads : {1, 3}) {
-    const std::string failure = yolometer::SelfCheck::run(12, threads);
-    if (!failure.empty()) {
-      std::puts(failure.c_str());
-      return 1;
+  for (const yolometer::MicroKernel& kernel : yolometer::micro_kernels()) {
+    for (int threads : {1, 3}) {
+      const int rounds = kernel.is_int16 ? 2 : 12;  // its layers are far wider
+      const std::string failure = yolometer::SelfCheck::run(rounds, threads, kernel.name);
+      if (!failure.empty()) {
+        std::printf("%s: %s\n", kernel.name, failure.c_str());
+        return 1;
+      }
     }
+    std::printf("%s ", kernel.name);
   }
-  std::printf("%d lanes agree\n", yolometer::kLanes);
+  std::printf("agree on %d lanes\n", yolometer::kLanes);
 }

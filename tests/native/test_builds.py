@@ -1,11 +1,13 @@
 """The kernels compiled in ways that the installed modules are not: every width, and for Arm."""
 
+import re
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from detection.machine import instruction_sets
 from tests.conftest import ROOT
 
 pytestmark = pytest.mark.slow
@@ -26,14 +28,33 @@ def build_and_run(compiler, flags, launcher=()):
 @pytest.mark.parametrize("lanes", [4, 8, 16])
 def test_every_vector_width_in_portable_code_under_sanitizers(lanes):
     flags = ["-O0", "-fsanitize=address,undefined", f"-DYOLOMETER_LANES={lanes}"]
-    assert build_and_run("c++", flags) == f"{lanes} lanes agree\n"
+    assert re.fullmatch(
+        f"fp32 (\\w+ )?portable agree on {lanes} lanes\n", build_and_run("c++", flags)
+    )
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("needs", "flags", "kernels"),
+    [
+        ("avx2", "-mavx2 -mfma", "avx2"),
+        ("avx512_vnni", "-mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma", "avx512_vnni avx512"),
+        ("avx512_vnni", "-mavx2 -mfma -DYOLOMETER_EVEX_VNNI", "avx_vnni avx2"),
+    ],
+)
+def test_the_micro_kernels_of_x86_under_sanitizers(needs, flags, kernels):
+    if needs not in instruction_sets():
+        pytest.skip(f"this processor has no {needs}")
+    printed = build_and_run("c++", ["-O0", "-fsanitize=address,undefined", *flags.split()])
+    assert f" {kernels} portable agree" in printed
 
 
 @pytest.mark.thorough
 def test_an_optimised_build_by_clang():
-    assert build_and_run("clang++", ["-O2"]) == "4 lanes agree\n"
+    assert "portable agree on 4 lanes" in build_and_run("clang++", ["-O2"])
 
 
 def test_neon_under_emulation():
     flags = ["-O3", "-ffp-contract=fast", "-static"]
-    assert build_and_run("aarch64-linux-gnu-g++", flags, ["qemu-aarch64"]) == "4 lanes agree\n"
+    printed = build_and_run("aarch64-linux-gnu-g++", flags, ["qemu-aarch64"])
+    assert printed == "fp32 neon portable agree on 4 lanes\n"

@@ -215,3 +215,20 @@ def test_arrays_that_do_not_fit_are_refused(engine):
     ]:
         with pytest.raises(ValueError, match=message):
             engine.Program(1).add_layer(layer, good, bad)
+
+
+@pytest.mark.parametrize("outputs", [1, 3, 4, 8, 16])
+@pytest.mark.parametrize(("size", "stride"), [(1, 1), (3, 1), (3, 2)])
+@pytest.mark.parametrize("width", [7, 32, 37])
+def test_few_filters_into_a_dense_output(engine, outputs, size, stride, width):
+    x, weights = torch.randn(2, 5, 4, width), torch.randn(outputs, 5, size, size)
+    scale, shift = torch.randn(2, outputs, 1, 1)
+    expected = F.mish(
+        F.conv2d(x.double(), weights.double(), None, stride, size // 2) * scale + shift
+    )
+    stage = Stage(scale.ravel().numpy(), shift.ravel().numpy(), "mish").for_engine(engine, outputs)
+    layer = engine.Convolution(weights.numpy(), (stride,) * 2, (size // 2,) * 2, (1, 1), 1, [stage])
+    program, output = engine.Program(2), view_of(torch.full_like(expected, np.nan)).copy()
+    program.add_layer(layer, view_of(x).copy(), output)
+    engine.Team(2).run(program)
+    np.testing.assert_allclose(output, expected.permute(0, 2, 3, 1), atol=1e-4)

@@ -78,7 +78,9 @@ def _is_plain_convolution(module: nn.Module | None) -> bool:
     )
 
 
-def _convolution(conv: nn.Conv2d, stages: list[ops.Stage], engine: Any, kernel: str) -> ops.Convolution:
+def _convolution(
+    conv: nn.Conv2d, stages: list[ops.Stage], engine: Any, kernel: str
+) -> ops.Convolution:
     padding = _pair(conv.padding)
     window = ops.Window(
         _pair(conv.kernel_size), _pair(conv.stride), padding, padding, _pair(conv.dilation)

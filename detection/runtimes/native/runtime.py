@@ -10,7 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from detection.runtimes.native.engine import FP32, choose_instruction_set, int16_kernel, load_engine, torch_thread_pool
+from detection.runtimes.native.engine import (
+    FP32,
+    choose_instruction_set,
+    int16_kernel,
+    load_engine,
+    torch_thread_pool,
+)
 from detection.runtimes.native.lowering import lower
 from detection.runtimes.native.memory import new_arena, plan_memory
 from detection.runtimes.native.operations import Convolution, Graph, Shape
@@ -34,7 +40,9 @@ class NativeRuntime(Runtime):
     survives_fork = True
     suggests_int16 = False  # set where the precision was left to `auto`
 
-    def __init__(self, network: nn.Module, instruction_set: str = "auto", precision: str = "single") -> None:
+    def __init__(
+        self, network: nn.Module, instruction_set: str = "auto", precision: str = "single"
+    ) -> None:
         """Takes the network over, unless it raises EngineUnavailableError."""
         self._instruction_set = choose_instruction_set(instruction_set)
         self._engine = load_engine(self._instruction_set)

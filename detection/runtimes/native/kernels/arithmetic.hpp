@@ -101,7 +101,7 @@ struct Int16Neon : Int16 {
   static ALWAYS_INLINE int16x8_t weights(const float* from) {
     const int16x8_t pairs = (int16x8_t)load(from);
     return vcombine_s16(vget_low_s16(vuzp1q_s16(pairs, pairs)),
- vget_low_s16(vuzp2q_s16(pairs, pairs)));
+                        vget_low_s16(vuzp2q_s16(pairs, pairs)));
   }
   static ALWAYS_INLINE Sum add(Sum sum, Ints input, int16x8_t weights) {
     const int16x8_t pair = (int16x8_t)input;

@@ -90,7 +90,9 @@ DEFINE_MODULE(YOLOMETER_MODULE) {
           },
           "scale"_a, "shift"_a, "activation"_a, "slope"_a);
 
-  nb::class_<Layer>(m, "Layer").def_prop_ro("algorithm", &Layer::algorithm).def_prop_ro("is_int16", &Layer::is_int16);
+  nb::class_<Layer>(m, "Layer")
+      .def_prop_ro("algorithm", &Layer::algorithm)
+      .def_prop_ro("is_int16", &Layer::is_int16);
 
   nb::class_<Convolution, Layer>(m, "Convolution")
       .def(
@@ -101,10 +103,13 @@ DEFINE_MODULE(YOLOMETER_MODULE) {
             const Pair size{int(weights.shape(2)), int(weights.shape(3))};
             const Filters filters{weights.data(), int(weights.shape(0)), int(weights.shape(1)),
                                   window_of(size, stride, padding, dilation)};
-            new (self) Convolution(filters, groups, Epilogue(std::move(stages), filters.outputs), micro_kernel(kernel));
+            new (self) Convolution(filters, groups, Epilogue(std::move(stages), filters.outputs),
+                                   micro_kernel(kernel));
           },
-          "weights"_a, "stride"_a, "padding"_a, "dilation"_a, "groups"_a, "stages"_a, "kernel"_a = Fp32::kName)
-.def_prop_ro("gains_from_int16", &Convolution::gains_from_int16).def_prop_ro("weight_count", &Convolution::weight_count);
+          "weights"_a, "stride"_a, "padding"_a, "dilation"_a, "groups"_a, "stages"_a,
+          "kernel"_a = Fp32::kName)
+      .def_prop_ro("gains_from_int16", &Convolution::gains_from_int16)
+      .def_prop_ro("weight_count", &Convolution::weight_count);
 
   nb::class_<Pointwise, Layer>(m, "Pointwise")
       .def(

@@ -16,8 +16,11 @@ class Convolution final : public Layer {
  public:
   // `filters.inputs` is per group, as in torch. With a kernel of int16, a layer that would not
   // gain from it stays in FP32.
-  Convolution(const Filters& filters, int groups, const Epilogue& epilogue, const MicroKernel& kernel = fp32_kernel())
-      : inputs_(filters.inputs * groups), weight_count_(Index{filters.outputs} * filters.inputs * filters.window.taps()), epilogue_(epilogue) {
+  Convolution(const Filters& filters, int groups, const Epilogue& epilogue,
+              const MicroKernel& kernel = fp32_kernel())
+      : inputs_(filters.inputs * groups),
+        weight_count_(Index{filters.outputs} * filters.inputs * filters.window.taps()),
+        epilogue_(epilogue) {
     require(groups >= 1 && filters.outputs % groups == 0, "groups must divide the filters");
     require(epilogue.channels() == filters.outputs, "the epilogue needs a channel per filter");
     if (filters.inputs == 1 && filters.outputs == groups) {
@@ -28,7 +31,8 @@ class Convolution final : public Layer {
     for (int group = 0; group < groups; ++group) {
       const Filters own{filters.taps(group * outputs, 0), outputs, filters.inputs, filters.window};
       gains_from_int16_ = suits_int16(own);
-      parts_.push_back(dense(own, epilogue.slice(group * outputs, outputs), gains_from_int16_ ? kernel : fp32_kernel()));
+      parts_.push_back(dense(own, epilogue.slice(group * outputs, outputs),
+                             gains_from_int16_ ? kernel : fp32_kernel()));
     }
   }
 
@@ -60,23 +64,25 @@ class Convolution final : public Layer {
 
   // Quantising a row costs by its length, and scaling its sums back by their number.
   static bool suits_int16(const Filters& filters) {
-    const int mi = getenv("MI") ? atoi(getenv("MI")) : 32, mo = getenv("MO") ? atoi(getenv("MO")) : 32;
-    const bool has_kernel = has_window(filters, 1, 1) || has_window(filters, 3, 1) || has_window(filters, 3, 2);
+    const bool has_kernel =
+        has_window(filters, 1, 1) || has_window(filters, 3, 1) || has_window(filters, 3, 2);
     const bool is_much_padding = 4 * filters.inputs < 3 * 2 * pair_words(filters.inputs);
-    return has_kernel && filters.inputs >= mi && filters.outputs >= mo && !is_much_padding;
+    return has_kernel && filters.inputs >= 32 && filters.outputs >= 32 && !is_much_padding;
   }
 
-  static std::unique_ptr<Layer> dense(const Filters& filters, Epilogue epilogue, const MicroKernel& kernel) {
+  static std::unique_ptr<Layer> dense(const Filters& filters, Epilogue epilogue,
+                                      const MicroKernel& kernel) {
     // With few channels the transforms cost more than the products that they save.
     if (has_window(filters, 3, 1) && filters.inputs >= 8) {
       // Layers with many channels have small maps, which large tiles fit badly, and large weights.
-      if (filters.inputs <= (getenv("F6") ? atoi(getenv("F6")) : 128)) {
+      if (filters.inputs <= 128) {
         return std::make_unique<WinogradConvolution<F6x3>>(filters, std::move(epilogue), kernel);
       }
       return std::make_unique<WinogradConvolution<F4x3>>(filters, std::move(epilogue), kernel);
     }
     if (has_window(filters, 3, 2) && filters.inputs >= 16) {
-      return std::make_unique<WinogradConvolution<F4x3Stride2>>(filters, std::move(epilogue), kernel);
+      return std::make_unique<WinogradConvolution<F4x3Stride2>>(filters, std::move(epilogue),
+                                                                kernel);
     }
     if (kernel.is_int16) {
       return std::make_unique<Int16PointwiseConvolution>(filters, std::move(epilogue), kernel);

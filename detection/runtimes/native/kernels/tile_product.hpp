@@ -45,8 +45,8 @@ struct TileProduct {
   int taps, depth;
   float* sums;  // rows lie `sum_stride` floats apart
   Index sum_stride;
-  const FusedEpilogue* epilogue;  // if there is one, it takes the sums instead
-  int missing_lanes;           // of the panel's last vector, which the fused must not touch
+  const FusedEpilogue* epilogue;      // if there is one, it takes the sums instead
+  int missing_lanes;                  // of the panel's last vector, which the fused must not touch
   Lookahead next_weights, next_rows;  // both are advanced by the kernel
   const float *row_scales, *column_scales;  // of int16
 };
@@ -65,10 +65,12 @@ void multiply_tile(TileProduct& product) {
       prefetch(next_weights.address += next_weights.step);
       prefetch(next_rows.address += next_rows.step);
       decltype(Arithmetic::weights(weights)) factors[Vectors];
-      UNROLL for (int v = 0; v < Vectors; ++v) factors[v] = Arithmetic::weights(weights + v * kLanes);
+      UNROLL for (int v = 0; v < Vectors; ++v) factors[v] =
+          Arithmetic::weights(weights + v * kLanes);
       UNROLL for (int row = 0; row < Rows; ++row) {
         const auto input = Arithmetic::input(rows[row] + channel);
-        UNROLL for (int v = 0; v < Vectors; ++v) totals[row][v] = Arithmetic::add(totals[row][v], input, factors[v]);
+        UNROLL for (int v = 0; v < Vectors; ++v) totals[row][v] =
+            Arithmetic::add(totals[row][v], input, factors[v]);
       }
     }
   }
@@ -99,7 +101,8 @@ void multiply_tile(TileProduct& product) {
   float* const to = product.sums;
   const Index stride = product.sum_stride;
   UNROLL for (int row = 0; row < Rows; ++row) {
-    UNROLL for (int v = 0; v < Vectors; ++v) store(to + row * stride + v * kLanes, finished(row, v));
+    UNROLL for (int v = 0; v < Vectors; ++v)
+        store(to + row * stride + v * kLanes, finished(row, v));
   }
 }
 

@@ -37,9 +37,11 @@ class WinogradConvolution final : public Layer {
     const Tiling tiling(to.output);
     const Index blocks = program.blocks(tiling.tiles(), block_tiles());
     const Index most_tiles = ceil_div(tiling.tiles(), blocks), panels = weights_.panels();
-    const Index input_floats = scales_offset(most_tiles) + round_up(kProducts * kProducts * most_tiles, kLineFloats);
+    const Index input_floats =
+        scales_offset(most_tiles) + round_up(kProducts * kProducts * most_tiles, kLineFloats);
     const Index tile_floats = is_int16() ? kInputs * kInputs * plain_stride() : 0;
-    const Index product_floats = std::max(kProducts * kProducts * point_stride(most_tiles, kGroupWidth), tile_floats);
+    const Index product_floats =
+        std::max(kProducts * kProducts * point_stride(most_tiles, kGroupWidth), tile_floats);
     Index groups = ceil_div(panels, kGroupWidth / kPanelWidth);
 
     if (blocks >= kBlocksPerThread * program.threads || program.threads == 1) {
@@ -62,7 +64,8 @@ class WinogradConvolution final : public Layer {
       const Share block(task / parts, blocks, tiling.tiles());
       Share part(task % parts, parts, block.count());
       part.first += block.first, part.end += block.first;
-      transform_inputs(input, tiling, block, part, scratch.shared + task / parts * input_floats, scratch.own);
+      transform_inputs(input, tiling, block, part, scratch.shared + task / parts * input_floats,
+                       scratch.own);
     };
     const auto multiply = [=, this](Index task, Scratch scratch) {
       const Index block = task / groups;
@@ -75,7 +78,7 @@ class WinogradConvolution final : public Layer {
 
  private:
   static constexpr int kInputs = F::kInputs, kProducts = F::kProducts, kTile = F::kOutputs;
-  static constexpr int kMostTiles = 18 * kTileRows;
+  static constexpr int kMostTiles = 9 * kTileRows;
   static constexpr int kMostTerms = F::kStride * F::kStride;
   static constexpr int kBlocksPerThread = 2, kTasksPerThread = 4;
   static constexpr int kGroupWidth =
@@ -127,8 +130,7 @@ class WinogradConvolution final : public Layer {
 
   // Small blocks stay in cache; large ones read large weights less often.
   int block_tiles() const {
-    if (const char* e = getenv(inputs_ >= 256 ? "B256" : inputs_ >= 128 ? "B128" : "B64")) return atoi(e);
-    return inputs_ >= 256 ? 54 : (inputs_ >= 128 ? 5 : 2) * kTileRows;
+    return inputs_ >= 256 ? kMostTiles : (inputs_ >= 128 ? 5 : 2) * kTileRows;
   }
 
   void pack(const Filters& filters, const Panel& panel) {
@@ -193,7 +195,8 @@ class WinogradConvolution final : public Layer {
         return parts;
       };
       constexpr int kPoints = kProducts * kProducts;
-      quantize_rows<kPoints>(kPoints, inputs_, row_at, scales + (tile - block.first), block.count());
+      quantize_rows<kPoints>(kPoints, inputs_, row_at, scales + (tile - block.first),
+                             block.count());
     }
   }
 
