@@ -35,7 +35,8 @@ def load(args: argparse.Namespace, **settings: Any) -> Detector:
 def stages_and_threads(args: argparse.Namespace) -> Rows:
     seconds, two = timed(lambda: load(args, system__threads=2))
     samples = generated_scenes(args.rounds, 0).samples
-    stages = latency_pass(two, samples, 1, Budget(1, args.rounds, 0)).seconds
+    with two.being_timed():
+        stages = latency_pass(two, samples, 1, Budget(1, args.rounds, 0)).seconds
     share = 1 - sum(stages["network"]) / sum(stages["total"])
     singles = [load(args, system__threads=1) for _ in range(2)]
     batch = torch.tensor(two.preprocessor(samples[0].read())[0][None])

@@ -76,7 +76,8 @@ def milliseconds(
     count, ours, theirs = max(round(BLOCK_SECONDS / seconds), 1), [], []
     for _ in range(rounds):
         time.sleep(SETTLE_SECONDS)
-        measurement = latency_pass(detector, samples, 1, Budget(0, count, 0))
+        with detector.being_timed():
+            measurement = latency_pass(detector, samples, 1, Budget(0, count, 0))
         ours.append(1000 * statistics.median(measurement.seconds["network"]))
         if bare:
             time.sleep(SETTLE_SECONDS)

@@ -137,7 +137,7 @@ def _with_preprocessor(detector: Any) -> Any:
 def _pass(function: Any) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(detector: Any, *args: Any, **kwargs: Any) -> Any:
-        with detector.running() if hasattr(detector, "running") else nullcontext():
+        with detector.being_timed() if hasattr(detector, "being_timed") else nullcontext():
             return function(_with_preprocessor(detector), *args, **kwargs)
 
     return call

@@ -6,7 +6,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, overload
@@ -251,19 +251,23 @@ class Detector:
 
     @contextmanager
     def running(self, batch_size: int | None = None) -> Iterator[None]:
-        """Keeps other callers out, and applies the detector's thread counts, within the block.
+        """Keeps other callers out, and gives torch the detector's threads, within the block.
 
         Args:
             batch_size: The size of a full batch, for a runtime that compiles for one.
         """
         if self._process != os.getpid():
             self._adapt_to_fork()
-        with self._lock, ExitStack() as stack:
-            if self._threads:  # a callable runs with its author's own
-                stack.enter_context(torch_threads(self._threads))
-                stack.enter_context(without_opencv_threads())
+        # A callable runs on the threads that its author has set.
+        with self._lock, torch_threads(self._threads) if self._threads else nullcontext():
             if batch_size:
                 self.runtime.expect_batch_size(batch_size)
+            yield
+
+    @contextmanager
+    def being_timed(self, batch_size: int | None = None) -> Iterator[None]:
+        """Does what `running` does, and keeps OpenCV's threads out of the network's time."""
+        with self.running(batch_size), without_opencv_threads() if self._threads else nullcontext():
             yield
 
     def _adapt_to_fork(self) -> None:

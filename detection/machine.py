@@ -6,8 +6,6 @@ import os
 import platform
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
@@ -17,17 +15,6 @@ def release_free_memory() -> None:
     """glibc keeps freed tensors of under 32 MB in a heap that small allocations fragment."""
     if _malloc_trim:
         _malloc_trim(0)
-
-
-@contextmanager
-def restoring_variable(name: str) -> Iterator[None]:
-    """Removes an environment variable that the block has added."""
-    was_set = name in os.environ
-    try:
-        yield
-    finally:
-        if not was_set:
-            os.environ.pop(name, None)
 
 
 def proc_field(file: str, name: str) -> str | None:

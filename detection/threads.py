@@ -1,10 +1,15 @@
 """Thread counts that hold for one block, so that a call leaves the process as it found it."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import cv2
 import torch
+
+# OpenCV's count is the whole process's, so of several blocks at once the last one restores it.
+_opencv_counts: list[int] = []
+_opencv_guard = threading.Lock()
 
 
 @contextmanager
@@ -27,9 +32,13 @@ def without_opencv_threads() -> Iterator[None]:
 
     Its own threads do not survive a fork, and they spin on into the network's time.
     """
-    before = cv2.getNumThreads()
-    cv2.setNumThreads(0)
+    with _opencv_guard:
+        _opencv_counts.append(_opencv_counts[0] if _opencv_counts else cv2.getNumThreads())
+        cv2.setNumThreads(0)
     try:
         yield
     finally:
-        cv2.setNumThreads(before)
+        with _opencv_guard:
+            before = _opencv_counts.pop()
+            if not _opencv_counts:
+                cv2.setNumThreads(before)

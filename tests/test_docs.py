@@ -13,6 +13,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 OTHER_PROGRAMS_FLAGS = {
     "--peers",
     "--rounds",
+    "--avx2",
     "--images",
     "--runtimes",
     "--memory-size",

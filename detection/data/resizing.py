@@ -33,9 +33,10 @@ class Placement:
     def to_original(self, boxes: NDArray[np.float32]) -> NDArray[np.float32]:
         """Maps (N, 4) x1, y1, x2, y2 from input pixels to the image's own, clipped to it."""
         # Each axis has its own scale, since the resized sides were rounded to whole pixels.
-        limits = np.tile(self.original, 2)
-        mapped = (boxes - np.tile(self.corner, 2)) * (limits / np.tile(self.resized, 2))
-        return mapped.clip(0, limits).astype(np.float32)
+        pairs = self.original, self.corner, self.resized
+        limits, corner, resized = np.array([(x, y, x, y) for x, y in pairs], float)
+        mapped = (boxes - corner) * (limits / resized)
+        return np.minimum(np.maximum(mapped, 0), limits).astype(np.float32)
 
 
 class Preprocessor(Protocol):

@@ -2,12 +2,10 @@
 
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
-from detection.machine import restoring_variable
 from detection.models.blocks import Unit
 from detection.models.network import Network
 from detection.structures import Size
@@ -28,10 +26,10 @@ def summarize(network: Network, size: Size) -> list[LayerSummary]:
 
     def record(name: str, module: nn.Module, _: object, output: Tensor) -> None:
         parameters = sum(parameter.numel() for parameter in module.parameters())
-        flops = (
-            2 * output[0].numel() * module.conv.weight[0].numel() if isinstance(module, Unit) else 0
-        )
-        rows.append(LayerSummary(name, _kind(module), tuple(output.shape[1:]), parameters, flops))
+        shape = output.shape[1:]
+        weights = module.conv.weight.shape[1:].numel() if isinstance(module, Unit) else 0
+        flops = 2 * shape.numel() * weights
+        rows.append(LayerSummary(name, _kind(module), tuple(shape), parameters, flops))
 
     hooks = [
         module.register_forward_hook(partial(record, name)) for name, module in _layers(network)
@@ -45,14 +43,19 @@ def summarize(network: Network, size: Size) -> list[LayerSummary]:
 
 
 @torch.no_grad()
-@restoring_variable("TORCHINDUCTOR_CACHE_DIR")  # torch sets it when it first runs on `meta`
 def head_sizes(network: Network, size: Size) -> list[Size]:
-    """Columns and rows of each head's map. The network runs on shapes alone."""
-    tensors = chain(network.named_parameters(), network.named_buffers())
-    shapes_only = {name: tensor.to("meta") for name, tensor in tensors}
-    # Two, since a batch norm in training mode refuses a single value.
-    images = torch.empty(2, network.input_channels, size.height, size.width, device="meta")
-    maps = torch.func.functional_call(network, shapes_only, images)
+    """Works out the columns and rows of each head's map, by running a batch of no images.
+
+    On torch's meta device that would import its compiler, which takes seconds and 200 MB.
+    """
+    stand_ins = {
+        name: torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
+        for name, tensor in network.named_parameters()
+    }
+    # Norms write to theirs in training mode.
+    stand_ins |= {name: torch.ones(x.shape, dtype=x.dtype) for name, x in network.named_buffers()}
+    images = torch.empty(0, network.input_channels, size.height, size.width)
+    maps = torch.func.functional_call(network, stand_ins, images)
     return [Size(raw.shape[3], raw.shape[2]) for raw in maps]
 
 

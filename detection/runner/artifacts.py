@@ -81,7 +81,7 @@ def write_layer_profile(job: Job, folder: Path) -> None:
     batch = make_batch([image] * count, range(count), detector.preprocessor)
     summarize = detector.model.summarize
     layers = summarize(batch.placements[0].canvas) if summarize else []
-    with detector.running(count):
+    with detector.being_timed(count):
         runs = detector.runtime.profile(batch.images, _PROFILED_RUNS)
     write_profile(folder, runs, layers, count)
 

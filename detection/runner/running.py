@@ -55,7 +55,7 @@ def take_part(job: Job) -> None:
 def detect_in_dataset(job: Job, group: Group, kept: journal.Journal | None = None) -> Measurement:
     """Runs and times each image once, among the ranks of `group`. `kept` is the run's journal."""
     options = job.options
-    with job.detector.running(options.batch_size):
+    with job.detector.being_timed(options.batch_size):
         return accuracy_pass(
             job.detector,
             job.dataset.samples,

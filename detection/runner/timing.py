@@ -32,7 +32,7 @@ def run_benchmark(job: Job, folder: Path | None, give_up: GiveUp | None) -> Timi
     if wanted is None:
         raise ValueError("the job is not a benchmark")
     if wanted.scenario is None:
-        with job.detector.running(batch_size):
+        with job.detector.being_timed(batch_size):
             return Timing(
                 latency_pass(job.detector, samples, batch_size, wanted.budget, world().replicas)
             )
@@ -45,7 +45,7 @@ def run_benchmark(job: Job, folder: Path | None, give_up: GiveUp | None) -> Timi
         earlier.unlink()
     scenario = Scenario(wanted.scenario, wanted.rate, wanted.latency_bound_ms, wanted.seed)
     detectors = [job.detector, *(job.load_another() for _ in range(wanted.streams - 1))]
-    with job.detector.running(batch_size):
+    with job.detector.being_timed(batch_size):
         measurement, result = run_scenario(
             scenario, detectors, samples, batch_size, wanted.budget, folder / LOGS, give_up
         )

@@ -25,11 +25,15 @@ class DirectConvolution final : public Layer {
 
   // A task is a block of pixels times a group of panels.
   void add_to(Program& program, const View& input, const Destination& to) const override {
-    const Index pixels = to.output.pixels(), blocks = program.blocks(pixels, kBlockPixels);
-    const Index panels = weights_.panels(), block_pixels = ceil_div(pixels, blocks);
+    const Index pixels = to.output.pixels(), panels = weights_.panels();
     const Index panel_bytes = Index{4} * window_.taps() * inputs_ * kPanelWidth;
     const Index group = std::clamp<Index>(cache_bytes() / 2 / panel_bytes, 1, panels);
-    const Index wanted = program.threads > 1 ? kTasksPerThread * program.threads : 1;
+    // Small weights are not split. Pixels divide more evenly than panels, and each thread then
+    // reads what it wrote itself in the layer before.
+    const bool by_pixels = group == panels && pixels >= kFewestPixels * program.threads;
+    const Index blocks = program.blocks(pixels, kBlockPixels, by_pixels ? kFewestPixels : pixels);
+    const Index block_pixels = ceil_div(pixels, blocks);
+    const Index wanted = program.threads > 1 && !by_pixels ? kTasksPerThread * program.threads : 1;
     const Index groups = std::clamp(ceil_div(wanted, blocks), ceil_div(panels, group), panels);
 
     // With few channels, the taps of one row of the window are read as one, where they are dense.
@@ -50,7 +54,8 @@ class DirectConvolution final : public Layer {
   }
 
  private:
-  static constexpr int kBlockPixels = 32 * kTileRows, kTasksPerThread = 8;
+  static constexpr int kBlockPixels = 32 * kTileRows, kFewestPixels = 4 * kTileRows;
+  static constexpr int kTasksPerThread = 8;
 
   // `rows` has room behind it for pointers to the weights.
   void multiply_block(const View& input, const Destination& to, Share block, Share panels, int span,

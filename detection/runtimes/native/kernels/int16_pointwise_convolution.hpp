@@ -23,7 +23,8 @@ class Int16PointwiseConvolution final : public Layer {
   // A task is a block of pixels times a group of panels.
   void add_to(Program& program, const View& input, const Destination& to) const override {
     require(input.pixels() == to.output.pixels(), "input and output must have the same pixels");
-    const Index pixels = input.pixels(), blocks = program.blocks(pixels, kBlockPixels);
+    const Index pixels = input.pixels(),
+                blocks = program.blocks(pixels, kBlockPixels, 4 * kTileRows);
     const Index panels = weights_.panels(), panel_bytes = Index{4} * weights_.depth() * kPanelWidth;
     const Index group = std::clamp<Index>(cache_bytes() / 2 / panel_bytes, 1, panels);
     // Each group quantises its pixels again, so groups are only added to keep the threads busy.

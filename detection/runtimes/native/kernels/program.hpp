@@ -136,6 +136,12 @@ struct Program {
     const Index needed = ceil_div(items, most);
     return needed < threads ? needed : std::min(round_up(needed, threads), items);
   }
+
+  // The same, but with up to four blocks for each thread while each holds at least `least`.
+  Index blocks(Index items, Index most, Index least) const {
+    const Index each = threads > 1 ? std::min<Index>(items / least / threads, 4) : 0;
+    return std::max(blocks(items, most), each * threads);
+  }
 };
 
 }  // namespace yolometer
