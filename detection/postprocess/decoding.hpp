@@ -101,17 +101,22 @@ inline Candidates decode(const std::vector<HeadMap>& heads, const Thresholds& th
   for (const Cell& cell : cells_with_objects(heads, thresholds, found.is_finite)) {
     const float floor = least_logit(thresholds.score / cell.objectness);
     const std::size_t before = found.scores.size();
-    bool is_finite = true;
-    for (int field = 0; field < 4; ++field) is_finite &= std::isfinite(cell.logit(field));
+    // A first pass without branches, which the compiler vectorises where channels come last.
+    int passing = 0, faults = 0;
+    for (int field = 0; field < 4; ++field) faults += !std::isfinite(cell.logit(field));
     for (std::int64_t field = 5; field < cell.head->fields; ++field) {
       const float logit = cell.logit(field);
-      is_finite &= std::isfinite(logit);
+      passing += logit > floor, faults += logit - logit != 0;
+    }
+    found.is_finite &= !faults;
+    for (std::int64_t field = 5; passing; ++field) {
+      const float logit = cell.logit(field);
       if (!(logit > floor)) continue;
+      --passing;
       if (const float score = cell.objectness * sigmoid(logit); score > thresholds.score) {
         found.scores.push_back(score), found.labels.push_back(field - 5);
       }
     }
-    found.is_finite &= is_finite;
     if (found.scores.size() > before) found.boxes.resize(found.scores.size(), cell.box());
   }
   return found;
