@@ -15,7 +15,7 @@ namespace yolometer {
 class SelfCheck {
  public:
   // Returns a description of the first disagreement, or nothing. Each round has new sizes.
-  static std::string run(int rounds, int threads, const std::string& kernel) {
+  static std::string run(int rounds, int threads, const std::string& kernel = Fp32::kName) {
     SelfCheck check(threads, micro_kernel(kernel));
     for (int round = 0; round < rounds && check.failure_.empty(); ++round) {
       if (check.kernel_.is_int16) {  // which only layers this wide use
