@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 from detection.builder.dataset import dataset_from_settings
 from detection.builder.parts import build_components, model_info
@@ -28,7 +29,7 @@ class Job:
     detector: Detector
     load_another: Callable[[], Detector] | None = None  # for each further stream of a scenario
 
-    @property
+    @cached_property
     def fingerprint(self) -> Fingerprint:
         detector = self.detector
         return Fingerprint.of(

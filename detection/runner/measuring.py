@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from detection.builder.parts import model_info
 from detection.builder.setup import Setup
 from detection.distributed import is_main_process
 from detection.errors import InputError
@@ -52,7 +51,8 @@ def measure(
             on_result(run := Run.open(output))
             return run
         with ranks.joined_for(setup) as world:
-            world.pipeline.require_agreement({"the weights": model_info(setup).weights_sha256})
+            weights = setup.checkpoint and setup.checkpoint.sha256
+            world.pipeline.require_agreement({"the weights": weights})
             if not world.pipeline.leads:
                 ranks.serve_pipeline(setup)
                 return None

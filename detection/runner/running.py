@@ -101,7 +101,8 @@ def _run_with_journal(
         run_folder.write_settings(folder, job.options.settings, job.dataset)
     with closing(journal.Journal(folder)) as work_so_far:
         resuming.require_same_run(folder, work_so_far, header, job.dataset)
-        job = replace(job, model=replace(job.model, name=work_so_far.identity["name"]))
+        if resume:
+            job = replace(job, model=replace(job.model, name=work_so_far.identity["name"]))
         if done := sum(len(outcome.indices) for outcome in work_so_far.outcomes):
             notify(f"Resumed after {done} of {len(job.dataset.samples)} images.")
         with resuming.offering_to_resume(folder):

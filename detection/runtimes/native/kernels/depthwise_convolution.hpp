@@ -51,7 +51,7 @@ class DepthwiseConvolution final : public Layer {
   template <int Size, int Stride>
   void convolve_row(const View& input, const Destination& to, int image, int y,
                     float* scratch) const {
-    const float slope = input.channels % kLanes && !kHasMasks ? -1 : epilogue_.rectifying_slope();
+    const float slope = epilogue_.rectifying_slope(input.channels);
     for (int left = 0; left < to.output.width; left += kPixels) {
       const Patch patch{to.output.pixel(image, y, left), std::min(kPixels, to.output.width - left),
                         0, input.channels};

@@ -71,7 +71,7 @@ class DirectConvolution final : public Layer {
       }
     }
 
-    const float slope = channels % kLanes && !kHasMasks ? -1 : epilogue_.rectifying_slope();
+    const float slope = epilogue_.rectifying_slope(channels);
     const MicroKernel& kernel = fp32_kernel();
     TileProduct product{};
     product.tap_stride = pixels, product.taps = taps, product.depth = depth;
@@ -90,16 +90,8 @@ class DirectConvolution final : public Layer {
                            next_rows.step};
       for (int index = 0; index < panels.count(); ++index) {
         const Panel panel = weights_.panel(int(panels.first) + index);
-        const Patch own{patch.first_pixel, count, panel.first_channel, panel.channels};
-        FusedEpilogue fused;
-        if (slope >= 0) {
-          product.epilogue = &(fused = epilogue_.fused(slope, to, own));
-          product.missing_lanes = panel.width - panel.channels;
-        } else {
-          Epilogue::prefetch_for(to, own);
-        }
         product.weights = weights + index * taps, product.sums = sums + index * kPanelWidth;
-        kernel.multiply(product, count, panel);
+        kernel.multiply_into(product, patch, panel, epilogue_, slope, to);
       }
       if (slope < 0) epilogue_.apply(sums, width, to, patch);
     });

@@ -82,10 +82,11 @@ class Epilogue {
     }
   }
 
-  // The slope with which a FusedEpilogue does all of this, or a negative number if none can.
-  float rectifying_slope() const {
+  // The slope with which a FusedEpilogue does all of this for `channels`, or a negative number if
+  // none can.
+  float rectifying_slope(int channels) const {
     const Stage& stage = stages_[0];
-    if (stages_.size() > 1) return -1;
+    if (stages_.size() > 1 || (channels % kLanes && !kHasMasks)) return -1;
     switch (stage.activation) {
       case Activation::linear: return 1;
       case Activation::relu: return 0;

@@ -48,7 +48,7 @@ class Int16PointwiseConvolution final : public Layer {
                       float* sums, float* quantized) const {
     const int first_channel = int(panels.first) * kPanelWidth, width = panels.count() * kPanelWidth;
     const int channels = std::min(width, to.output.channels - first_channel);
-    const float slope = channels % kLanes && !kHasMasks ? -1 : epilogue_.rectifying_slope();
+    const float slope = epilogue_.rectifying_slope(channels);
     float* rows[kTileRows];
     for (int row = 0; row < kTileRows; ++row) rows[row] = quantized + row * row_words();
     float row_scales[kTileRows];
@@ -68,17 +68,9 @@ class Int16PointwiseConvolution final : public Layer {
       product.next_rows.address += 4 * input.stride;
       for (int index = 0; index < panels.count(); ++index) {
         const Panel panel = weights_.panel(int(panels.first) + index);
-        const Patch own{patch.first_pixel, count, panel.first_channel, panel.channels};
-        FusedEpilogue fused;
-        if (slope >= 0) {
-          product.epilogue = &(fused = epilogue_.fused(slope, to, own));
-          product.missing_lanes = panel.width - panel.channels;
-        } else {
-          Epilogue::prefetch_for(to, own);
-        }
         product.weights = &panel.weights, product.sums = sums + index * kPanelWidth;
         product.column_scales = weights_.scales(panel, 0);
-        kernel_.multiply(product, count, panel);
+        kernel_.multiply_into(product, patch, panel, epilogue_, slope, to);
       }
       if (slope < 0) epilogue_.apply(sums, width, to, patch);
     });

@@ -45,9 +45,9 @@ struct TileProduct {
   int taps, depth;
   float* sums;  // rows lie `sum_stride` floats apart
   Index sum_stride;
-  const FusedEpilogue* epilogue;      // if there is one, it takes the sums instead
-  int missing_lanes;                  // of the panel's last vector, which the fused must not touch
-  Lookahead next_weights, next_rows;  // both are advanced by the kernel
+  const FusedEpilogue* epilogue;  // if there is one, it takes the sums instead
+  int missing_lanes;              // of the panel's last vector, which the epilogue must not touch
+  Lookahead next_weights, next_rows;        // both are advanced by the kernel
   const float *row_scales, *column_scales;  // of int16
 };
 
@@ -124,6 +124,22 @@ struct MicroKernel {
 
   void multiply(TileProduct& product, int rows, const Panel& panel) const {
     by_size[(rows - 1) * kPanelVectors + panel.width / kLanes - 1](product);
+  }
+
+  // The same for a tile of output pixels. With a `slope` from Epilogue::rectifying_slope, the sums
+  // are finished in registers. Otherwise they are left for Epilogue::apply.
+  ALWAYS_INLINE void multiply_into(TileProduct& product, const Patch& tile, const Panel& panel,
+                                   const Epilogue& epilogue, float slope,
+                                   const Destination& to) const {
+    const Patch patch{tile.first_pixel, tile.pixels, panel.first_channel, panel.channels};
+    FusedEpilogue fused;
+    if (slope >= 0) {
+      product.epilogue = &(fused = epilogue.fused(slope, to, patch));
+      product.missing_lanes = panel.width - panel.channels;
+    } else {
+      Epilogue::prefetch_for(to, patch);
+    }
+    multiply(product, tile.pixels, panel);
   }
 };
 
