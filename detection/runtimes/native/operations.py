@@ -59,6 +59,13 @@ class Convolution:
 
 
 @dataclass(frozen=True)
+class Strips:
+    """A chain of convolutions, run in strips of rows. A second input is the last one's residual."""
+
+    chain: tuple[Convolution, ...]
+
+
+@dataclass(frozen=True)
 class Pointwise:
     """A second input is a residual, added last."""
 
@@ -92,7 +99,7 @@ class Add:
     """Of two tensors of one shape."""
 
 
-Operation = Convolution | Pointwise | MaxPool | Upsample | Slice | Concatenate | Add
+Operation = Convolution | Strips | Pointwise | MaxPool | Upsample | Slice | Concatenate | Add
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,12 @@ class Plan:
         match step.operation:
             case ops.Convolution(layer):
                 program.add_layer(layer, source, output, *more)
+            case ops.Strips(chain):
+                shape, sizes = self._layout.shapes[step.inputs[0]], []
+                for convolution in chain:
+                    shape = convolution.window.output(shape, convolution.channels)
+                    sizes.append((shape.height, shape.width))
+                program.add_strips([link.layer for link in chain], sizes, source, output, *more)
             case ops.Pointwise(stages):
                 channels = output.shape[3]
                 own = [stage.for_engine(self._engine, channels) for stage in stages]

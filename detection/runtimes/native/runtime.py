@@ -22,6 +22,7 @@ from detection.runtimes.native.memory import new_arena, plan_memory
 from detection.runtimes.native.operations import Convolution, Graph, Shape
 from detection.runtimes.native.plan import Plan
 from detection.runtimes.native.specializing import specialize
+from detection.runtimes.native.strips import fuse_strips
 from detection.runtimes.protocol import BatchShape, Runtime, RuntimeInfo, Span
 
 _MOST_PLANS = 64
@@ -126,7 +127,7 @@ class NativeRuntime(Runtime):
     @torch.inference_mode()
     def _plan_for(self, shape: Shape) -> Plan:
         if shape not in self._plans:
-            graph, shapes = specialize(self._graph, shape)
+            graph, shapes = fuse_strips(*specialize(self._graph, shape), self._threads)
             layout = plan_memory(graph, shapes)
             if layout.floats > len(self._arena) or prod(shape) > len(self._images):
                 self._plans.clear()  # they hold on to the old memory

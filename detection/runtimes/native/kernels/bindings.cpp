@@ -52,6 +52,9 @@ struct OwningProgram {
     owned.push_back(nb::borrow(array));
     return view_of(nb::cast<Array>(array, /*convert=*/false));
   }
+  Destination hold(nb::handle output, nb::handle residual) {
+    return {hold(output), residual.is_none() ? View{} : hold(residual)};
+  }
 };
 
 }  // namespace
@@ -109,6 +112,7 @@ DEFINE_MODULE(YOLOMETER_MODULE) {
           "weights"_a, "stride"_a, "padding"_a, "dilation"_a, "groups"_a, "stages"_a,
           "kernel"_a = Fp32::kName)
       .def_prop_ro("gains_from_int16", &Convolution::gains_from_int16)
+      .def_prop_ro("works_by_rows", [](const Convolution& self) { return !!self.by_rows(); })
       .def_prop_ro("weight_count", &Convolution::weight_count);
 
   nb::class_<Pointwise, Layer>(m, "Pointwise")
@@ -132,11 +136,25 @@ DEFINE_MODULE(YOLOMETER_MODULE) {
           [](OwningProgram& self, nb::handle layer, nb::handle input, nb::handle output,
              nb::handle residual) {
             self.owned.push_back(nb::borrow(layer));
-            const Destination to{self.hold(output),
-                                 residual.is_none() ? View{} : self.hold(residual)};
+            const Destination to = self.hold(output, residual);
             nb::cast<const Layer&>(layer).add_to(self.program, self.hold(input), to);
           },
           "layer"_a, "input"_a, "output"_a, "residual"_a = nb::none())
+      .def(
+          "add_strips",
+          [](OwningProgram& self, const std::vector<nb::object>& layers,
+             const std::vector<Pair>& sizes, nb::handle input, nb::handle output,
+             nb::handle residual) {
+            require(layers.size() == sizes.size(), "each layer needs the size of its output");
+            std::vector<Strips::Link> chain;
+            for (const nb::object& layer : layers) {
+              const auto [height, width] = sizes[chain.size()];
+              self.owned.push_back(layer);
+              chain.push_back({&nb::cast<const Convolution&>(layer), height, width});
+            }
+            Strips(chain, self.hold(input), self.hold(output, residual)).add_to(self.program);
+          },
+          "layers"_a, "sizes"_a, "input"_a, "output"_a, "residual"_a = nb::none())
       .def(
           "add_max_pool",
           [](OwningProgram& self, nb::handle input, nb::handle output, Pair size, Pair stride,

@@ -40,6 +40,13 @@ class Convolution final : public Layer {
   bool is_int16() const override { return parts_[0]->is_int16(); }
   bool gains_from_int16() const { return gains_from_int16_; }
   Index weight_count() const { return weight_count_; }
+  int inputs() const { return inputs_; }
+  const Epilogue& epilogue() const { return epilogue_; }
+
+  // Null if this cannot be computed a row at a time.
+  const RowLayer* by_rows() const {
+    return parts_.size() == 1 ? dynamic_cast<const RowLayer*>(parts_[0].get()) : nullptr;
+  }
 
   void add_to(Program& program, const View& input, const Destination& to) const override {
     require(input.channels == inputs_, "the input has the wrong number of channels");

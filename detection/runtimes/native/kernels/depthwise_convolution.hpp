@@ -6,10 +6,10 @@
 
 namespace yolometer {
 
-class DepthwiseConvolution final : public Layer {
+class DepthwiseConvolution final : public RowLayer {
  public:
   DepthwiseConvolution(const Filters& filters, Epilogue epilogue)
-      : window_(filters.window),
+      : RowLayer(filters.window),
         padded_channels_(round_up(filters.outputs, kLanes)),
         weights_(window_.taps() * padded_channels_),
         epilogue_(std::move(epilogue)) {
@@ -22,18 +22,16 @@ class DepthwiseConvolution final : public Layer {
 
   const char* algorithm() const override { return "depthwise"; }
 
-  void add_to(Program& program, const View& input, const Destination& to) const override {
-    const int height = to.output.height;
-    const auto run = [=, this, convolve = row_function()](Index row, Scratch scratch) {
-      (this->*convolve)(input, to, row / height, row % height, scratch.own);
-    };
-    program.phases.push_back({Index{to.output.batch} * height, run, kPixels * padded_channels_});
+  Index row_scratch(int) const override { return kPixels * padded_channels_; }
+
+  void compute_row(const View& input, int y, const Destination& to, float* scratch) const override {
+    (this->*row_function())(input, y, to, scratch);
   }
 
  private:
   // At a time: independent sums hide the latency of each, and neighbours share their inputs.
   static constexpr int kPixels = kRegisters == 32 ? 10 : 5;
-  using RowFunction = void (DepthwiseConvolution::*)(const View&, const Destination&, int, int,
+  using RowFunction = void (DepthwiseConvolution::*)(const View&, int, const Destination&,
                                                      float*) const;
 
   // The usual windows are known at compile time. A size of 0 stands for any window.
@@ -49,12 +47,10 @@ class DepthwiseConvolution final : public Layer {
   }
 
   template <int Size, int Stride>
-  void convolve_row(const View& input, const Destination& to, int image, int y,
-                    float* scratch) const {
+  void convolve_row(const View& input, int y, const Destination& to, float* scratch) const {
     const float slope = epilogue_.rectifying_slope(input.channels);
     for (int left = 0; left < to.output.width; left += kPixels) {
-      const Patch patch{to.output.pixel(image, y, left), std::min(kPixels, to.output.width - left),
-                        0, input.channels};
+      const Patch patch{left, std::min(kPixels, to.output.width - left), 0, input.channels};
       const bool is_fused = slope >= 0 && patch.pixels == kPixels;
       const FusedEpilogue fused = epilogue_.fused(slope, to, patch);
       for_each_vector(input.channels, [&](int channel, auto lanes) INLINE_LAMBDA {
@@ -63,7 +59,7 @@ class DepthwiseConvolution final : public Layer {
           const int source_y = window_.y.source(y, tap_y);
           if (source_y < 0 || source_y >= input.height) continue;
           add_taps<Size, Stride>(
-              input, input.at(image, source_y, 0) + channel, left, lanes,
+              input, input.at(0, source_y, 0) + channel, left, lanes,
               weights_.data() + tap_y * window_.x.size * padded_channels_ + channel, sums);
         }
         if (is_fused) {
@@ -120,7 +116,6 @@ class DepthwiseConvolution final : public Layer {
     }
   }
 
-  Window window_;
   Index padded_channels_;
   Buffer weights_;
   Epilogue epilogue_;

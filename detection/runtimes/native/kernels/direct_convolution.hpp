@@ -10,10 +10,10 @@
 
 namespace yolometer {
 
-class DirectConvolution final : public Layer {
+class DirectConvolution final : public RowLayer {
  public:
   DirectConvolution(const Filters& filters, Epilogue epilogue)
-      : window_(filters.window),
+      : RowLayer(filters.window),
         inputs_(filters.inputs),
         weights_(filters.outputs, window_.taps(), inputs_, /*is_int16=*/false),
         zeros_(Index{inputs_} * window_.x.size),
@@ -36,30 +36,59 @@ class DirectConvolution final : public Layer {
     const Index wanted = program.threads > 1 && !by_pixels ? kTasksPerThread * program.threads : 1;
     const Index groups = std::clamp(ceil_div(wanted, blocks), ceil_div(panels, group), panels);
 
-    // With few channels, the taps of one row of the window are read as one, where they are dense.
-    const bool joins = inputs_ < kLineFloats && input.stride == inputs_ && window_.x.dilation == 1;
-    const int span = joins ? window_.x.size : 1, taps = window_.taps() / span;
-    const Index sum_floats = kTileRows * group * kPanelWidth;
-    const Index pointer_floats = taps * (block_pixels + group) * sizeof(float*) / sizeof(float);
-    const Index edge_floats = span > 1 ? block_pixels * window_.taps() * inputs_ : 0;
+    const Regions regions(*this, block_pixels, group);
     const auto run = [=, this](Index task, Scratch scratch) {
       const Share block(task / groups, blocks, pixels);
-      const auto rows = reinterpret_cast<const float**>(scratch.own + sum_floats);
-      point_at_inputs(input, to.output, block, span, rows,
-                      scratch.own + sum_floats + pointer_floats);
-      multiply_block(input, to, block, Share(task % groups, groups, panels), span, rows,
-                     scratch.own);
+      const auto rows = regions.pointers(scratch.own);
+      point_at_inputs(input, to.output, block, rows, scratch.own + regions.edges);
+      multiply_block(input, to, block, Share(task % groups, groups, panels), rows, scratch.own);
     };
-    program.phases.push_back({blocks * groups, run, sum_floats + pointer_floats + edge_floats});
+    program.phases.push_back({blocks * groups, run, regions.end});
+  }
+
+  Index row_scratch(int width) const override {
+    return Regions(*this, width, weights_.panels()).end;
+  }
+
+  void compute_row(const View& input, int y, const Destination& to, float* scratch) const override {
+    const int width = to.output.width;
+    const Regions regions(*this, width, weights_.panels());
+    const View down_to_row{nullptr, 1, y + 1, width};
+    const auto rows = regions.pointers(scratch);
+    point_at_inputs(input, down_to_row, Share(y, y + 1, down_to_row.pixels()), rows,
+                    scratch + regions.edges);
+    multiply_block(input, to, Share(0, 1, width), Share(0, 1, weights_.panels()), rows, scratch);
   }
 
  private:
   static constexpr int kBlockPixels = 32 * kTileRows, kFewestPixels = 4 * kTileRows;
   static constexpr int kTasksPerThread = 8;
 
+  // Of a task's scratch memory: sums, pointers, and copies of taps that reach into the padding.
+  struct Regions {
+    Index sums, edges, end;
+
+    Regions(const DirectConvolution& layer, Index pixels, Index panels) {
+      const Index taps = layer.window_.taps();
+      sums = kTileRows * panels * kPanelWidth;
+      edges = sums + taps * (pixels + panels) * sizeof(float*) / sizeof(float);
+      end = edges + (layer.inputs_ < kLineFloats ? pixels * taps * layer.inputs_ : 0);
+    }
+    const float** pointers(float* scratch) const {
+      return reinterpret_cast<const float**>(scratch + sums);
+    }
+  };
+
+  // With few channels, the taps of one row of the window are read as one, where they are dense.
+  int span_in(const View& input) const {
+    const bool joins = inputs_ < kLineFloats && input.stride == inputs_ && window_.x.dilation == 1;
+    return joins ? window_.x.size : 1;
+  }
+
   // `rows` has room behind it for pointers to the weights.
-  void multiply_block(const View& input, const Destination& to, Share block, Share panels, int span,
+  void multiply_block(const View& input, const Destination& to, Share block, Share panels,
                       const float** rows, float* sums) const {
+    const int span = span_in(input);
     const int pixels = block.count(), taps = window_.taps() / span, depth = inputs_ * span;
     const int first_channel = int(panels.first) * kPanelWidth, width = panels.count() * kPanelWidth;
     const int channels = std::min(width, to.output.channels - first_channel);
@@ -99,8 +128,9 @@ class DirectConvolution final : public Layer {
 
   // Fills rows[tap][pixel of the block], a run of pixels in one row of the output at a time. A tap
   // is `span` pixels wide. One that reaches into the padding is copied to `edges`.
-  void point_at_inputs(const View& input, const View& output, Share block, int span,
-                       const float** rows, float* edges) const {
+  void point_at_inputs(const View& input, const View& output, Share block, const float** rows,
+                       float* edges) const {
+    const int span = span_in(input);
     for (Index pixel = block.first; pixel < block.end;) {
       const int left = pixel % output.width, y = pixel / output.width % output.height;
       const int image = pixel / output.width / output.height;
@@ -136,7 +166,6 @@ class DirectConvolution final : public Layer {
     }
   }
 
-  Window window_;
   int inputs_;
   PackedWeights weights_;
   Buffer zeros_;

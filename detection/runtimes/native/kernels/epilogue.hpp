@@ -23,6 +23,9 @@ struct Destination {
   Destination slice(int first, int count) const {
     return {output.slice(first, count), residual.slice(first, count)};
   }
+  Destination row(int image, int y) const {
+    return {output.image(image).row(y), residual.image(image).row(y)};
+  }
 };
 
 // Some channels of consecutive pixels.

@@ -7,10 +7,11 @@
 
 namespace yolometer {
 
-class Int16PointwiseConvolution final : public Layer {
+class Int16PointwiseConvolution final : public RowLayer {
  public:
   Int16PointwiseConvolution(const Filters& filters, Epilogue epilogue, const MicroKernel& kernel)
-      : inputs_(filters.inputs),
+      : RowLayer(filters.window),
+        inputs_(filters.inputs),
         kernel_(kernel),
         weights_(filters.outputs, 1, inputs_, /*is_int16=*/true),
         epilogue_(std::move(epilogue)) {
@@ -36,6 +37,15 @@ class Int16PointwiseConvolution final : public Layer {
                      Share(task / blocks, groups, panels), scratch.own, scratch.own + sum_floats);
     };
     program.phases.push_back({blocks * groups, run, sum_floats + kTileRows * row_words()});
+  }
+
+  Index row_scratch(int) const override {
+    return kTileRows * (weights_.panels() * kPanelWidth + row_words());
+  }
+
+  void compute_row(const View& input, int y, const Destination& to, float* scratch) const override {
+    multiply_block(input.row(y), to, Share(0, 1, input.width), Share(0, 1, weights_.panels()),
+                   scratch, scratch + kTileRows * weights_.panels() * kPanelWidth);
   }
 
  private:

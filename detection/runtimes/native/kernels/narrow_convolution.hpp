@@ -10,10 +10,10 @@
 namespace yolometer {
 
 template <int Lanes>
-class NarrowConvolution final : public Layer {
+class NarrowConvolution final : public RowLayer {
  public:
   NarrowConvolution(const Filters& filters, Epilogue epilogue)
-      : window_(filters.window),
+      : RowLayer(filters.window),
         inputs_(filters.inputs),
         outputs_(filters.outputs),
         weights_(Index{window_.taps()} * inputs_ * Lanes),
@@ -24,14 +24,11 @@ class NarrowConvolution final : public Layer {
 
   const char* algorithm() const override { return "direct"; }
 
-  void add_to(Program& program, const View& input, const Destination& to) const override {
-    const int height = to.output.height, width = to.output.width;
-    const auto run = [=, this](Index row, Scratch scratch) {
-      convolve_row(input, row / height, row % height, width, scratch.own);
-      finish(scratch.own, to, {row * width, width, 0, outputs_});
-    };
-    program.phases.push_back(
-        {Index{to.output.batch} * height, run, Index{width} * outputs_ + 2 * kLanes});
+  Index row_scratch(int width) const override { return Index{width} * outputs_ + 2 * kLanes; }
+
+  void compute_row(const View& input, int y, const Destination& to, float* scratch) const override {
+    convolve_row(input, y, to.output.width, scratch);
+    finish(scratch, to, {0, to.output.width, 0, outputs_});
   }
 
  private:
@@ -39,25 +36,25 @@ class NarrowConvolution final : public Layer {
   static constexpr int kPixels = 8;  // at a time: independent sums hide the latency of each
 
   // A pixel's store runs on into the next pixels' sums, so they are stored from left to right.
-  void convolve_row(const View& input, int image, int y, int width, float* sums) const {
+  void convolve_row(const View& input, int y, int width, float* sums) const {
     const Axis& axis = window_.x;
     const int first = std::min<int>(ceil_div(axis.padding, axis.stride), width);
     int end = width;  // of the pixels whose windows lie within the row
     while (end > first && axis.source(end - 1, axis.size - 1) >= input.width) --end;
     int x = 0;
     if (end - first >= kPixels) {
-      for (; x < first; ++x) convolve<1>(input, image, y, x, sums);
+      for (; x < first; ++x) convolve<1>(input, y, x, sums);
       for (; x < end; x += kPixels) {
-        convolve<kPixels>(input, image, y, std::min(x, end - kPixels), sums);
+        convolve<kPixels>(input, y, std::min(x, end - kPixels), sums);
       }
       x = end;
     }
-    for (; x < width; ++x) convolve<1>(input, image, y, x, sums);
+    for (; x < width; ++x) convolve<1>(input, y, x, sums);
   }
 
   // Only a lone pixel's window may reach into the padding at the sides.
   template <int Pixels>
-  ALWAYS_INLINE void convolve(const View& input, int image, int y, int x, float* sums) const {
+  ALWAYS_INLINE void convolve(const View& input, int y, int x, float* sums) const {
     const bool joins = Pixels > 1 && input.stride == inputs_ && window_.x.dilation == 1;
     const int span = joins ? window_.x.size : 1;
     const Index depth = span * inputs_, step = window_.x.stride * input.stride;
@@ -66,7 +63,7 @@ class NarrowConvolution final : public Layer {
       for (int tap_x = 0; tap_x < window_.x.size; tap_x += span) {
         const int source_y = window_.y.source(y, tap_y), source_x = window_.x.source(x, tap_x);
         if (!input.contains(source_y, source_x)) continue;
-        const float* const from = input.at(image, source_y, source_x);
+        const float* const from = input.at(0, source_y, source_x);
         const float* weights =
             weights_.data() + Index{tap_y * window_.x.size + tap_x} * inputs_ * Lanes;
         for (Index channel = 0; channel < depth; ++channel, weights += Lanes) {
@@ -99,7 +96,6 @@ class NarrowConvolution final : public Layer {
     }
   }
 
-  Window window_;
   int inputs_, outputs_;
   Buffer weights_;
   Epilogue repeated_, epilogue_;  // the first is for a vector of several pixels

@@ -3,12 +3,14 @@
 #pragma once
 
 #include <cmath>
+#include <deque>
 #include <random>
 #include <string>
 
 #include "convolution.hpp"
 #include "max_pool.hpp"
 #include "pointwise.hpp"
+#include "strips.hpp"
 
 namespace yolometer {
 
@@ -23,6 +25,7 @@ class SelfCheck {
         check.convolution(wide, many, 1, {1, 1, 0});
         check.convolution(wide, many, 1, {3, check.between(1, 2), 1});
         check.convolution(check.between(129, 133), 32, 1, {3, round % 2 + 1, 1});
+        check.strips(wide);
         continue;
       }
       const int inputs = check.between(8, 2 * kLanes + 3);
@@ -37,6 +40,7 @@ class SelfCheck {
       check.convolution(1, inputs, inputs, {5, check.between(1, 2), 2});
       check.convolution(inputs, kPanelWidth + kLanes, 1, {1, 1, 0});
       check.convolution(1, kLanes, kLanes, {3, 1, 1});
+      check.strips(inputs);
       check.pool_and_upsample(inputs, {check.between(2, 5), check.between(1, 2), 1});
     }
     return check.failure_;
@@ -132,6 +136,42 @@ class SelfCheck {
       });
       return plain_activation(sum * stage.scale[channel] + stage.shift[channel], stage) +
              residual.view.at(image, y, x)[channel];
+    });
+  }
+
+  // Against the same layers run one by one, which `convolution` checks.
+  void strips(int channels) {
+    const int expanded = between(kLanes + 1, kPanelWidth + kLanes), size = between(1, 2) * 2 + 1;
+    const struct {
+      int outputs, groups;
+      Axis axis;
+    } links[] = {{channels, 1, {3, between(1, 2), 1}},
+                 {expanded, 1, {1, 1, 0}},
+                 {expanded, expanded, {size, between(1, 2), size / 2}},
+                 {between(1, 3 * kLanes), 1, {1, 1, 0}}};
+    std::deque<Tensor> values;
+    values.push_back(tensor(between(1, 2), between(3, 30), between(3, 19), 3, /*dense=*/true));
+    std::deque<Convolution> layers;
+    std::vector<Strips::Link> chain;
+    Program program{team_.threads(), {}};
+    for (const auto& [outputs, groups, axis] : links) {
+      const View input = values.back().view;
+      const int inputs = input.channels / groups, depth = inputs * axis.size * axis.size;
+      const std::vector<float> weights = noise(outputs * depth, 2 / std::sqrt(depth));
+      const Stage stage{noise(outputs, 2), noise(outputs, 1), Activation(activations_++ % 7), 0.1f};
+      layers.emplace_back(Filters{weights.data(), outputs, inputs, {axis, axis}}, groups,
+                          Epilogue({stage}, outputs), kernel_);
+      const View output = values.emplace_back(output_for(input, outputs, axis)).view;
+      layers.back().add_to(program, input, {output, {}});
+      chain.push_back({&layers.back(), output.height, output.width});
+    }
+    const View alone = values.back().view;
+    const Tensor output = output_for(alone, alone.channels, {});
+    const Tensor residual = output_for(alone, alone.channels, {});
+    Strips(chain, values.front().view, {output.view, residual.view}).add_to(program);
+    team_.run(program.phases);
+    compare("a chain in strips", output.view, [&](int image, int y, int x, int channel) {
+      return alone.at(image, y, x)[channel] + residual.view.at(image, y, x)[channel];
     });
   }
 
