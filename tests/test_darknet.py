@@ -79,7 +79,7 @@ def test_cfg_as_people_save_it(darknet_files, caplog, save):
         ("mask=0,2", "mask=0,3", r"mask must pick from anchors 0 to 2"),
         (",58", "", r"anchors must be pairs"),
         ("num=3", "num=3\n[maxpool]", r"cannot read a \[yolo\]"),
-        ("[yolo]", "[Gaussian_yolo]", r"\[Gaussian_yolo\] is not implemented"),
+        ("[yolo]", "[Gaussian_yolo]", r"line 14: filters=14 .*\[Gaussian_yolo\].* Set filters=22"),
         ("[yolo]", "[dropout]", r"no \[yolo\] section"),
         ("[net]", "[maxpool]", r"does not begin with \[net\]"),
         ("width=40\n", "", r"needs width= and height="),

@@ -2,6 +2,9 @@
 
 import json
 import operator
+from collections.abc import Callable
+from functools import partial, reduce
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -10,12 +13,13 @@ import torch
 from torch import fx, nn
 
 from detection.export.onnx_graph import GraphBuilder
-from detection.models.darknet.layers import MaxPool
+from detection.models.darknet.layers import GaussianHead, LocalAvgPool, MaxPool, SpaceToDepth
 from detection.models.mish import LARGEST_EXPONENT, WrittenOutMish
 from detection.models.network import Network
 from detection.models.tracing import layer_nodes, trace
 
 INPUT, BYTES, LAYER_PREFIX = "images", "bytes", "layer:"
+_END = 2**31 - 1  # of a slice, beyond any map; some runtimes hold it in 32 bits
 
 
 def network_model(network: Network, precision: str = "single") -> onnx.ModelProto:
@@ -94,8 +98,8 @@ def _function(graph: GraphBuilder, function: Any, args: Any) -> str:
 def _module(graph: GraphBuilder, module: nn.Module, x: str, name: str) -> str:
     """The node that gives the module's output has the module's name, and the others begin so."""
 
-    def part(kind: str, *inputs: Any) -> str:
-        return graph.node(kind, *inputs, name=graph.new_name(f"{name}/{kind}"))
+    def part(kind: str, *inputs: Any, **attributes: Any) -> str:
+        return graph.node(kind, *inputs, name=graph.new_name(f"{name}/{kind}"), **attributes)
 
     def node(kind: str, *inputs: Any, **attributes: Any) -> str:
         return graph.node(kind, *inputs, name=name, **attributes)
@@ -146,6 +150,19 @@ def _module(graph: GraphBuilder, module: nn.Module, x: str, name: str) -> str:
             return node(
                 "MaxPool", x, kernel_shape=[module.size] * 2, strides=module.stride, pads=pads
             )
+        case LocalAvgPool():
+            return node(
+                "AveragePool", x, kernel_shape=[module.size] * 2, strides=module.stride,
+                pads=[module.before] * 2 + [module.after] * 2, count_include_pad=0,
+            )  # fmt: skip
+        case SpaceToDepth():
+            # After ONNX's own SpaceToDepth, OpenVINO fails to infer an upsample's dynamic size.
+            ends, steps = [_END] * 2, [module.size] * 2
+            offsets = product(range(module.size), repeat=2)
+            slices = [part("Slice", x, starts, ends, [2, 3], steps) for starts in offsets]
+            return node("Concat", *slices, axis=1)
+        case GaussianHead():
+            return node("Identity", _gaussian_head(part, module, x))
         case nn.MaxPool2d():
             size, stride, padding = module.kernel_size, module.stride, module.padding
             return node(
@@ -162,3 +179,26 @@ def _module(graph: GraphBuilder, module: nn.Module, x: str, name: str) -> str:
                 mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor",
             )  # fmt: skip
     raise NotImplementedError(f"no ONNX form for {module}")
+
+
+def _gaussian_head(part: Callable[..., str], head: GaussianHead, x: str) -> str:
+    """Writes `GaussianHead` by picking channels, which needs no Reshape of a dynamic size."""
+    channels = np.arange(head.anchors * head.channels_per_anchor).reshape(head.anchors, -1)
+
+    def pick(row: int) -> str:
+        return part("Gather", x, channels[:, row], axis=1)
+
+    def log(value: str) -> str:
+        return part("Log", part("Max", value, head.SMALLEST))
+
+    uncertainties = [part("Sigmoid", pick(row)) for row in head.UNCERTAINTIES]
+    uncertainty = part("Mul", reduce(partial(part, "Add"), uncertainties), 1 / len(uncertainties))
+    logit = pick(head.OBJECTNESS)
+    objectness = part(
+        "Sub",
+        part("Add", logit, log(part("Sub", 1.0, uncertainty))),
+        part("Softplus", part("Add", logit, log(uncertainty))),
+    )
+    appended = channels.size + np.arange(head.anchors)
+    order = np.column_stack([channels[:, head.BOX], appended, channels[:, head.OBJECTNESS + 1 :]])
+    return part("Gather", part("Concat", x, objectness, axis=1), order.ravel(), axis=1)

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from detection.errors import InputError
 from detection.models.blocks import Unit
+from detection.models.darknet.layers import GaussianHead
 from detection.structures import Head, Size
 
 
@@ -35,6 +36,18 @@ class Network(nn.Module, ABC):
     def darknet_order(self) -> list[Unit]:
         """All units, in the order in which a Darknet weights file holds them."""
         return [module for module in self.modules() if isinstance(module, Unit)]
+
+
+def head_rows(unit: Unit, classes: int) -> tuple[list[int], list[int]]:
+    """Says what each of an anchor's rows is in the convolution of an output unit.
+
+    Returns:
+        The rows of x, y, width, height, objectness and the classes, in that order, and the rows
+        of the uncertainties, which only a [Gaussian_yolo] has.
+    """
+    if not isinstance(head := unit.activation, GaussianHead):
+        return list(range(5 + classes)), []
+    return [*head.BOX, *range(head.OBJECTNESS, head.channels_per_anchor)], [*head.UNCERTAINTIES]
 
 
 def check_input_size(size: Size, stride: int) -> None:

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from detection.models.blocks import Unit
-from detection.models.network import Network
+from detection.models.network import Network, head_rows
 
 # (mean, standard deviation) of the raw outputs. About 2 % of boxes then pass an objectness of
 # 0.001, with a few classes each.
 _BOX_LOGITS = (0.0, 0.5)
 _OBJECTNESS_LOGITS = (-11.0, 2.0)
 _CLASS_LOGITS = (-4.0, 1.5)
+_UNCERTAINTY_LOGITS = (-2.0, 0.5)
 
 
 @torch.no_grad()
@@ -53,7 +54,12 @@ def _take_statistics(norm: nn.Module, inputs: tuple[Tensor]) -> None:
 
 
 def _spread_head(classes: int, unit: Unit, _: nn.Module, __: tuple[Tensor], output: Tensor) -> None:
-    per_anchor = [_BOX_LOGITS] * 4 + [_OBJECTNESS_LOGITS] + [_CLASS_LOGITS] * classes
+    rows, uncertainties = head_rows(unit, classes)
+    logits = [_BOX_LOGITS] * 4 + [_OBJECTNESS_LOGITS] + [_CLASS_LOGITS] * classes
+    by_row = dict(zip(rows, logits, strict=True)) | dict.fromkeys(
+        uncertainties, _UNCERTAINTY_LOGITS
+    )
+    per_anchor = [by_row[row] for row in sorted(by_row)]
     wanted_mean, wanted_spread = torch.tensor(per_anchor * (output.shape[1] // len(per_anchor))).T
     if isinstance(unit.norm, nn.BatchNorm2d):
         unit.norm.weight.copy_(wanted_spread)

@@ -50,7 +50,16 @@ def cut_into_stages(network: Network, splits: Sequence[str]) -> list[fx.GraphMod
         graph.output(tuple(copies[node] for node in outputs))
         stages.append(fx.GraphModule(network, graph))
         inputs = outputs
+    _add_unused_modules(network, stages)
     return stages
+
+
+def _add_unused_modules(network: Network, stages: Sequence[fx.GraphModule]) -> None:
+    """Gives the last stage the weights that no stage runs, so that checkpoints stay complete."""
+    held = {name for stage in stages for name in stage.state_dict()}
+    owners = [name.rpartition(".")[0] for name in network.state_dict() if name not in held]
+    for owner in dict.fromkeys(owners):
+        stages[-1].add_submodule(owner, network.get_submodule(owner))
 
 
 def _first_node_of(split: str, nodes: Sequence[fx.Node], network: Network) -> int:
@@ -58,6 +67,11 @@ def _first_node_of(split: str, nodes: Sequence[fx.Node], network: Network) -> in
         if node.op == "call_module" and f"{node.target}.".startswith(f"{split}."):
             return position
     names = [name for name, _ in network.named_modules() if name]
+    if split in names:
+        raise InputError(
+            f"model.pipeline_splits: {split} is never run, so no stage can begin there. "
+            "--print-summary lists the modules that are."
+        )
     hint = suggestion(split, names, count=3) or " --print-summary lists the names."
     raise InputError(f"model.pipeline_splits: the network has no module {split}.{hint}")
 

@@ -27,8 +27,8 @@ def summarize(network: Network, size: Size) -> list[LayerSummary]:
     def record(name: str, module: nn.Module, _: object, output: Tensor) -> None:
         parameters = sum(parameter.numel() for parameter in module.parameters())
         shape = output.shape[1:]
-        weights = module.conv.weight.shape[1:].numel() if isinstance(module, Unit) else 0
-        flops = 2 * shape.numel() * weights
+        weights = module.conv.weight.numel() if isinstance(module, Unit) else 0
+        flops = 2 * shape[1:].numel() * weights
         rows.append(LayerSummary(name, _kind(module), tuple(shape), parameters, flops))
 
     hooks = [

@@ -7,7 +7,7 @@ import torch
 from torch import fx, nn
 
 from detection.models.blocks import Unit
-from detection.models.darknet.layers import MaxPool
+from detection.models.darknet.layers import GaussianHead, LocalAvgPool, MaxPool, SpaceToDepth
 from detection.models.mish import WrittenOutMish
 
 
@@ -15,7 +15,9 @@ class _Tracer(fx.Tracer):
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         if isinstance(m, nn.Identity):
             return False  # traced through, it leaves no node
-        is_ours = isinstance(m, MaxPool | WrittenOutMish)
+        is_ours = isinstance(
+            m, GaussianHead | LocalAvgPool | MaxPool | SpaceToDepth | WrittenOutMish
+        )
         return is_ours or super().is_leaf_module(m, module_qualified_name)
 
 

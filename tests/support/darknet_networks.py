@@ -16,6 +16,11 @@ def head(mask=(0, 2), **options):
     return [conv(7 * len(mask), 1, activation, batch_normalize=0), ("yolo", yolo)]
 
 
+def gaussian_head(mask=(0, 2), **options):
+    yolo = dict(mask=list(mask), anchors=ANCHORS, classes=2, num=3) | options
+    return [conv(11 * len(mask), 1, "linear", batch_normalize=0), ("Gaussian_yolo", yolo)]
+
+
 def route(*layers, **options):
     return "route", dict(layers=list(layers)) | options
 
@@ -28,6 +33,15 @@ def pool(size, stride, **options):
     return "maxpool", dict(size=size, stride=stride) | options
 
 
+def average(**options):
+    return "local_avgpool", options
+
+
+def reorg(stride):
+    return "reorg3d", dict(stride=stride)
+
+
+CONTRASTIVE = "contrastive", dict(classes=1, temperature=1.0, yolo_layer=-2, max_delta=10)
 STEM = conv(12, stride=2)
 NETWORKS = {
     "activations": [STEM, *(conv(9, 1, name) for name in plain_darknet.ACTIVATIONS), *head()],
@@ -45,4 +59,12 @@ NETWORKS = {
     "squeeze and excite": [STEM, ("avgpool", {}), conv(4, 1, "swish"), conv(12, 1, "logistic"), reading("scale_channels", -4), *head()],
     "spatial attention": [STEM, conv(1, 3, "logistic"), reading("scale_channels", -2, scale_wh=1), *head()],
     "both box conventions": [STEM, conv(8, stride=2), *head([1], scale_x_y=1.1), route(-3), ("upsample", dict(stride=2)), route(-1, 0), *head(new_coords=1, scale_x_y=2)],
+    "reorg3d": [STEM, conv(5, stride=2), route(0), reorg(2), route(-1, 1), *head()],
+    "reorg3d and upsample": [STEM, reorg(2), ("upsample", dict(stride=2)), route(-1, 0), reorg(2), conv(4), ("upsample", dict(stride=4)), *head()],
+    "reorg3d of the image": [reorg(4), conv(8), reorg(1), *head()],
+    "local average": [conv(8), average(size=4, stride=4), *head()],
+    "local average paddings": [STEM, average(size=3), average(size=2), average(size=3, padding=0), average(size=2, padding=2), average(stride=2), *head()],
+    "local average with uneven strides": [conv(8), average(size=3, stride_x=2, stride_y=4), *head()],
+    "contrastive": [STEM, conv(8, stride=2), route(0), average(stride=2), route(-1, 1, onlyforward=1), conv(6, 1, "linear"), route(1), *head(embedding_layer=-3), route(-4), CONTRASTIVE],
+    "gaussian": [STEM, conv(8, stride=2), *gaussian_head([1], uc_normalizer=1.0), route(0), *gaussian_head(scale_x_y=1.1)],
 }  # fmt: skip

@@ -45,6 +45,10 @@ def run(layers, image, seed=0):
             pad = options.get("padding", size - 1)
             x = np.pad(x, [(0, 0)] + [(pad // 2, pad - pad // 2)] * 2, constant_values=-np.inf)
             x = _windows(x, size, stride, stride).max(axis=(3, 4))
+        elif kind == "local_avgpool":
+            x = _local_average(x, options)
+        elif kind == "reorg3d":
+            x = _reorganize(x, options["stride"])
         elif kind == "avgpool":
             x = x.mean(axis=(1, 2), keepdims=True)
         elif kind == "upsample":
@@ -60,6 +64,8 @@ def run(layers, image, seed=0):
             x = x * others[0]
         elif kind == "yolo":
             rows += decode(x, options, *image.shape[:2])
+        elif kind == "Gaussian_yolo":
+            rows += _decode_gaussian(x, options, *image.shape[:2])
         default = "logistic" if kind == "convolutional" else "linear"
         x = ACTIVATIONS[options.get("activation", default)](x)
         outputs.append(x)
@@ -71,6 +77,24 @@ def _windows(x, size, down, across, dilation=1):
     span = dilation * (size - 1) + 1
     views = np.lib.stride_tricks.sliding_window_view(x, (span, span), axis=(1, 2))
     return views[:, ::down, ::across, ::dilation, ::dilation]
+
+
+def _local_average(x, options):
+    stride = options.get("stride", 1)
+    size = options.get("size", stride)
+    pad = options.get("padding", size - 1)
+    x = np.pad(x, [(0, 0)] + [(pad // 2, pad - pad // 2)] * 2, constant_values=np.nan)
+    down, across = options.get("stride_y", stride), options.get("stride_x", stride)
+    return np.nanmean(_windows(x, size, down, across), axis=(3, 4))
+
+
+def _reorganize(x, stride):
+    channels, height, width = x.shape
+    y = np.empty((channels * stride**2, height // stride, width // stride))
+    for channel, row, column in np.ndindex(x.shape):
+        place = row % stride * stride + column % stride
+        y[place * channels + channel, row // stride, column // stride] = x[channel, row, column]
+    return y
 
 
 def _convolve(x, options, random, stored):
@@ -114,3 +138,13 @@ def decode(x, options, height, width):
                 size = anchor * (4 * s[2:4] ** 2 if new else np.exp(t[2:4]))
                 decoded.append([centre_x, centre_y, *size, *s[4:]])
     return decoded
+
+
+def _decode_gaussian(x, options, height, width):
+    """The objectness takes the factor that Darknet applies to each class's score."""
+    blocks = np.split(x, len(options["mask"]))
+    means = np.concatenate([np.delete(block, [1, 3, 5, 7], axis=0) for block in blocks])
+    uncertainty = np.ravel([sigmoid(block[[1, 3, 5, 7]]).mean(axis=0) for block in blocks])
+    decoded = np.array(decode(means, options, height, width))
+    decoded[:, 4] *= 1 - uncertainty
+    return list(decoded)

@@ -2,6 +2,7 @@
 
 import math
 from functools import reduce
+from itertools import product
 
 import torch
 from torch import Tensor, nn
@@ -69,3 +70,75 @@ class MaxPool(nn.Module):
             return F.max_pool2d(x, self.size, self.stride, ceil_mode=True)  # without a padded copy
         padded = F.pad(x, (self.before, self.after) * 2, value=-math.inf)
         return F.max_pool2d(padded, self.size, self.stride)
+
+
+class LocalAvgPool(nn.Module):
+    """Averages the cells of each window that lie inside the map. It is padded as `MaxPool` is."""
+
+    def __init__(self, size: int, stride: tuple[int, int], padding: int) -> None:
+        super().__init__()
+        self.size = size
+        self.stride = stride
+        self.before, self.after = padding // 2, padding - padding // 2
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Torch leaves padding out of an average only where it is the same on both sides.
+        inside = x.new_ones(1, 1, *x.shape[2:])
+        return self._padded_average(x) / self._padded_average(inside)
+
+    def _padded_average(self, x: Tensor) -> Tensor:
+        return F.avg_pool2d(F.pad(x, (self.before, self.after) * 2), self.size, self.stride)
+
+    def extra_repr(self) -> str:
+        return f"size={self.size}, stride={self.stride}, padding={self.before + self.after}"
+
+
+class SpaceToDepth(nn.Module):
+    """Moves each square of `size` x `size` cells into the channels, as [reorg3d] does.
+
+    The new channels are ordered by row, column and old channel. That is the order of ONNX's
+    SpaceToDepth, and not that of torch's `pixel_unshuffle`.
+    """
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+
+    def forward(self, x: Tensor) -> Tensor:
+        offsets = product(range(self.size), repeat=2)
+        parts = [x[:, :, row :: self.size, column :: self.size] for row, column in offsets]
+        return torch.cat(parts, dim=1)
+
+    def extra_repr(self) -> str:
+        return f"size={self.size}"
+
+
+class GaussianHead(nn.Module):
+    """Turns the map of a [Gaussian_yolo] into the map of a [yolo] with the same boxes and scores.
+
+    Per anchor, the input holds x, y, width and height, each followed by its uncertainty, then the
+    objectness and the classes. Darknet multiplies each score by 1 - u, where u is the mean
+    uncertainty. Here that factor goes into the objectness logit t:
+
+        logit(sigmoid(t) (1 - u)) = t + log(1 - u) - softplus(t + log(u))
+    """
+
+    BOX, UNCERTAINTIES, OBJECTNESS = (0, 2, 4, 6), (1, 3, 5, 7), 8
+    SMALLEST = 1e-6  # keeps both logarithms finite
+
+    def __init__(self, anchors: int, classes: int) -> None:
+        super().__init__()
+        self.anchors = anchors
+        self.channels_per_anchor = self.OBJECTNESS + 1 + classes
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.unflatten(1, (self.anchors, self.channels_per_anchor))
+        box, objectness, classes = rows.tensor_split([self.OBJECTNESS, self.OBJECTNESS + 1], dim=2)
+        uncertainty = box[:, :, 1::2].sigmoid().mean(dim=2, keepdim=True)
+        log_certainty = (1 - uncertainty).clamp(min=self.SMALLEST).log()
+        log_uncertainty = uncertainty.clamp(min=self.SMALLEST).log()
+        objectness = objectness + log_certainty - F.softplus(objectness + log_uncertainty)
+        return torch.cat([box[:, :, ::2], objectness, classes], dim=2).flatten(1, 2)
+
+    def extra_repr(self) -> str:
+        return f"anchors={self.anchors}, channels_per_anchor={self.channels_per_anchor}"

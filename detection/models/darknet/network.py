@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from detection.errors import InputError
 from detection.models.blocks import Unit
 from detection.models.darknet.cfg import Section
-from detection.models.darknet.sections import IMAGE, Layer, Map, build_layer
+from detection.models.darknet.layers import GaussianHead
+from detection.models.darknet.sections import BOX_CHANNELS, IMAGE, Layer, Map, build_layer
 from detection.models.darknet.unread_options import check_unread_options
 from detection.models.network import Network
 from detection.structures import Head, Size
@@ -28,7 +29,7 @@ def declared_channels(net: Section) -> int:
 
 
 def declared_classes(sections: Sequence[Section]) -> int:
-    yolos = [section for section in sections if section.kind == "yolo"]
+    yolos = [section for section in sections if section.kind in BOX_CHANNELS]
     counts = [section.integer("classes", 20, most=100_000) for section in yolos]
     for section, count in zip(yolos, counts, strict=True):
         if count != counts[0]:
@@ -41,7 +42,11 @@ def declared_classes(sections: Sequence[Section]) -> int:
 
 
 class DarknetNetwork(Network):
-    """`layers.N` is the cfg's layer N, counted as Darknet counts. Weights start out unset."""
+    """`layers.N` is the cfg's layer N, counted as Darknet counts. Weights start out unset.
+
+    A layer that no head depends on, such as the embeddings for [contrastive], keeps its weights
+    but is neither run nor trained.
+    """
 
     def __init__(self, sections: Sequence[Section], size: Size) -> None:
         """The layers' sizes are checked against each other for an input of `size`."""
@@ -53,13 +58,16 @@ class DarknetNetwork(Network):
         layers: list[Layer] = []
         maps = {IMAGE: Map(self.input_channels, size)}
         for index, section in enumerate(sections[1:]):
-            if section.kind == "yolo":
+            if section.kind == "contrastive":  # a loss, with no weights and no part in detection
+                layers.append(Layer(nn.Identity(), (), maps[IMAGE]))
+                continue
+            if section.kind in BOX_CHANNELS:
                 before = layers[-1] if layers else None
                 heads.append(_head(section, sections[index], before, self.classes))
                 self._outputs.append(index - 1)
                 layers.append(Layer(nn.Identity(), (index - 1,), maps[index - 1]))
-                if heads[-1].sizes == "squared":
-                    del maps[index - 1]  # it has lost its sigmoid, so nothing else may read it
+                if heads[-1].sizes == "squared" or section.kind == "Gaussian_yolo":
+                    del maps[index - 1]  # its activation was replaced, so nothing else may read it
             else:
                 with torch.device("meta"):
                     layers.append(build_layer(section, index, maps))
@@ -71,15 +79,17 @@ class DarknetNetwork(Network):
         self.heads = tuple(heads)
         self.coarsest_stride = max(1, *(round(layer.output.stride) for layer in layers))
         self.layers = nn.ModuleList(layer.module for layer in layers)
-        self._inputs = [layer.inputs for layer in layers]
+        self._inputs = _inputs_of_needed_layers(layers, [index + 1 for index in self._outputs])
         self._last_reader = {
-            source: index for index, inputs in enumerate(self._inputs) for source in inputs
+            source: index for index, inputs in self._inputs.items() for source in inputs
         }
+        for index, layer in enumerate(self.layers):
+            layer.requires_grad_(index in self._inputs)  # DDP waits for every learning parameter
 
     def forward(self, images: Tensor) -> list[Tensor]:
         alive = {IMAGE: images}
-        for index, (layer, inputs) in enumerate(zip(self.layers, self._inputs, strict=True)):
-            alive[index] = layer(*(alive[source] for source in inputs))
+        for index, inputs in self._inputs.items():
+            alive[index] = self.layers[index](*(alive[source] for source in inputs))
             for source in set(inputs):
                 if self._last_reader[source] == index and source not in self._outputs:
                     del alive[source]
@@ -89,9 +99,20 @@ class DarknetNetwork(Network):
         return [unit for index in self._outputs if isinstance(unit := self.layers[index], Unit)]
 
 
+def _inputs_of_needed_layers(
+    layers: Sequence[Layer], heads: Sequence[int]
+) -> dict[int, tuple[int, ...]]:
+    """Returns the inputs of each layer that the heads depend on, in the order of execution."""
+    needed = set(heads)
+    for index in reversed(range(len(layers))):
+        if index in needed:
+            needed.update(layers[index].inputs)
+    return {index: layer.inputs for index, layer in enumerate(layers) if index in needed}
+
+
 def _head(section: Section, section_before: Section, before: Layer | None, classes: int) -> Head:
     if before is None or not isinstance(unit := before.module, Unit):
-        raise section.error("[yolo] must follow a [convolutional].")
+        raise section.error(f"[{section.kind}] must follow a [convolutional].")
     sides = section.numbers("anchors")
     if not sides or len(sides) % 2 or min(sides) <= 0:
         raise section.error("anchors must be pairs of width and height, all above 0.", "anchors")
@@ -101,15 +122,24 @@ def _head(section: Section, section_before: Section, before: Layer | None, class
     if not all(0 <= index < len(anchors) for index in mask):
         raise section.error(f"mask must pick from anchors 0 to {len(anchors) - 1}.", "mask")
 
-    filters = len(mask) * (5 + classes)
+    box_channels = BOX_CHANNELS[section.kind]
+    filters = len(mask) * (box_channels + classes)
     if before.output.channels != filters:
         raise section_before.error(
-            f"filters={before.output.channels} does not fit the [yolo] on line {section.line}, "
-            f"which has {len(mask)} anchors and classes={classes}. "
-            f"Set filters={filters}, that is {len(mask)} x (5 + {classes}).",
+            f"filters={before.output.channels} does not fit the [{section.kind}] on line "
+            f"{section.line}, which has {len(mask)} anchors and classes={classes}. "
+            f"Set filters={filters}, that is {len(mask)} x ({box_channels} + {classes}).",
             "filters",
         )
-    squared = bool(section.number("new_coords", 0))
+    if section.kind == "Gaussian_yolo":
+        if not isinstance(unit.activation, nn.Identity):
+            message = "before a [Gaussian_yolo], activation must be linear."
+            raise section_before.error(message, "activation")
+        if (point := section.word("yolo_point", "center")) != "center":
+            raise section.error(f"yolo_point={point} is not implemented.", "yolo_point")
+        # Inside the conv block, it stays in FP32 wherever the heads do.
+        unit.activation = GaussianHead(len(mask), classes)
+    squared = section.kind == "yolo" and bool(section.number("new_coords", 0))
     if squared:
         if not isinstance(unit.activation, nn.Sigmoid | nn.Identity):
             message = "before a [yolo] with new_coords=1, activation must be logistic or linear."

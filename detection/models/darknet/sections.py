@@ -8,11 +8,27 @@ from torch import nn
 from detection.errors import suggestion
 from detection.models.blocks import ACTIVATIONS, Unit
 from detection.models.darknet.cfg import Section
-from detection.models.darknet.layers import MaxPool, Product, Route, Shortcut
+from detection.models.darknet.layers import (
+    LocalAvgPool,
+    MaxPool,
+    Product,
+    Route,
+    Shortcut,
+    SpaceToDepth,
+)
 from detection.structures import Size
 
 IMAGE = -1  # the index under which the first layer finds its input
 _LARGEST_WINDOW = 255
+
+BOX_CHANNELS = {"yolo": 5, "Gaussian_yolo": 9}
+"""The kinds of head, each with the channels that an anchor has before those of the classes."""
+
+_RECURRENT = "It carries state from one video frame to the next, and here each image stands alone."
+_REASONS = {
+    **dict.fromkeys(["conv_lstm", "crnn", "gru", "history", "lstm", "rnn"], _RECURRENT),
+    **dict.fromkeys(["region", "reorg"], "It belongs to YOLOv2; YOLOv3, v4 and v7 are supported."),
+}
 
 
 @dataclass(frozen=True)
@@ -30,17 +46,20 @@ class Layer:
 
 
 Maps = dict[int, Map]
-"""The outputs so far by layer index, the image included. A [yolo] layer has none to offer."""
+"""The outputs so far by layer index, the image included. A head or a loss has none to offer."""
 
 
 def build_layer(section: Section, index: int, maps: Maps) -> Layer:
     if section.kind not in _BUILDERS:
+        known = f"The sections that are: {', '.join([*_BUILDERS, *BOX_CHANNELS, 'contrastive'])}."
         raise section.error(
             f"[{section.kind}] is not implemented, so this network cannot be run here. "
-            f"The sections that are: {', '.join([*_BUILDERS, 'yolo'])}."
+            + _REASONS.get(section.kind, known)
         )
     if section.kind != "route" and index - 1 not in maps:
-        raise section.error(f"[{section.kind}] cannot read a [yolo] layer. Put a [route] between.")
+        raise section.error(
+            f"[{section.kind}] cannot read a [yolo] layer or a loss. Put a [route] between."
+        )
     return _BUILDERS[section.kind](section, index, maps)
 
 
@@ -72,12 +91,13 @@ def _convolutional(section: Section, index: int, maps: Maps) -> Layer:
     return Layer(Unit(conv, norm, _activation(section, "logistic")), (index - 1,), output)
 
 
-def _maxpool(section: Section, index: int, maps: Maps) -> Layer:
+def _pool(section: Section, index: int, maps: Maps) -> Layer:
     stride = _stride(section)
     size = section.integer("size", section.integer("stride", 1), most=_LARGEST_WINDOW)
     padding = section.integer("padding", size - 1, least=0, most=2 * (size - 1))
     output = _slide(section, maps[index - 1], size, stride, padding)
-    return Layer(MaxPool(size, stride, padding), (index - 1,), output)
+    pool = MaxPool if section.kind == "maxpool" else LocalAvgPool
+    return Layer(pool(size, stride, padding), (index - 1,), output)
 
 
 def _avgpool(section: Section, index: int, maps: Maps) -> Layer:
@@ -90,6 +110,23 @@ def _upsample(section: Section, index: int, maps: Maps) -> Layer:
     size = Size(source.size.width * factor, source.size.height * factor)
     output = Map(source.channels, size, source.stride / factor)
     return Layer(nn.Upsample(scale_factor=factor), (index - 1,), output)
+
+
+def _reorg3d(section: Section, index: int, maps: Maps) -> Layer:
+    source = maps[index - 1]
+    factor = section.integer("stride", 1, most=64)
+    if section.number("reverse", 0):
+        raise section.error("[reorg3d] with reverse=1 is not implemented.", "reverse")
+    if source.size.width % factor or source.size.height % factor:
+        raise section.error(
+            f"stride={factor} must divide both sides of the layer's input, which is {source.size} "
+            f"for a {maps[IMAGE].size} image. "
+            "Check that the image size is a multiple of the network's stride.",
+            "stride",
+        )
+    size = Size(source.size.width // factor, source.size.height // factor)
+    output = Map(source.channels * factor**2, size, source.stride * factor)
+    return Layer(SpaceToDepth(factor), (index - 1,), output)
 
 
 def _pass_through(section: Section, index: int, maps: Maps) -> Layer:
@@ -135,9 +172,11 @@ def _product(section: Section, index: int, maps: Maps) -> Layer:
 
 _BUILDERS: dict[str, Callable[[Section, int, Maps], Layer]] = {
     "convolutional": _convolutional,
-    "maxpool": _maxpool,
+    "maxpool": _pool,
+    "local_avgpool": _pool,
     "avgpool": _avgpool,
     "upsample": _upsample,
+    "reorg3d": _reorg3d,
     "route": _route,
     "shortcut": _shortcut,
     "sam": _product,
@@ -178,7 +217,7 @@ def _references(section: Section, key: str, index: int, maps: Maps) -> tuple[int
     layers = tuple(number + index if number < 0 else number for number in written)
     for number, layer in zip(written, layers, strict=True):
         if layer == IMAGE or layer not in maps:
-            what = "a [yolo] layer" if 0 <= layer < index else "not an earlier layer"
+            what = "a [yolo] layer or a loss" if 0 <= layer < index else "not an earlier layer"
             raise section.error(f"{key}={number} in layer {index} is {what}.", key)
     return layers
 

@@ -10,6 +10,10 @@ _UNSUPPORTED = {
     "scale": "1", "share_index": "", "stretch": "0", "stretch_sway": "0", "sway": "0",
     "weights_type": "none", "xnor": "0",
 }  # fmt: skip
+_REASONS = {
+    "xnor": " Darknet's own CPU and GPU code pad binary layers differently, so there is no single "
+    "right result.",
+}
 
 # Options for training, tracking and Darknet's own NMS, which yields to our protocol.
 _WITHOUT_EFFECT = frozenset(
@@ -37,7 +41,7 @@ def check_unread_options(section: Section) -> None:
         elif not _is_neutral(section, key):
             raise section.error(
                 f"{key}={value} changes what [{section.kind}] computes and is not implemented, "
-                "so this network cannot be run here.",
+                f"so this network cannot be run here.{_REASONS.get(key, '')}",
                 key,
             )
 
