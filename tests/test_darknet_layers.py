@@ -132,6 +132,23 @@ def test_training_learns_through_reorg3d_and_local_avgpool(cli, squares, darknet
     Detector.load(weights="run/last.safetensors")(np.zeros((64, 64, 3), np.uint8))
 
 
+def test_gaussian_heads_start_training_as_they_are(cli, squares, darknet_files):
+    cfg, weights, batch, expected = darknet_files(NETWORKS["gaussian"])
+    still = ["--lr", 1e-12, "training.warmup_epochs", 0, "training.frozen_norms", True]
+    train(cli, squares, "--config", cfg, "--weights", weights, *still)
+    detector = Detector.load(weights="run/last.safetensors", runtime="eager")
+    assert_same_candidates(detector.candidates(batch), expected)
+
+
+def test_gaussian_heads_are_rebuilt_for_other_classes(cli, squares, darknet_files):
+    cfg, *_ = darknet_files([STEM, *gaussian_head([0])])
+    cfg.write_text(cfg.read_text().replace("classes=2", "classes=3").replace("s=11", "s=12"))
+    bias = train(cli, squares, "--config", cfg)["layers.1.conv.bias"]
+    assert len(bias) == 9 + 2
+    assert bias[[0, 2, 4, 6]].abs().max() < 2  # no prior has landed on a box's row
+    assert bias[8] < -3
+
+
 @pytest.mark.parametrize(
     ("layers", "message"),
     [

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from detection.models.blocks import Unit
-from detection.models.network import Network
+from detection.models.network import Network, head_rows
 from detection.structures import Size
 
 _OBJECTS_PER_IMAGE, _CLASS_PRIOR = 8, 0.6
+_UNCERTAINTY_LOGIT = -4.0  # a fresh [Gaussian_yolo] then scores almost as a [yolo] does
 
 
 @torch.no_grad()
@@ -28,8 +29,10 @@ def initialize(network: Network, size: Size, seed: int) -> None:
                 bias.view(len(head.anchors), -1),
                 size.width * size.height / head.stride**2,
             )
-            rows[:, 4] = math.log(min(_OBJECTS_PER_IMAGE / cells, 0.5))
-            rows[:, 5:] = math.log(_CLASS_PRIOR / (network.classes - 0.99))
+            order, uncertainties = head_rows(unit, network.classes)
+            rows[:, uncertainties] = _UNCERTAINTY_LOGIT
+            rows[:, order[4]] = math.log(min(_OBJECTS_PER_IMAGE / cells, 0.5))
+            rows[:, order[5:]] = math.log(_CLASS_PRIOR / (network.classes - 0.99))
 
 
 @torch.no_grad()
@@ -45,18 +48,26 @@ def take_over(network: Network, source: Network, old_classes: Sequence[int | Non
         if _lost_its_norm(unit, network.get_submodule(name)):
             theirs[f"{name}.norm.bias"] = theirs.pop(f"{name}.conv.bias")
 
-    kept = [(n, n) for n in range(5)]
-    kept += [(5 + new, 5 + old) for new, old in enumerate(old_classes) if old is not None]
-    new_rows, old_rows = (list(rows) for rows in zip(*kept, strict=True))
     anchors = dict(zip(network.output_unit_names(), network.heads, strict=True))
     for name, ours in network.state_dict().items():
         head = anchors.get(name.rsplit(".", 2)[0])
         if name in theirs and head and ours.ndim:
             by_anchor = (len(head.anchors), -1)
             old = theirs[name].unflatten(0, by_anchor)
+            first_class = len(old[0]) - source.classes  # 5, or 9 for a [Gaussian_yolo]
+            new_rows, old_rows = _kept_rows(first_class, old_classes)
             ours.unflatten(0, by_anchor)[:, new_rows] = old[:, old_rows]
         elif name in theirs:
             ours.copy_(theirs[name])
+
+
+def _kept_rows(first_class: int, old_classes: Sequence[int | None]) -> tuple[list[int], list[int]]:
+    """Returns the rows that an anchor keeps: where they go, and where they come from."""
+    known = {new: old for new, old in enumerate(old_classes) if old is not None}
+    return (
+        [*range(first_class), *(first_class + new for new in known)],
+        [*range(first_class), *(first_class + old for old in known.values())],
+    )
 
 
 def unfolded_units(network: Network, source: Network) -> list[Unit]:

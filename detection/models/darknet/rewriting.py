@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from detection.models.darknet.cfg import Section, parse_sections
+from detection.models.darknet.sections import BOX_CHANNELS
 
 Anchors = Sequence[Sequence[tuple[float, float]]]
 """For each head, widths and heights in input pixels."""
@@ -19,10 +20,10 @@ def with_heads(text: str, classes: int, anchors: Anchors) -> str:
             lines[section.line - 1] += f"\n{key}={value}"
 
     flat = [anchor for own in anchors for anchor in own]
-    pairs = [pair for pair in pairwise(parse_sections(text, "cfg")) if pair[1].kind == "yolo"]
+    pairs = [pair for pair in pairwise(parse_sections(text, "cfg")) if pair[1].kind in BOX_CHANNELS]
     first = 0
     for (convolution, yolo), own in zip(pairs, anchors, strict=True):
-        put(convolution, "filters", len(own) * (5 + classes))
+        put(convolution, "filters", len(own) * (BOX_CHANNELS[yolo.kind] + classes))
         put(yolo, "classes", classes)
         put(yolo, "anchors", ", ".join(f"{width:g},{height:g}" for width, height in flat))
         put(yolo, "num", len(flat))
