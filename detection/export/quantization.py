@@ -1,4 +1,4 @@
-"""Static INT8 by NNCF. The one quantised graph serves OpenVINO and ONNX Runtime."""
+"""Static INT8 by NNCF. The one quantised graph serves OpenVINO, ONNX Runtime and exports."""
 
 import contextlib
 import io
@@ -18,6 +18,7 @@ from detection.evaluation.metrics import evaluate
 from detection.evaluation.results import Results, tabulate_results
 from detection.export.onnx_check import open_session
 from detection.export.onnx_network import INPUT
+from detection.export.portable_int8 import make_portable
 from detection.extras import optional
 from detection.models.network import Network
 from detection.postprocess.batches import postprocess
@@ -132,7 +133,7 @@ def quantize(model: onnx.ModelProto, network: Network, calibration: Calibration)
     }
     with _quiet():
         if calibration.max_loss is None:
-            return nncf.quantize(model, **settings)
+            return make_portable(nncf.quantize(model, **settings))
         judge = Judge(model, network, calibration)
         if not judge.has_objects:
             raise InputError(
@@ -150,6 +151,7 @@ def quantize(model: onnx.ModelProto, network: Network, calibration: Calibration)
             ),
             **settings,
         )
+    make_portable(quantized)
     before, after = (judge(each, judge.samples) for each in (model, quantized))
     verdict = "within" if after >= before * (1 - calibration.max_loss) else "which is NOT within"
     notify(

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from detection.builder.network import build_network, description_of
@@ -71,8 +72,10 @@ def _are_identical(copy: Network, source: Network, setup: Setup) -> bool:
 
 def _export_onnx(setup: Setup, path: Path, options: OnnxOptions) -> list[str]:
     require("Exporting ONNX", "onnx", "onnxruntime")
+    from detection.export.int8_check import opencv_verdict
     from detection.export.onnx_check import check_onnx
     from detection.export.onnx_model import OnnxForm, build_onnx
+    from detection.export.onnx_network import INPUT
     from detection.runtimes.onnx_source import OnnxSource
 
     settings, network = setup.settings, build_network(setup)
@@ -98,6 +101,9 @@ def _export_onnx(setup: Setup, path: Path, options: OnnxOptions) -> list[str]:
         for role, values in (("Input", model.graph.input), ("Output", model.graph.output))
         for value in values
     ]
+    if calibration and quantized:
+        image = calibration.feed(calibration.samples[0])[INPUT].astype(np.float32, order="C")
+        verdict.append(opencv_verdict(model, image.repeat(form.batch_size, 0), network, quantized))
     del model
     boxes, probabilities = check_onnx(path, network, form, quantized)
     colours = "RGB" if network.input_channels == 3 else "grey"

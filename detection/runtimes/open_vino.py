@@ -6,6 +6,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ from detection.runtimes.protocol import BatchShape, Runtime, RuntimeInfo, Runtim
 ov = optional("openvino")
 # Always given, because the default is bfloat16 or half wherever the hardware has it.
 _NUMBER_TYPES = {"single": "f32", "half": "f16", "bfloat16": "bf16", "int8": "f32"}
+_NPU_NUMBER_TYPES = {"half": "f16", "int8": "f16"}  # an NPU has no other floating-point type
 
 
 @functools.cache
@@ -40,9 +42,16 @@ class OpenVinoRuntime(Runtime):
             raise InputError(f"OpenVINO has no {options.precision} precision. Use half or single.")
         self._options, self._core = options, core()
         self._device = "CPU" if options.device == "auto" else options.device.upper()
+        number_types = _NPU_NUMBER_TYPES if self._device.startswith("NPU") else _NUMBER_TYPES
+        if options.precision not in number_types:
+            raise InputError(
+                f"OpenVINO's {self._device} computes only in FP16 and int8. "
+                "Use --precision half or --precision int8."
+            )
+        self._network, self._number_type = network, number_types[options.precision]
         self._settings = {
             "PERFORMANCE_HINT": options.hint.upper(),
-            "INFERENCE_PRECISION_HINT": _NUMBER_TYPES[options.precision],
+            "INFERENCE_PRECISION_HINT": self._number_type,
         } | ({"INFERENCE_NUM_THREADS": str(options.threads)} if self._device == "CPU" else {})
         try:
             self._hardware = self._core.get_property(self._device, "FULL_DEVICE_NAME")
@@ -116,6 +125,8 @@ class OpenVinoRuntime(Runtime):
 
         def build(path: Path) -> None:
             built.append(self._compile(own))
+            if self._options.precision == "int8":
+                self._check_int8(built[0], own)
             built[0].export_model(stream := io.BytesIO())
             path.write_bytes(stream.getbuffer())
 
@@ -130,18 +141,35 @@ class OpenVinoRuntime(Runtime):
         self._info = self._read_back(compiled)
         return self._concurrently(compiled, shape) if is_split else _at_once(compiled)
 
+    def _check_int8(self, compiled: Any, shape: BatchShape | None) -> None:
+        """Refuses a model that OpenVINO has compiled wrongly, by running one calibration image."""
+        from detection.export.int8_check import int8_errors
+
+        calibration = self._options.calibration
+        assert calibration is not None
+        image = calibration.resizer(calibration.samples[0].read())[0]
+        if shape:
+            image = cv2.resize(image, (shape[2], shape[1])).reshape(shape[1:]).astype(np.uint8)
+        batch = image[None].repeat(shape[0] if shape else 1, axis=0)
+        maps = [raw[:1] for raw in compiled.create_infer_request().infer([batch]).values()]
+        scaled = batch[:1].transpose(0, 3, 1, 2) / np.float32(255)
+        errors = int8_errors(maps, scaled, self._network, self._source.graph().SerializeToString())
+        if not errors.is_acceptable:
+            raise InputError(
+                f"OpenVINO {ov.__version__.partition('-')[0]} computes this int8 model wrongly on "
+                f"{self._device}: {errors}. Use --runtime onnxruntime, another --precision, or "
+                "another release of OpenVINO."
+            )
+
     def _read_back(self, compiled: Any) -> RuntimeInfo:
-        infos = [node.get_rt_info() for node in compiled.get_runtime_model().get_ops()]
-        kinds = Counter(
-            info["runtimePrecision"].astype(str).lower()
-            for info in infos
-            if "layerType" in info and "Convolution" in info["layerType"].astype(str)
-        )
+        kinds = _convolution_types(compiled)
         wanted, details = self._options.precision, {"hint": f"{self._options.hint} hint"}
-        if wanted == "int8":
+        if not kinds and self._device != "CPU":
+            details["precision"] = "precision not confirmed by this device"
+        elif wanted == "int8":
             details["int8"] = describe_int8(kinds["u8"] + kinds["i8"], kinds.total())
         actual = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
-        if actual != _NUMBER_TYPES[wanted] or (wanted != "int8" and kinds and not kinds[actual]):
+        if actual != self._number_type or (wanted != "int8" and kinds and not kinds[actual]):
             raise InputError(
                 f"OpenVINO's {self._device} has no hardware for {wanted} precision, and would "
                 f"compute in {', '.join(kinds) or actual}. Choose another --precision."
@@ -179,6 +207,19 @@ class OpenVinoRuntime(Runtime):
             return [torch.from_numpy(np.concatenate([each.data for each in own])) for own in heads]
 
         return run
+
+
+def _convolution_types(compiled: Any) -> Counter[str]:
+    """Counts the convolutions by number type. Empty for a device that does not show its graph."""
+    try:
+        infos = [node.get_rt_info() for node in compiled.get_runtime_model().get_ops()]
+    except RuntimeError:
+        return Counter()
+    return Counter(
+        info["runtimePrecision"].astype(str).lower()
+        for info in infos
+        if "layerType" in info and "Convolution" in info["layerType"].astype(str)
+    )
 
 
 def _at_once(compiled: Any) -> Build:

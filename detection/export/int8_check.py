@@ -1,0 +1,86 @@
+"""Checking that a runtime computes a quantised graph correctly."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+import onnx
+import torch
+from numpy.typing import NDArray
+
+from detection.export.onnx_check import open_session
+from detection.export.onnx_network import INPUT
+from detection.models.network import Network
+
+Array = NDArray[Any]
+_FACTOR, _MARGIN = 2, 0.01  # how far a correct runtime's error may exceed ONNX Runtime's
+
+
+@dataclass(frozen=True)
+class Int8Errors:
+    """The relative errors of two runtimes' head maps, against those of the FP32 network.
+
+    Rounding makes correct runtimes differ from each other by as much as the quantisation's own
+    error, which depends on the network. So ONNX Runtime's error sets the tolerance.
+    """
+
+    subject: float
+    onnxruntime: float
+
+    @property
+    def is_acceptable(self) -> bool:
+        return self.subject <= _FACTOR * self.onnxruntime + _MARGIN
+
+    def __str__(self) -> str:
+        return (
+            f"its outputs differ from FP32 by {self.subject:.1%}, "
+            f"and ONNX Runtime's by {self.onnxruntime:.1%}"
+        )
+
+
+@torch.no_grad()
+def int8_errors(
+    maps: Sequence[Array], images: Array, network: Network, quantized: bytes
+) -> Int8Errors:
+    """Measures the head maps that a runtime computed from the `quantized` graph for `images`.
+
+    The images are float32 (batch, channels, height, width), from 0 to 1.
+    """
+    exact = _flat([raw.numpy() for raw in network(torch.from_numpy(images))])
+    reference = open_session(quantized).run(None, {INPUT: images})
+    norm = max(float(np.linalg.norm(exact)), 1e-12)
+    return Int8Errors(*(float(np.linalg.norm(_flat(x) - exact)) / norm for x in (maps, reference)))
+
+
+def _flat(maps: Sequence[Array]) -> Array:
+    return np.concatenate([raw.ravel() for raw in maps], dtype=np.float64)
+
+
+def opencv_verdict(
+    exported: onnx.ModelProto, images: Array, network: Network, quantized: bytes
+) -> str:
+    """Runs an int8 export in the installed OpenCV. Returns a sentence on whether it is correct."""
+    name = f"OpenCV {cv2.__version__}"
+    if int(cv2.__version__.partition(".")[0]) < 5:
+        return f"It is NOT checked in OpenCV: that needs OpenCV 5, and this is {name}."
+    model = onnx.ModelProto()
+    model.CopyFrom(exported)
+    heads = [f"head{index}" for index in range(len(network.heads))]
+    others = [output.name for output in model.graph.output if output.name not in heads]
+    if others:
+        model.graph.output.extend(
+            onnx.helper.make_tensor_value_info(head, onnx.TensorProto.FLOAT, None) for head in heads
+        )
+    try:
+        reader = cv2.dnn.readNetFromONNX(np.frombuffer(model.SerializeToString(), np.uint8))
+        reader.setInput(images)
+        maps = reader.forward(heads + others)[: len(heads)]
+    except cv2.error as error:
+        cause = str(error).strip().rpartition("error: ")[2].partition("\n")[0][:120]
+        return f"It does NOT run in {name} ({cause}). For OpenCV, export in FP32."
+    errors = int8_errors(maps, images, network, quantized)
+    if not errors.is_acceptable:
+        return f"It gives WRONG results in {name}: {errors}. For OpenCV, export in FP32."
+    return f"Checked in {name}: {errors}."
