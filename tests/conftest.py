@@ -22,13 +22,27 @@ ROOT = Path(__file__).resolve().parent.parent
 REFERENCE = Path(os.environ.get("YOLOMETER_REFERENCE", ROOT.parent / "shared")).resolve()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _visible_gpus():
+    """Hides the GPUs from subprocesses, and gives the value that shows them again."""
+    torch.cuda.is_available()  # CUDA reads the variable once, so this process keeps its GPUs
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+        yield visible
+
+
 @pytest.fixture(autouse=True)
-def _isolated(request, tmp_path, monkeypatch):
+def _isolated(request, tmp_path, monkeypatch, _visible_gpus):
     """Keeps the developer's own data, weights and GPU out of the tests, and the tests out of runs/."""
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     elif not torch.cuda.is_available():
         pytest.skip("there is no CUDA device")
+    elif _visible_gpus is None:
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    else:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", _visible_gpus)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(locations, "_ROOT", tmp_path)
     monkeypatch.setenv("YOLOMETER_HOME", str(tmp_path))
