@@ -21,7 +21,7 @@ from detection.models.network import Network
 from detection.models.summary import LayerSummary, summarize
 from detection.postprocess.nms import Thresholds
 from detection.runtimes.protocol import Runtime, RuntimeOptions
-from detection.runtimes.selection import create_runtime, torch_device
+from detection.runtimes.selection import create_runtime, prefers_cuda, torch_device
 from detection.sources.components import Components, ModelInfo
 from detection.sources.yolov4 import YoloDecoder
 from detection.structures import Size
@@ -106,7 +106,7 @@ def build_components(setup: Setup, network: Network | None = None) -> Components
         options = RuntimeOptions(
             name=system.runtime,
             precision=model.precision,
-            device=own_device(system.device),
+            device=own_device(system.device) if wants_cuda(setup.config) else system.device,
             threads=threads,
             instruction_set=system.instruction_set,
             provider=system.provider,
@@ -120,6 +120,14 @@ def build_components(setup: Setup, network: Network | None = None) -> Components
             runtime = create_runtime(network, options)
     decoder = YoloDecoder(network.heads, Thresholds.from_settings(setup.settings))
     return Components(resizer, runtime, decoder, info, options.calibration)
+
+
+def wants_cuda(config: CfgNode) -> bool:
+    """Tells whether each rank should take a GPU of its own, if the machine has CUDA."""
+    system = config.system
+    if system.device == "auto":
+        return prefers_cuda(system.runtime, config.model.precision, system.provider)
+    return system.device == "cuda"
 
 
 def own_device(name: str) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
+from detection.builder.parts import wants_cuda
 from detection.builder.setup import Setup
 from detection.distributed import World, joined, launched_ranks, world
 from detection.errors import InputError
@@ -12,8 +13,8 @@ from detection.runner.job import Job, load_detector, options_of
 
 def joined_for(setup: Setup) -> AbstractContextManager[World]:
     """Meets the other ranks, if there are any, for the length of a block."""
-    settings = setup.settings
-    return joined(setup.stages, settings["system.timeout_seconds"], settings["system.device"])
+    device = "cuda" if launched_ranks() > 1 and wants_cuda(setup.config) else "cpu"
+    return joined(setup.stages, setup.settings["system.timeout_seconds"], device)
 
 
 def check_with_ranks(setup: Setup, profile_dir: str | None) -> None:

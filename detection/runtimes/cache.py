@@ -33,14 +33,8 @@ def cached(
 
     An entry is a file, and beside it a description with its checksum.
     """
-    features = proc_field("cpuinfo", "flags") or proc_field("cpuinfo", "Features")
-    facts = {
-        **facts,
-        "yolometer": __version__,
-        "cpu": [processor_name(), platform.machine(), features],
-    }
-    key = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
-    path = _usable(cache_folder()) / f"{key}{suffix}"
+    facts = _with_machine(facts)
+    path = _usable(cache_folder()) / f"{_key(facts)}{suffix}"
     description = path.with_suffix(".json")
     if path.exists():
         try:
@@ -57,6 +51,25 @@ def cached(
         write_text(description, json.dumps({"crc32": _checksum(partial), "facts": facts}, indent=1))
     _evict(path)
     return load(path)
+
+
+def library_folder(library: str, fingerprint: Mapping[str, Any] | None = None) -> Path:
+    """Makes a folder for a library's own cache.
+
+    Each `fingerprint` gets a separate one, for a library whose own keys leave something out.
+    """
+    folder = cache_folder() / library
+    return _usable(folder / _key(_with_machine(fingerprint)) if fingerprint else folder)
+
+
+def _with_machine(fingerprint: Mapping[str, Any]) -> dict[str, Any]:
+    features = proc_field("cpuinfo", "flags") or proc_field("cpuinfo", "Features")
+    processor = [processor_name(), platform.machine(), features]
+    return {**fingerprint, "yolometer": __version__, "cpu": processor}
+
+
+def _key(fingerprint: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(fingerprint, sort_keys=True).encode()).hexdigest()[:32]
 
 
 @functools.cache

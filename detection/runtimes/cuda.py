@@ -4,23 +4,33 @@ It uses `torch.compile`, which unlike AOTInductor needs no CUDA toolkit. The nor
 already, so freezing would gain nothing, and without it Inductor's own cache works.
 """
 
+import gc
 import os
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch._dynamo import exc as dynamo_errors
+from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
 from detection.errors import InputError, notify
-from detection.locations import cache_folder
 from detection.models.mish import restore_mish, write_out_mish
 from detection.models.network import Network
 from detection.runtimes import torch_network
 from detection.runtimes.builds import Build, Builds
+from detection.runtimes.cache import library_folder
+from detection.runtimes.environment import environment_with
 from detection.runtimes.protocol import BatchShape, Runtime, RuntimeInfo, RuntimeOptions, Span
 
 _WARM_UPS = 3  # in which cuDNN and Triton choose their kernels; a capture allows no choosing
+# It is no TorchDynamoException. Older releases of torch raise a kind of Unsupported instead.
+_RecompileLimitError: type[Exception] = getattr(
+    dynamo_errors, "FailOnRecompileLimitHit", dynamo_errors.Unsupported
+)
 
 
 @dataclass(frozen=True)
@@ -58,13 +68,14 @@ class _Uploader:
 class CudaRuntime(Runtime):
     def __init__(self, network: Network, options: RuntimeOptions, may_fall_back: bool) -> None:
         """With `may_fall_back`, a failure to compile leaves CUDA graphs of eager kernels."""
-        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "inductor"))
         self._options, self._may_fall_back = options, may_fall_back
         self._device = torch.device(options.device)
         write_out_mish(network)
         with torch_network.on_device(self._device, 1):
             self._network = torch_network.ByteNetwork(network, options.precision, self._device)
             self._pool = torch.cuda.graph_pool_handle()  # shared, as one graph runs at a time
+        # Graphs reuse each other's memory in a pool only if they are captured on one stream.
+        self._capture_stream = torch.cuda.Stream(self._device)
         self._builds = Builds(self._compile, options.shapes_vary)
         self._run: Build = self._builds
         self._graphs: dict[BatchShape, _Graph] = {}
@@ -81,7 +92,7 @@ class CudaRuntime(Runtime):
 
     def expect_batch_size(self, size: int) -> None:
         if self._builds.expect_batch_size(size):
-            self._graphs.clear()
+            self._drop_graphs()
 
     def prepare(self, shape: BatchShape) -> None:
         if shape in self._graphs:
@@ -89,12 +100,13 @@ class CudaRuntime(Runtime):
         with (
             torch.inference_mode(False),
             torch.no_grad(),
-            torch_network.on_device(self._device, shape[0]),
+            torch_network.on_device(self._device, shape[0], autotune=True),
+            _inductor_cache(),
         ):
             images = torch.zeros(shape, dtype=torch.uint8, device=self._device)
             try:
                 self._run(images)
-            except torch._dynamo.exc.TorchDynamoException as error:
+            except (dynamo_errors.TorchDynamoException, _RecompileLimitError) as error:
                 self._fall_back(error)
             self._graphs[shape] = self._capture(images)
 
@@ -125,12 +137,27 @@ class CudaRuntime(Runtime):
 
     def _compile(self, shape: BatchShape | None) -> Build:
         notify("Compiling with Inductor. The first time, that takes a minute or more.")
-        # A copy of the code object, because Dynamo's limit of eight builds is counted per code.
+        # Earlier copies are kept, because captured graphs still launch their kernels.
+        copies = [self._compiled_copy(dynamic=shape is None)]
+
+        def run(images: Tensor) -> list[Tensor]:
+            try:
+                return copies[-1](images)
+            except _RecompileLimitError:
+                copies.append(self._compiled_copy(dynamic=shape is None))
+                return copies[-1](images)
+
+        return run
+
+    def _compiled_copy(self, dynamic: bool) -> Build:
+        """Compiles a copy of the code object, as Dynamo allows each one only eight builds."""
         forward = type(self._network).forward
-        own = types.FunctionType(forward.__code__.replace(), forward.__globals__)
-        return torch.compile(
-            types.MethodType(own, self._network), fullgraph=True, dynamic=shape is None
-        )
+        copy = types.FunctionType(forward.__code__.replace(), forward.__globals__)
+        return torch.compile(types.MethodType(copy, self._network), fullgraph=True, dynamic=dynamic)
+
+    def _drop_graphs(self) -> None:
+        self._graphs.clear()
+        self._pool = torch.cuda.graph_pool_handle()  # a pool is released with its last graph
 
     def _fall_back(self, error: Exception) -> None:
         cause = f"Inductor cannot compile this network ({str(error).strip()[:200]})"
@@ -139,13 +166,38 @@ class CudaRuntime(Runtime):
         notify(f"{cause}. Fell back to the slower eager kernels.")
         restore_mish(self._network)
         self._run = self._network
+        self._drop_graphs()  # so that the record's "eager" holds for every shape
 
     def _capture(self, images: Tensor) -> _Graph:
-        stream, graph = torch.cuda.Stream(self._device), torch.cuda.CUDAGraph()
+        stream, graph = self._capture_stream, torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             for _ in range(_WARM_UPS):
                 self._run(images)
-        with torch.cuda.graph(graph, pool=self._pool, stream=stream):
+        with _no_garbage_collection(), torch.cuda.graph(graph, pool=self._pool, stream=stream):
             maps = self._run(images)
         return _Graph(images, maps, graph.replay)
+
+
+def _inductor_cache() -> AbstractContextManager[None]:
+    """Points Inductor to our cache for a block, unless the user has chosen a folder.
+
+    Importing torch's compiler writes its default into the variable, so that value is no choice.
+    """
+    folder = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+    if not folder or Path(folder).resolve() == Path(default_cache_dir()).resolve():
+        folder = str(library_folder("inductor"))
+    triton = os.environ.get("TRITON_CACHE_DIR")  # Inductor sets it, and leaves it set
+    return environment_with({"TORCHINDUCTOR_CACHE_DIR": folder, "TRITON_CACHE_DIR": triton})
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Pauses the collector, which would break a capture if it freed another CUDA graph."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 from detection.models.network import Network
 from detection.models.tracing import layer_nodes, trace
 from detection.runtimes import torch_network
-from detection.runtimes.protocol import Runtime, RuntimeInfo, Span
+from detection.runtimes.protocol import BatchShape, Runtime, RuntimeInfo, Span
 
 
 class EagerRuntime(Runtime):
@@ -17,6 +17,7 @@ class EagerRuntime(Runtime):
         self._precision, self._device = precision, device
         self._threads = torch.get_num_threads()
         self.survives_fork = device.type == "cpu"
+        self._prepared: set[BatchShape] = set()
         with torch_network.on_device(device, 1):
             self._network = torch_network.ByteNetwork(network, precision, device)
 
@@ -26,7 +27,18 @@ class EagerRuntime(Runtime):
         return RuntimeInfo("eager", self._precision, str(self._device), self._threads, details)
 
     @torch.inference_mode()
+    def prepare(self, shape: BatchShape) -> None:
+        """On CUDA, runs a new shape once, so that cuDNN chooses its kernels before any timing."""
+        if self._device.type != "cuda" or shape in self._prepared:
+            return
+        with torch_network.on_device(self._device, shape[0], autotune=True):
+            self._network(torch.zeros(shape, dtype=torch.uint8, device=self._device))
+        torch_network.wait_for(self._device)
+        self._prepared.add(shape)
+
+    @torch.inference_mode()
     def __call__(self, images: Tensor) -> list[Tensor]:
+        self.prepare(tuple(images.shape))
         with torch_network.on_device(self._device, len(images)):
             maps = self._network(images.to(self._device))
         torch_network.wait_for(self._device)

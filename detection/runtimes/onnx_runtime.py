@@ -1,9 +1,9 @@
 """ONNX Runtime, with any of its execution providers."""
 
 import json
-import os
 import tempfile
 from collections import Counter
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,10 @@ from torch import Tensor
 from detection.errors import InputError, notify
 from detection.export.onnx_network import BYTES, LAYER_PREFIX
 from detection.extras import optional
-from detection.locations import cache_folder
 from detection.models.mish import write_out_mish
 from detection.models.network import Network
-from detection.runtimes.cache import cached
+from detection.runtimes.cache import cached, library_folder
+from detection.runtimes.environment import environment_with
 from detection.runtimes.onnx_source import OnnxSource, describe_int8
 from detection.runtimes.protocol import BatchShape, Runtime, RuntimeInfo, RuntimeOptions, Span
 
@@ -44,7 +44,7 @@ def choose_providers(
     kind, _, number = options.device.lower().partition(":")
     wanted = options.provider.lower().removesuffix("executionprovider")
     if wanted == "auto":
-        has_gpu = "cuda" in known and torch.cuda.is_available()
+        has_gpu = "cuda" in known and torch.cuda.is_available() and options.precision != "int8"
         wanted = (
             ("cuda" if has_gpu else "cpu") if kind == "auto" else {"mps": "coreml"}.get(kind, kind)
         )
@@ -70,13 +70,8 @@ def choose_providers(
         (known["cuda"], device | {"use_tf32": 0, "prefer_nhwc": int(options.precision != "single")})
     ]
     if wanted == "tensorrt":
-        engines = {
-            "trt_engine_cache_enable": True,
-            "trt_engine_cache_path": str(cache_folder() / "tensorrt"),
-        }
         providers.insert(
-            0,
-            (known[wanted], device | engines | {"trt_fp16_enable": options.precision != "single"}),
+            0, (known[wanted], device | {"trt_fp16_enable": options.precision != "single"})
         )
     return providers
 
@@ -91,13 +86,17 @@ class OnnxRuntime(Runtime):
         self._providers = choose_providers(options, ort.get_available_providers())
         self._provider = self._providers[0][0].removesuffix("ExecutionProvider")
         self._device = torch.device("cpu")
-        if self._provider in _ON_CUDA:
-            os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # TensorRT's only switch for it
-            if torch.cuda.is_available():
-                self._device = torch.device("cuda", self._providers[0][1]["device_id"])
+        if self._provider in _ON_CUDA and torch.cuda.is_available():
+            self._device = torch.device("cuda", self._providers[0][1]["device_id"])
         if self._provider == "CPU" and options.precision == "single":
             write_out_mish(network)
         self._source = OnnxSource(network, options.precision, options.calibration)
+        if self._provider == "Tensorrt":
+            # ONNX Runtime keys an engine by the names in the graph, and not by the weights.
+            folder = library_folder("tensorrt", self._source.facts | {"ort": ort.__version__})
+            self._providers[0][1].update(
+                trt_engine_cache_enable=True, trt_engine_cache_path=str(folder)
+            )
         self._session: Any = None
         self._details = {"provider": f"{self._provider} provider"}
         self._bindings: dict[BatchShape, _Binding] = {}
@@ -136,7 +135,8 @@ class OnnxRuntime(Runtime):
             )
         self._bindings[shape] = _Binding(io, maps)
         if self._provider != "CPU":  # they build engines and choose kernels in a shape's first run
-            self(torch.zeros(shape, dtype=torch.uint8))
+            with self._without_tf32():
+                self(torch.zeros(shape, dtype=torch.uint8))
 
     def __call__(self, images: Tensor) -> list[Tensor]:
         self.prepare(shape := tuple(images.shape))
@@ -149,7 +149,8 @@ class OnnxRuntime(Runtime):
     def layer_outputs(self, images: Tensor) -> dict[str, Tensor]:
         session = self._open(self._source.for_bytes(with_layers=True).SerializeToString())
         names = [each.name for each in session.get_outputs() if each.name.startswith(LAYER_PREFIX)]
-        values = session.run(names, {BYTES: images.numpy()})
+        with self._without_tf32():
+            values = session.run(names, {BYTES: images.numpy()})
         pairs = zip(names, values, strict=True)
         return {name.removeprefix(LAYER_PREFIX): torch.from_numpy(value) for name, value in pairs}
 
@@ -157,8 +158,9 @@ class OnnxRuntime(Runtime):
         with tempfile.TemporaryDirectory() as folder:
             model = self._source.for_bytes().SerializeToString()
             session = self._open(model, enable_profiling=True, profile_file_prefix=f"{folder}/run")
-            for _ in range(runs + 1):
-                session.run(None, {BYTES: images.numpy()})
+            with self._without_tf32():
+                for _ in range(runs + 1):
+                    session.run(None, {BYTES: images.numpy()})
             events = json.loads(Path(session.end_profiling()).read_text())
         nodes = [event for event in events if event["name"].endswith("_kernel_time")]
         spans = [
@@ -170,6 +172,11 @@ class OnnxRuntime(Runtime):
         length = len(spans) // (runs + 1)
         return [spans[run * length : (run + 1) * length] for run in range(1, runs + 1)]
 
+    def _without_tf32(self) -> AbstractContextManager[None]:
+        """Sets TensorRT's only switch for TF32, for a block in which it may build an engine."""
+        is_tensorrt = self._provider == "Tensorrt"
+        return environment_with({"NVIDIA_TF32_OVERRIDE": "0"} if is_tensorrt else {})
+
     def _open(
         self, model: bytes | Path, entries: dict[str, str] | None = None, **settings: Any
     ) -> Any:
@@ -179,7 +186,8 @@ class OnnxRuntime(Runtime):
             setattr(options, name, value)
         for name, value in (entries or {}).items():
             options.add_session_config_entry(name, value)
-        session = ort.InferenceSession(model, options, self._providers, enable_fallback=False)
+        with self._without_tf32():
+            session = ort.InferenceSession(model, options, self._providers, enable_fallback=False)
         if session.get_providers()[0] != self._providers[0][0]:
             raise InputError(
                 f"ONNX Runtime's {self._provider} provider did not start, and would leave the work "

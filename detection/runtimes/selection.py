@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from detection.errors import InputError, notify
-from detection.extras import require
+from detection.extras import optional, require
 from detection.models.network import Network
 from detection.runtimes.eager import EagerRuntime
 from detection.runtimes.native.engine import EngineUnavailableError
@@ -31,7 +31,9 @@ def create_runtime(network: Network, options: RuntimeOptions) -> Runtime:
         if is_set and name != owner and (name, owner) != ("auto", "native"):
             raise InputError(f"system.{key} only applies to --runtime {owner}.")
     if name in ("onnxruntime", "openvino"):
-        precision = "single" if options.precision == "auto" else options.precision
+        is_npu = name == "openvino" and options.device.upper().startswith("NPU")
+        automatic = "half" if is_npu else "single"
+        precision = automatic if options.precision == "auto" else options.precision
         return _onnx_reader(network, replace(options, name=name, precision=precision))
     if options.precision == "int8":
         raise InputError(f"{name} has no int8. Use --runtime openvino or --runtime onnxruntime.")
@@ -61,6 +63,19 @@ def create_runtime(network: Network, options: RuntimeOptions) -> Runtime:
     from detection.runtimes.inductor import InductorRuntime
 
     return InductorRuntime(network, options)
+
+
+def prefers_cuda(name: str, precision: str, provider: str) -> bool:
+    """Tells whether a runtime takes the device `auto` for CUDA, on a machine that has it."""
+    if name in ("native", "openvino") or precision in ("int8", "int16"):
+        return False
+    if name != "onnxruntime":
+        return True
+    provider = provider.lower().removesuffix("executionprovider")
+    if provider != "auto":
+        return provider in ("cuda", "tensorrt")
+    require("--runtime onnxruntime", "onnxruntime")
+    return "CUDAExecutionProvider" in optional("onnxruntime").get_available_providers()
 
 
 def _onnx_reader(network: Network, options: RuntimeOptions) -> Runtime:

@@ -1,7 +1,8 @@
 """What the runtimes that execute torch modules have in common."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -43,14 +44,17 @@ class ByteNetwork(nn.Module):
 
 
 @contextmanager
-def on_device(device: torch.device, batch_size: int) -> Iterator[None]:
-    """Keeps single precision single, and explains a lack of memory."""
+def on_device(device: torch.device, batch_size: int, autotune: bool = False) -> Iterator[None]:
+    """Keeps FP32 from becoming TF32, and explains a lack of memory.
+
+    With `autotune`, cuDNN times its kernels on each new shape, and remembers the fastest. That is
+    slow, so it is not for a block that is being timed.
+    """
     try:
         if device.type != "cuda":
             yield
             return
-        # cuDNN would otherwise run "single" with TF32's 10-bit mantissa.
-        with torch.cuda.device(device), torch.backends.cudnn.flags(True, True, allow_tf32=False):
+        with torch.cuda.device(device), _cudnn_settings(autotune):
             yield
     except torch.OutOfMemoryError:
         mend = (
@@ -59,6 +63,28 @@ def on_device(device: torch.device, batch_size: int) -> Iterator[None]:
         raise InputError(
             f"{device} has too little memory for a batch of {batch_size}. Try {mend}."
         ) from None
+
+
+@contextmanager
+def _cudnn_settings(autotune: bool) -> Iterator[None]:
+    """Changes only TF32 and autotuning. `cudnn.flags` would reset all the other flags too."""
+    cudnn = torch.backends.cudnn
+    settings: list[tuple[Any, str, Any]] = [(cudnn, "benchmark", autotune or cudnn.benchmark)]
+    with suppress(RuntimeError):  # it cannot be read once a program has set the newer flags below
+        if cudnn.allow_tf32:
+            settings.append((cudnn, "allow_tf32", False))
+    if hasattr(cudnn, "conv"):  # torch 2.9 and later
+        settings += [(getattr(cudnn, kind), "fp32_precision", "ieee") for kind in ("conv", "rnn")]
+    before = [getattr(owner, name) for owner, name, _ in settings]
+    try:
+        for owner, name, value in settings:
+            setattr(owner, name, value)
+        yield
+    finally:
+        # In the same order, because setting allow_tf32 overwrites the newer flags.
+        for (owner, name, _), value in zip(settings, before, strict=True):
+            if name == "allow_tf32" or getattr(owner, name) != value:
+                setattr(owner, name, value)
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:

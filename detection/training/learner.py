@@ -75,7 +75,7 @@ class Learner:
     def step(self, batches: Sequence[MicroBatch], number: int) -> StepReport:
         """All ranks take it together. `number` counts from 0, over all epochs."""
         self._optimizer.zero_grad()
-        with on_device(self.device, len(batches[0].images)):
+        with on_device(self.device, len(batches[0].images), autotune=True):
             losses = self._add_gradients(batches)
         if not all(map(math.isfinite, losses)):
             raise NotFiniteError(f"The loss is not finite in step {number + 1}.")

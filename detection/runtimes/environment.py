@@ -1,0 +1,24 @@
+"""Environment variables that a library reads, set only while it needs them."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+
+@contextmanager
+def environment_with(variables: Mapping[str, str | None]) -> Iterator[None]:
+    """Sets the variables for a block, and then restores them. None leaves one unset."""
+    before = {name: os.environ.get(name) for name in variables}
+    try:
+        _update(variables)
+        yield
+    finally:
+        _update(before)
+
+
+def _update(variables: Mapping[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
