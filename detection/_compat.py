@@ -373,6 +373,7 @@ _TABLE: Mapping[str, Mapping[str, Any]] = {
         "Setup.is_benchmark": lambda setup: _options(setup).is_benchmark,
     },
     "builder.training": {"parts_with_weights": parts_with_weights},
+    "data.formats.label_files": {"image_folder_for": "data.formats.label_places:image_folder_for"},
     "cli.by_products": {
         "*": "runner.artifacts",
         "compile_only": "cli.measure:compile_only",

@@ -18,6 +18,7 @@ from detection.config.values import fraction
 from detection.decisions.comparison import NOISE_BETWEEN_RUNS, Comparison
 from detection.detector import Detector, PathLike
 from detection.errors import InputError, collected_notices, printed_notices
+from detection.evaluation.result_ids import IdOptions
 from detection.progress import showing_progress
 from detection.runner.loaded import job_settings, measure_loaded
 from detection.runner.scoring_results import ResultsSource, score_results, scoring_settings
@@ -34,7 +35,7 @@ def evaluate(
     class_map: Mapping[str, str] | None = None,
     skip_bad: bool | None = None,
     eval_max_detections: int | None = None,
-    workers: int = 0,
+    workers: int | None = None,
     download: bool = False,
     output: PathLike | None = None,
     force: bool = False,
@@ -54,7 +55,7 @@ def evaluate(
         class_map: From the dataset's class names to the model's, where they differ.
         skip_bad: Score an unreadable image as no detections, instead of stopping.
         eval_max_detections: Detections that are scored per image and class. Default: 100.
-        workers: Processes that read images. Above 0, a script may need a `__main__` guard.
+        workers: Threads that read and resize images. 0 does that on the calling thread.
         download: Fetch what is missing of COCO val2017.
         output: A folder for the run, its report, and a journal until it has finished.
         force: Replace an earlier run in `output`.
@@ -118,6 +119,8 @@ def score(
     data: PathLike,
     *,
     class_names: Sequence[str] | Mapping[int, str] | PathLike | None = None,
+    image_ids: str = "auto",
+    category_ids: str = "auto",
     split: str | None = None,
     limit: int | None = None,
     class_map: Mapping[str, str] | None = None,
@@ -136,6 +139,8 @@ def score(
         data: A dataset as `--data` takes it.
         class_names: For such a dict, the names of its labels, unless its `Detections` carry them.
             Without any names, the labels are taken in the order of the dataset's categories.
+        image_ids: What `image_id` is in COCO results: auto, ids or names.
+        category_ids: What `category_id` is: auto, ids, from-0, from-1, coco or names.
 
     The other arguments are those of `evaluate`.
     """
@@ -145,9 +150,10 @@ def score(
     }  # fmt: skip
     merged = scoring_settings({}, _given("score", keywords, settings))
     names = None if class_names is None else given_class_names(class_names)
+    ids = IdOptions(image_ids, category_ids)
     with _call(progress) as notes:
         return score_results(
-            results, merged, notes, class_names=names, output=_path(output), force=force
+            results, merged, notes, class_names=names, ids=ids, output=_path(output), force=force
         )
 
 

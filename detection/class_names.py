@@ -4,11 +4,13 @@ import functools
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from detection.errors import InputError
+from detection.errors import InputError, notify
 from detection.files import read_text, read_yaml
 from detection.locations import COCO_NAMES
 
@@ -29,6 +31,20 @@ def plain_name(name: str) -> str:
     name = unicodedata.normalize("NFKC", name)
     plain = "".join(name.casefold().replace("_", " ").replace("-", " ").split())
     return _DARKNET_SPELLINGS.get(plain, plain)
+
+
+def name_key(ours: Iterable[str], theirs: Iterable[str]) -> Callable[[str], str]:
+    """Gives what to match names by: `plain_name`, except where both lists have, say, K and k."""
+
+    def exact(name: str) -> str:
+        return unicodedata.normalize("NFC", name.strip())
+
+    def alike(names: Iterable[str]) -> set[str]:
+        spellings = Counter(map(plain_name, set(map(exact, names))))
+        return {plain for plain, count in spellings.items() if count > 1}
+
+    kept_apart = alike(ours) & alike(theirs)
+    return lambda name: exact(name) if plain_name(name) in kept_apart else plain_name(name)
 
 
 def names_in_order(names: Any) -> list[Any] | None:
@@ -55,18 +71,49 @@ def has_names(yaml_file: Path) -> bool:
     return bool(re.search(r"^names\s*:", read_text(yaml_file), re.MULTILINE))
 
 
-def read_numbered_names(path: Path) -> dict[int, str]:
-    """From YAML (a list, or `class_names` or `names` in a map) or text with a name a line."""
+def read_numbered_names(
+    path: Path, *, count: int | None = None, used: Collection[int] | None = None
+) -> dict[int, str]:
+    """Reads YAML (a list, or `class_names` or `names` in a map), or text with a name a line.
+
+    Args:
+        count: The number of classes, if something else states it.
+        used: The class numbers that the labels use, if they are known.
+    """
     if path.suffix.lower() not in (".yaml", ".yml"):
-        return dict(enumerate(line.strip() for line in read_text(path).split("\n") if line.strip()))
+        return _names_by_line(path, count, used)
     content = read_yaml(path)
     if isinstance(content, dict):
         content = content.get("class_names", content.get("names"))
     return numbered_names(content, path)
 
 
-def read_class_names(path: Path) -> list[str]:
-    names = names_in_order(read_numbered_names(path))
+def _names_by_line(path: Path, count: int | None, used: Collection[int] | None) -> dict[int, str]:
+    """Some tools count a blank line as a class. The count and the labels tell if that was so."""
+    lines = [line.strip() for line in read_text(path).rstrip().split("\n")]
+    places = [number for number, line in enumerate(lines) if line]
+    skipping = dict(enumerate(filter(None, lines)))
+    if len(places) == len(lines) or not places:
+        return skipping
+    blank = f"{path}, line {lines.index('') + 1} is blank"
+    fits_skipping = count in (None, len(places)) and all(n < len(places) for n in used or ())
+    fits_counting = count in (None, len(lines)) and set(used or ()) <= set(places)
+    if fits_counting and not fits_skipping:
+        notify(f"{blank}. It is counted as a class, since only then do the class numbers fit.")
+        return {number: line or f"class {number}" for number, line in enumerate(lines)}
+    is_double_spaced = len(places) > 1 and all(b - a > 1 for a, b in pairwise(places))
+    moves_a_label = used is None or max(used, default=-1) >= lines.index("")
+    if fits_counting == fits_skipping and moves_a_label and not is_double_spaced:
+        notify(
+            f"{blank}, and is not counted as a class. If the labelling tool counted it, the names "
+            "after it are wrong: write a name on that line. Otherwise, delete the line."
+        )
+    return skipping
+
+
+def read_class_names(path: Path, *, count: int | None = None) -> list[str]:
+    """Reads a list of names. `count` is the number of classes, if something else states it."""
+    names = names_in_order(read_numbered_names(path, count=count))
     if names is None:
         raise InputError(f"{path}: the names must be numbered 0, 1, 2 and so on, without gaps.")
     return names
@@ -94,6 +141,11 @@ def display_names(names: tuple[str, ...] | None, classes: int) -> tuple[str, ...
     if names is None and classes == len(_coco_names()):
         return _coco_names()
     return names
+
+
+def coco_ids() -> list[int]:
+    """COCO's category id for each of `coco_names`. Ten of the 90 were never used."""
+    return [n for n in range(1, 91) if n not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
 
 
 def coco_names() -> list[str]:

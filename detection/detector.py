@@ -16,7 +16,8 @@ import PIL.Image
 import torch
 from numpy.typing import NDArray
 
-from detection.builder.parts import build_components
+from detection.builder.memory import require_memory
+from detection.builder.parts import build_components, model_info
 from detection.builder.setup import resolve_setup
 from detection.class_names import display_names, given_class_names
 from detection.config.keywords import keyword_settings
@@ -118,6 +119,7 @@ class Detector:
         start, path = time.perf_counter(), None if config is None else Path(config)
         with collected_notices() as given, showing_progress(False):
             setup = resolve_setup(path, overrides, "Detector.load", download=download)
+            require_memory(model_info(setup))
             detector = cls(build_components(setup))
         detector.notices, detector.load_seconds = given, time.perf_counter() - start
         return detector

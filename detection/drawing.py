@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 
 from detection.data.images import with_channels
+from detection.data.own_pictures import marked_as_ours
 from detection.errors import InputError
 from detection.evaluation.diagnosis import Verdicts
 from detection.files import atomic_path
@@ -96,8 +97,9 @@ def write_picture(path: Path, picture: Image) -> None:
     encoded, data = cv2.imencode(path.suffix, cv2.cvtColor(picture, cv2.COLOR_RGB2BGR))
     if not encoded:
         raise InputError(f"Cannot write {path}: the picture is too large for that format.")
+    content = np.asarray(data).tobytes()
     with atomic_path(path) as partial:
-        partial.write_bytes(np.asarray(data).tobytes())
+        partial.write_bytes(marked_as_ours(content) if path.suffix == ".jpg" else content)
 
 
 def _colour(label: int) -> tuple[int, ...]:

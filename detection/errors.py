@@ -22,6 +22,10 @@ class InputError(Exception):
     """Something that the user gave cannot be used. The message names the cause and the fix."""
 
 
+class ChildCrashError(InputError):
+    """A job's process has met a bug, and printed its traceback. A sweep goes on to the next."""
+
+
 class GateError(Exception):
     """A check that the user asked for has failed, and its result has been printed."""
 

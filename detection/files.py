@@ -1,15 +1,15 @@
 """Reading text as people save it, and writing files that are never left half written."""
 
-import codecs
 import hashlib
 import json
 import os
 import stat
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+import charset_normalizer
 import msgspec
 import yaml
 
@@ -19,6 +19,7 @@ SETTINGS_LIMIT = 16 << 20  # bytes; the largest real cfg has some 50 kB
 _YAML_LIMIT = 2 << 20
 _MOST_YAML_VALUES = 1_000_000  # with each alias counted as what it stands for
 _JSON_LIMIT = 8 << 30  # COCO's train2017 has 0.5 GB
+_ENCODINGS = ["utf_16", "cp1252"]  # with more, short files in Windows-1252 are misread
 _Stored = TypeVar("_Stored")
 
 
@@ -38,20 +39,21 @@ def _read_bytes(path: Path, limit: int) -> bytes:
 
 
 def read_text(path: Path, limit: int = SETTINGS_LIMIT) -> str:
-    """UTF-8, or UTF-16 with its byte-order mark, or else Windows-1252; lines end in \\n."""
+    """Reads UTF-8, UTF-16 with its byte-order mark, or Windows-1252. Lines end in \\n."""
     return _decoded(_read_bytes(path, limit), path)
 
 
 def _decoded(data: bytes, path: Path) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise InputError(f"{path} is not a text file. Check the path, or save it as UTF-8.")
+    try:  # left to guess, the library reads some valid UTF-8 as Windows-1252
+        text: str | None = data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS).best()
+        text = None if match is None else str(match)
+    if text is None or "\0" in text:
+        raise InputError(
+            f"{path} is not a text file in UTF-8, UTF-16 or Windows-1252. Check the path, or save "
+            "it as UTF-8."
+        )
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -165,6 +167,13 @@ def atomic_path(path: Path) -> Iterator[Path]:
         ) from None
     finally:
         if partial.exists():
+            partial.unlink()
+
+
+def remove_partial_files(folder: Path, process: int) -> None:
+    """Removes what `atomic_path` was writing, in or below a folder, when a process was killed."""
+    with suppress(OSError):
+        for partial in folder.rglob(f".*.{process}.partial*"):
             partial.unlink()
 
 

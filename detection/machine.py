@@ -6,6 +6,7 @@ import os
 import platform
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
@@ -26,7 +27,7 @@ def proc_field(file: str, name: str) -> str | None:
 
 
 def peak_memory_mb() -> float | None:
-    """The process's peak resident size in units of 2^20 bytes, without the loader's workers."""
+    """The process's peak resident size in units of 2^20 bytes."""
     # Linux's getrusage would report the peak of the parent process if that was higher.
     if kilobytes := proc_field("self/status", "VmHWM"):
         return int(kilobytes.split()[0]) / 1024
@@ -64,19 +65,43 @@ def physical_cores() -> int:
     return min(usable_cores(), psutil.cpu_count(logical=False) or usable_cores())
 
 
-def _cgroup_limits(root: Path) -> list[float]:
-    """In cores, of the process's control groups and all those above them, in both versions."""
-    mount, limits = root / "sys/fs/cgroup", []
+def available_memory(root: Path = Path("/")) -> int:
+    """The bytes that the process can still take, within a container's limit and `ulimit -v`."""
+    import psutil
+
+    rooms = [psutil.virtual_memory().available + psutil.swap_memory().free]
+    for mount, group in _cgroups(root):
+        for folder, limit, used in (
+            (mount / group, "memory.max", "anon"),
+            (mount / "memory" / group, "memory.limit_in_bytes", "total_rss"),
+        ):
+            if (most := _text(folder / limit).strip()).isdecimal():
+                # Cached files also count as used, but the system gives those up.
+                taken = re.search(rf"^{used} (\d+)", _text(folder / "memory.stat"), re.MULTILINE)
+                rooms.append(int(most) - (int(taken[1]) if taken else 0))
+    if space := re.search(r"Max address space +(\d+)", _text(root / "proc/self/limits")):
+        rooms.append(int(space[1]) - psutil.Process().memory_info().vms)
+    return max(min(rooms), 0)
+
+
+def _cgroups(root: Path) -> Iterator[tuple[Path, Path]]:
+    """The process's control groups and all those above them, each with where they are mounted."""
     for line in _text(root / "proc/self/cgroup").splitlines() or ["0::/"]:
         group = Path(line.split(":", 2)[-1].lstrip("/"))
-        for above in (group, *group.parents):
-            old = mount / "cpu" / above
-            for text in (
-                _text(mount / above / "cpu.max"),
-                f"{_text(old / 'cpu.cfs_quota_us')} {_text(old / 'cpu.cfs_period_us')}",
-            ):
-                quota = re.fullmatch(r"(\d+)\s+([1-9]\d*)\s*", text)
-                limits.append(int(quota[1]) / int(quota[2]) if quota else math.inf)
+        yield from ((root / "sys/fs/cgroup", above) for above in (group, *group.parents))
+
+
+def _cgroup_limits(root: Path) -> list[float]:
+    """In cores, in both versions of control groups."""
+    limits = []
+    for mount, group in _cgroups(root):
+        old = mount / "cpu" / group
+        for text in (
+            _text(mount / group / "cpu.max"),
+            f"{_text(old / 'cpu.cfs_quota_us')} {_text(old / 'cpu.cfs_period_us')}",
+        ):
+            quota = re.fullmatch(r"(\d+)\s+([1-9]\d*)\s*", text)
+            limits.append(int(quota[1]) / int(quota[2]) if quota else math.inf)
     return limits
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import time
 import zipfile
 from pathlib import Path
 
@@ -36,6 +37,22 @@ def test_breaks_and_server_errors_are_retried(server, resumes):
     download(server.remote, TARGET)
     assert (TARGET.read_bytes(), list(TARGET.parent.iterdir())) == (DATA, [TARGET])
     assert server.requests[-1][1] == f"bytes={71_000 if resumes else 70_000}-"
+
+
+@pytest.mark.parametrize(("header", "pauses"), [("7", [7]), ("soon", [])])
+def test_the_servers_retry_after_is_kept_to(server, monkeypatch, header, pauses):
+    slept = []
+    monkeypatch.setattr(time, "sleep", slept.append)
+    server.faults = [("wait", header)]
+    download(server.remote, TARGET)
+    assert [seconds for seconds in slept if seconds] == pauses
+    assert TARGET.read_bytes() == DATA
+
+
+def test_a_wait_of_hours_is_left_to_the_user(server):
+    server.faults = [("wait", "7200")]
+    with pytest.raises(InputError, match=r"429.*a wait of 120 minutes"):
+        download(server.remote, TARGET)
 
 
 @pytest.mark.parametrize("changed", [False, True])

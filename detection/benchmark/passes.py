@@ -17,8 +17,9 @@ from detection.data.loader import (
     plan_batches,
 )
 from detection.detector import Detector
-from detection.distributed import ALONE, Group
+from detection.distributed import ALONE, Group, world
 from detection.errors import InputError, naming_images
+from detection.machine import physical_cores, usable_cores
 from detection.progress import progress_bar
 from detection.structures import Image
 
@@ -89,9 +90,13 @@ def _outcomes(
     measurement: Measurement, samples: Sequence[Sample], plan: Sequence[list[int]], workers: int
 ) -> Iterator[Outcome]:
     detector = measurement.detector
-    loaded = itertools.chain(
-        load_batches(samples, plan, detector.preprocessor, workers), [(None, {})]
-    )
+    info = detector.runtime.info
+    busy = 1 if info.device != "cpu" else info.threads or usable_cores()  # a callable may take all
+    overlap = (busy + workers) * world().local_size <= physical_cores()
+    if workers and not overlap:  # the network's cores are idle while images are loaded
+        workers = max(workers, busy)
+    batches = load_batches(samples, plan, detector.preprocessor, workers, overlap=overlap)
+    loaded = itertools.chain(batches, [(None, {})])
     for (batch, unreadable), (following, _) in itertools.pairwise(loaded):
         if batch is None:
             yield Outcome(skipped=unreadable)

@@ -10,6 +10,7 @@ from detection.config.merging import Settings, as_tree
 from detection.config.options import GENERATED
 from detection.data.checking import check_dataset
 from detection.data.dataset import Dataset, seeded_sample
+from detection.data.formats.label_files import LabelOptions
 from detection.data.formats.layouts import NoDatasetError, open_dataset
 from detection.data.inventory import Entry, Inventory
 from detection.data.scenes import generated_scenes
@@ -69,13 +70,22 @@ def voc_origin(config: CfgNode) -> int | None:
     return None if config.dataset.voc_origin == "auto" else int(config.dataset.voc_origin)
 
 
+def label_options(config: CfgNode) -> LabelOptions:
+    """How the config says that label files are to be read."""
+    return LabelOptions(
+        has_keypoints={"keypoints": True, "polygons": False}.get(config.dataset.long_labels),
+        voc_origin=voc_origin(config),
+        ignore_field=config.dataset.ignore_field,
+    )
+
+
 def open_inventory(config: CfgNode, download: bool) -> Inventory | None:
     """None if the config names no dataset, and none is in the usual places."""
-    settings, origin = config.dataset, voc_origin(config)
+    settings, options = config.dataset, label_options(config)
     places = [Path(settings.path)] if settings.path else usual_places("data", settings.name)
     for place in places:
         try:
-            return open_dataset(place, settings.split, settings.test.annotation, origin)
+            return open_dataset(place, settings.split, settings.test.annotation, options=options)
         except NoDatasetError as error:
             refusal = error
     folder = places[0] if settings.path else download_folder() / "data" / settings.name

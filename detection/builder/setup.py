@@ -11,6 +11,7 @@ from typing import Any
 
 from yacs.config import CfgNode
 
+from detection.checkpoints import darknet_port
 from detection.checkpoints.checkpoint import Checkpoint
 from detection.checkpoints.opening import open_checkpoint
 from detection.class_names import read_class_names
@@ -32,6 +33,7 @@ from detection.files import read_text
 from detection.locations import CONFIGS, download_folder, usual_places
 from detection.models.darknet import network as darknet
 from detection.models.darknet.cfg import Section, parse_sections
+from detection.models.darknet.rewriting import with_decoding
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,11 @@ def resolve_setup(
         sections = parse_sections(text, cfg)
         layers.insert(0, _darknet_settings(sections, Path(cfg)))
         _check_against_cfg(flatten(layers), layers[0], cfg)
+    decoding = flatten(layers)["model.box_decoding"]
+    _check_decoding(decoding, checkpoint, sections)
+    if decoding not in ("auto", "cfg"):
+        text = with_decoding(text, squared=decoding == "scaled-yolov4")
+        sections = parse_sections(text, cfg)
 
     settings = flatten(layers) | {"model.weights": str(weights or SEEDED)}
     _make_portable(settings)
@@ -187,10 +194,31 @@ def _check_against_cfg(settings: Settings, declared: Settings, cfg: str) -> None
             )
 
 
+def _check_decoding(decoding: str, checkpoint: Checkpoint | None, sections: list[Section]) -> None:
+    """A wrong decoding gives a plausible AP, so it is never guessed."""
+    port = checkpoint.path if checkpoint and checkpoint.format == darknet_port.FORMAT else None
+    if port and not sections:
+        raise InputError(
+            f"{port} is from a PyTorch port of Darknet, and does not describe its network. Give "
+            "--config the cfg that it was trained with."
+        )
+    if decoding != "auto" and not sections:
+        raise InputError("--box-decoding applies to a Darknet cfg. Leave it out.")
+    if port and decoding == "auto":
+        raise InputError(
+            f"{port} is from a PyTorch port of Darknet. These decode boxes in their own way, "
+            "whatever the cfg says, and the file does not tell which. Add `--box-decoding "
+            "scaled-yolov4` if it was trained with Scaled-YOLOv4's yolov4-csp branch or YOLOR, "
+            "or `--box-decoding yolov3` for an older port, such as Ultralytics' yolov3."
+        )
+
+
 def _make_portable(settings: Settings) -> None:
     """Reads the class names and makes paths absolute, so that the config works from anywhere."""
     if names := settings["model.class_name_path"]:
-        settings["model.class_names"] = read_class_names(Path(names).expanduser())
+        settings["model.class_names"] = read_class_names(
+            Path(names).expanduser(), count=settings["model.n_classes"]
+        )
         if not settings["model.class_names"]:
             raise InputError(f"{names} holds no class names. Write one name a line.")
     settings |= with_absolute_paths(settings)

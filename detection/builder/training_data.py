@@ -6,9 +6,9 @@ from pathlib import Path
 
 from yacs.config import CfgNode
 
-from detection.builder.dataset import build_dataset, open_inventory, voc_origin
+from detection.builder.dataset import build_dataset, label_options, open_inventory
 from detection.builder.setup import captions_of
-from detection.class_names import plain_name
+from detection.class_names import name_key
 from detection.config.merging import Settings
 from detection.config.options import GENERATED
 from detection.config.values import pairs_as_map
@@ -79,17 +79,17 @@ def _named(dataset: Dataset, config: CfgNode) -> Dataset:
 
 def _training_split(config: CfgNode) -> Inventory | None:
     """None if the dataset has none beside the one that is validated on."""
-    wanted, dataset, origin = config.training, config.dataset, voc_origin(config)
+    wanted, dataset, options = config.training, config.dataset, label_options(config)
     usual = [place for place in usual_places("data", dataset.name) if place.exists()]
     if not (dataset.path or usual):
         raise InputError(f"Give train a dataset with --data, or --data {GENERATED} to try it out.")
     path = Path(wanted.data or dataset.path or usual[0])
     try:
-        inventory = open_dataset(path, wanted.split or "train", "", origin)
+        inventory = open_dataset(path, wanted.split or "train", options=options)
     except NoSplitError:
         if wanted.split:
             raise
-        return open_dataset(path, "", "", origin) if wanted.data else None
+        return open_dataset(path, options=options) if wanted.data else None
     if wanted.data:
         return inventory
     with muted_notices():
@@ -120,12 +120,14 @@ def classes_to_learn(config: CfgNode, dataset: Dataset) -> Sequence[str]:
     if config.training.class_names or not dataset.names_classes:
         return list(config.training.class_names) or own
     categories = dataset.categories[dataset.has_spare_category :]
-    class_map = {plain_name(a): b for a, b in pairs_as_map(config.dataset.class_map).items()}
-    known = set(map(plain_name, own))
+    named = [each.name for each in categories]
+    key = name_key(named, named)
+    class_map = {key(a): b for a, b in pairs_as_map(config.dataset.class_map).items()}
+    known = set(map(key, own))
     names = [
-        class_map.get(plain_name(each.name), each.name)
+        class_map.get(key(each.name), each.name)
         for each in categories
-        if "*" not in class_map or plain_name(each.name) in known | class_map.keys()
+        if "*" not in class_map or key(each.name) in known | class_map.keys()
     ]
-    distinct = {plain_name(name): name for name in names if name}
+    distinct = {key(name): name for name in names if name}
     return own if distinct.keys() == known else list(distinct.values())

@@ -15,7 +15,7 @@ from detection.builder.network import (
 from detection.builder.setup import Setup
 from detection.checkpoints import darknet
 from detection.checkpoints.checkpoint import Checkpoint
-from detection.class_names import coco_names, plain_name
+from detection.class_names import coco_names, name_key
 from detection.config.merging import Settings
 from detection.errors import notify
 from detection.models.darknet.cfg import parse_sections
@@ -101,7 +101,8 @@ def _with_classes_of_file(setup: Setup, checkpoint: Checkpoint, surplus: float) 
 def _old_classes(start: Setup, target: Setup) -> list[int | None]:
     old, new = start.config.model, target.config.model
     names = old.class_names or (coco_names() if old.n_classes == len(coco_names()) else [])
-    numbers = {plain_name(name): number for number, name in enumerate(names)}
-    by_name = [numbers.get(plain_name(name)) for name in target.captions]
+    key = name_key(names, names)
+    numbers = {key(name): number for number, name in enumerate(names)}
+    by_name = [numbers.get(key(name)) for name in target.captions]
     is_by_order = not old.class_names and old.n_classes == new.n_classes
     return list(range(new.n_classes)) if is_by_order and set(by_name) == {None} else by_name

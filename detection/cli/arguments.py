@@ -49,6 +49,7 @@ MODEL_FLAGS = (
     Flag("--class-name-path", "model.class_name_path", "FILE"),
     Flag("--num-classes", "model.n_classes", "N"),
     Flag("--image-size", "model.image_size", "SIZE"),
+    Flag("--box-decoding", "model.box_decoding"),
     Flag("--activation", "model.activation"),
     Flag("--normalization", "model.normalization"),
 )

@@ -72,6 +72,12 @@ DATA = (
     Flag("--skip-bad", "dataset.skip_bad", sets=True),
     Flag("--eval-max-detections", "eval.max_detections", "N"),
 )
+RESULT_IDS = (
+    Flag("--image-ids", "image_ids", "auto|ids|names",
+        help="Whether the results name images by the dataset's ids or by file name."),
+    Flag("--category-ids", "category_ids", "auto|ids|from-0|from-1|coco|names",
+        help="Whether their category_id is the dataset's id, a class number, COCO's id or a name."),
+)
 LOADING = (
     Flag("--class-map", "dataset.class_map", "PAIRS"),
     Flag("--micro-batch-size", "model.micro_batch_size", "N"),

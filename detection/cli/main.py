@@ -1,16 +1,28 @@
 """The entry point: picks the command and turns its outcome into an exit status."""
 
+import contextlib
 import io
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib import import_module
 
 from detection.cli import parsers
-from detection.errors import GateError, InputError, collected_notices, printable, printed_notices
+from detection.cli.signals import Terminated, signals_as_interruptions
+from detection.errors import (
+    ChildCrashError,
+    GateError,
+    InputError,
+    collected_notices,
+    printable,
+    printed_notices,
+)
 
 GATE_FAILED = 1
 BAD_INPUT = 2
+CRASHED = 70
+SIGNALLED = 128  # plus the signal's number
 INTERRUPTED = 130
 BROKEN_PIPE = 141
 
@@ -18,26 +30,60 @@ BROKEN_PIPE = 141
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not fail in an ASCII terminal
         sys.stdout.reconfigure(errors="backslashreplace")
+    with signals_as_interruptions():
+        return _status_of(list(sys.argv[1:] if argv is None else argv))
+
+
+def _status_of(argv: list[str]) -> int:
     try:
-        _dispatch(list(sys.argv[1:] if argv is None else argv))
+        _dispatch(argv)
         sys.stdout.flush()
     except GateError:
         return GATE_FAILED
     except InputError as error:
         _tell(f"error: {error}", error)
-        return BAD_INPUT
+        return CRASHED if isinstance(error, ChildCrashError) else BAD_INPUT
+    except Terminated as stop:
+        _tell(f"\nStopped by {stop.signal.name}.", stop)
+        return SIGNALLED + stop.signal
     except KeyboardInterrupt as interruption:
         _tell("\nInterrupted.", interruption)
         return INTERRUPTED
     except BrokenPipeError:  # as in `--print-summary | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_output()
         return BROKEN_PIPE
+    except (Exception, SystemExit) as error:  # left to Python, these would give a gate's status
+        if isinstance(error, SystemExit) and not error.code:  # --help
+            raise
+        return _report_unexpected(error)
     return 0
+
+
+def _report_unexpected(error: BaseException) -> int:
+    if isinstance(error, MemoryError) or "can't allocate memory" in str(error):  # torch's words
+        _tell("error: Memory ran out. Use a smaller --image-size or --micro-batch-size.", error)
+        return BAD_INPUT
+    if isinstance(error, OSError) and error.errno:  # a full disk, or a missing permission
+        _tell(f"error: The system refused an operation: {error}.", error)
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _discard_output()
+        return BAD_INPUT
+    traceback.print_exception(error)
+    print("This is a bug in yolometer. Please report it with the lines above.", file=sys.stderr)
+    return CRASHED
 
 
 def _tell(message: str, cause: BaseException) -> None:
     lines = " ".join([message, *getattr(cause, "__notes__", ())]).split("\n")
-    print(*map(printable, lines), sep="\n", file=sys.stderr)
+    with contextlib.suppress(OSError):  # the status must still be the right one
+        print(*map(printable, lines), sep="\n", file=sys.stderr)
+
+
+def _discard_output() -> None:
+    """What could not be written would fail again as Python exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _dispatch(argv: list[str]) -> None:

@@ -75,7 +75,7 @@ def score_parser() -> CommandParser:
   yolometer score runs/dense/detections.json --data shelves --eval-max-detections 300""",
     )
     config = Flag("--config", "config", "FILE", help="A YACS file, for its dataset and eval keys.")
-    parser.add_flags("data", (*flags.DATA, config))
+    parser.add_flags("data", (*flags.DATA, *flags.RESULT_IDS, config))
     parser.add_flags(flags.GATES_TITLE, (*flags.AP_GATES, flags.BASELINE))
     parser.add_flags("output", flags.OUTPUT + flags.REPORT)
     return parser

@@ -10,6 +10,7 @@ from detection.cli.presenting import show_run
 from detection.config.merging import checked
 from detection.config.reading import find_config, read_config
 from detection.errors import InputError
+from detection.evaluation.result_ids import IdOptions
 from detection.reporting.trackers import chosen_trackers, track_run
 from detection.runner.scoring_results import score_results, scoring_settings
 from detection.runs.folder import REPORT
@@ -29,6 +30,7 @@ def run(args: argparse.Namespace) -> None:
         args.words[0],
         settings,
         args.notices,
+        ids=IdOptions(args.image_ids or "auto", args.category_ids or "auto"),
         output=output,
         in_new_folder=True,
         force=bool(args.force),

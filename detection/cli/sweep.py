@@ -68,7 +68,7 @@ def _run_showing_progress(sweep: Sweep) -> Leaderboard:
     try:
         return sweep.run(show_start, lambda outcome: print(outcome, file=sys.stderr))
     except KeyboardInterrupt as stop:
-        stop.add_note(f"The cases so far are kept. To go on: {sweep.index.command}")
+        stop.add_note(f"The cases so far are kept. To resume: {sweep.index.command}")
         raise
 
 

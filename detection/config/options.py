@@ -92,7 +92,11 @@ OPTIONS: dict[str, Option] = {
     "system.threads": Option(0, whole(0, 1024),
         "CPU threads for the network. 0 is one per core, within a container's CPU limit."),
     "system.num_workers": Option(1, whole(0, 1024),
-        "Processes that read and resize images. 0 does that in the main process."),
+        "Threads that read and resize images (in training, processes). They work beside the "
+        "network only on spare cores. 0 loads on the main thread."),
+    "system.memory_mb": Option(0, whole(0),
+        "A job that is estimated to need more memory than this is refused. 0 is what is "
+        "available, within a container's limit."),
     "system.seed": Option(0, whole(0),
         "Seeds the seeded weights, the generated scenes and the sample that dataset.limit takes."),
     "system.timeout_seconds": Option(1800.0, positive,
@@ -107,6 +111,9 @@ OPTIONS: dict[str, Option] = {
         "The file to look for in weights/ when model.weights is empty."),
     "model.darknet_cfg": Option("", text,
         "A Darknet cfg that describes the network, in place of the stage table."),
+    "model.box_decoding": Option("auto", OneOf(("auto", "cfg", "scaled-yolov4", "yolov3")),
+        "How a cfg's heads decode boxes: as it says, with squared sizes, or with exponential ones. "
+        "A checkpoint of a PyTorch port of Darknet needs this."),
     "model.n_classes": Option(80, whole(1, 100_000), "Number of classes."),
     "model.class_name_path": Option("", text,
         "A file of class names: YAML, or text with a name a line."),
@@ -162,7 +169,14 @@ OPTIONS: dict[str, Option] = {
         "Score a missing or unreadable image as no detections, and leave out objects of unknown "
         "classes, instead of stopping. The record lists them."),
     "dataset.voc_origin": Option("auto", OneOf(("auto", "0", "1")),
-        "Whether Pascal VOC files count pixels from 0 or from 1. auto tells by boxes at the edge."),
+        "Whether Pascal VOC files count pixels from 0 or from 1. auto takes 1 only for "
+        "files like the challenge's own."),
+    "dataset.long_labels": Option("auto", OneOf(("auto", "polygons", "keypoints")),
+        "What a YOLO label of more than five values is: a polygon, or a box with keypoints. "
+        "auto follows a data.yaml's kpt_shape, or else the values."),
+    "dataset.ignore_field": Option("", text,
+        "A field of COCO or VOC objects, such as ignore. Where it is true, a detection of that "
+        "object is neither a true nor a false positive."),
     "dataset.name": Option("coco", text,
         "The folder to look for in data/ when dataset.path is empty."),
     "dataset.test.annotation": Option("instances_val2017.json", text,

@@ -33,6 +33,7 @@ _WRONG_SIZE = _Kind("images of another size than annotated", _NO_DETECTIONS, sto
 _UNKNOWN_CLASS = _Kind("objects of unknown classes", _LEFT_OUT, stops=True)
 _UNKNOWN_IMAGE = _Kind("objects in images that are not listed", _LEFT_OUT, stops=True)
 _LONE_LABELS = _Kind("label files without an image", _LEFT_OUT)
+_OTHER_FORMAT = _Kind("label files in another format", "not read, so their images are background")
 _OUTSIDE = _Kind("boxes that reach outside their image", _AS_GIVEN)
 _NO_AREA = _Kind("boxes without area", _AS_GIVEN)
 _REPEATED = _Kind("boxes that are given twice", _AS_GIVEN)
@@ -66,13 +67,16 @@ def check_dataset(
     seen: _Seen = defaultdict(list)
     seen[_UNKNOWN_IMAGE] += inventory.objects_without_image
     seen[_LONE_LABELS] += inventory.labels_without_image
+    seen[_OTHER_FORMAT] += inventory.labels_in_other_format
     seen[_UNOPENED] += inventory.unopened_images
     seen[_NAMESAKES] += inventory.images_sharing_labels
     samples = []
     for entry in progress_bar(entries, desc="Checking", unit="image", delay=1):
         size = entry.size or _NOMINAL_SIZE
         sample = Sample(entry.id, entry.name, size, (), partial(read_image, entry.path, entry.size))
-        is_opened = needs_images or inventory.in_fractions
+        # Of an image that is only listed, nothing but its file says that it is in the dataset.
+        is_only_listed = inventory.format == "voc" and not (entry.size or entry.annotations)
+        is_opened = needs_images or inventory.in_fractions or is_only_listed
         sample = _check_image(entry, sample, seen) if is_opened else sample
         annotations = _placed(entry, sample.size, inventory.in_fractions, len(categories), seen)
         if entry.size or (is_opened and not sample.fault):
@@ -89,6 +93,7 @@ def check_dataset(
         samples=tuple(samples),
         used_categories=frozenset(index for index in used if index < len(categories)),
         other_image_ids=tuple(each.id for each in inventory.entries if each.id not in taken),
+        other_image_names=tuple(each.name for each in inventory.entries if each.id not in taken),
         split=inventory.split,
         layout=inventory.layout,
         names_classes=inventory.categories is not None,

@@ -70,6 +70,7 @@ class Dataset:
     layout: str = ""  # how the files were read, in words
     names_classes: bool = True  # if not, the categories are the model's
     findings: tuple[Finding, ...] = ()
+    other_image_names: tuple[str, ...] = ()  # in the order of `other_image_ids`
 
     @property
     def total_images(self) -> int:
@@ -88,8 +89,13 @@ class Dataset:
     def sample(self, count: int, seed: int) -> "Dataset":
         samples = seeded_sample(self.samples, count, seed)
         taken = {sample.id for sample in samples}
-        others = tuple(sample.id for sample in self.samples if sample.id not in taken)
-        return replace(self, samples=samples, other_image_ids=self.other_image_ids + others)
+        others = [sample for sample in self.samples if sample.id not in taken]
+        return replace(
+            self,
+            samples=samples,
+            other_image_ids=(*self.other_image_ids, *(sample.id for sample in others)),
+            other_image_names=(*self.other_image_names, *(sample.name for sample in others)),
+        )
 
     def annotations_digest(self) -> str:
         """A SHA-256 of the categories, the images' ids and names, and their objects."""

@@ -30,3 +30,4 @@ class Inventory:
     images_sharing_labels: tuple[str, ...] = ()
     source: str = ""  # with the split, it opens the same images again
     split: str = ""
+    labels_in_other_format: tuple[str, ...] = ()  # of images that have none in the dataset's own

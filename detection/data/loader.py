@@ -1,22 +1,24 @@
-"""Batches of resized images, prepared by torch's DataLoader."""
+"""Batches of resized images, prepared by a few threads."""
 
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
 from detection.data.dataset import Sample
 from detection.data.resizing import Placement, Preprocessor
 from detection.errors import InputError
 from detection.machine import usable_cores
 from detection.structures import Image
-from detection.threads import without_opencv_threads
+
+_Loaded = tuple["Batch | None", dict[int, str]]
+# What is loaded at a time: enough that few batches run on caches that loading has emptied.
+_CHUNK_IMAGES, _CHUNK_PIXELS = 128, 24_000_000
 
 
 @dataclass(frozen=True)
@@ -50,41 +52,59 @@ def plan_batches(
     ]
 
 
-@dataclass(frozen=True)
-class _Loaded:
-    batch: Batch | None
-    unreadable: dict[int, str]
-
-
-@dataclass
-class _Batches(Dataset[_Loaded]):
-    samples: Sequence[Sample]
-    plan: Sequence[Sequence[int]]
-    resizer: Preprocessor
-
-    def __len__(self) -> int:
-        return len(self.plan)
-
-    def __getitem__(self, number: int) -> _Loaded:
-        images, unreadable = {}, {}
-        for index in self.plan[number]:
-            try:
-                images[index] = self.samples[index].read()
-            except InputError as error:  # if raised in a worker, torch would bury it in a traceback
-                unreadable[index] = str(error)
-        batch = make_batch(list(images.values()), list(images), self.resizer) if images else None
-        return _Loaded(batch, unreadable)
-
-
 def load_batches(
-    samples: Sequence[Sample], plan: Sequence[Sequence[int]], resizer: Preprocessor, workers: int
-) -> Iterator[tuple[Batch | None, dict[int, str]]]:
-    """For each planned batch: its readable images, and the faults of the others by index."""
-    workers = min(workers, len(plan), usable_cores())
-    batches = _Batches(samples, plan, resizer)
-    # With a generator of its own, the loader leaves torch's random state alone.
-    loader = DataLoader(batches, batch_size=None, num_workers=workers, generator=torch.Generator())
-    with without_opencv_threads() if workers else nullcontext():
-        loading = iter(loader)  # which starts the workers
-    for loaded in loading:
-        yield loaded.batch, loaded.unreadable
+    samples: Sequence[Sample],
+    plan: Sequence[Sequence[int]],
+    resizer: Preprocessor,
+    workers: int,
+    *,
+    overlap: bool = False,
+) -> Iterator[_Loaded]:
+    """Yields for each planned batch its readable images, and the faults of the others by index.
+
+    Args:
+        workers: Threads that read and resize. 0 does that on the calling thread.
+        overlap: Let them work while the caller does. Otherwise they load a chunk of batches while
+            the caller waits, and are idle while it runs those, so its times are its own.
+    """
+
+    def load(indices: Sequence[int]) -> _Loaded:
+        images, unreadable = {}, {}
+        for index in indices:
+            try:
+                images[index] = samples[index].read()
+            except InputError as error:
+                unreadable[index] = str(error)
+        batch = make_batch(list(images.values()), list(images), resizer) if images else None
+        return batch, unreadable
+
+    workers = min(workers, usable_cores())
+    pool = ThreadPoolExecutor(max(workers, 1), "loader")
+    try:
+        if overlap and workers:
+            ahead: deque[Future[_Loaded]] = deque()
+            for indices in plan:
+                ahead.append(pool.submit(load, indices))
+                if len(ahead) > 2 * workers:
+                    yield ahead.popleft().result()
+            yield from map(Future.result, ahead)
+            return
+        for chunk in _chunks(samples, plan, resizer, workers):
+            yield from list((pool.map if workers else map)(load, chunk))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _chunks(
+    samples: Sequence[Sample], plan: Sequence[Sequence[int]], resizer: Preprocessor, fewest: int
+) -> Iterator[list[Sequence[int]]]:
+    chunk, images, pixels = [], 0, 0
+    for indices in plan:
+        canvas = resizer.place(samples[indices[0]].size).canvas
+        chunk.append(indices)
+        images += len(indices)
+        pixels += len(indices) * canvas.width * canvas.height
+        if len(chunk) >= fewest and (images >= _CHUNK_IMAGES or pixels >= _CHUNK_PIXELS):
+            yield chunk
+            chunk, images, pixels = [], 0, 0
+    yield chunk

@@ -59,6 +59,15 @@ class Video:
         rate = self._capture.get(cv2.CAP_PROP_FPS)
         self.frames_per_second = rate if 0 < rate < 1000 else 25.0
         self.announced_frames = max(int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT)), 0)
+        self._frames, self._seconds = 0, 0.0  # that have been read
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Tells, once it has been read, whether it ended before its container says it does."""
+        # Some containers store only a duration, and the frame rate may vary: time counts too.
+        reached = max(self._frames, self._seconds * self.frames_per_second + 1)
+        slack = min(0.02 * self.announced_frames, self.frames_per_second) + 1
+        return reached < self.announced_frames - slack
 
     def __iter__(self) -> Iterator[Image]:
         try:
@@ -68,6 +77,8 @@ class Video:
                     f"{self._path} is not a video, or is damaged. Replace or remove it."
                 )
             while has_frame:
+                self._frames += 1
+                self._seconds = self._capture.get(cv2.CAP_PROP_POS_MSEC) / 1000
                 yield np.asarray(cv2.cvtColor(frame, cv2.COLOR_BGR2RGB), np.uint8)
                 has_frame, frame = self._capture.read()
         finally:

@@ -2,20 +2,21 @@
 
 import http.client
 import re
-import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import urllib3
+
 from detection._version import __version__
-from detection.errors import InputError
+from detection.errors import InputError, notify
 from detection.files import sha256_of
 from detection.progress import progress_bar
 
-RETRY_PAUSES = (1.0, 2.0, 4.0)  # seconds; an attempt that gains bytes does not use one up
-_MOST_ATTEMPTS = 50
+RETRY_PAUSES = (1.0, 2.0, 4.0)  # their number, and the first as the factor of urllib3's backoff
+_LONGEST_WAIT = 600  # seconds of a Retry-After
 _TIMEOUT_SECONDS = 30
 _CHUNK = 1 << 16
 
@@ -29,6 +30,10 @@ class Remote:
 
 class _TransientError(Exception):
     """A failure that another attempt may not meet."""
+
+    def __init__(self, cause: str, headers: dict[str, str] | None = None) -> None:
+        super().__init__(cause)
+        self.headers = headers  # of the server's answer
 
 
 def download(
@@ -64,23 +69,41 @@ def download(
 def _fetch_with_retries(
     remote: Remote, target: Path, partial: Path, version: Path, progress: bool
 ) -> None:
-    failures, furthest = 0, _length(partial)
-    for _ in range(_MOST_ATTEMPTS):
+    """urllib3 counts the failures and makes the pauses. It cannot resume a body, so this loops."""
+    retry = fresh = urllib3.Retry(len(RETRY_PAUSES), backoff_factor=RETRY_PAUSES[0])
+    furthest = _length(partial)
+    while True:
         try:
             return _fetch(remote, partial, version, target.name if progress else None)
         except _TransientError as error:
-            cause = error
-        if _length(partial) > furthest:
-            failures, furthest = 0, _length(partial)
-        if failures == len(RETRY_PAUSES):
-            break
-        time.sleep(RETRY_PAUSES[failures])
-        failures += 1
-    kept = " What has arrived is kept, and the next run goes on from there." if furthest else ""
-    raise InputError(
-        f"Cannot download {remote.url}: {cause}. Check the connection and any proxy, or fetch the "
-        f"file on another machine and put it at {target}.{kept}"
-    )
+            if _length(partial) > furthest:  # an attempt that gains bytes has not failed
+                retry, furthest = fresh, _length(partial)
+            try:
+                retry = retry.increment("GET", remote.url)
+            except urllib3.exceptions.MaxRetryError:
+                kept = " What has arrived is kept, and the next run goes on from there."
+                raise InputError(
+                    f"Cannot download {remote.url}: {error}. Check the connection and any proxy, "
+                    f"or fetch the file on another machine and put it at {target}."
+                    + (kept if furthest else "")
+                ) from None
+            _pause(retry, error, remote.url)
+
+
+def _pause(retry: urllib3.Retry, error: _TransientError, url: str) -> None:
+    response = urllib3.HTTPResponse(headers=error.headers)
+    try:
+        seconds = retry.get_retry_after(response)
+    except urllib3.exceptions.InvalidHeader:
+        return retry.sleep()
+    if seconds and seconds > _LONGEST_WAIT:
+        raise InputError(
+            f"Cannot download {url}: {error}, and asks for a wait of {seconds / 60:.0f} minutes. "
+            "Try again then."
+        )
+    if seconds:
+        notify(f"Waiting {seconds:.0f} s, as the server of {url} asks.")
+    return retry.sleep(response)
 
 
 def _fetch(remote: Remote, partial: Path, version: Path, label: str | None) -> None:
@@ -131,7 +154,7 @@ def _open(url: str, headers: dict[str, str], partial: Path) -> http.client.HTTPR
             raise InputError(
                 f"Cannot download {url}: {answer}. Check the download.* keys."
             ) from None
-        raise _TransientError(answer) from None
+        raise _TransientError(answer, dict(error.headers)) from None
     except (OSError, http.client.HTTPException) as error:
         reason = getattr(error, "reason", error)
         raise _TransientError(

@@ -1,10 +1,10 @@
 """Which of a dataset's categories each of a model's classes stands for."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from detection.class_names import ASSUMING_COCO, coco_names, plain_name
+from detection.class_names import ASSUMING_COCO, coco_names, name_key, plain_name
 from detection.data.dataset import Dataset
 from detection.errors import InputError, listing, notify, suggestion
 
@@ -74,7 +74,8 @@ def _by_order(classes: int, dataset: Dataset) -> dict[int, int]:
 def _by_name(
     names: Sequence[str], dataset: Dataset, class_map: Mapping[str, str]
 ) -> dict[int, int]:
-    ours, theirs = [plain_name(name) for name in names], _mapped(names, dataset, class_map)
+    key = name_key(names, [category.name for category in dataset.categories])
+    ours, theirs = list(map(key, names)), _mapped(names, dataset, class_map, key)
     with_objects = [theirs[index] for index in dataset.used_categories]
     for owner, own, other in (("model", ours, theirs), ("dataset", with_objects, ours)):
         if repeated := [
@@ -110,21 +111,21 @@ def _by_name(
 
 
 def _mapped(
-    names: Sequence[str], dataset: Dataset, class_map: Mapping[str, str]
+    names: Sequence[str], dataset: Dataset, class_map: Mapping[str, str], key: Callable[[str], str]
 ) -> list[str | None]:
-    """For each category, the plain name of the class that it asks for; None if it is left out."""
+    """For each category, the key of the class that it asks for; None if it is left out."""
     theirs = [category.name for category in dataset.categories]
     for owner, given, known in (
         ("dataset", class_map, theirs),
         ("model", class_map.values(), names),
     ):
         for name in set(given) - {"", _THE_REST if owner == "dataset" else ""}:
-            if plain_name(name) not in map(plain_name, known):
+            if key(name) not in map(key, known):
                 raise InputError(
                     f"--class-map: the {owner} has no class {name}.{suggestion(name, known)} "
                     "Each pair is the dataset's name, =, and the model's."
                 )
     if class_map.get(_THE_REST):
         raise InputError("--class-map: * can only be left out. Write `*=`.")
-    plain = {plain_name(key): plain_name(value) or None for key, value in class_map.items()}
-    return [plain.get(name, name) for name in map(plain_name, theirs)]
+    wanted = {key(category): key(name) if name else None for category, name in class_map.items()}
+    return [wanted.get(name, name) for name in map(key, theirs)]

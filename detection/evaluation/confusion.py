@@ -28,8 +28,8 @@ def warn_of_misplaced_boxes(origin: str, matches: Matches) -> None:
         )
 
 
-def warn_of_confused_classes(dataset: Dataset, results: Results) -> None:
-    """Shifted class numbers and names in the wrong order give an AP that is low, and plausible."""
+def class_pairs(dataset: Dataset, results: Results) -> Counter[tuple[int, int]]:
+    """Counts (true class, detected class) for objects that are confidently found in place."""
     confident = results[(results[:, 5] >= _CONFIDENT) & (results[:, 0] < _MOST_IMAGES)]
     confident = confident[np.lexsort((-confident[:, 5], confident[:, 0]))]
     starts = np.searchsorted(confident[:, 0], range(len(dataset.samples) + 1))
@@ -49,6 +49,12 @@ def warn_of_confused_classes(dataset: Dataset, results: Results) -> None:
                     pairs[
                         each.category, each.category if each.category in classes else classes[0]
                     ] += 1
+    return pairs
+
+
+def warn_of_confused_classes(dataset: Dataset, results: Results) -> None:
+    """Warns of shifted class numbers or names in the wrong order: the AP is low, but plausible."""
+    pairs = class_pairs(dataset, results)
     wrong = [(pair, count) for pair, count in pairs.most_common() if pair[0] != pair[1]]
     if (total := sum(count for _, count in wrong)) >= max(_FEWEST, 0.7 * pairs.total()):
         names = [category.name for category in dataset.categories]

@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from itertools import chain
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from detection.data.dataset import Dataset, Id
+from detection.data.formats.box_fields import as_xywh
 from detection.errors import InputError, listing, notify
+from detection.evaluation.result_ids import IdOptions, WrittenId, read_category_ids, read_image_ids
 from detection.evaluation.results import Results
 from detection.files import atomic_path, read_json
 
@@ -20,14 +21,36 @@ _HIGH_CUT = 0.05
 _EXPECTED = (
     "It must be a list of objects with image_id, category_id, bbox [x, y, width, height] and score."
 )
-_Ids = list[int | float | str]
+_AUTO = IdOptions()
 
 
-class _Detection(msgspec.Struct, gc=False):
-    image_id: int | float | str
-    category_id: int | float | str
+class _Detection(msgspec.Struct, gc=False, omit_defaults=True):
+    image_id: WrittenId
+    category_id: WrittenId
     bbox: tuple[float, float, float, float]
     score: float
+    file_name: str | None = None
+    category_name: str | None = None
+    bbox_mode: int | str | None = None
+
+
+class _Listed(msgspec.Struct):
+    """An image or a category."""
+
+    id: WrittenId
+    file_name: str | None = None
+    name: str | None = None
+
+
+class _CocoObject(msgspec.Struct):
+    """An annotation file whose annotations have scores."""
+
+    annotations: list[_Detection]
+    images: list[_Listed] = []
+    categories: list[_Listed] = []
+
+
+_Content = list[_Detection] | _CocoObject
 
 
 def write_results(
@@ -48,38 +71,54 @@ def write_results(
         file.write(b"]")
 
 
-def read_results(path: Path, dataset: Dataset) -> Results:
+def read_results(path: Path, dataset: Dataset, ids: IdOptions = _AUTO) -> Results:
     """Reads a COCO results file. Detections in the images that a subset leaves out are dropped."""
     try:
-        entries = read_json(path, list[_Detection])
+        content = read_json(path, _Content)
     except msgspec.ValidationError as error:
         raise InputError(f"{path} is not a COCO results file: {error}. {_EXPECTED}") from None
-    return _tabulated(str(path), entries, dataset)
+    return _tabulated(str(path), content, dataset, ids)
 
 
-def convert_results(entries: Any, dataset: Dataset) -> Results:
-    """Reads the list that such a file holds. Its numbers may be NumPy's or torch's."""
+def convert_results(entries: Any, dataset: Dataset, ids: IdOptions = _AUTO) -> Results:
+    """Reads what such a file holds. Its numbers may be NumPy's or torch's."""
     try:
         plain = msgspec.to_builtins(entries, enc_hook=lambda value: value.tolist())
-        converted = msgspec.convert(plain, list[_Detection], strict=False)
+        content: Any = msgspec.convert(plain, _Content, strict=False)
     except (msgspec.ValidationError, AttributeError) as error:
         raise InputError(
             f"The results are not a COCO results list: {error}. {_EXPECTED} Or give a dict from "
             "file names to Detections."
         ) from None
-    return _tabulated("The results list", converted, dataset)
+    return _tabulated("The results list", content, dataset, ids)
 
 
-def _tabulated(origin: str, entries: list[_Detection], dataset: Dataset) -> Results:
-    results = np.empty((len(entries), 7))
-    sides = chain.from_iterable(each.bbox for each in entries)
-    results[:, 1:5] = np.fromiter(sides, float, 4 * len(entries)).reshape(-1, 4)
+def _tabulated(origin: str, content: _Content, dataset: Dataset, ids: IdOptions) -> Results:
+    whole = _CocoObject(content) if isinstance(content, list) else content
+    entries = whole.annotations
+    results = np.zeros((len(entries), 7))
+    sides = chain.from_iterable(
+        each.bbox if each.bbox_mode is None else as_xywh(each.bbox, each.bbox_mode)
+        for each in entries
+    )
+    try:
+        results[:, 1:5] = np.fromiter(sides, float, 4 * len(entries)).reshape(-1, 4)
+    except ValueError as error:
+        raise InputError(f"{origin}: {error}.") from None
     results[:, 5] = [each.score for each in entries]
     if not (finite := np.isfinite(results[:, 1:6]).all(axis=1)).all():
         raise InputError(f"{origin}: detection {finite.argmin()} has a value that is not finite.")
-    results[:, 0] = _image_indices(origin, [each.image_id for each in entries], dataset)
-    results[:, 6] = _category_indices(origin, [each.category_id for each in entries], dataset)
-    results = results[results[:, 0] >= 0]
+
+    files = {image.id: image.file_name for image in whole.images}
+    file_names = [each.file_name or files.get(each.image_id) for each in entries]
+    image_ids = [each.image_id for each in entries]
+    results[:, 0] = read_image_ids(origin, image_ids, file_names, dataset, ids.images)
+    names = {category.id: category.name for category in whole.categories if category.name}
+    names |= {each.category_id: each.category_name for each in entries if each.category_name}
+    category_ids = [each.category_id for each in entries]
+    reading = read_category_ids(origin, category_ids, names, results, dataset, ids.categories)
+    results[:, 6] = np.fromiter(map(reading.__getitem__, category_ids), float, len(entries))
+    results = results[results[:, 0] < len(dataset.samples)]
     check_results(origin, results, dataset)
     boxes = results[:, 1:5]
     if len(results) >= _TELLING_COUNT and (boxes[:, 2:] > boxes[:, :2]).all():
@@ -89,43 +128,6 @@ def _tabulated(origin: str, entries: list[_Detection], dataset: Dataset) -> Resu
     if flat := int((boxes[:, 2:] < 0).any(axis=1).sum()):
         notify(f"{origin}: {flat} boxes have a negative width or height.")
     return results
-
-
-def _indices(ids: _Ids, known: Sequence[Id]) -> tuple[NDArray[np.int64], list[str]]:
-    """The position of each among the known, and the unknown ones. 7, 7.0 and "7" are one id."""
-    by_text = {f"{each}{tail}": i for tail in (".0", "") for i, each in enumerate(known)}
-    index = {each: by_text.get(str(each), -1) for each in dict.fromkeys(ids)}
-    unknown = [str(each) for each, position in index.items() if position < 0]
-    return np.fromiter(map(index.__getitem__, ids), np.int64, len(ids)), unknown
-
-
-def _image_indices(origin: str, ids: _Ids, dataset: Dataset) -> NDArray[np.int64]:
-    own = [sample.id for sample in dataset.samples]
-    indices, unknown = _indices(ids, [*own, *dataset.other_image_ids])
-    if unknown:
-        stems = [PurePosixPath(sample.name).stem for sample in dataset.samples]
-        cause = (
-            "They are the images' file names, and must be their ids."
-            if PurePosixPath(unknown[0]).stem in stems or unknown[0].zfill(12) in stems
-            else "Give --data the dataset and split that the results were made on."
-        )
-        raise InputError(
-            f"{origin} has image ids that {dataset.source} lacks: {listing(unknown, 4)}. "
-            f"The dataset's are {listing(own, 4)}. {cause}"
-        )
-    return np.where(indices < len(own), indices, -1)
-
-
-def _category_indices(origin: str, ids: _Ids, dataset: Dataset) -> NDArray[np.int64]:
-    indices, unknown = _indices(ids, [category.id for category in dataset.categories])
-    if unknown:
-        known = [f"{category.id} ({category.name})" for category in dataset.categories]
-        raise InputError(
-            f"{origin} has category ids that {dataset.source} lacks: {listing(unknown)}. The "
-            f"dataset's are {listing(known, 5)}. A model's class numbers are often not the "
-            "dataset's ids: convert them."
-        )
-    return indices
 
 
 def check_results(origin: str, results: Results, dataset: Dataset) -> None:

@@ -13,7 +13,8 @@ import torch
 from torch import fx, nn
 
 from detection.export.onnx_graph import GraphBuilder
-from detection.models.darknet.layers import GaussianHead, LocalAvgPool, MaxPool, SpaceToDepth
+from detection.models.darknet.layers import LocalAvgPool, MaxPool, SpaceToDepth
+from detection.models.gaussian_head import GaussianHead
 from detection.models.mish import LARGEST_EXPONENT, WrittenOutMish
 from detection.models.network import Network
 from detection.models.tracing import layer_nodes, trace

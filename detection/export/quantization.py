@@ -18,7 +18,7 @@ from detection.evaluation.metrics import evaluate
 from detection.evaluation.results import Results, tabulate_results
 from detection.export.onnx_check import open_session
 from detection.export.onnx_network import INPUT
-from detection.export.portable_int8 import make_portable
+from detection.export.portable_int8 import REVISION, make_portable
 from detection.extras import optional
 from detection.models.network import Network
 from detection.postprocess.batches import postprocess
@@ -51,6 +51,7 @@ class Calibration:
             "resizer": str(self.resizer),
             "max_loss": self.max_loss,
             "labels": labels,
+            "rewrites": REVISION,
         }
 
     def feed(self, sample: Sample) -> dict[str, Any]:

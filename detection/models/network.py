@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from detection.errors import InputError
 from detection.models.blocks import Unit
-from detection.models.darknet.layers import GaussianHead
+from detection.models.gaussian_head import GaussianHead
 from detection.structures import Head, Size
 
 

@@ -7,7 +7,8 @@ import torch
 from torch import fx, nn
 
 from detection.models.blocks import Unit
-from detection.models.darknet.layers import GaussianHead, LocalAvgPool, MaxPool, SpaceToDepth
+from detection.models.darknet.layers import LocalAvgPool, MaxPool, SpaceToDepth
+from detection.models.gaussian_head import GaussianHead
 from detection.models.mish import WrittenOutMish
 
 

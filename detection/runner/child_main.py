@@ -7,7 +7,13 @@ import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from detection.errors import InputError, collected_notices, listing, printed_notices
+from detection.errors import (
+    ChildCrashError,
+    InputError,
+    collected_notices,
+    listing,
+    printed_notices,
+)
 from detection.runner.children import InputsChangedError, Request, kill_with_helpers
 
 if TYPE_CHECKING:
@@ -25,7 +31,7 @@ def serve(scratch: str) -> NoReturn:
             sys.excepthook(type(error), error, error.__traceback__)
         first_line = str(error).strip().partition("\n")[0][:300]
         reason = str(error) if is_ours else f"It crashed: {type(error).__name__}: {first_line}"
-        failure = reason, isinstance(error, InputsChangedError)
+        failure = reason, type(error).__name__ if is_ours else ChildCrashError.__name__
         Path(scratch, "reason").write_text(json.dumps(failure))
         _leave(2)
 

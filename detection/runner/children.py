@@ -11,7 +11,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from detection.errors import InputError
+from detection.errors import ChildCrashError, InputError
+from detection.files import remove_partial_files
+from detection.locations import cache_folder
 
 # Not `-m`, which would import a folder named detection from the user's working folder.
 _PROGRAM = (
@@ -60,14 +62,18 @@ def run_in_child(
                 ) from None
             finally:
                 kill_with_helpers(child.pid)
+                child.wait()
+                for folder in (Path(request.output), cache_folder()):
+                    remove_partial_files(folder, child.pid)
         if (reason := Path(scratch, "reason")).is_file():
-            message, have_inputs_changed = json.loads(reason.read_text())
-            raise (InputsChangedError if have_inputs_changed else InputError)(message)
+            message, name = json.loads(reason.read_text())
+            kinds = {kind.__name__: kind for kind in (InputsChangedError, ChildCrashError)}
+            raise kinds.get(name, InputError)(message)
     if status < 0:
         cause = ", most likely for want of memory" if -status == signal.SIGKILL else ""
         raise InputError(f"Its process was ended by {signal.Signals(-status).name}{cause}.")
     if status:
-        raise InputError(f"Its process ended with status {status}.")
+        raise ChildCrashError(f"Its process ended with status {status}.")
 
 
 def kill_with_helpers(leader: int) -> None:

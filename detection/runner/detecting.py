@@ -55,12 +55,23 @@ def annotate_files(
         thresholds = _for_display(setup.settings, given_keys)
         annotator = _Annotator(load_detector(setup.with_settings(thresholds.as_settings())))
         folder = output or stack.enter_context(run_folder.claimed_new_folder("detect"))
+        done = 0
         try:
             for source, name in zip(progress_bar(sources, unit="file"), names, strict=True):
                 try:
                     on_file(source, annotator.annotate(source, folder / name))
                 except InputError as error:
                     failures.append(str(error))
+                done += 1
+        except KeyboardInterrupt as stop:
+            failures.append(f"It was stopped after {done} of {len(sources)} files.")
+            stop.add_note(f"What was found so far is in {folder / _RESULTS}.")
+            if done < len(sources):
+                stop.add_note(
+                    f"For the rest, run detect on the files from {sources[done]} on, with another "
+                    "--output."
+                )
+            raise
         finally:  # an interrupted run keeps what it has found
             results = {
                 "schema": 1,
@@ -143,10 +154,11 @@ class _Annotator:
                 found = self.detector(frame)
                 writer.write(draw_detections(frame, found, self.names))
                 frames.append(self._describe(found))
-        if len(frames) < 0.98 * video.announced_frames - 1:  # containers only estimate the number
-            notify(
+        if video.is_cut_short:
+            raise InputError(
                 f"{source} announces {video.announced_frames} frames, but only {len(frames)} "
-                "could be read. It may be cut short."
+                "could be read: it is cut short or damaged. The detections in those are kept. "
+                "Copy or record it again."
             )
         return frames
 

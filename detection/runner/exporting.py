@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from detection.builder.memory import require_memory
 from detection.builder.network import build_network, description_of
-from detection.builder.parts import build_resizer, calibration_for
+from detection.builder.parts import build_resizer, calibration_for, model_info
 from detection.builder.setup import Setup, resolve_setup
 from detection.checkpoints.safetensors_file import write_tensors
 from detection.data.scenes import sample_batch
@@ -34,6 +35,9 @@ def export_model(setup: Setup, target: Path, onnx: OnnxOptions) -> list[str]:
     precision = setup.settings["model.precision"]
     if precision not in ("auto", "single") and not (is_onnx and precision == "int8"):
         raise InputError("Exports are in single precision, or as ONNX in int8. Set --precision.")
+    checking = {"system.runtime": "onnxruntime" if is_onnx else "eager", "system.device": "cpu"}
+    batch_size = setup.settings["model.micro_batch_size"] if is_onnx else 1
+    require_memory(model_info(setup.with_settings(checking)), batch_size)
     with atomic_path(target) as partial:
         lines = (
             _export_onnx(setup, partial, onnx) if is_onnx else _export_safetensors(setup, partial)

@@ -60,6 +60,7 @@ _EFFECTS: dict[Effect | None, tuple[str, ...]] = {
     # These change no figure, or only say where a file is: files count by content, and may move.
     None: (
         "dataset.", "download.", "report.", "eval.verbose", "system.timeout_seconds",
+        "system.memory_mb",
         "int8.calibration", "model.weights", "model.default_weights", "model.darknet_cfg",
         "model.class_name_path", "model.overruling_keys",
         "training.data", "training.split", "training.cache_mb", "training.save_steps",

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from detection.builder.dataset import dataset_from_settings
+from detection.builder.memory import require_memory
 from detection.builder.parts import build_components, model_info
 from detection.builder.setup import Setup
 from detection.data.dataset import Dataset
@@ -44,6 +45,7 @@ def options_of(setup: Setup) -> JobOptions:
 
 def load_detector(setup: Setup) -> Detector:
     """Builds the detector that a resolved config describes, and times that."""
+    require_memory(model_info(setup))
     start = time.perf_counter()
     detector = Detector(build_components(setup))
     detector.load_seconds = time.perf_counter() - start
@@ -67,16 +69,26 @@ def job_from_setup(setup: Setup, download: bool) -> Job:
             "model.mode is train: put `train` before the flags to train. To measure this model, "
             "add `model.mode test` or --benchmark."
         )
-    return prepare_job(options_of(setup), model_info(setup), lambda: load_detector(setup), download)
+    model = model_info(setup)
+    require_memory(model)  # before a large dataset is checked
+    return prepare_job(options_of(setup), model, lambda: load_detector(setup), download)
 
 
 def prepare_job(
-    options: JobOptions, model: ModelInfo, load: Callable[[], Detector], download: bool
+    options: JobOptions,
+    model: ModelInfo,
+    load: Callable[[], Detector],
+    download: bool,
+    *,
+    is_loaded: bool = False,
 ) -> Job:
     """Checks the dataset against the model, and only then calls `load`, which may take minutes."""
     record = ModelRecord.of(model)
     dataset = load_dataset(options, model, download)
     scoring = plan_scoring(options, model, dataset)
+    images = options.batch_size if options.is_benchmark else len(dataset.samples)
+    if (batch_size := min(options.batch_size, images)) > 1:
+        require_memory(model, batch_size, is_loaded=is_loaded)
     detector = load()
     for notice in detector.notices:
         notify(notice)

@@ -69,7 +69,7 @@ def measure_loaded(
     with claim or nullcontext():
         model = replace(detector.model, settings=settings if detector.model.settings else {})
         options = JobOptions.of(settings, model.is_trained)
-        job = prepare_job(options, model, lambda: detector, download)
+        job = prepare_job(options, model, lambda: detector, download, is_loaded=True)
         if output and is_finished:
             resuming.require_same_figures(run := Run.open(output), job.fingerprint)
             return run

@@ -9,7 +9,7 @@ from detection.builder.setup import Setup
 from detection.distributed import is_main_process
 from detection.errors import InputError
 from detection.extras import require
-from detection.runner import ranks
+from detection.runner import ranks, resuming
 from detection.runner.artifacts import write_artifacts
 from detection.runner.children import Request, run_in_child
 from detection.runner.job import job_from_setup, options_of
@@ -47,7 +47,8 @@ def measure(
         if options.scenario:
             require("--scenario", "mlperf_loadgen")
             output = folder()
-            run_in_child(replace(request, output=str(output), notes=notes))
+            with resuming.offering_to_resume(output):
+                run_in_child(replace(request, output=str(output), notes=notes))
             on_result(run := Run.open(output))
             return run
         with ranks.joined_for(setup) as world:

@@ -23,6 +23,7 @@ from detection.runs.run import Run
 from detection.training import history
 
 _DIGEST_LENGTH = 16
+_IDLE_KEYS = "report.", "download.", "eval.verbose", "system.timeout_seconds", "system.memory_mb"
 
 
 def journal_header(job: Job) -> dict[str, Any]:
@@ -133,14 +134,16 @@ def offering_to_resume(folder: Path) -> Iterator[None]:
     """Adds to an error or an interruption how the run can be resumed."""
     try:
         yield
-    except (InputError, KeyboardInterrupt) as stop:
-        stop.add_note(f"The work so far is kept. To resume: --resume {shlex.quote(str(folder))}")
+    except (Exception, KeyboardInterrupt) as stop:
+        if (folder / journal.NAME).is_file():
+            command = shlex.join(["yolometer", "--resume", str(folder)])
+            stop.add_note(f"The work so far is kept. To resume: {command}")
         raise
 
 
 def _can_change_figures(key: str) -> bool:
     """A key without an effect of its own may still name other files."""
-    is_idle = key.startswith(("report.", "download.", "eval.verbose", "system.timeout_seconds"))
+    is_idle = key.startswith(_IDLE_KEYS)
     effect = fingerprint.effect_of(key)
     return effect in FIGURES if effect else not is_idle
 

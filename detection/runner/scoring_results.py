@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from detection.builder.dataset import dataset_from_settings
 from detection.config.merging import Settings, flatten
@@ -16,6 +16,7 @@ from detection.data.dataset import Dataset
 from detection.errors import InputError, muted_notices
 from detection.evaluation.confusion import warn_of_confused_classes, warn_of_misplaced_boxes
 from detection.evaluation.metrics import evaluate_with_matches, warn_of_dense_scenes
+from detection.evaluation.result_ids import IdOptions
 from detection.evaluation.results import Results
 from detection.evaluation.results_file import convert_results, read_results
 from detection.files import sha256_of
@@ -50,6 +51,7 @@ def score_results(
     notes: list[str],
     *,
     class_names: Sequence[str] | None = None,
+    ids: IdOptions | None = None,
     output: Path | None = None,
     in_new_folder: bool = False,
     force: bool = False,
@@ -61,17 +63,18 @@ def score_results(
         settings: What `scoring_settings` gave.
         notes: The list that collects the job's notices.
         class_names: The names of the labels, where `source` maps file names to detections.
+        ids: What the ids of COCO results are, if the user says.
         output: The run's folder. Without it, and without `in_new_folder`, nothing is written.
         on_result: Called as soon as the record is written, before the slower report.
     """
     path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
     with ExitStack() as stack:
         if output:
-            stack.enter_context(run_folder.claimed_run_folder(output, replace=force))
+            stack.enter_context(run_folder.claimed_run_folder(output, replace=force, keeping=path))
         elif in_new_folder:
             run_folder.check_run_folder(None)
         stack.enter_context(_without_garbage_collection())
-        run = _score(path or source, settings, notes, class_names)
+        run = _score(path or source, settings, notes, class_names, ids or IdOptions())
         if in_new_folder and not output:
             output = stack.enter_context(run_folder.claimed_new_folder("score"))
         if output is None:
@@ -91,9 +94,13 @@ class _Table:
 
 
 def _score(
-    source: ResultsSource, settings: Settings, notes: list[str], class_names: Sequence[str] | None
+    source: ResultsSource,
+    settings: Settings,
+    notes: list[str],
+    class_names: Sequence[str] | None,
+    ids: IdOptions,
 ) -> Run:
-    if isinstance(source, Mapping):
+    if _is_by_file_name(source):
         class_names = class_names or names_in(source)
     elif class_names:
         raise InputError("COCO results carry the dataset's own ids. Leave out class_names.")
@@ -109,11 +116,11 @@ def _score(
         raise InputError(f"{dataset.source} has no annotations to score against. Check --data.")
     evaluator, cap = settings["eval.backend"], settings["eval.max_detections"]
     warn_of_dense_scenes(dataset, cap)
-    table = _tabulate(source, dataset, settings, class_names)
+    table = _tabulate(source, dataset, settings, class_names, ids)
     results = table.results
     warn_of_confused_classes(dataset, results)
     accuracy, matches = evaluate_with_matches(dataset, results, table.categories, evaluator, cap)
-    if isinstance(source, Mapping):
+    if _is_by_file_name(source):
         warn_of_misplaced_boxes("The results", matches)
     if isinstance(source, Path):
         origin = ResultsRecord(str(source.absolute()), sha256_of(source), len(results))
@@ -136,9 +143,13 @@ def _score(
 
 
 def _tabulate(
-    source: ResultsSource, dataset: Dataset, settings: Settings, class_names: Sequence[str] | None
+    source: ResultsSource,
+    dataset: Dataset,
+    settings: Settings,
+    class_names: Sequence[str] | None,
+    ids: IdOptions,
 ) -> _Table:
-    if isinstance(source, Mapping):
+    if _is_by_file_name(source):
         whole = dataset
         if dataset.other_image_ids:  # a subset knows only the ids of the other images
             with muted_notices():
@@ -149,9 +160,15 @@ def _tabulate(
         class_map = pairs_as_map(settings["dataset.class_map"])
         results, match = tabulate_by_name(source, dataset, whole, class_names, class_map)
         return _Table(results, sorted(match.categories.values()), match.method)
-    is_file = isinstance(source, Path)
-    results = read_results(source, dataset) if is_file else convert_results(source, dataset)  # type: ignore[arg-type]
+    if isinstance(source, Path):
+        results = read_results(source, dataset, ids)
+    else:
+        results = convert_results(source, dataset, ids)
     return _Table(results, range(len(dataset.categories)), "by id")
+
+
+def _is_by_file_name(source: ResultsSource) -> TypeGuard[Mapping[Any, Any]]:
+    return isinstance(source, Mapping) and "annotations" not in source
 
 
 @contextmanager

@@ -98,7 +98,8 @@ def _check_output(output: Path | None, weights: str, force: bool) -> None:
             f"{output} holds an earlier training. Go on with it with --resume, replace it with "
             "--force, or choose another --output."
         )
-    run_folder.check_run_folder(output, names=_FILES, replace=force)
+    kept = [path.name for path in output.glob(KEPT_PATTERN)] if output else []
+    run_folder.check_run_folder(output, names=[*_FILES, *kept], replace=force)
 
 
 def _begin(folder: Path, plan: Plan, *, is_new: bool) -> None:
@@ -106,6 +107,8 @@ def _begin(folder: Path, plan: Plan, *, is_new: bool) -> None:
     for file in _earlier_files(folder) if is_new else ():
         file.unlink(missing_ok=True)
     run_folder.write_settings(folder, plan.stored_settings, plan.data.validation)
+    if is_new:  # which marks the folder as a training's, even if no epoch ends
+        plan.position.history.write(folder)
 
 
 def _run_epochs(
@@ -143,11 +146,11 @@ def _run_epochs(
             callbacks.on_starting_ap(before)
         training.run()
     except (InputError, KeyboardInterrupt) as stop:
-        resume = f"train --resume {shlex.quote(str(folder))}"
+        resume = f"yolometer train --resume {shlex.quote(str(folder))}"
         if isinstance(stop, NotFiniteError):
             stop.add_note("Lower --lr, or set training.max_gradient_norm.")
         if everyone.leads and (folder / LAST).is_file():
-            stop.add_note(f"The last good checkpoint is kept. To go on from it: {resume}")
+            stop.add_note(f"The last good checkpoint is kept. To resume: {resume}")
         raise
 
 
@@ -175,12 +178,7 @@ def _measure_best(
     detector.model = model_info(replace(best, checkpoint=checkpoint))
     job = replace(job, model=ModelRecord.of(detector.model))
     evaluation = evaluate_detections(job, measurement)
-    before = plan.position.history.starting_ap
-    if before and evaluation.accuracy and (evaluation.accuracy.ap or 0) < before:
-        notify(
-            f"No epoch reached the starting weights' AP of {before:.4f}, so those are the better "
-            "model. Train for longer, or with a lower --lr."
-        )
+    _warn_unless_improved(plan.position.history)
     record = make_record(job, evaluation, Timing(measurement), notes)
     run = Run(None, record, evaluation.contents).written_to(
         folder, keeping=folder / run_folder.CONFIG
@@ -189,3 +187,19 @@ def _measure_best(
     write_artifacts(job, run)
     log_run(loggers, run)
     return run
+
+
+def _warn_unless_improved(epochs: history.History) -> None:
+    before, best = epochs.starting_ap, epochs.best
+    if before is None or best is None or best.ap is None or best.ap >= before:
+        return
+    outcome = (
+        f"{BEST} holds the starting weights, and the figures below are theirs"
+        if epochs.start_is_best
+        else "those are the better model"
+    )
+    notify(
+        f"No epoch reached the starting weights' AP of {before:.4f} (epoch {best.epoch} came "
+        f"closest, with {best.ap:.4f}), so {outcome}. Try `--optimizer adamw --lr 0.0001 "
+        "training.frozen_norms true`, or more images."
+    )

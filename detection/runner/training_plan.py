@@ -1,5 +1,6 @@
 """Everything that a training needs, made ready and checked before its first step."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 
 from detection.builder import training as builder
+from detection.builder.memory import require_training_memory
 from detection.builder.network import as_size, blank_network, build_skeleton, count_parameters
 from detection.builder.parts import model_info
 from detection.builder.setup import Setup
@@ -64,9 +66,12 @@ def plan_training(start: Setup, resumed: Path | None, download: bool) -> Plan:
     """Reads the data, and builds the network and its optimiser, from `resumed` if given."""
     last = resumed / LAST if resumed and (resumed / LAST).is_file() else None
     builder.check_training(start)
+    course = builder.build_course(start.config)
+    largest = max(course.image_sizes, key=math.prod)
+    untrained = model_info(replace(start, checkpoint=None))
+    require_training_memory(untrained, largest, course.batching.micro_batch_size)
     data = build_training_data(start.config, download)
     start = start.with_settings(data.settings)
-    course = builder.build_course(start.config)
 
     names = (
         start.settings["model.class_names"]

@@ -10,6 +10,7 @@ from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
 
+from detection.benchmark import journal
 from detection.config.merging import Settings, settings_as_yaml
 from detection.config.options import GENERATED
 from detection.data.dataset import Dataset
@@ -27,17 +28,23 @@ RUN_FILES = (RECORD, CONFIG, DETECTIONS, MATCHES, ANALYSIS, REPORT, CLASSES)
 
 
 def check_run_folder(
-    path: Path | None, *, names: Iterable[str] = RUN_FILES, replace: bool = False
+    path: Path | None,
+    *,
+    names: Iterable[str] = RUN_FILES,
+    replace: bool = False,
+    keeping: Path | None = None,
 ) -> None:
-    """Fails now, not after hours of work, if the results could not be stored there."""
-    if path and names is RUN_FILES and (path / history.NAME).is_file():
+    """Fails now, not after hours of work, if the results could not be stored there.
+
+    Args:
+        names: The files that will be written.
+        replace: Allow them to exist, if they are an earlier run's.
+        keeping: A file that will be left as it is.
+    """
+    if path and names is RUN_FILES and _is_ours(path / history.NAME, "epochs"):
         raise InputError(f"{path} holds a training, which would be lost. Choose another --output.")
-    if path and not replace and (taken := [name for name in names if (path / name).exists()]):
-        fix = "Choose another --output"
-        if names is RUN_FILES:
-            fix += ", or replace that run with --force (force=True)"
-            fix += "" if RECORD in taken else ", or go on with it with --resume"
-        raise InputError(f"{path} already holds {listing(taken, 3)}. {fix}.")
+    if path and (taken := [name for name in names if (path / name).exists()]):
+        _refuse_to_lose(path, taken, replace, keeping, is_run=names is RUN_FILES)
     target = (path or Path("runs")).absolute()
     nearest = next(place for place in (target, *target.parents) if place.exists())
     try:
@@ -48,14 +55,47 @@ def check_run_folder(
         ) from None
 
 
+def _refuse_to_lose(
+    path: Path, taken: list[str], replace: bool, keeping: Path | None, *, is_run: bool
+) -> None:
+    has_record = _is_ours(path / RECORD, "protocol")
+    has_begun = (path / journal.NAME).is_file() or _is_ours(path / history.NAME, "epochs")
+    if not replace:
+        fix = "Choose another --output"
+        if is_run and (has_record or has_begun):
+            fix += ", or replace that run with --force (force=True)"
+            fix += "" if has_record else ", or go on with it with --resume"
+        raise InputError(f"{path} already holds {listing(taken, 3)}. {fix}.")
+    lost = [x for x in taken if not (keeping and keeping.resolve() == (path / x).resolve())]
+    if lost and not (has_record or has_begun):
+        raise InputError(
+            f"{path} holds {listing(lost, 4)}, but no run of yolometer's, and --force replaces "
+            "only those. Choose another --output, or move these files away."
+        )
+
+
+def _is_ours(file: Path, key: str) -> bool:
+    """Other tools also write result.json and history.json."""
+    try:
+        text = file.read_bytes()
+    except OSError:
+        return False
+    return b'"schema"' in text[:64] and f'"{key}"'.encode() in text
+
+
 @contextmanager
 def claimed_run_folder(
-    path: Path, *, names: Iterable[str] = RUN_FILES, replace: bool = False, resume: bool = False
+    path: Path,
+    *,
+    names: Iterable[str] = RUN_FILES,
+    replace: bool = False,
+    resume: bool = False,
+    keeping: Path | None = None,
 ) -> Iterator[Path]:
     """Locks a folder for the block, and checks that writing `names` there would lose nothing."""
     with locked_folder(path):
         if not resume:
-            check_run_folder(path, names=names, replace=replace)
+            check_run_folder(path, names=names, replace=replace, keeping=keeping)
         yield path
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 
 from detection.errors import notify
-from detection.export import onnx_network, portable_int8
+from detection.export import onnx_network
 from detection.extras import optional
 from detection.models.network import Network
 from detection.models.summary import head_sizes
@@ -41,7 +41,6 @@ class OnnxSource:
         facts = {"network": fingerprint(self._network), "precision": self._precision}
         if self._precision == "int8":
             facts |= self._calibration.facts | {"nncf": optional("nncf").__version__}
-            facts["rewrites"] = str(portable_int8.REVISION)
         return facts
 
     def graph(self) -> onnx.ModelProto:

@@ -5,9 +5,13 @@ a step's images are the same on any number of workers and ranks, and after a res
 """
 
 import math
+import os
+import signal
+import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -78,11 +82,21 @@ class Epoch(Dataset[list[MicroBatch] | str]):
     def load(self, first_step: int, workers: int) -> Iterator[list[MicroBatch]]:
         steps = range(first_step, len(self))
         workers = min(workers, len(steps), usable_cores())
+        loader = DataLoader(
+            self,
+            batch_size=None,
+            sampler=steps,
+            num_workers=workers,
+            collate_fn=_as_arrays,
+            worker_init_fn=_leave_quietly_on_sigterm,
+        )
         with without_opencv_threads():
-            for loaded in DataLoader(self, batch_size=None, sampler=steps, num_workers=workers):
+            with _sigterm_held_back():
+                loading = iter(loader)  # which starts the workers
+            for loaded in loading:
                 if isinstance(loaded, str):
                     raise InputError(loaded)
-                yield loaded
+                yield [MicroBatch(*map(torch.from_numpy, arrays)) for arrays in loaded]
 
     def _example(self, place: int) -> Example:
         random = np.random.RandomState([self.seed, self.number, place])
@@ -100,3 +114,28 @@ class Epoch(Dataset[list[MicroBatch] | str]):
             rows.append(np.column_stack([image, labels, centres / self.size, sizes / self.size]))
         images = np.stack([each.image for each in examples])
         return MicroBatch(torch.from_numpy(images), torch.from_numpy(np.concatenate(rows)).float())
+
+
+def _as_arrays(step: Any) -> Any:
+    """Arrays leave a worker through a pipe. Tensors would need /dev/shm, which may be tiny."""
+    return step if isinstance(step, str) else [[x.numpy() for x in batch] for batch in step]
+
+
+def _leave_quietly_on_sigterm(_: int) -> None:
+    """A scheduler signals every process, and torch would report a killed worker as a crash."""
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+
+@contextmanager
+def _sigterm_held_back() -> Iterator[None]:
+    """Workers inherit this, so none is killed before it has its handler."""
+    if sys.platform == "win32":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -42,10 +42,17 @@ class History:
     schema: int = VERSION
     epochs: list[EpochRecord] = field(default_factory=list)
     starting_ap: float | None = None  # where the starting weights knew all the classes
+    start_was_saved: bool = False  # as the first best.safetensors; release 0.1.0 did not do that
+
+    @property
+    def start_is_best(self) -> bool:
+        """Whether best.safetensors still holds the starting weights."""
+        scores = [each.ap for each in self.epochs if each.ap is not None]
+        return self.start_was_saved and all(ap < (self.starting_ap or 0) for ap in scores)
 
     @property
     def best(self) -> EpochRecord | None:
-        """By AP; of equals the latest. Without any score, the last."""
+        """The best epoch by AP; of equals the latest. Without any score, the last."""
         scored = [each for each in self.epochs if each.ap is not None] or self.epochs[-1:]
         return max(reversed(scored), key=lambda each: each.ap or 0.0, default=None)
 

@@ -59,8 +59,13 @@ class Training:
     on_epoch: Callable[[EpochRecord], None]  # called on the leader
 
     def score_start(self) -> None:
-        accuracy = self._accuracy(self._state())
-        self.position.history.starting_ap = accuracy.ap if accuracy else None
+        """Validates the starting weights, and saves them as the best so far."""
+        history, state = self.position.history, self._state()
+        accuracy = self._accuracy(state)
+        history.starting_ap = accuracy.ap if accuracy else None
+        if history.starting_ap is not None and self.everyone.leads:
+            self.saver.save_weights(BEST, state)
+            history.start_was_saved = True
 
     def run(self) -> None:
         """From its position to the end of the course."""
@@ -101,7 +106,7 @@ class Training:
         position.tally = Tally()
         if not self.everyone.leads:
             return
-        is_best = position.history.best is record
+        is_best = position.history.best is record and not position.history.start_is_best
         # `last` comes last: if it is missed, the epoch is repeated and writes the others again.
         if is_best:
             self.saver.save_weights(BEST, state)

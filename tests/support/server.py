@@ -6,7 +6,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 
 class FileServer(HTTPServer):
-    """Each request uses up one of `faults`: an HTTP status, or ("cut", bytes that are sent)."""
+    """Each request uses up one of `faults`: an HTTP status, ("cut", bytes that are sent), or
+    ("wait", a Retry-After).
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -27,6 +29,10 @@ class _Handler(BaseHTTPRequestHandler):
         fault = server.faults.pop(0) if server.faults else None
         if self.path not in server.files or isinstance(fault, int):
             return self.send_error(fault or 404)
+        if fault and fault[0] == "wait":
+            self.send_response(429)
+            self.send_header("Retry-After", fault[1])
+            return self.end_headers()
         data = server.files[self.path]
         tag = f'"{hashlib.sha256(data).hexdigest()}"'
         start = 0

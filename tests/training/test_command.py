@@ -179,6 +179,12 @@ def test_a_training_that_ruins_its_start_says_so(cli, squares):
     )
     assert "The starting weights score AP 1.0000" in result.out
     assert "No epoch reached the starting weights' AP of 1.0000" in result.err
+    assert result.record["accuracy"]["ap"] == pytest.approx(1)
+    best = cli("--weights", result.folder / "best.safetensors", "--data", squares.data)
+    assert best.record["accuracy"]["ap"] == pytest.approx(1)
+    resumed = cli("train", "--resume", result.folder, "--epochs", 4, "report.html", True)
+    assert resumed.record["accuracy"]["ap"] == pytest.approx(1)
+    assert "All other figures are of those weights" in (result.folder / "report.html").read_text()
 
 
 def test_the_train_split_is_found_and_stored(cli, squares):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from detection.checkpoints.checkpoint import Checkpoint
+from detection.checkpoints.darknet_port import darknet_port_checkpoint, is_darknet_port
 from detection.checkpoints.scaled_yolov4 import architecture
 from detection.checkpoints.scaled_yolov4.numbering import Numbering
 from detection.checkpoints.scaled_yolov4.weights import load_tensors
@@ -23,11 +24,14 @@ _OTHER_FAMILIES = {
 def scaled_yolov4_checkpoint(path: Path, model: Model) -> Checkpoint:
     tensors = {_unwrapped(name): tensor for name, tensor in model.tensors.items()}
     modules = {_unwrapped(name): module for name, module in model.modules.items()}
+    if is_darknet_port(tensors):
+        return darknet_port_checkpoint(path, tensors)
     layers = Numbering.of(tensors)
     if layers is None:
         raise InputError(
             f"{path} is a checkpoint of another family ({_family(model)}), not of Scaled-YOLOv4 "
-            "(CSP, P5, P6, P7). Give such a checkpoint, or Darknet weights with their cfg."
+            "(CSP, P5, P6, P7). Give such a checkpoint, or Darknet weights with their cfg. Any "
+            "other detector can be measured from Python, with Detector.from_callable."
         )
     settings = architecture.settings_from_tensors(path, tensors, layers)
     if modules:
@@ -64,7 +68,8 @@ def _family(model: Model) -> str:
             return family
     by_tensor = {
         ".dfl.": "YOLOv8 or a later Ultralytics model",
-        "module_list.": "a PyTorch port of Darknet; its own program can save Darknet weights",
+        "head.classification_head.": "torchvision's SSD, SSDlite, RetinaNet or FCOS",
+        "roi_heads.": "an R-CNN of torchvision or Detectron2",
         ".implicit": "YOLOv7 or YOLOR",
         ".anchor": "YOLOv5, or another YOLO of its kind",
     }

@@ -4,26 +4,30 @@ import math
 import reprlib
 from collections import Counter
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from detection.data.dataset import Annotation, Category, Id
+from detection.data.formats import box_fields
 from detection.data.formats.paths import locate_all, portable
+from detection.data.formats.unread_formats import CONVERT, json_format
 from detection.data.inventory import Entry, Inventory
-from detection.errors import InputError, listing
+from detection.errors import InputError, listing, notify
 from detection.files import read_json
 from detection.structures import Size
 
 _Parsed = TypeVar("_Parsed")
+_FEDERATED = {"neg_category_ids", "not_exhaustive_category_ids"}
 
 
-def read_coco(path: Path) -> Inventory:
+def read_coco(path: Path, ignore_field: str = "") -> Inventory:
+    """Reads an annotation file. An object whose `ignore_field` is true counts as difficult."""
     content = read_json(path)
 
     def parsed(key: str, parse: Callable[[dict[str, Any]], _Parsed]) -> list[_Parsed]:
         if not isinstance(content, dict) or not isinstance(content.get(key), list):
-            hint = " Results go to `score RESULTS --data DATA`." * isinstance(content, list)
-            raise InputError(f"{path} is not a COCO annotation file: it has no list '{key}'.{hint}")
+            raise InputError(f"{path} is not a COCO annotation file: {_diagnosis(content, key)}")
         return [parse_entry(f"{path}: {key}", i, e, parse) for i, e in enumerate(content[key])]
 
     # The scorer breaks ties by the order of images, and a model without names goes by order.
@@ -36,6 +40,7 @@ def read_coco(path: Path) -> Inventory:
     image_index = _index(path, "images", (entry.id for entry in entries))
 
     strays = []
+    unread: Counter[str] = Counter()
 
     def add(annotation: dict[str, Any]) -> None:
         image, category = str(as_id(annotation["image_id"])), str(as_id(annotation["category_id"]))
@@ -45,17 +50,37 @@ def read_coco(path: Path) -> Inventory:
             entry = entries[image_index[image]]
             entry.unknown_classes.append(f"category_id {category} in {entry.name}")
         else:
-            own = entries[image_index[image]].annotations
-            own.append(_annotation(annotation, category_index[category]))
+            attributes = annotation.get("attributes")  # CVAT's
+            fields = attributes | annotation if isinstance(attributes, dict) else annotation
+            unread.update(box_fields.unread(fields, ignore_field))
+            own = _annotation(annotation, category_index[category])
+            if ignore_field and box_fields.is_set(fields.get(ignore_field)):
+                own = replace(own, difficult=True)
+            entries[image_index[image]].annotations.append(own)
 
     if "annotations" in content:  # a test split has none
         parsed("annotations", add)
+    box_fields.warn_of_unread(path, unread, "annotations")
+    if any(_FEDERATED & image.keys() for image in content["images"]):
+        notify(
+            f"{path} is labelled as LVIS is, with only some categories checked in each image. It "
+            "is scored by COCO's rules and not by LVIS's (neg_category_ids, "
+            "not_exhaustive_category_ids), which understates AP."
+        )
     places = locate_all([entry.name for entry in entries], _image_folders(path))
     for entry, place in zip(entries, places, strict=True):
         entry.path = place
     return Inventory(
         "coco", "COCO JSON", tuple(entries), tuple(categories), objects_without_image=tuple(strays)
     )
+
+
+def _diagnosis(content: Any, missing_key: str) -> str:
+    if kind := json_format(content):
+        return f"it looks like {kind}. {CONVERT}"
+    if isinstance(content, list):
+        return f"it has no list '{missing_key}'. Results go to `score RESULTS --data DATA`."
+    return f"it has no list '{missing_key}'."
 
 
 def parse_entry(
@@ -100,12 +125,13 @@ def _image(image: dict[str, Any]) -> Entry:
 
 def _annotation(annotation: dict[str, Any], category: int) -> Annotation:
     box, outlines = annotation.get("bbox"), annotation.get("segmentation")
+    mode = annotation.get("bbox_mode") if box else None
     if not box and outlines and isinstance(outlines, list):
         points = [float(value) for outline in outlines for value in outline]
         box = list(Annotation.of_corners(points[::2], points[1::2], category).box)
     if not isinstance(box, list) or len(box) != 4:
         raise ValueError(f"bbox must be [x, y, width, height], not {reprlib.repr(box)}")
-    x, y, width, height = map(float, box)
+    x, y, width, height = box_fields.as_xywh(list(map(float, box)), mode)
     area = float(annotation.get("area") or 0)
     if not math.isfinite(x + y + width * height + area):
         raise ValueError(f"its bbox {box} or its area {area} is not finite")

@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from detection.class_names import numbered_names, read_class_names, read_numbered_names
+from detection.class_names import numbered_names
 from detection.data.formats import paths
-from detection.data.formats.label_files import LabelOptions, read_labelled_images
+from detection.data.formats.label_files import ClassCount, LabelOptions, read_labelled_images
 from detection.data.formats.splits import Split, split_in
 from detection.data.images import is_image_name
 from detection.data.inventory import Inventory
@@ -30,10 +30,11 @@ def yaml_splits(path: Path, options: LabelOptions) -> list[Split]:
         folders.insert(0, paths.locate_all([str(root)], folders)[0])
     names = content.get("names")
     if isinstance(names, str):
-        names = read_class_names(paths.locate(names, path, folders))
-    options = replace(options, has_keypoints="kpt_shape" in content)
-    if names is not None:
+        options = replace(options, names_file=paths.locate(names, path, folders))
+    elif names is not None:
         options = replace(options, names=numbered_names(names, path))
+    if "kpt_shape" in content and options.has_keypoints is None:
+        options = replace(options, has_keypoints=True)
     return _splits(path, content, "nc", folders, options)
 
 
@@ -47,20 +48,15 @@ def darknet_splits(path: Path, options: LabelOptions) -> list[Split]:
         raise InputError(f"{path} names no images. Add a line such as `valid = valid.txt`.")
     folders = [path.parent, path.parent.parent, Path()]
     if names := content.get("names"):
-        names_file = paths.locate(names, path, folders)
-        options = replace(options, names=read_numbered_names(names_file))
+        options = replace(options, names_file=paths.locate(names, path, folders))
     return _splits(path, content, "classes", folders, options)
 
 
 def _splits(
     path: Path, content: Any, count_key: str, folders: list[Path], options: LabelOptions
 ) -> list[Split]:
-    count = content.get(count_key)
-    if options.names and count is not None and str(count) != str(len(options.names)):
-        raise InputError(
-            f"{path}: {count_key} is {reprlib.repr(count)}, but there are {len(options.names)} "
-            "names. Mend one of the two."
-        )
+    if (count := content.get(count_key)) is not None:
+        options = replace(options, class_count=ClassCount(count, f"{path}: {count_key}"))
     options = replace(options, suffixes=_LABELS)
     return [
         Split(key, path, partial(_read_split, path, content[key], folders, options))

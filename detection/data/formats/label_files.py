@@ -1,33 +1,50 @@
 """Datasets that are some images, each with a label file of its own name: YOLO's or Pascal VOC's."""
 
 import os
+import re
+import reprlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from detection.class_names import has_names, read_numbered_names
 from detection.data.dataset import Category, Id
-from detection.data.formats import voc
+from detection.data.formats import box_fields, label_places, voc
+from detection.data.formats.label_places import (
+    LABEL_FOLDERS,
+    NAMES_FILES,
+    label_files_for,
+    own_label,
+)
 from detection.data.formats.paths import children, with_suffix
 from detection.data.formats.splits import is_split_name
-from detection.data.formats.yolo_labels import read_yolo_labels
-from detection.data.images import is_image_name
+from detection.data.formats.yolo_labels import guess_keypoints, read_yolo_labels
 from detection.data.inventory import Entry, Inventory
-from detection.errors import InputError, listing
+from detection.errors import InputError, listing, muted_notices, notify
+from detection.files import read_text
 
-_IMAGE_FOLDERS = ("images", "jpegimages", "img", "imgs")
-_LABEL_FOLDERS = ("labels", "annotations")
 _UNOPENED_SUFFIXES = (".avif", ".dng", ".gif", ".heic", ".heif", ".jp2", ".jxl")
-_NAMES_FILES = ("classes.txt", "labels.txt", "_darknet.labels", "predefined_classes.txt")
+
+
+@dataclass(frozen=True)
+class ClassCount:
+    """The number of classes that a data.yaml or a .data file states."""
+
+    value: Any
+    place: str  # the file and the key, for messages
 
 
 @dataclass(frozen=True)
 class LabelOptions:
     names: Mapping[int, str] | None = None  # by a class's number; None looks for a file of them
     suffixes: tuple[str, ...] = (".xml", ".txt")  # the first that any image has is taken
-    has_keypoints: bool = False
+    has_keypoints: bool | None = None  # None guesses it
     voc_origin: int | None = None  # None guesses it
+    ignore_field: str = ""
+    names_file: Path | None = None
+    class_count: ClassCount | None = None
 
 
 def read_labelled_images(images: Sequence[Path], root: Path, options: LabelOptions) -> Inventory:
@@ -41,89 +58,33 @@ def read_labelled_images(images: Sequence[Path], root: Path, options: LabelOptio
     unopened = tuple(name for name in unopened if Path(name) not in listed)
     for suffix in options.suffixes:
         known = {folder: label_files_for(folder, suffix) for folder in folders}
-        files = [_own(known[image.parent], image) for image in images]
+        files = [own_label(known[image.parent], image) for image in images]
         if any(files):
             break
     else:
-        layout = f"images without label files{_passed_over(root)}"
+        layout = f"images without label files{label_places.passed_over(root)}"
         return Inventory("images", layout, entries, None, unopened_images=unopened)
 
     labelled = [(entry, file) for entry, file in zip(entries, files, strict=True) if file]
     place = Path(os.path.commonpath([file.parent for _, file in labelled]))
     if suffix == ".xml":
-        inventory = _read_voc(entries, labelled, options.voc_origin)
+        inventory = _read_voc(entries, labelled, options)
     else:
         inventory = _read_yolo(entries, labelled, options, [place, common, root])
     where = os.path.relpath(place, root)
     layout = f"{inventory.layout}, in {'the same folder' if where == '.' else where}"
-    if background := len(entries) - len(labelled):
-        layout += f"; {background} images have none and are background"
+    background = [image for image, file in zip(images, files, strict=True) if not file]
+    if background:
+        layout += f"; {len(background)} images have none and are background"
     uses = Counter(file for _, file in labelled)
     return replace(
         inventory,
         layout=layout,
-        labels_without_image=_lone_labels(known),
+        labels_without_image=label_places.lone_labels(known, suffix),
+        labels_in_other_format=label_places.labels_in_other_formats(background, suffix),
         unopened_images=unopened,
         images_sharing_labels=tuple(entry.name for entry, file in labelled if uses[file] > 1),
     )
-
-
-def _own(label_files: Mapping[str, Path], image: Path) -> Path | None:
-    """a.txt, or else a.jpg.txt."""
-    return label_files.get(image.stem) or label_files.get(image.name)
-
-
-def _image_keys(folder: Path) -> set[str]:
-    images = [path for path in children(folder) if is_image_name(path.name)]
-    return {key for path in images for key in (path.stem, path.name)}
-
-
-def _passed_over(root: Path) -> str:
-    near = (root, *children(root))
-    files = [
-        path for folder in near for path in with_suffix(folder, ".txt", ".xml", ".json", ".csv")
-    ]
-    if not files:
-        return ""
-    examples = listing([path.relative_to(root) for path in files], 2)
-    return f" (YOLO or VOC labels go beside them or in labels/; passed over: {examples})"
-
-
-def label_files_for(image_folder: Path, suffix: str) -> dict[str, Path]:
-    """By their stems, from the first usual place that has one for any of the folder's images."""
-    stems = _image_keys(image_folder)
-    above = [folder for folder in (image_folder, *image_folder.parents) if _holds_images(folder)]
-    places = [
-        sibling / image_folder.relative_to(folder)
-        for folder in above[:1]
-        for sibling in _label_folders(folder.parent)
-    ]
-    places += [image_folder, *_label_folders(image_folder)]
-    places += [sibling / image_folder.name for sibling in _label_folders(image_folder.parent)]
-    places.append(image_folder.parent / image_folder.name.replace("images", "labels"))
-    for place in places:
-        files = {path.stem: path for path in with_suffix(place, suffix)}
-        if stems & files.keys():
-            return files
-    return {}
-
-
-def image_folder_for(label_folder: Path) -> Path | None:
-    """The other way round, for a user who names the folder of the labels."""
-    for folder in (label_folder, label_folder.parent):
-        if folder.name.lower() in _LABEL_FOLDERS:
-            for sibling in filter(_holds_images, children(folder.parent)):
-                return sibling / label_folder.relative_to(folder)
-    return None
-
-
-def _holds_images(folder: Path) -> bool:
-    return folder.name.lower() in _IMAGE_FOLDERS
-
-
-def _label_folders(parent: Path) -> list[Path]:
-    spellings = (parent / spelt for name in _LABEL_FOLDERS for spelt in (name, name.capitalize()))
-    return [folder for folder in spellings if folder.is_dir()]
 
 
 def _ids(names: Sequence[str]) -> Sequence[Id]:
@@ -135,21 +96,15 @@ def _ids(names: Sequence[str]) -> Sequence[Id]:
     return next(ids for ids in options if len(set(ids)) == len(names))
 
 
-def _lone_labels(known: Mapping[Path, Mapping[str, Path]]) -> tuple[str, ...]:
-    lone: list[str] = []
-    for folder, files in sorted(known.items()):
-        stems = _image_keys(folder)
-        # Beside the images, a text file may be anything.
-        others = (file for stem, file in files.items() if stem not in stems)
-        lone += [str(f) for f in others if f.parent != folder and f.name not in _NAMES_FILES]
-    return tuple(lone)
-
-
 def _read_voc(
-    entries: tuple[Entry, ...], labelled: Sequence[tuple[Entry, Path]], origin: int | None
+    entries: tuple[Entry, ...], labelled: Sequence[tuple[Entry, Path]], options: LabelOptions
 ) -> Inventory:
-    files = [voc.read_voc(file) for _, file in labelled]
-    origin = voc.guess_origin(files) if origin is None else origin
+    files = [voc.read_voc(file, options.ignore_field) for _, file in labelled]
+    folder, origin = labelled[0][1].parent, options.voc_origin
+    if origin is None:
+        origin = voc.guess_origin(files, is_in_devkit=(folder.parent / "ImageSets").is_dir())
+    unread = Counter(name for file in files for name in file.unread_fields)
+    box_fields.warn_of_unread(folder, unread, "files")
     names = sorted({each.name for file in files for each in file.objects})
     index = {name: position for position, name in enumerate(names)}
     for (entry, _), file in zip(labelled, files, strict=True):
@@ -167,13 +122,25 @@ def _read_yolo(
     options: LabelOptions,
     folders: Sequence[Path],
 ) -> Inventory:
-    names, layout = options.names, "YOLO text labels"
-    if names is None and (names_file := _names_file(folders)):
-        names = read_numbered_names(names_file)
+    near = _folders_near(folders)
+    has_keypoints = options.has_keypoints
+    if has_keypoints is None:
+        has_keypoints = _states_keypoints(near) or guess_keypoints([file for _, file in labelled])
+    objects = [read_yolo_labels(file, has_keypoints=has_keypoints) for _, file in labelled]
+    used = {each.category for own in objects for each in own}
+
+    names, names_file, layout = options.names, options.names_file, "YOLO text labels"
+    if names is None and names_file is None and (names_file := _names_file(near)):
         layout += f" named by {names_file.name}"
+    stated = options.class_count
+    count = int(stated.value) if stated and str(stated.value).isdecimal() else None
+    if names_file:
+        names = read_numbered_names(names_file, count=count, used=used)
+    if names and stated and count != len(names) and (options.names or options.names_file):
+        names = _as_counted(names, stated, count, used)
     index = {number: position for position, number in enumerate(sorted(names or ()))}
-    for entry, file in labelled:
-        for each in read_yolo_labels(file, has_keypoints=options.has_keypoints):
+    for (entry, file), own in zip(labelled, objects, strict=True):
+        for each in own:
             if not names or each.category in index:
                 entry.annotations.append(
                     replace(each, category=index.get(each.category, each.category))
@@ -185,15 +152,40 @@ def _read_yolo(
     return Inventory("yolo", layout, entries, categories, in_fractions=True)
 
 
-def _names_file(folders: Sequence[Path]) -> Path | None:
-    """Near the labels or the images, or in the folder that holds their splits."""
+def _as_counted(
+    names: Mapping[int, str], stated: ClassCount, count: int | None, used: set[int]
+) -> Mapping[int, str]:
+    """Darknet takes only as many names as there are classes, so files often have more."""
+    mismatch = f"{stated.place} is {reprlib.repr(stated.value)}, but there are {len(names)} names."
+    if not count or count > len(names):
+        raise InputError(f"{mismatch} Fix one of the two.")
+    first = dict(sorted(names.items())[:count])
+    if used <= first.keys():
+        notify(f"{mismatch} The labels need only the first {count}, so the others are left out.")
+        return first
+    notify(f"{mismatch} The labels use more than the first {count}, so all names are taken.")
+    return names
+
+
+def _folders_near(folders: Sequence[Path]) -> list[Path]:
+    """Those of the labels and the images, and the folder that holds their splits."""
     place = folders[0]
-    tops = [p.parent for p in (place, place.parent) if p.name.lower() in _LABEL_FOLDERS]
-    tops += [top.parent for top in tops if is_split_name(top.name)]
-    for folder in (*folders, *tops):
-        files = [p for p in children(folder) if p.name in _NAMES_FILES or p.suffix == ".names"]
+    tops = [p.parent for p in (place, place.parent) if p.name.lower() in LABEL_FOLDERS]
+    return [*folders, *tops, *(top.parent for top in tops if is_split_name(top.name))]
+
+
+def _states_keypoints(folders: Sequence[Path]) -> bool:
+    files = (path for folder in folders for path in with_suffix(folder, ".yaml", ".yml"))
+    return any(re.search(r"^kpt_shape\s*:", read_text(path), re.MULTILINE) for path in files)
+
+
+def _names_file(folders: Sequence[Path]) -> Path | None:
+    for folder in folders:
+        files = [p for p in children(folder) if p.name in NAMES_FILES or p.suffix == ".names"]
         files = files or [p for p in with_suffix(folder, ".yaml", ".yml") if has_names(p)]
-        if len({tuple(read_numbered_names(file).items()) for file in files}) > 1:
+        with muted_notices():  # the one that is taken is read again, with the labels at hand
+            lists = {tuple(read_numbered_names(file).items()) for file in files}
+        if len(lists) > 1:
             raise InputError(
                 f"{folder} has several lists of class names: {listing([f.name for f in files])}. "
                 "Give --data a data.yaml or a .data file that names the right one."

@@ -8,12 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from detection.data.formats import coco, descriptions
-from detection.data.formats.label_files import (
-    LabelOptions,
-    image_folder_for,
-    label_files_for,
-    read_labelled_images,
-)
+from detection.data.formats.label_files import LabelOptions, read_labelled_images
+from detection.data.formats.label_places import image_folder_for, label_files_for
 from detection.data.formats.paths import absolute, children, images_under, with_suffix
 from detection.data.formats.splits import Split, choose_split, is_split_name, split_in
 from detection.data.images import is_image_name
@@ -29,10 +25,20 @@ class NoDatasetError(InputError):
 
 
 def open_dataset(
-    path: Path, split: str = "", preferred: str = "", voc_origin: int | None = None
+    path: Path,
+    split: str = "",
+    preferred: str = "",
+    voc_origin: int | None = None,
+    *,
+    options: LabelOptions | None = None,
 ) -> Inventory:
-    """`preferred` is the COCO annotation file to take where there are several and no `split`."""
-    path, options = absolute(path), LabelOptions(voc_origin=voc_origin)
+    """Reads the labels of a dataset in any format.
+
+    Args:
+        preferred: The COCO annotation file to take where there are several and no `split`.
+        options: How to read the labels. It takes the place of `voc_origin`.
+    """
+    path, options = absolute(path), options or LabelOptions(voc_origin=voc_origin)
     if not path.exists():
         raise NoDatasetError(f"There is no dataset at {path}. Check the path.")
     refusals = []
@@ -72,7 +78,7 @@ def _in_file(path: Path, options: LabelOptions) -> list[Split]:
     if suffix in (".zip", ".gz", ".tar", ".tgz", ".7z", ".rar"):
         raise InputError(f"{path} is an archive. Unpack it, and give --data its folder.")
     is_coco = suffix == ".json" or _mentions_images(path)
-    return [_coco_split(path) if is_coco else descriptions.list_split(path, options)]
+    return [_coco_split(path, options) if is_coco else descriptions.list_split(path, options)]
 
 
 def _in_folder(folder: Path, options: LabelOptions) -> Iterator[list[Split]]:
@@ -83,7 +89,7 @@ def _in_folder(folder: Path, options: LabelOptions) -> Iterator[list[Split]]:
     places = [root / name for root in roots for name in ("annotations", "")]
     for child in children(folder):
         places += [child, child / "annotations"] if is_split_name(child.name) else []
-    yield [_coco_split(file) for place in places for file in _coco_files(place)]
+    yield [_coco_split(file, options) for place in places for file in _coco_files(place)]
 
     for root in roots:
         described = [f for f in with_suffix(root, ".yaml", ".yml") if _describes_data(f)]
@@ -97,11 +103,13 @@ def _in_folder(folder: Path, options: LabelOptions) -> Iterator[list[Split]]:
     yield _bare_splits(folder, options) or _bare_splits(image_folder_for(folder), options)
 
 
-def _coco_split(file: Path) -> Split:
+def _coco_split(file: Path, options: LabelOptions) -> Split:
     holders = (folder.name for folder in file.parents[:2] if is_split_name(folder.name))
     name = coco.split_name(file)
     return Split(
-        name if is_split_name(name) else next(holders, name), file, partial(coco.read_coco, file)
+        name if is_split_name(name) else next(holders, name),
+        file,
+        partial(coco.read_coco, file, options.ignore_field),
     )
 
 

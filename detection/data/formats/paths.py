@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 from detection.data.images import is_image_name
+from detection.data.own_pictures import is_own_folder, own_pictures
 from detection.errors import InputError
 
 _PROBES = 64
@@ -75,8 +76,11 @@ def images_under(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterato
     """In the folder and below, without the pictures that our own runs have drawn."""
     if (real := folder.resolve()) in _above:  # a link that leads back up
         return
-    for path in children(folder):
-        if is_image_name(path.name) and not path.is_dir():
-            yield path
-        elif path.is_dir() and not (folder.name == "runs" and (path / "detections.json").exists()):
+    inner = children(folder)
+    images = {path for path in inner if is_image_name(path.name) and not path.is_dir()}
+    ours = own_pictures(folder, list(images))
+    for path in inner:
+        if path in images:
+            yield from () if path in ours else (path,)
+        elif path.is_dir() and not is_own_folder(path):
             yield from images_under(path, _above | {real})

@@ -7,7 +7,8 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from detection.data.dataset import Annotation
-from detection.errors import InputError
+from detection.data.formats.box_fields import is_set, unread
+from detection.errors import InputError, notify
 from detection.files import read_text
 from detection.structures import Size
 
@@ -30,9 +31,12 @@ class VocFile:
     size: Size | None
     objects: list[VocObject]
     is_from_the_challenge: bool
+    names_its_source: bool = False  # as LabelImg's and CVAT's files do, which count from 0
+    unread_fields: frozenset[str] = frozenset()  # those that would change what a box means
 
 
-def read_voc(path: Path) -> VocFile:
+def read_voc(path: Path, ignore_field: str = "") -> VocFile:
+    """Reads one file. An object whose `ignore_field` is true counts as difficult."""
     text = read_text(path).strip()
     if "<!ENTITY" in text:
         raise InputError(f"{path} defines XML entities, which no annotation needs. Remove them.")
@@ -43,14 +47,23 @@ def read_voc(path: Path) -> VocFile:
         sides = [float(root.findtext(f"size/{side}") or 0) for side in ("width", "height")]
         return VocFile(
             Size(*map(int, sides)) if min(sides) >= 1 else None,
-            [_object(element) for element in root.findall("object")],
+            [_object(element, ignore_field) for element in root.findall("object")],
             root.findtext("source/database", "").startswith("The VOC"),
+            root.find("source/database") is not None,
+            frozenset().union(*(unread(_fields(x), ignore_field) for x in root.findall("object"))),
         )
     except (ElementTree.ParseError, ValueError, OverflowError) as error:
         raise InputError(f"{path} is not a Pascal VOC annotation: {error}. Mend it.") from None
 
 
-def _object(element: ElementTree.Element) -> VocObject:
+def _fields(element: ElementTree.Element) -> dict[str, str]:
+    """An object's own values, with CVAT's attributes. `difficult` is read, so it is left out."""
+    own = {child.tag: child.text or "" for child in element if child.tag != "difficult"}
+    attributes = element.findall("attributes/attribute")
+    return own | {each.findtext("name", ""): each.findtext("value", "") for each in attributes}
+
+
+def _object(element: ElementTree.Element, ignore_field: str) -> VocObject:
     def text(tag: str) -> str:
         if not (content := element.findtext(tag, "").strip()):
             raise ValueError(f"an <object> has no {tag}")
@@ -59,14 +72,25 @@ def _object(element: ElementTree.Element) -> VocObject:
     corners = tuple(float(text(f"bndbox/{tag}")) for tag in ("xmin", "ymin", "xmax", "ymax"))
     if not math.isfinite(sum(corners)):
         raise ValueError(f"a box has the corners {corners}")
-    difficult = element.findtext("difficult", "").strip().lower() in ("1", "1.0", "true")
+    difficult = is_set(element.findtext("difficult")) or is_set(_fields(element).get(ignore_field))
     return VocObject(text("name"), corners, difficult)
 
 
-def guess_origin(files: Iterable[VocFile]) -> int:
-    """The challenge counts pixels from 1, and most tools from 0. Boxes at the edge tell which."""
-    least, is_challenge = math.inf, False
+def guess_origin(files: Iterable[VocFile], *, is_in_devkit: bool = False) -> int:
+    """Tells whether pixels count from 1, as the challenge's do, or from 0, as most tools' do.
+
+    LabelImg counts from 0 but raises a corner below 1 to 1, so a least corner of 1 proves nothing.
+    """
+    least, is_challenge, names_source = math.inf, False, False
     for file in files:
         least = min([least, *(min(each.corners) for each in file.objects)])
         is_challenge |= file.is_from_the_challenge
-    return int(least == 1 or (least > 1 and is_challenge))
+        names_source |= file.names_its_source
+    if least != 1 or is_challenge or names_source:
+        return int(least >= 1 and is_challenge)
+    origin = int(is_in_devkit)
+    notify(
+        f"The VOC files do not say whether they count pixels from 0 or from 1, and are read from "
+        f"{origin}. If that is wrong, set `dataset.voc_origin {1 - origin}`."
+    )
+    return origin

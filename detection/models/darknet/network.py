@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from detection.errors import InputError
 from detection.models.blocks import Unit
 from detection.models.darknet.cfg import Section
-from detection.models.darknet.layers import GaussianHead
 from detection.models.darknet.sections import BOX_CHANNELS, IMAGE, Layer, Map, build_layer
 from detection.models.darknet.unread_options import check_unread_options
+from detection.models.gaussian_head import GaussianHead
 from detection.models.network import Network
 from detection.structures import Head, Size
 

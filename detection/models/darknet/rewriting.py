@@ -1,6 +1,7 @@
-"""A cfg's text with other classes or anchors, and every other line as it was."""
+"""A cfg's text with other classes, anchors or decoding, and every other line as it was."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 
 from detection.models.darknet.cfg import Section, parse_sections
@@ -10,15 +11,19 @@ Anchors = Sequence[Sequence[tuple[float, float]]]
 """For each head, widths and heights in input pixels."""
 
 
+def with_decoding(text: str, *, squared: bool) -> str:
+    """Makes every [yolo] decode boxes as Scaled-YOLOv4 does, or else as YOLOv3 does."""
+    lines = text.split("\n")
+    for section in parse_sections(text, "cfg"):
+        if section.kind == "yolo":
+            _put(lines, section, "new_coords", int(squared))
+            _put(lines, section, "scale_x_y", 2 if squared else 1)
+    return "\n".join(lines)
+
+
 def with_heads(text: str, classes: int, anchors: Anchors) -> str:
     lines = text.split("\n")
-
-    def put(section: Section, key: str, value: object) -> None:
-        if key in section.lines:
-            lines[section.lines[key] - 1] = f"{key}={value}"
-        else:
-            lines[section.line - 1] += f"\n{key}={value}"
-
+    put = partial(_put, lines)
     flat = [anchor for own in anchors for anchor in own]
     pairs = [pair for pair in pairwise(parse_sections(text, "cfg")) if pair[1].kind in BOX_CHANNELS]
     first = 0
@@ -30,3 +35,10 @@ def with_heads(text: str, classes: int, anchors: Anchors) -> str:
         put(yolo, "mask", ",".join(map(str, range(first, first + len(own)))))
         first += len(own)
     return "\n".join(lines)
+
+
+def _put(lines: list[str], section: Section, key: str, value: object) -> None:
+    if key in section.lines:
+        lines[section.lines[key] - 1] = f"{key}={value}"
+    else:
+        lines[section.line - 1] += f"\n{key}={value}"
