@@ -7,8 +7,9 @@ from safetensors.torch import load_file
 
 from detection import Detector, InputError
 from detection.models.darknet.cfg import parse_sections
-from detection.models.darknet.layers import GaussianHead, LocalAvgPool, SpaceToDepth
+from detection.models.darknet.layers import LocalAvgPool, SpaceToDepth
 from detection.models.darknet.network import DarknetNetwork
+from detection.models.gaussian_head import GaussianHead
 from detection.models.staging import cut_into_stages
 from detection.models.summary import summarize
 from detection.models.tracing import fingerprint
