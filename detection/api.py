@@ -140,7 +140,7 @@ def score(
         class_names: For such a dict, the names of its labels, unless its `Detections` carry them.
             Without any names, the labels are taken in the order of the dataset's categories.
         image_ids: What `image_id` is in COCO results: auto, ids or names.
-        category_ids: What `category_id` is: auto, ids, from-0, from-1, coco or names.
+        category_ids: What `category_id` is: auto, ids, from-0, from-1, coco, coco-80 or names.
 
     The other arguments are those of `evaluate`.
     """

@@ -51,8 +51,8 @@ def _decoded(data: bytes, path: Path) -> str:
         text = None if match is None else str(match)
     if text is None or "\0" in text:
         raise InputError(
-            f"{path} is not a text file in UTF-8, UTF-16 or Windows-1252. Check the path, or save "
-            "it as UTF-8."
+            f"{path} is not a text file in UTF-8, Windows-1252, or UTF-16 with a byte-order mark. "
+            "Check the path, or save it as UTF-8."
         )
     return text.replace("\r\n", "\n").replace("\r", "\n")
 

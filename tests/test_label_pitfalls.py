@@ -85,6 +85,9 @@ def test_fiftyones_voc_layout(score, folder):
     [
         ("0 .75 .25 .1 .3 .72 .15 .78 .35 .75 .3", None),
         ("0 .75 .25 .1 .3 .72 .15 2 0 0 0", None),
+        ("0 .75 .25 .1 .3 .72 .15 .93 .78 .35 .81", None),
+        ("0 .75 .25 .1 .3 .72 .15 .93 .78 .35 .81 .75 .3 .5", None),
+        ("0 .75 .25 .1 .3 .69 .15 -1 -1 .78 .43", None),
         ("0 .75 .25 .1 .3 .72 .15 1 .74 .2 1 .7 .3 0", None),
         ("0 .75 .25 .1 .3 .1 .9 .2 .8", "kpt_shape: [2, 2]\nnames: [cup]\nval: images/val"),
     ],
@@ -97,6 +100,13 @@ def test_a_pose_label_is_its_box(score, line, description):
     result = score(detections([[140, 20, 20, 60]]), "d/images/val")
     assert result.ap == 1
     assert ("a box with keypoints" in result.err) == (description is None)
+
+
+def test_a_kpt_shape_that_does_not_fit_is_named(score):
+    image("d/a.png")
+    write(Path("d/a.txt"), "0 .1 .1 .3 .1 .3 .3 .1 .3")
+    write(Path("d/data.yaml"), "kpt_shape: [17, 3]\nnames: [cup]\nval: .")
+    assert "needs 56 values a line" in score([], "d").err
 
 
 def test_rotated_boxes_stay_polygons_wherever_they_lie():

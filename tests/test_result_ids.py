@@ -118,6 +118,32 @@ def test_a_reading_that_contradicts_the_labels_is_not_taken(score):
     assert "--category-ids: from-0" in result.err
 
 
+def test_a_coco_model_on_a_few_of_its_classes(score):
+    zebra = dict(image_id=1, category_id=22, bbox=[0, 90, 9, 9], score=0.9)
+    result = score([*found(COCO_NUMBERS), zebra], truth())
+    assert result.ap == 1
+    assert "no category for 22" in result.err
+    named = score(
+        [*found((0, 1, 2), category_name=NAMES), zebra | {"category_name": "zebra"}], truth()
+    )
+    assert named.ap == 1
+    assert "no category for zebra" in named.err
+
+
+def test_names_that_contradict_the_datasets_get_a_notice(score):
+    assert "cat as person" in score(found(category_name=["cat", "dog", "bird"]), truth()).err
+    assert score(found(category_name=["person", "stop", "brush"]), truth()).ap == 1
+
+
+@pytest.mark.parametrize(
+    "change", [lambda x, y, w, h: [x + w / 2, y + h / 2, w, h], lambda *box: [3 * v for v in box]]
+)
+def test_boxes_in_another_convention_get_a_notice(score, change):
+    assert "lie on an object" not in score(2 * found(), truth()).err
+    moved = [entry | {"bbox": change(*entry["bbox"])} for entry in 2 * found()]
+    assert "only 0 of 6 confident detections lie on an object" in score(moved, truth()).err
+
+
 def test_a_coco_object_from_python():
     labels = write(Path("gt.json"), truth())
     assert detection.score(truth(), labels).ap == pytest.approx(1)

@@ -46,6 +46,14 @@ def test_training_spares_weights_that_it_did_not_write(cli, squares, name, force
     assert mine.read_text() == "mine"
 
 
+def test_a_profile_replaces_only_an_earlier_one(cli, squares):
+    mine = write(OUT / "layers.csv", "mine")
+    assert cli(*squares.words, "--profile-dir", OUT).status == 2
+    assert mine.read_text() == "mine"
+    mine.unlink()
+    assert [cli(*squares.words, "--profile-dir", OUT).status for _ in range(2)] == [0, 0]
+
+
 def stop_when(is_ready, words, number):
     """Signals the command's whole process group, as a scheduler does. Returns its stderr."""
     command = [sys.executable, ROOT / "run.py", *map(str, words), "--output", OUT]

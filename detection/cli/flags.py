@@ -75,7 +75,7 @@ DATA = (
 RESULT_IDS = (
     Flag("--image-ids", "image_ids", "auto|ids|names",
         help="Whether the results name images by the dataset's ids or by file name."),
-    Flag("--category-ids", "category_ids", "auto|ids|from-0|from-1|coco|names",
+    Flag("--category-ids", "category_ids", "auto|ids|from-0|from-1|coco|coco-80|names",
         help="Whether their category_id is the dataset's id, a class number, COCO's id or a name."),
 )
 LOADING = (

@@ -1,11 +1,12 @@
 """Noticing detections whose classes or coordinates mean something else than they should."""
 
 from collections import Counter
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from pycocotools.mask import iou
 
-from detection.data.dataset import Dataset
+from detection.data.dataset import Annotation, Dataset
 from detection.errors import listing, notify
 from detection.evaluation.matches import Matches
 from detection.evaluation.results import Results
@@ -28,15 +29,39 @@ def warn_of_misplaced_boxes(origin: str, matches: Matches) -> None:
         )
 
 
-def class_pairs(dataset: Dataset, results: Results) -> Counter[tuple[int, int]]:
-    """Counts (true class, detected class) for objects that are confidently found in place."""
+def warn_of_boxes_off_objects(origin: str, dataset: Dataset, results: Results) -> None:
+    """Warns if few confident boxes of a COCO results file lie on an object of any class."""
+    placed = [
+        iou(found[:, 1:5], np.array([x.box for x in objects], float), [x.crowd for x in objects])
+        .max(axis=1) >= 0.5
+        for objects, found in _confident_by_image(dataset, results)
+        if objects and len(found)
+    ]  # fmt: skip
+    on_objects = np.concatenate([np.zeros(0, bool), *placed])
+    if len(on_objects) >= _FEWEST // 2 and on_objects.mean() < 2 * _FEW_RIGHT:
+        notify(
+            f"{origin}: only {on_objects.sum()} of {len(on_objects)} confident detections lie on "
+            "an object. Check that bbox is left, top, width, height, in the pixels of the image "
+            "and not of the network's input, and that the image ids are the dataset's."
+        )
+
+
+def _confident_by_image(
+    dataset: Dataset, results: Results
+) -> Iterator[tuple[Sequence[Annotation], Results]]:
+    """The objects and the confident detections, best first, of each of the first images."""
     confident = results[(results[:, 5] >= _CONFIDENT) & (results[:, 0] < _MOST_IMAGES)]
     confident = confident[np.lexsort((-confident[:, 5], confident[:, 0]))]
     starts = np.searchsorted(confident[:, 0], range(len(dataset.samples) + 1))
-    pairs: Counter[tuple[int, int]] = Counter()
     for index, sample in enumerate(dataset.samples[:_MOST_IMAGES]):
-        found = confident[starts[index] : starts[index + 1]]
-        if objects := [each for each in sample.annotations if each.counts and len(found)]:
+        yield sample.annotations, confident[starts[index] : starts[index + 1]]
+
+
+def class_pairs(dataset: Dataset, results: Results) -> Counter[tuple[int, int]]:
+    """Counts (true class, detected class) for objects that are confidently found in place."""
+    pairs: Counter[tuple[int, int]] = Counter()
+    for annotations, found in _confident_by_image(dataset, results):
+        if objects := [each for each in annotations if each.counts and len(found)]:
             near = (
                 iou(
                     np.array([each.box for each in objects], float), found[:, 1:5], [0] * len(found)

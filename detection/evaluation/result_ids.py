@@ -28,10 +28,13 @@ _CATEGORY_READINGS = {
     "from-0": "class numbers from 0 (as YOLOv5 and most models write them)",
     "from-1": "class numbers from 1 (Ultralytics adds 1 to the classes of a YOLO dataset)",
     "coco": "COCO's ids from 1 to 90 (as Darknet, Ultralytics and torchvision write them for COCO)",
+    "coco-80": "COCO's 80 classes from 0 (as a model that was trained on COCO numbers them)",
     "names": "the categories' names",
 }
 CATEGORY_IDS = ("auto", *_CATEGORY_READINGS)
-_STEM_WRITERS = "Ultralytics, YOLOv5 and Darknet write a file's stem as its image_id."
+_STEM_WRITERS = "Ultralytics and YOLOv5 write a file's stem as its image_id."
+LEFT_OUT = -1  # a class that is known by name, and that the dataset lacks
+_CLEARLY_BETTER = 0.15  # in the fraction of objects that get their own class
 
 
 @dataclass(frozen=True)
@@ -117,7 +120,7 @@ def read_category_ids(
     dataset: Dataset,
     how: str,
 ) -> Reading:
-    """Gives the reading of the category ids.
+    """Gives the reading of the category ids. It may map some to LEFT_OUT.
 
     Args:
         ids: The id of each row of `boxes`, whose last column is not filled in yet.
@@ -125,38 +128,79 @@ def read_category_ids(
     """
     written = list(dict.fromkeys(ids))
     readings = _category_readings(written, names, dataset)
-    fitting = {name: each for name, each in readings.items() if len(each) == len(written)}
-    if how in fitting:
-        return fitting[how]
-    if how == "auto" and names and "names" in fitting and fitting["names"] != readings["ids"]:
-        notify(f"{origin}: categories are matched by the names in the file, as their ids differ.")
-        return fitting["names"]
-    distinct = {tuple(each.items()): name for name, each in reversed(fitting.items())}
-    candidates = [name for name in fitting if name in distinct.values()] if how == "auto" else []
-    if candidates == ["ids"]:
-        return fitting["ids"]
-
-    agreeing = [n for n in candidates if _agrees_with_labels(fitting[n], ids, boxes, dataset)]
-    if "ids" in candidates:  # the format's own reading is never overruled without being asked
-        if agreeing and "ids" not in agreeing:
-            notify(
-                f"{origin}: its category ids are read as the dataset's, but most boxes then have "
-                f"the wrong class, so AP is probably too low. They agree with the labels as "
-                f"{_CATEGORY_READINGS[agreeing[0]]}: for that, add --category-ids {agreeing[0]}."
+    fitting = {
+        name: reading
+        for name, reading in readings.items()
+        if len(reading) == len(written) and set(reading.values()) != {LEFT_OUT}
+    }
+    if how == "auto":
+        # Names overrule ids that fit only by contradicting them, not by another spelling.
+        by_names = (
+            names
+            and "names" in fitting
+            and (
+                "ids" not in fitting
+                or any(x not in (LEFT_OUT, fitting["ids"][n]) for n, x in fitting["names"].items())
             )
-        return fitting["ids"]
-    if len(agreeing) == 1:
-        notify(f"{origin}: its category ids are read as {_CATEGORY_READINGS[agreeing[0]]}.")
-        return fitting[agreeing[0]]
+        )
+        chosen = "names" if by_names else _best_reading(origin, fitting, ids, boxes, dataset)
+    else:
+        chosen = how if how in fitting else None
+    if chosen is None:
+        raise _unknown_categories(
+            origin, written, readings.get(how, readings["ids"]), fitting, dataset
+        )
+    reading, own = fitting[chosen], [category.name for category in dataset.categories]
+    if how == "auto" and chosen != "ids":
+        notify(f"{origin}: its category ids are read as {_CATEGORY_READINGS[chosen]}.")
+    if lacking := [names.get(each, each) for each in written if reading[each] == LEFT_OUT]:
+        notify(f"{origin}: the dataset has no category for {listing(lacking)}. They are left out.")
+    pairs = [(names[x], own[reading[x]]) for x in written if x in names and reading[x] != LEFT_OUT]
+    if renamed := [f"{a} as {b}" for a, b in pairs if plain_name(a) != plain_name(b)]:
+        notify(f"{origin} names its categories otherwise than the dataset: {listing(renamed, 4)}.")
+    return reading
 
-    tried = "ids" if how == "auto" else how
-    unknown = [each for each in written if each not in readings[tried]]
+
+def _best_reading(
+    origin: str,
+    fitting: Mapping[str, Reading],
+    ids: Sequence[WrittenId],
+    boxes: Results,
+    dataset: Dataset,
+) -> str | None:
+    """Picks the dataset's ids if they fit, or else the one reading that the labels bear out."""
+    distinct = {tuple(reading.items()): name for name, reading in list(fitting.items())[::-1]}
+    if list(distinct.values()) == ["ids"]:
+        return "ids"
+    agreement = {name: _agreement(fitting[name], ids, boxes, dataset) for name in distinct.values()}
+    best = max(agreement.values(), default=0.0)
+    leading = [name for name, each in agreement.items() if each > max(best - _CLEARLY_BETTER, 0.5)]
+    if "ids" not in fitting:
+        return leading[0] if len(leading) == 1 else None
+    if leading and "ids" not in leading:  # the format's own reading is never overruled unasked
+        notify(
+            f"{origin}: its category ids are read as the dataset's, but many boxes then have the "
+            f"wrong class, so AP is probably too low. They agree better with the labels as "
+            f"{_CATEGORY_READINGS[leading[0]]}: for that, add --category-ids {leading[0]}."
+        )
+    return "ids"
+
+
+def _unknown_categories(
+    origin: str,
+    written: Sequence[WrittenId],
+    tried: Reading,
+    fitting: Mapping[str, Reading],
+    dataset: Dataset,
+) -> InputError:
+    unknown = [each for each in written if tried.get(each, LEFT_OUT) == LEFT_OUT]
     known = [f"{category.id} ({category.name})" for category in dataset.categories]
     ways = [f"{n} for {_CATEGORY_READINGS[n]}" for n in fitting or ("from-0", "from-1", "coco")]
     advice = "Say what they are with" if fitting else "Check --data. They also fit none of"
-    raise InputError(
+    return InputError(
         f"{origin} has category ids that {dataset.source} lacks: {listing(unknown)}. The "
-        f"dataset's are {listing(known, 5)}. {advice} --category-ids: {'; '.join(ways)}."
+        f"dataset's are {listing(known, 5)}. {advice} --category-ids: {'; '.join(ways)}. Class "
+        "numbers count in the dataset's order. For another, give each entry a category_name."
     )
 
 
@@ -166,35 +210,46 @@ def _category_readings(
     """Each holds the written ids that it can explain."""
     own = [category.name for category in dataset.categories]
     spare = int(dataset.has_spare_category)
-    by_name = _unique(list(map(plain_name, own))) | _unique(own)
+    plain = list(map(plain_name, own))
+    by_name = _unique(plain) | _unique(own)
 
     def named(name_of: Mapping[WrittenId, str]) -> Reading:
-        found = {x: by_name.get(name, by_name.get(plain_name(name))) for x, name in name_of.items()}
-        return {each: index for each in written if (index := found.get(each)) is not None}
+        reading = {}
+        for each, name in ((x, name_of[x]) for x in written if x in name_of):
+            if (index := by_name.get(name, by_name.get(plain_name(name)))) is not None:
+                reading[each] = index
+            elif plain_name(name) not in plain:  # or else several categories have that name
+                reading[each] = LEFT_OUT
+        return reading
 
     def counted(first: int) -> Reading:
         positions = _by_text(written, range(first, first + len(own) - spare))
         return {each: position + spare for each, position in positions.items()}
 
-    in_coco, coco = _by_text(written, coco_ids()), coco_names()
+    def in_coco(numbers: Sequence[int]) -> Reading:
+        coco = coco_names()
+        return named({each: coco[index] for each, index in _by_text(written, numbers).items()})
+
     return {
         "ids": _by_text(written, [category.id for category in dataset.categories]),
         "from-0": counted(0),
         "from-1": counted(1),
-        "coco": named({each: coco[index] for each, index in in_coco.items()}),
+        "coco": in_coco(coco_ids()),
+        "coco-80": in_coco(range(len(coco_ids()))),
         "names": named(names or {each: each for each in written if isinstance(each, str)}),
     }
 
 
-def _agrees_with_labels(
+def _agreement(
     reading: Reading, ids: Sequence[WrittenId], boxes: Results, dataset: Dataset
-) -> bool:
-    """Tells whether most objects that are found in place get their own class, or none is found."""
+) -> float:
+    """The fraction of the objects found in place that get their own class."""
     results = boxes.copy()
     results[:, 6] = np.fromiter(map(reading.__getitem__, ids), float, len(ids))
     pairs = class_pairs(dataset, results[results[:, 0] < len(dataset.samples)])
-    right = sum(count for (truth, found), count in pairs.items() if truth == found)
-    return 2 * right > pairs.total() or not pairs
+    if not pairs:  # nothing speaks against it, but detections are not dropped on a mere guess
+        return float(LEFT_OUT not in reading.values())
+    return sum(count for (truth, found), count in pairs.items() if truth == found) / pairs.total()
 
 
 def _by_text(written: Sequence[WrittenId], known: Sequence[Id]) -> Reading:

@@ -11,7 +11,14 @@ import numpy as np
 from detection.data.dataset import Dataset, Id
 from detection.data.formats.box_fields import as_xywh
 from detection.errors import InputError, listing, notify
-from detection.evaluation.result_ids import IdOptions, WrittenId, read_category_ids, read_image_ids
+from detection.evaluation.confusion import warn_of_boxes_off_objects
+from detection.evaluation.result_ids import (
+    LEFT_OUT,
+    IdOptions,
+    WrittenId,
+    read_category_ids,
+    read_image_ids,
+)
 from detection.evaluation.results import Results
 from detection.files import atomic_path, read_json
 
@@ -118,8 +125,9 @@ def _tabulated(origin: str, content: _Content, dataset: Dataset, ids: IdOptions)
     category_ids = [each.category_id for each in entries]
     reading = read_category_ids(origin, category_ids, names, results, dataset, ids.categories)
     results[:, 6] = np.fromiter(map(reading.__getitem__, category_ids), float, len(entries))
-    results = results[results[:, 0] < len(dataset.samples)]
+    results = results[(results[:, 0] < len(dataset.samples)) & (results[:, 6] != LEFT_OUT)]
     check_results(origin, results, dataset)
+    warn_of_boxes_off_objects(origin, dataset, results)
     boxes = results[:, 1:5]
     if len(results) >= _TELLING_COUNT and (boxes[:, 2:] > boxes[:, :2]).all():
         notify(

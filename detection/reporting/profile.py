@@ -10,11 +10,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from detection.files import write_text
+from detection.errors import InputError
 from detection.models.summary import LayerSummary
 from detection.reporting.terminal import table
 from detection.runtimes.protocol import Span
 
 _HEADERS = ("Layer", "Kind", "ms", "%", "GFLOP", "GFLOP/s")
+
+
+def check_profile_folder(folder: Path) -> None:
+    """Refuses a folder whose files a profile would replace, unless they are an earlier one's."""
+    starts = {"trace.json": b'{"traceEvents": [{"name": "run 0"', "layers.txt": b"Layer "}
+    for name, start in (starts | {"layers.csv": ",".join(_HEADERS).encode()}).items():
+        if (folder / name).is_file() and not (folder / name).read_bytes().startswith(start):
+            raise InputError(f"{folder / name} would be replaced. Choose another --profile-dir.")
 
 
 def write_profile(

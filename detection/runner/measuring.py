@@ -9,6 +9,7 @@ from detection.builder.setup import Setup
 from detection.distributed import is_main_process
 from detection.errors import InputError
 from detection.extras import require
+from detection.reporting.profile import check_profile_folder
 from detection.runner import ranks, resuming
 from detection.runner.artifacts import write_artifacts
 from detection.runner.children import Request, run_in_child
@@ -32,6 +33,8 @@ def measure(
     if request.resume and not options.goes_over_dataset:
         raise InputError("A benchmark without accuracy cannot be resumed. Leave out --benchmark.")
     ranks.check_with_ranks(setup, request.profile_dir)
+    if request.profile_dir and is_main_process():
+        check_profile_folder(Path(request.profile_dir).expanduser())
     with ExitStack() as stack:
         output = Path(request.output) if request.output else None
         if output and is_main_process():

@@ -33,8 +33,7 @@ def yaml_splits(path: Path, options: LabelOptions) -> list[Split]:
         options = replace(options, names_file=paths.locate(names, path, folders))
     elif names is not None:
         options = replace(options, names=numbered_names(names, path))
-    if "kpt_shape" in content and options.has_keypoints is None:
-        options = replace(options, has_keypoints=True)
+    options = replace(options, keypoint_shape=content.get("kpt_shape"))
     return _splits(path, content, "nc", folders, options)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from detection.class_names import has_names, read_numbered_names
 from detection.data.dataset import Category, Id
 from detection.data.formats import box_fields, label_places, voc
+from detection.data.formats.keypoints import check_keypoints, guess_keypoints
 from detection.data.formats.label_places import (
     LABEL_FOLDERS,
     NAMES_FILES,
@@ -20,10 +21,10 @@ from detection.data.formats.label_places import (
 )
 from detection.data.formats.paths import children, with_suffix
 from detection.data.formats.splits import is_split_name
-from detection.data.formats.yolo_labels import guess_keypoints, read_yolo_labels
+from detection.data.formats.yolo_labels import read_yolo_labels
 from detection.data.inventory import Entry, Inventory
 from detection.errors import InputError, listing, muted_notices, notify
-from detection.files import read_text
+from detection.files import read_text, read_yaml
 
 _UNOPENED_SUFFIXES = (".avif", ".dng", ".gif", ".heic", ".heif", ".jp2", ".jxl")
 
@@ -45,6 +46,7 @@ class LabelOptions:
     ignore_field: str = ""
     names_file: Path | None = None
     class_count: ClassCount | None = None
+    keypoint_shape: Any = None  # a data.yaml's kpt_shape
 
 
 def read_labelled_images(images: Sequence[Path], root: Path, options: LabelOptions) -> Inventory:
@@ -80,7 +82,7 @@ def read_labelled_images(images: Sequence[Path], root: Path, options: LabelOptio
     return replace(
         inventory,
         layout=layout,
-        labels_without_image=label_places.lone_labels(known, suffix),
+        labels_without_image=label_places.lone_labels(known, suffix, uses),
         labels_in_other_format=label_places.labels_in_other_formats(background, suffix),
         unopened_images=unopened,
         images_sharing_labels=tuple(entry.name for entry, file in labelled if uses[file] > 1),
@@ -123,10 +125,12 @@ def _read_yolo(
     folders: Sequence[Path],
 ) -> Inventory:
     near = _folders_near(folders)
-    has_keypoints = options.has_keypoints
+    files, has_keypoints = [file for _, file in labelled], options.has_keypoints
     if has_keypoints is None:
-        has_keypoints = _states_keypoints(near) or guess_keypoints([file for _, file in labelled])
-    objects = [read_yolo_labels(file, has_keypoints=has_keypoints) for _, file in labelled]
+        shape = options.keypoint_shape or _keypoint_shape(near)
+        check_keypoints(files, shape)
+        has_keypoints = bool(shape) or guess_keypoints(files)
+    objects = [read_yolo_labels(file, has_keypoints=has_keypoints) for file in files]
     used = {each.category for own in objects for each in own}
 
     names, names_file, layout = options.names, options.names_file, "YOLO text labels"
@@ -174,9 +178,10 @@ def _folders_near(folders: Sequence[Path]) -> list[Path]:
     return [*folders, *tops, *(top.parent for top in tops if is_split_name(top.name))]
 
 
-def _states_keypoints(folders: Sequence[Path]) -> bool:
+def _keypoint_shape(folders: Sequence[Path]) -> Any:
     files = (path for folder in folders for path in with_suffix(folder, ".yaml", ".yml"))
-    return any(re.search(r"^kpt_shape\s*:", read_text(path), re.MULTILINE) for path in files)
+    stating = (path for path in files if re.search(r"(?m)^kpt_shape\s*:", read_text(path)))
+    return next((read_yaml(path)["kpt_shape"] for path in stating), None)
 
 
 def _names_file(folders: Sequence[Path]) -> Path | None:

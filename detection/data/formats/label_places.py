@@ -42,10 +42,17 @@ def image_folder_for(label_folder: Path) -> Path | None:
     return None
 
 
-def lone_labels(known: Mapping[Path, Mapping[str, Path]], suffix: str) -> tuple[str, ...]:
-    """Finds label files without an image. `known` is `label_files_for` each folder of images."""
+def lone_labels(
+    known: Mapping[Path, Mapping[str, Path]], suffix: str, read: Iterable[Path]
+) -> tuple[str, ...]:
+    """Finds label files without an image.
+
+    Args:
+        known: `label_files_for` each folder of images.
+        read: The label files of the listed images, which may be missing.
+    """
     lone: set[Path] = set()
-    taken: set[Path] = set()  # one folder of labels may serve several of images
+    taken = set(read)  # one folder of labels may serve several of images
     for folder, files in known.items():
         stems = _image_keys(folder)
         taken |= {file for stem, file in files.items() if stem in stems}
