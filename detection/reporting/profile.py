@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from detection.files import write_text
 from detection.errors import InputError
+from detection.files import write_text
 from detection.models.summary import LayerSummary
 from detection.reporting.terminal import table
 from detection.runtimes.protocol import Span

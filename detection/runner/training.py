@@ -200,6 +200,6 @@ def _warn_unless_improved(epochs: history.History) -> None:
     )
     notify(
         f"No epoch reached the starting weights' AP of {before:.4f} (epoch {best.epoch} came "
-        f"closest, with {best.ap:.4f}), so {outcome}. Try `--optimizer adamw --lr 0.0001 "
-        "training.frozen_norms true`, or more images."
+        f"closest, with {best.ap:.4f}), so {outcome}. Train on more images. On few, "
+        "`--optimizer adamw --lr 0.0001 training.frozen_norms true` does the least harm."
     )
