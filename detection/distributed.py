@@ -5,6 +5,7 @@ With S pipeline stages, ranks 0 to S - 1 are the first replica, the next S the s
 
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -129,6 +130,8 @@ def joined(stages: int, timeout_seconds: float, device: str) -> Iterator[World]:
         ) from None
     finally:
         _world = World()
+    # Gloo's threads need the GIL to free the last tensors, and torch 2.6 holds it as it joins them.
+    time.sleep(0.1)
     dist.destroy_process_group()
 
 

@@ -57,7 +57,13 @@ def test_a_profile_replaces_only_an_earlier_one(cli, squares):
 def stop_when(is_ready, words, number):
     """Signals the command's whole process group, as a scheduler does. Returns its stderr."""
     command = [sys.executable, ROOT / "run.py", *map(str, words), "--output", OUT]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0) as process:
+    with subprocess.Popen(
+        command,
+        stderr=subprocess.PIPE,
+        text=True,
+        process_group=0,
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),  # nohup would have it ignored
+    ) as process:
         while process.poll() is None and not is_ready(psutil.Process(process.pid)):
             time.sleep(0.005)
         children = psutil.Process(process.pid).children(recursive=True)
