@@ -39,7 +39,7 @@ class Wandb(Tracker):
             self._run = self._wandb.init(
                 project=os.environ.get("WANDB_PROJECT", "yolometer"),
                 name=os.environ.get("WANDB_NAME", folder.absolute().name),
-                dir=folder,
+                dir=str(folder),
                 config=dict(settings),
                 settings=self._wandb.Settings(silent=True, console="off", x_disable_stats=True),
             )
