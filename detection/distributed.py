@@ -130,7 +130,7 @@ def joined(stages: int, timeout_seconds: float, device: str) -> Iterator[World]:
         ) from None
     finally:
         _world = World()
-    # Gloo's threads need the GIL to free the last tensors, and torch 2.6 holds it as it joins them.
+    # Gloo's threads need the GIL to free the last tensors, and older torch holds it to join them.
     time.sleep(0.1)
     dist.destroy_process_group()
 

@@ -217,3 +217,12 @@ def test_a_containers_memory_limit(tmp_path, files):
     for name, text in files.items():
         write(tmp_path / "sys/fs/cgroup" / name, text)
     assert machine.available_memory(tmp_path) == 2000
+
+
+def test_a_pipeline_is_refused_on_a_torch_that_would_hang(cli, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.1"))
+    for name, value in dict(RANK=0, WORLD_SIZE=2, MASTER_ADDR="127.0.0.1", MASTER_PORT=1).items():
+        monkeypatch.setenv(name, str(value))
+    result = cli("--config", "demo.yaml", "model.pipeline_splits", "[neck]")
+    assert result.status == 2
+    assert "Upgrade to torch 2.12" in result.err

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
+import torch
+
 from detection.builder.parts import wants_cuda
 from detection.builder.setup import Setup
 from detection.distributed import World, joined, launched_ranks, world
@@ -10,9 +12,16 @@ from detection.errors import InputError
 from detection.runner import resuming
 from detection.runner.job import Job, load_detector, options_of
 
+_PIPELINES_FROM = "2.10"  # torch compares its version by number
+
 
 def joined_for(setup: Setup) -> AbstractContextManager[World]:
     """Meets the other ranks, if there are any, for the length of a block."""
+    if launched_ranks() > 1 and setup.stages > 1 and torch.__version__ < _PIPELINES_FROM:
+        raise InputError(
+            f"A pipeline hangs or crashes on torch {torch.__version__}. Upgrade to torch 2.12 or "
+            "later, or leave out model.pipeline_splits."
+        )
     device = "cuda" if launched_ranks() > 1 and wants_cuda(setup.config) else "cpu"
     return joined(setup.stages, setup.settings["system.timeout_seconds"], device)
 
