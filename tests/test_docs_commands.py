@@ -13,6 +13,7 @@ import pytest
 
 from tests.support import plain_scaled
 from tests.support.squares import IMAGES
+from tests.test_darknet_ports import save_port
 from tests.test_docs import PAGES
 
 _SMALL = ["model.image_size", 64, "benchmark.seconds", 0.1, "benchmark.settle_seconds", 0]
@@ -63,6 +64,9 @@ def write_yolo(squares, folder, names, splits=("",)):
 
 @pytest.fixture
 def _users_files(cli, squares):
+    save_port()
+    shutil.move("best.pt", "csp.pt")
+    shutil.move("net.cfg", "csp.cfg")
     model = plain_scaled.Model()
     model.names = ["person", "bicycle", "car"]
     plain_scaled.save(dict(model=model), "best.pt")
