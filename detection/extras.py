@@ -2,12 +2,11 @@
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
 from detection.errors import InputError, quiet_logger
+from detection.process_state import environment_with
 
 _EXTRAS = {"onnxruntime": "onnx", "nncf": "int8", "mlperf_loadgen": "loadgen"}  # else its own name
 _PACKAGES = {"mlperf_loadgen": "mlcommons-loadgen"}
@@ -37,20 +36,10 @@ def optional(name: str) -> Any:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     # OpenVINO and NNCF fall back to silent stubs when this cannot be imported.
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
-    with _without_ort_telemetry(), quiet_logger("torch"):  # NNCF makes torch look for CUDA
+    # ONNX Runtime reads its switch when it is imported, so the variable need not stay.
+    switch = {_ORT_SWITCH: os.environ.get(_ORT_SWITCH, "1")}
+    with environment_with(switch), quiet_logger("torch"):  # NNCF makes torch look for CUDA
         library = import_module(name)
     if name == "onnxruntime":
         library.disable_telemetry_events()
     return library
-
-
-@contextmanager
-def _without_ort_telemetry() -> Iterator[None]:
-    """ONNX Runtime reads its switch when it is imported, so the variable need not stay."""
-    was_set = _ORT_SWITCH in os.environ
-    os.environ.setdefault(_ORT_SWITCH, "1")
-    try:
-        yield
-    finally:
-        if not was_set:
-            os.environ.pop(_ORT_SWITCH, None)

@@ -1,10 +1,9 @@
 """Scoring detections that were made elsewhere: a COCO results file or list, or `Detections`."""
 
-import gc
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -21,6 +20,7 @@ from detection.evaluation.results import Results
 from detection.evaluation.results_file import convert_results, read_results
 from detection.files import sha256_of
 from detection.machine import peak_memory_mb
+from detection.process_state import without_garbage_collection
 from detection.runner.artifacts import write_report
 from detection.runner.named_detections import names_in, tabulate_by_name
 from detection.runs import folder as run_folder
@@ -73,7 +73,8 @@ def score_results(
             stack.enter_context(run_folder.claimed_run_folder(output, replace=force, keeping=path))
         elif in_new_folder:
             run_folder.check_run_folder(None)
-        stack.enter_context(_without_garbage_collection())
+        # The collector would walk millions of detections again and again, and find no cycle.
+        stack.enter_context(without_garbage_collection())
         run = _score(path or source, settings, notes, class_names, ids or IdOptions())
         if in_new_folder and not output:
             output = stack.enter_context(run_folder.claimed_new_folder("score"))
@@ -169,15 +170,3 @@ def _tabulate(
 
 def _is_by_file_name(source: ResultsSource) -> TypeGuard[Mapping[Any, Any]]:
     return isinstance(source, Mapping) and "annotations" not in source
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """The collector would walk millions of detections again and again, and find no cycle."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -4,11 +4,10 @@ It uses `torch.compile`, which unlike AOTInductor needs no CUDA toolkit. The nor
 already, so freezing would gain nothing, and without it Inductor's own cache works.
 """
 
-import gc
 import os
 import types
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,10 +19,10 @@ from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 from detection.errors import InputError, notify
 from detection.models.mish import restore_mish, write_out_mish
 from detection.models.network import Network
+from detection.process_state import environment_with, without_garbage_collection
 from detection.runtimes import torch_network
 from detection.runtimes.builds import Build, Builds
 from detection.runtimes.cache import library_folder
-from detection.runtimes.environment import environment_with
 from detection.runtimes.protocol import BatchShape, Runtime, RuntimeInfo, RuntimeOptions, Span
 
 _WARM_UPS = 3  # in which cuDNN and Triton choose their kernels; a capture allows no choosing
@@ -174,7 +173,8 @@ class CudaRuntime(Runtime):
         with torch.cuda.stream(stream):
             for _ in range(_WARM_UPS):
                 self._run(images)
-        with _no_garbage_collection(), torch.cuda.graph(graph, pool=self._pool, stream=stream):
+        # Freeing another CUDA graph during a capture would break it.
+        with without_garbage_collection(), torch.cuda.graph(graph, pool=self._pool, stream=stream):
             maps = self._run(images)
         return _Graph(images, maps, graph.replay)
 
@@ -189,15 +189,3 @@ def _inductor_cache() -> AbstractContextManager[None]:
         folder = str(library_folder("inductor"))
     triton = os.environ.get("TRITON_CACHE_DIR")  # Inductor sets it, and leaves it set
     return environment_with({"TORCHINDUCTOR_CACHE_DIR": folder, "TRITON_CACHE_DIR": triton})
-
-
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """Pauses the collector, which would break a capture if it freed another CUDA graph."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

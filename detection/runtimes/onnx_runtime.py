@@ -18,8 +18,8 @@ from detection.export.onnx_network import BYTES, LAYER_PREFIX
 from detection.extras import optional
 from detection.models.mish import write_out_mish
 from detection.models.network import Network
+from detection.process_state import environment_with
 from detection.runtimes.cache import cached, library_folder
-from detection.runtimes.environment import environment_with
 from detection.runtimes.onnx_source import OnnxSource, describe_int8
 from detection.runtimes.protocol import BatchShape, Runtime, RuntimeInfo, RuntimeOptions, Span
 

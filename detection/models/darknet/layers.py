@@ -54,14 +54,18 @@ class Product(nn.Module):
         return self.activation(reduce(torch.mul, inputs))
 
 
-class MaxPool(nn.Module):
-    """A maximum whose padding may be uneven: the smaller half comes first."""
+class _Pool(nn.Module):
+    """A window whose padding may be uneven: the smaller half comes first."""
 
     def __init__(self, size: int, stride: tuple[int, int], padding: int) -> None:
         super().__init__()
         self.size = size
         self.stride = stride
         self.before, self.after = padding // 2, padding - padding // 2
+
+
+class MaxPool(_Pool):
+    """Takes the maximum of each window."""
 
     def forward(self, x: Tensor) -> Tensor:
         if self.before == self.after and self.before <= self.size // 2:
@@ -72,14 +76,8 @@ class MaxPool(nn.Module):
         return F.max_pool2d(padded, self.size, self.stride)
 
 
-class LocalAvgPool(nn.Module):
-    """Averages the cells of each window that lie inside the map. It is padded as `MaxPool` is."""
-
-    def __init__(self, size: int, stride: tuple[int, int], padding: int) -> None:
-        super().__init__()
-        self.size = size
-        self.stride = stride
-        self.before, self.after = padding // 2, padding - padding // 2
+class LocalAvgPool(_Pool):
+    """Averages the cells of each window that lie inside the map."""
 
     def forward(self, x: Tensor) -> Tensor:
         # Torch leaves padding out of an average only where it is the same on both sides.

@@ -1,5 +1,6 @@
-"""Environment variables that a library reads, set only while it needs them."""
+"""Settings of the whole process, changed for a block and then restored."""
 
+import gc
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,6 +15,18 @@ def environment_with(variables: Mapping[str, str | None]) -> Iterator[None]:
         yield
     finally:
         _update(before)
+
+
+@contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """Pauses the cycle collector for a block."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _update(variables: Mapping[str, str | None]) -> None:
