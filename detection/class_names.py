@@ -5,7 +5,7 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,11 @@ ASSUMING_COCO = (
     "The model does not name its 80 classes, so they are taken to be COCO's. "
     "If they are not, give --class-name-path."
 )
+_ASSUMING_COCO_IDS = (
+    "The model does not name its classes, so its labels are taken to be COCO's category ids, "
+    "1 to 90. If they are not, give --class-name-path."
+)
+UNUSED = "N/A"  # the name of a label that stands for no class
 _DARKNET_SPELLINGS = {
     "motorbike": "motorcycle",
     "aeroplane": "airplane",
@@ -137,10 +142,34 @@ def given_class_names(names: Any) -> list[str]:
 
 
 def display_names(names: tuple[str, ...] | None, classes: int) -> tuple[str, ...] | None:
-    """The names to show with detections. A model with 80 unnamed classes is taken for COCO's."""
-    if names is None and classes == len(_coco_names()):
-        return _coco_names()
-    return names
+    """The names to show with detections. 80 or 91 unnamed labels are taken for COCO's."""
+    numberings = _coco_names(), tuple(by_coco_ids())
+    return names or next((each for each in numberings if len(each) == classes), None)
+
+
+def assuming_coco(classes: int) -> str:
+    """The notice that goes with `display_names` of a model without names."""
+    return ASSUMING_COCO if classes == len(_coco_names()) else _ASSUMING_COCO_IDS
+
+
+def is_placeholder(name: str) -> bool:
+    """Tells whether a name marks the background, or a label that is never used."""
+    return plain_name(name) in ("n/a", "background", "bg")
+
+
+def labels_in_use(names: Sequence[str] | None, classes: int) -> list[int]:
+    """A model's labels without its unused ones, as label files number the classes."""
+    known = names or display_names(None, classes) or [""] * classes
+    at_coco_ids = [plain_name(known[label]) for label in coco_ids() if label < classes]
+    if at_coco_ids == list(map(plain_name, _coco_names())):  # some name the ids that COCO dropped
+        return coco_ids()
+    return [label for label, name in enumerate(known) if name != UNUSED]
+
+
+def by_coco_ids(names: Sequence[str] | None = None) -> list[str]:
+    """Puts 80 names, by default COCO's, at COCO's category ids in a list of 91."""
+    placed = dict(zip(coco_ids(), names or _coco_names(), strict=True))
+    return [placed.get(label, UNUSED) for label in range(max(placed) + 1)]
 
 
 def coco_ids() -> list[int]:

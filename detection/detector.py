@@ -71,6 +71,8 @@ class Detector:
         weights: PathLike | None = None,
         runtime: str | None = None,
         *,
+        model: str | None = None,
+        family: str | None = None,
         precision: str | None = None,
         device: str | torch.device | None = None,
         threads: int | None = None,
@@ -85,17 +87,19 @@ class Detector:
         download: bool = False,
         settings: Mapping[str, Any] | None = None,
     ) -> "Detector":
-        """Loads a model of the YOLOv4 family. The arguments mean what the flags do.
+        """Loads a YOLOv4 network, an ONNX file or a library's detector. The arguments are the flags.
 
         Args:
             config: A YACS file, the name of a bundled one, or a Darknet cfg.
-            weights: Any supported checkpoint. Without one, the weights are random.
+            weights: Any supported checkpoint, or an ONNX file. Without one, the weights are random.
             runtime: native, eager, compile, onnxruntime or openvino.
+            model: "hf:NAME_OR_FOLDER" or "torchvision:NAME".
+            family: How to feed and read an ONNX file, where that cannot be recognised.
             precision: The number format, as for `--precision`.
             device: Such as "cpu" or "cuda:0".
             threads: CPU threads for the network. They apply only during its calls.
             image_size: One side, or (width, height).
-            resize: letterbox, rect or stretch.
+            resize: letterbox, rect, stretch, short-side or none.
             batch_size: Images per batch, in a list and in `evaluate`.
             class_names: The names, or a file of them, for weights that hold none.
             confidence: The lowest score that is kept. The default, 0.001, is what AP needs.
@@ -113,6 +117,7 @@ class Detector:
             "device": device and str(device), "image_size": image_size, "resize": resize,
             "batch_size": batch_size, "confidence": confidence, "iou": iou,
             "max_detections": max_detections, "calibration": calibration,
+            "model": model, "family": family,
             "class_names": None if class_names is None else given_class_names(class_names),
         }  # fmt: skip
         overrides = keyword_settings("Detector.load", keywords, settings)
@@ -317,8 +322,8 @@ class Detector:
         return [replace(found[index], class_names=names) for index in range(len(sources))]
 
     def _list_batch_size(self, shape: Size, configured: int) -> int:
-        if self.runtime.is_whole_detector:
-            return 1
+        if self.model.batch_size:
+            return max(self.model.batch_size, configured)
         fitting = min(_MOST_PIXELS // (shape.width * shape.height), _MOST_IMAGES)
         return configured if configured > 1 else fitting
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from detection.benchmark.journal import Journal
 from detection.benchmark.measurement import Measurement, Outcome
 from detection.benchmark.warming import warm_up
+from detection.config.options import VARYING_RESIZES
 from detection.data.dataset import Sample
 from detection.data.loader import (
     Batch,
@@ -79,7 +80,7 @@ def accuracy_pass(
                 if replicas.leads:
                     measurement.add(outcome)
                 bar.update(len(outcome.indices) + len(outcome.skipped))
-    measurement.end(batches_are_alike=detector.preprocessor.mode not in ("rect", None))
+    measurement.end(batches_are_alike=detector.preprocessor.mode not in (*VARYING_RESIZES, None))
     measurement.join(replicas, own_so_far)
     if replicas.leads and not measurement.found:
         raise InputError(f"No image can be read. {next(iter(measurement.skipped.values()))}")

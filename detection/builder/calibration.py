@@ -8,13 +8,13 @@ from detection.config.values import pairs_as_map
 from detection.data.checking import check_dataset
 from detection.data.dataset import seeded_sample
 from detection.data.formats.layouts import open_dataset
-from detection.data.resizing import Resizer
+from detection.data.resizing import Preprocessor
 from detection.errors import InputError
 from detection.evaluation.class_matching import match_classes
 from detection.export.quantization import Calibration
 
 
-def build_calibration(config: CfgNode, resizer: Resizer) -> Calibration:
+def build_calibration(config: CfgNode, resizer: Preprocessor) -> Calibration:
     settings, model = config.int8, config.model
     try:
         inventory = open_dataset(Path(settings.calibration), "train")

@@ -34,8 +34,18 @@ def as_size(size: int | list[int]) -> Size:
     return Size(size, size) if isinstance(size, int) else Size(*size)
 
 
+def require_network(setup: Setup) -> None:
+    """Refuses a model whose layers are not ours to train, export or rearrange."""
+    if setup.packaged:
+        raise InputError(
+            f"{setup.name} can be measured and run, but not trained, exported or averaged. That "
+            "needs a network of the YOLOv4 family: give its checkpoint, or its cfg and weights."
+        )
+
+
 def build_skeleton(setup: Setup, *, recomputing: bool = True) -> Network:
     """The network on torch's meta device: all its shapes, and no memory."""
+    require_network(setup)
     model, size = setup.config.model, input_size(setup.config)
     network: Network
     if setup.darknet_sections:

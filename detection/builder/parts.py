@@ -11,8 +11,8 @@ from yacs.config import CfgNode
 
 from detection.builder.network import build_network, build_skeleton, input_size
 from detection.builder.setup import Setup
-from detection.config.options import SEEDED
-from detection.data.resizing import Resizer
+from detection.config.options import SEEDED, VARYING_RESIZES
+from detection.data.resizing import Preprocessor, Resizer
 from detection.distributed import world
 from detection.errors import InputError
 from detection.extras import require
@@ -48,7 +48,7 @@ def using_threads(setup: Setup) -> AbstractContextManager[None]:
     return torch_threads(thread_count(setup.config))
 
 
-def calibration_for(config: CfgNode, resizer: Resizer) -> "Calibration | None":
+def calibration_for(config: CfgNode, resizer: Preprocessor) -> "Calibration | None":
     if config.model.precision != "int8":
         return None
     if not config.int8.calibration:
@@ -66,11 +66,15 @@ def calibration_of(setup: Setup) -> "Calibration | None":
     """The images that the model would be calibrated on, without building it."""
     if setup.config.model.precision != "int8":
         return None
+    if setup.packaged:
+        return calibration_for(setup.config, setup.packaged.preprocessor)
     return calibration_for(setup.config, build_resizer(setup.config, build_skeleton(setup)))
 
 
 def model_info(setup: Setup) -> ModelInfo:
     """Describes the model without building it."""
+    if setup.packaged:
+        return replace(setup.packaged.info, settings=setup.settings)
     model, checkpoint = setup.config.model, setup.checkpoint
     bare = replace(setup, checkpoint=None)  # a checkpoint may hold all its tensors
     return ModelInfo(
@@ -85,6 +89,7 @@ def model_info(setup: Setup) -> ModelInfo:
         fused=model.fuse_batch_norm and model.normalization == "batch",
         summarize=partial(_layers, bare),
         settings=setup.settings,
+        file_bytes=checkpoint.path.stat().st_size if checkpoint else None,
     )
 
 
@@ -97,29 +102,38 @@ def build_components(setup: Setup, network: Network | None = None) -> Components
 
     The runtime takes a given network over.
     """
-    system, model = setup.config.system, setup.config.model
-    info, threads = model_info(setup), thread_count(setup.config)
-    with torch_threads(threads):
+    config, info = setup.config, model_info(setup)
+    thresholds = Thresholds.from_settings(setup.settings)
+    with using_threads(setup):
+        if packaged := setup.packaged:
+            options = _runtime_options(config, packaged.preprocessor)
+            runtime, decoder = packaged.runtime(options), packaged.decoder(thresholds)
+            return Components(packaged.preprocessor, runtime, decoder, info, options.calibration)
         if network is None:
             network = build_network(setup, recomputing=False)
-        resizer = build_resizer(setup.config, network)
-        options = RuntimeOptions(
-            name=system.runtime,
-            precision=model.precision,
-            device=own_device(system.device) if wants_cuda(setup.config) else system.device,
-            threads=threads,
-            instruction_set=system.instruction_set,
-            provider=system.provider,
-            hint=system.hint,
-            shapes_vary=resizer.mode == "rect",
-            calibration=calibration_for(setup.config, resizer),
-        )
-        if model.pipeline_splits and len(world().pipeline) > 1:
-            runtime = _pipelined(network, setup.config, resizer, options)
+        resizer = build_resizer(config, network)
+        options = _runtime_options(config, resizer)
+        if config.model.pipeline_splits and len(world().pipeline) > 1:
+            runtime = _pipelined(network, config, resizer, options)
         else:
             runtime = create_runtime(network, options)
-    decoder = YoloDecoder(network.heads, Thresholds.from_settings(setup.settings))
+    decoder = YoloDecoder(network.heads, thresholds)
     return Components(resizer, runtime, decoder, info, options.calibration)
+
+
+def _runtime_options(config: CfgNode, preprocessor: Preprocessor) -> RuntimeOptions:
+    system = config.system
+    return RuntimeOptions(
+        name=system.runtime,
+        precision=config.model.precision,
+        device=own_device(system.device) if wants_cuda(config) else system.device,
+        threads=thread_count(config),
+        instruction_set=system.instruction_set,
+        provider=system.provider,
+        hint=system.hint,
+        shapes_vary=preprocessor.mode in VARYING_RESIZES,
+        calibration=calibration_for(config, preprocessor),
+    )
 
 
 def wants_cuda(config: CfgNode) -> bool:

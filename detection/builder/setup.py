@@ -11,9 +11,15 @@ from typing import Any
 
 from yacs.config import CfgNode
 
+from detection.builder.packaged import (
+    open_packaged,
+    refuse_keys_of_packaged,
+    settings_for_packaged,
+    with_batch_size_of,
+)
 from detection.checkpoints import darknet_port
 from detection.checkpoints.checkpoint import Checkpoint
-from detection.checkpoints.opening import open_checkpoint
+from detection.checkpoints.opening import is_onnx, open_checkpoint
 from detection.class_names import read_class_names
 from detection.config.merging import Settings, as_settings, as_tree, changed, checked, flatten
 from detection.config.options import (
@@ -25,7 +31,7 @@ from detection.config.options import (
     SUGGESTED_KEYS,
 )
 from detection.config.reading import DEFAULT_CONFIG, find_config, read_config, with_absolute_paths
-from detection.config.validation import validate
+from detection.config.validation import validate, validate_scenario
 from detection.distributed import launched_ranks
 from detection.downloads.weights import download_weights
 from detection.errors import InputError, listing, notify
@@ -34,6 +40,7 @@ from detection.locations import CONFIGS, download_folder, usual_places
 from detection.models.darknet import network as darknet
 from detection.models.darknet.cfg import Section, parse_sections
 from detection.models.darknet.rewriting import with_decoding
+from detection.sources.components import PackagedModel
 
 
 @dataclass(frozen=True)
@@ -42,9 +49,14 @@ class Setup:
 
     name: str  # of the config file, or of a checkpoint that needs none
     config: CfgNode
-    checkpoint: Checkpoint | None  # None for seeded weights
+    checkpoint: Checkpoint | None  # None for seeded weights, and for a packaged model
     darknet_cfg: str  # its text; empty for a stage table
     darknet_sections: list[Section]
+    packaged: PackagedModel | None = None  # in place of a YOLOv4 network
+
+    @property
+    def is_trained(self) -> bool:
+        return self.packaged.info.is_trained if self.packaged else self.checkpoint is not None
 
     @property
     def settings(self) -> Settings:
@@ -75,7 +87,13 @@ def resolve_setup(
     from_user = checked(overrides, origin)
     path = find_config(config or DEFAULT_CONFIG)
     from_file = read_config(path)
-    weights = _find_weights(from_file | from_user, download)
+    has_source = bool((from_file | from_user).get("model.source"))
+    weights = None if has_source else _find_weights(from_file | from_user, download)
+    if has_source or (weights and is_onnx(weights)):
+        given = settings_for_packaged(from_file if config else {}, from_user, path)
+        return _packaged_setup(
+            given | ({"model.weights": str(weights)} if weights else {}), download
+        )
     checkpoint = open_checkpoint(weights) if weights else None
 
     name = path.stem
@@ -111,12 +129,28 @@ def resolve_setup(
         sections = parse_sections(text, cfg)
 
     settings = flatten(layers) | {"model.weights": str(weights or SEEDED)}
+    refuse_keys_of_packaged(settings)
     _make_portable(settings)
     tree = as_tree(settings)
     validate(tree)
     if tree.model.pipeline_splits and launched_ranks() == 1:
         notify("model.pipeline_splits has no effect in one process. Start with torchrun.")
     return Setup(name, tree, checkpoint, text, sections)
+
+
+def _packaged_setup(given: Settings, download: bool) -> Setup:
+    model = open_packaged(given, download)
+    info = model.info
+    # The names are stored as they fit the labels, which a file's lines need not.
+    classes = {
+        "model.n_classes": info.classes,
+        "model.class_names": list(info.class_names or ()),
+        "model.class_name_path": "",
+    }
+    settings = with_absolute_paths(flatten([given]) | dict(info.settings) | classes)
+    tree = as_tree(with_batch_size_of(info, settings, is_given="model.micro_batch_size" in given))
+    validate_scenario(tree)
+    return Setup(info.name, tree, None, "", [], model)
 
 
 def _find_weights(given: Settings, download: bool) -> Path | None:

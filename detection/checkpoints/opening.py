@@ -20,14 +20,25 @@ def open_checkpoint(path: Path) -> Checkpoint:
     return replace(_recognised(path), stamp=stamp)
 
 
-def _recognised(path: Path) -> Checkpoint:
+def is_onnx(path: Path) -> bool:
+    """Tells by its first bytes: the IR version, then the tag of one of a model's other fields."""
+    start = _start_of(path)
+    is_model = re.match(rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", start)
+    return bool(is_model) and not is_safetensors(start)
+
+
+def _start_of(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            start = file.read(512)
+            return file.read(512)
     except OSError as error:
         raise InputError(
             f"Cannot read the weights {path}: {error.strerror}. Check the path."
         ) from None
+
+
+def _recognised(path: Path) -> Checkpoint:
+    start = _start_of(path)
     if is_safetensors(start):
         return open_safetensors(path)
     if is_torch_file(start):
@@ -48,14 +59,9 @@ def _diagnosis(start: bytes) -> str:
         return f"has only {len(start)} bytes: it is cut short. Download or copy it again."
     if start.startswith(b"\x80"):
         return "is refused: it is a bare pickle, not a file from torch.save. Nothing in it was run."
-    if re.match(rb"\x08[\x01-\x20]\x12", start):  # its version, and its producer's name
-        return (
-            "is an ONNX file, which cannot be opened. Give the file that it was made from, with "
-            "--runtime onnxruntime or openvino to run it as ONNX."
-        )
     if b"[net" in start or b"model:" in start:
         return "is a cfg or a config, not weights. Give it as --config."
     return (
-        "is not Darknet weights, a PyTorch checkpoint or a safetensors file. "
+        "is not Darknet weights, a PyTorch checkpoint, a safetensors file or an ONNX file. "
         "If it is compressed, unpack it; if it was exported, give the file that it was made from."
     )

@@ -53,6 +53,10 @@ MODEL_FLAGS = (
     Flag("--activation", "model.activation"),
     Flag("--normalization", "model.normalization"),
 )
+OTHER_MODEL_FLAGS = (
+    Flag("--model", "model.source", "LIBRARY:NAME"),
+    Flag("--family", "model.family", "NAME"),
+)
 RUNTIME_FLAGS = (
     Flag("--runtime", "system.runtime"),
     Flag("--precision", "model.precision"),

@@ -44,7 +44,7 @@ def check_beforehand(gates: Gates, setup: Setup) -> None:
     """Fails now, not after the run, where it is plain that there will be no AP to judge."""
     if not gates.needs_accuracy:
         return
-    if setup.checkpoint is None:
+    if not setup.is_trained:
         fix = "give trained weights with --weights FILE"
     elif not options_of(setup).scores:
         fix = "leave out --no-eval"

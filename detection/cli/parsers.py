@@ -6,6 +6,7 @@ from detection.cli.arguments import (
     DETECTION_FLAGS,
     INT8_FLAGS,
     MODEL_FLAGS,
+    OTHER_MODEL_FLAGS,
     RUNTIME_FLAGS,
     CommandParser,
     Flag,
@@ -16,7 +17,7 @@ def measure_parser() -> CommandParser:
     parser = CommandParser(
         "yolometer",
         "[flags] [KEY VALUE ...]",
-        "Measure a YOLOv4-family detector's COCO accuracy and its latency on this machine.\n"
+        "Measure a detector's COCO accuracy and its latency on this machine.\n"
         "Any config key can be set after the flags; --show-config lists them.",
         """other commands, each with its own --help:
   detect    draw and list what a model finds in images and videos
@@ -32,12 +33,14 @@ def measure_parser() -> CommandParser:
 examples:
   yolometer --config yolov4_p5.yaml --download
   yolometer --weights best.pt --data data.yaml
+  yolometer --weights yolov8n.onnx --data data.yaml
+  yolometer --model hf:facebook/detr-resnet-50 --download --data data.yaml
   yolometer --config yolov4_p5.yaml --benchmark
   yolometer --config net.cfg --weights net.weights --data val.json model.image_size 416""",
     )
     parser.add_argument("--version", action="version", version=f"yolometer {__version__}")
     parser.add_flags("job", flags.JOB)
-    parser.add_flags("model", MODEL_FLAGS)
+    parser.add_flags("model", MODEL_FLAGS + OTHER_MODEL_FLAGS)
     parser.add_flags("data", flags.DATA + flags.LOADING)
     parser.add_flags("runtime", RUNTIME_FLAGS + INT8_FLAGS)
     parser.add_flags("detection", DETECTION_FLAGS)
@@ -59,7 +62,7 @@ def detect_parser() -> CommandParser:
   yolometer detect 'photos/**/*.jpg' street.mp4 --config net.cfg --weights net.weights""",
     )
     parser.add_flags("output", flags.DETECT)
-    parser.add_flags("model", MODEL_FLAGS)
+    parser.add_flags("model", MODEL_FLAGS + OTHER_MODEL_FLAGS)
     parser.add_flags("runtime", RUNTIME_FLAGS + INT8_FLAGS)
     parser.add_flags("detection", DETECTION_FLAGS)
     return parser
@@ -98,7 +101,7 @@ mine.yaml:
     image_size: [416, 640]""",
     )
     parser.add_flags("sweep", flags.SWEEP + flags.QUESTION + flags.REPORT)
-    parser.add_flags("model", MODEL_FLAGS)
+    parser.add_flags("model", MODEL_FLAGS + OTHER_MODEL_FLAGS)
     parser.add_flags("data", flags.DATA + flags.LOADING)
     parser.add_flags("runtime", RUNTIME_FLAGS + INT8_FLAGS)
     parser.add_flags("detection", DETECTION_FLAGS)
@@ -149,7 +152,7 @@ def align_parser() -> CommandParser:
   yolometer align --weights best.pt --image-size 256 --backward --runtime compile""",
     )
     parser.add_flags("comparison", flags.ALIGN)
-    parser.add_flags("model", MODEL_FLAGS)
+    parser.add_flags("model", MODEL_FLAGS + OTHER_MODEL_FLAGS)
     parser.add_flags("runtime", RUNTIME_FLAGS + INT8_FLAGS)
     parser.add_flags("detection", DETECTION_FLAGS)
     return parser

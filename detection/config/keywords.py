@@ -9,6 +9,8 @@ from detection.errors import InputError
 
 KEYS = {
     "weights": "model.weights",
+    "model": "model.source",
+    "family": "model.family",
     "runtime": "system.runtime",
     "precision": "model.precision",
     "device": "system.device",

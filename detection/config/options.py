@@ -5,13 +5,17 @@ from detection.config.values import (
     OneOf,
     Option,
     boolean,
+    finite,
     fraction,
     image_size,
     length,
     list_of,
     name_pairs,
     not_negative,
+    or_auto,
+    per_channel,
     positive,
+    ratio,
     text,
     whole,
 )
@@ -19,6 +23,7 @@ from detection.config.values import (
 SEEDED = "seeded"
 GENERATED = "generated"
 OF_CALLABLE = "<callable>"  # the weights in the config.yaml of a Python callable's run
+VARYING_RESIZES = ("rect", "short-side", "none")  # which give each image its own input size
 
 
 _WIDTH = whole(2, 16384)
@@ -72,13 +77,35 @@ STAGE_TABLE_KEYS = tuple(_STAGE_TABLE)
 DESCRIBING_KEYS = ("model.n_classes", "model.class_names", "model.input_channels")
 SUGGESTED_KEYS = ("model.image_size", "inference.resize")
 
+# For ONNX files and `model.source`. With auto, a model gets what its makers use.
+_PREPROCESS = {
+    "preprocess.channel_order": Option("auto", OneOf(("auto", "rgb", "bgr")),
+        "Order of the input's channels. auto, here and below, is what the model's makers use."),
+    "preprocess.scale": Option("auto", or_auto(ratio),
+        "Multiplies the pixel values of 0 to 255, as 1/255 or 1."),
+    "preprocess.mean": Option("auto", or_auto(per_channel(finite)),
+        "Subtracted from each channel after the scale, in the channels' order."),
+    "preprocess.std": Option("auto", or_auto(per_channel(positive)), "Then divides each channel."),
+    "preprocess.padding": Option("auto", or_auto(whole(0, 255)),
+        "The pixel value around a letterboxed image."),
+    "preprocess.alignment": Option("auto", OneOf(("auto", "centre", "top-left")),
+        "Where a letterboxed image lies in the input."),
+    "preprocess.filter": Option("auto",
+        OneOf(("auto", "bilinear", "bicubic", "area", "pillow-bilinear", "pillow-bicubic")),
+        "The resizing filter. Pillow's antialias, and OpenCV's bilinear and bicubic do not. "
+        "area enlarges bilinearly."),
+    "preprocess.long_side": Option("auto", or_auto(whole(0, 16384)),
+        "With the resize mode short-side: the most pixels of the long side. 0 is no limit."),
+}
+PREPROCESS_KEYS = tuple(_PREPROCESS)
+
 OPTIONS: dict[str, Option] = {
     "schema": Option(1, whole(1, 1), "Version of this config format."),
 
     "system.runtime": Option("auto",
         OneOf(("auto", "native", "eager", "compile", "onnxruntime", "openvino")),
         "What executes the network. auto is native on a CPU in single precision and for int16, "
-        "compile on CUDA, openvino for int8, and else eager."),
+        "compile on CUDA, openvino for int8, onnxruntime for an ONNX file, and else eager."),
     "system.provider": Option("auto", text,
         "ONNX Runtime's execution provider, such as cpu, cuda or tensorrt. "
         "auto follows the device."),
@@ -106,7 +133,12 @@ OPTIONS: dict[str, Option] = {
         "test measures accuracy and latency; test_inference is the latency benchmark. "
         "A config with train is for the train command."),
     "model.weights": Option("", text,
-        f"The weights file, or `{SEEDED}` for weights that give true timings and detect nothing."),
+        f"The weights or an ONNX file, or `{SEEDED}` for random weights, which give true timings "
+        "and detect nothing."),
+    "model.source": Option("", text,
+        "A library's detector: hf:NAME_OR_FOLDER for Hugging Face, or torchvision:NAME."),
+    "model.family": Option("auto", text,
+        "How an ONNX file is fed and read, such as yolov5 or rtdetr. auto recognises it."),
     "model.default_weights": Option("yolov4-p5.weights", text,
         "The file to look for in weights/ when model.weights is empty."),
     "model.darknet_cfg": Option("", text,
@@ -124,7 +156,8 @@ OPTIONS: dict[str, Option] = {
     "model.micro_batch_size": Option(1, whole(1, 65536), "Images per batch."),
     "model.precision": Option("auto",
         OneOf(("auto", "single", "half", "mixed", "bfloat16", "int16", "int8")),
-        "Number format of the network. auto is half when compiled for CUDA, and else single. "
+        "Number format of the network. auto is an ONNX file's own, half when compiled for CUDA, "
+        "and else single. "
         "mixed is half with the heads in single. int16 is the native engine's, and needs no "
         "calibration."),
     "model.fuse_batch_norm": Option(True, boolean,
@@ -139,9 +172,13 @@ OPTIONS: dict[str, Option] = {
         "lists here what flags overruled."),
     **_STAGE_TABLE,
 
-    "inference.resize": Option("letterbox", OneOf(("letterbox", "rect", "stretch")),
+    **_PREPROCESS,
+
+    "inference.resize": Option("letterbox",
+        OneOf(("letterbox", "rect", "stretch", "short-side", "none")),
         "letterbox pads to the input size; rect pads each image as little as the published "
-        "protocol does; stretch ignores the aspect ratio."),
+        "protocol does; stretch ignores the aspect ratio. For models that take any size, "
+        "short-side scales that side to the input size, and none leaves images as they are."),
     "inference.obj_threshold": Option(0.001, fraction, "Keep boxes with objectness above this."),
     "inference.class_conf_threshold": Option(0.001, fraction,
         "Keep each class of a box with objectness x class probability above this."),

@@ -35,7 +35,7 @@ def find_config(name: str | Path) -> Path:
 
 def read_config(path: Path) -> Settings:
     """The settings in a YAML file. A Darknet cfg, told by its content, is one setting."""
-    if path.suffix.lower() in (".pt", ".pth", ".weights", ".safetensors"):
+    if path.suffix.lower() in (".pt", ".pth", ".weights", ".safetensors", ".onnx"):
         raise InputError(f"{path} holds weights, not a config. Give it as --weights (weights=).")
     lines = (line.strip() for line in read_text(path).split("\n"))
     first = next((line for line in lines if line and line[0] not in "#;"), "")

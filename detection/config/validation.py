@@ -3,7 +3,7 @@
 from yacs.config import CfgNode
 
 from detection.config.merging import lookup
-from detection.config.options import ANCHOR_LEVELS, OPTIONS, STAGE_TABLE_KEYS
+from detection.config.options import ANCHOR_LEVELS, OPTIONS, STAGE_TABLE_KEYS, VARYING_RESIZES
 from detection.errors import InputError
 
 
@@ -20,11 +20,12 @@ def validate(config: CfgNode) -> None:
         _refuse_stage_table_keys(config)
     else:
         _validate_stage_table(model)
-    if model.mode == "test_inference":
-        _validate_scenario(config)
+    validate_scenario(config)
 
 
-def _validate_scenario(config: CfgNode) -> None:
+def validate_scenario(config: CfgNode) -> None:
+    if config.model.mode != "test_inference":
+        return
     settings, batch_size = config.benchmark, config.model.micro_batch_size
     if settings.streams > 1 and settings.scenario not in ("offline", "server"):
         raise InputError("--streams needs --scenario offline or --scenario server.")
@@ -35,9 +36,10 @@ def _validate_scenario(config: CfgNode) -> None:
             raise InputError(f"{flag} needs --scenario server.")
     if settings.scenario == "single-stream" and batch_size > 1:
         raise InputError("single-stream sends one image at a time. Give --micro-batch-size 1.")
-    if settings.scenario != "none" and config.inference.resize == "rect" and batch_size > 1:
+    resize = config.inference.resize
+    if settings.scenario != "none" and resize in VARYING_RESIZES and batch_size > 1:
         raise InputError(
-            "A scenario batches images as they arrive, and --resize rect gives them different "
+            f"A scenario batches images as they arrive, and --resize {resize} gives them different "
             "shapes. Give --micro-batch-size 1, or --resize letterbox."
         )
 

@@ -101,6 +101,40 @@ class OneOf:
         return str(value).lower()
 
 
+def or_auto(parse: Parser) -> Parser:
+    def parse_or_keep(value: Any) -> Any:
+        try:
+            return "auto" if str(value).lower() == "auto" else parse(value)
+        except ValueError as error:
+            raise ValueError(f"auto, or {error}") from None
+
+    return parse_or_keep
+
+
+def ratio(value: Any) -> float:
+    """A number above 0, which may be written as 1/255."""
+    top, slash, bottom = str(value).partition("/")
+    return positive(top) / positive(bottom) if slash else positive(value)
+
+
+def finite(value: Any) -> float:
+    if not math.isfinite(number := _number(value)):
+        raise ValueError("a number")
+    return number
+
+
+def per_channel(item: Parser) -> Parser:
+    """Three values, or one for all three."""
+
+    def parse(value: Any) -> list[Any]:
+        values = list_of(item)([value] if isinstance(value, int | float) else value)
+        if len(values) not in (1, 3):
+            raise ValueError("a value for each of three channels, such as [0.485, 0.456, 0.406]")
+        return values * (3 // len(values))
+
+    return parse
+
+
 def list_of(item: Parser) -> Parser:
     def parse(value: Any) -> list[Any]:
         try:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import cv2
 import numpy as np
@@ -21,14 +21,26 @@ class Placement:
     original: Size
     resized: Size
     canvas: Size
+    is_centred: bool = True  # or else at the top left
 
     @property
     def corner(self) -> tuple[int, int]:
-        """Left and top of the resized image, which is centred."""
+        """Left and top of the resized image."""
+        if not self.is_centred:
+            return 0, 0
         return (
             (self.canvas.width - self.resized.width) // 2,
             (self.canvas.height - self.resized.height) // 2,
         )
+
+    def padded(self, resized: Image, value: int) -> Image:
+        """Puts the resized image on a canvas of this value."""
+        if self.canvas == self.resized:
+            return resized
+        left, top = self.corner
+        canvas = np.full((*self.canvas[::-1], resized.shape[2]), value, np.uint8)
+        canvas[top : top + self.resized.height, left : left + self.resized.width] = resized
+        return canvas
 
     def to_original(self, boxes: NDArray[np.float32]) -> NDArray[np.float32]:
         """Maps (N, 4) x1, y1, x2, y2 from input pixels to the image's own, clipped to it."""
@@ -53,8 +65,13 @@ class Preprocessor(Protocol):
     def place(self, original: Size) -> Placement:
         """Says where an image of this size will lie. Images with one canvas can share a batch."""
 
-    def __call__(self, image: Image) -> tuple[Image, Placement]:
+    def __call__(self, image: Image) -> tuple[NDArray[Any], Placement]:
         """Returns the input, and the transform that takes boxes back to the image."""
+
+
+def rect_canvas(resized: Size, stride: int) -> Size:
+    """The published `rect` input: multiples of the stride, with at least half of one to spare."""
+    return Size(*(math.ceil(side / stride + 0.5) * stride for side in resized))
 
 
 @dataclass(frozen=True)
@@ -73,8 +90,7 @@ class Resizer:
         resized = Size(*(max(round(side * scale), 1) for side in original))
         if self.mode == "letterbox":
             return Placement(original, resized, self.size)
-        canvas = Size(*(math.ceil(side / self.stride + 0.5) * self.stride for side in resized))
-        return Placement(original, resized, canvas)
+        return Placement(original, resized, rect_canvas(resized, self.stride))
 
     def unpadded(self, image: Image) -> tuple[Image, Placement]:
         placement = self.place(size_of(image))
@@ -90,10 +106,4 @@ class Resizer:
 
     def __call__(self, image: Image) -> tuple[Image, Placement]:
         image, placement = self.unpadded(image)
-        resized, canvas = placement.resized, placement.canvas
-        if canvas == resized:
-            return image, placement
-        left, top = placement.corner
-        padded = np.full((canvas.height, canvas.width, self.channels), PADDING_GREY, np.uint8)
-        padded[top : top + resized.height, left : left + resized.width] = image
-        return padded, placement
+        return placement.padded(image, PADDING_GREY), placement

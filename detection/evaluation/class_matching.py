@@ -4,7 +4,15 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from detection.class_names import ASSUMING_COCO, coco_names, name_key, plain_name
+from detection.class_names import (
+    UNUSED,
+    assuming_coco,
+    coco_names,
+    display_names,
+    labels_in_use,
+    name_key,
+    plain_name,
+)
 from detection.data.dataset import Dataset
 from detection.errors import InputError, listing, notify, suggestion
 
@@ -34,16 +42,19 @@ def match_classes(
             "The dataset does not name its classes, so its class numbers are taken to be the "
             "model's. If they are not, the scores are wrong: give --data a data.yaml with names."
         )
-        return ClassMatch({index: index for index in range(classes)}, "by order")
+        labels = labels_in_use(names, classes)
+        if unused := classes - len(labels):
+            notify(f"The model's {unused} labels that stand for no class are not counted in that.")
+        return ClassMatch({label: index for index, label in enumerate(labels)}, "by order")
     if names is not None:
         return ClassMatch(_by_name(names, dataset, class_map or {}), "by name")
 
-    coco = coco_names()
+    coco, assumed = coco_names(), display_names(None, classes)
     theirs = {plain_name(category.name) for category in dataset.categories}
     shared = len(theirs & set(map(plain_name, coco)))
-    if classes == len(coco) and (class_map or 2 * shared >= min(len(theirs), classes)):
-        notify(ASSUMING_COCO)
-        matched = _by_name(coco, dataset, class_map or {})
+    if assumed and (class_map or 2 * shared >= min(len(theirs), len(coco))):
+        notify(assuming_coco(classes))
+        matched = _by_name(assumed, dataset, class_map or {})
         return ClassMatch(matched, "by name, assuming COCO's classes")
     if class_map:
         raise InputError(
@@ -92,7 +103,7 @@ def _by_name(
 
     left_out = sorted(dataset.used_categories - set(matched.values()))
     unexplained = [dataset.categories[i].name for i in left_out if theirs[i] is not None]
-    spare = [name for label, name in enumerate(names) if label not in matched]
+    spare = [name for label, name in enumerate(names) if label not in matched and name != UNUSED]
     # With names left over on both sides, one may be the other's, and its objects would be lost.
     if not matched or (unexplained and spare and _THE_REST not in class_map):
         others = unexplained or [category.name for category in dataset.categories]

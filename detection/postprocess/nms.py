@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from detection.postprocess.extension import compiled as _compiled
@@ -82,6 +84,21 @@ def per_class_nms(boxes: Tensor, scores: Tensor, labels: Tensor, iou: float, lim
         return nms_by_torchvision(boxes, scores, labels, iou, limit)
     arrays = (each.contiguous().numpy() for each in (boxes, scores, labels))
     return torch.tensor(_compiled.keep_best(*arrays, iou, limit), dtype=torch.int64)
+
+
+def survivors(
+    boxes: NDArray[np.float32],
+    scores: NDArray[np.float32],
+    labels: NDArray[np.int64],
+    iou: float,
+    limit: int,
+) -> NDArray[np.int64]:
+    """The same for NumPy arrays."""
+    arrays = [np.ascontiguousarray(each) for each in (boxes, scores, labels)]
+    if _compiled is None:
+        first, second, third = map(torch.from_numpy, arrays)
+        return nms_by_torchvision(first, second, third, iou, limit).numpy()
+    return np.array(_compiled.keep_best(*arrays, iou, limit), np.int64)
 
 
 def nms_by_torchvision(

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from detection.builder.setup import Setup
-from detection.class_names import ASSUMING_COCO, display_names
+from detection.class_names import assuming_coco, display_names
 from detection.config.merging import Settings
 from detection.data.images import is_image_name, read_image, size_of
 from detection.data.media import Video, is_video
@@ -115,7 +115,7 @@ def _class_names(model: ModelInfo) -> Sequence[str]:
     if names is None:
         notify("The model does not name its classes. Give --class-name-path to see names.")
     elif model.class_names is None:
-        notify(ASSUMING_COCO)
+        notify(assuming_coco(model.classes))
     return names or model.captions
 
 

@@ -46,7 +46,7 @@ ANNOTATIONS, IMAGES = "the annotations' SHA-256", "the images' SHA-256"
 _EFFECTS: dict[Effect | None, tuple[str, ...]] = {
     Effect.DETECTIONS: (
         WEIGHTS, CFG, CALIBRATION, ANNOTATIONS,
-        "schema", "model.", "inference.", "int8.", "dataset.limit", "system.seed",
+        "schema", "model.", "preprocess.", "inference.", "int8.", "dataset.limit", "system.seed",
     ),
     Effect.IMAGES: (IMAGES,),
     Effect.RUNTIME: ("system.", "model.precision", "model.pipeline_splits"),
@@ -62,7 +62,7 @@ _EFFECTS: dict[Effect | None, tuple[str, ...]] = {
         "dataset.", "download.", "report.", "eval.verbose", "system.timeout_seconds",
         "system.memory_mb",
         "int8.calibration", "model.weights", "model.default_weights", "model.darknet_cfg",
-        "model.class_name_path", "model.overruling_keys",
+        "model.source", "model.class_name_path", "model.overruling_keys",
         "training.data", "training.split", "training.cache_mb", "training.save_steps",
     ),
 }  # fmt: skip

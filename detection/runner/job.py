@@ -9,6 +9,7 @@ from detection.builder.dataset import dataset_from_settings
 from detection.builder.memory import require_memory
 from detection.builder.parts import build_components, model_info
 from detection.builder.setup import Setup
+from detection.class_names import labels_in_use
 from detection.data.dataset import Dataset
 from detection.detector import Detector
 from detection.errors import InputError, notify
@@ -40,7 +41,7 @@ class Job:
 
 def options_of(setup: Setup) -> JobOptions:
     """Reads the job's options from a resolved config."""
-    return JobOptions.of(setup.settings, is_trained=setup.checkpoint is not None)
+    return JobOptions.of(setup.settings, is_trained=setup.is_trained)
 
 
 def load_detector(setup: Setup) -> Detector:
@@ -54,9 +55,10 @@ def load_detector(setup: Setup) -> Detector:
 
 def load_dataset(options: JobOptions, model: ModelInfo, download: bool = False) -> Dataset:
     """Reads and checks as much of the dataset as the job needs."""
+    captions = model.captions
     return dataset_from_settings(
         options.settings,
-        class_names=model.captions,
+        class_names=[captions[label] for label in labels_in_use(model.class_names, model.classes)],
         any_few=options.images_needed,
         download=download,
     )

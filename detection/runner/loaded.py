@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
+from detection.builder.packaged import with_batch_size_of
 from detection.config.merging import Settings
 from detection.config.options import OF_CALLABLE, OPTIONS
 from detection.detector import Detector
@@ -41,7 +42,7 @@ def job_settings(detector: Detector, given: Settings, *, is_benchmark: bool) -> 
     mode: Settings = {"model.mode": "test_inference" if is_benchmark else "test"}
     settings = detector.settings | plain | mode | given
     if not detector.runtime.is_whole_detector:
-        return settings
+        return with_batch_size_of(detector.model, settings, is_given=True)
     if settings["model.micro_batch_size"] > 1:
         raise InputError("A callable takes one image at a time. Leave out batch_size.")
     return settings | {"model.weights": OF_CALLABLE}

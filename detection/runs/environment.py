@@ -12,7 +12,7 @@ import psutil
 from detection._version import __version__
 from detection.machine import instruction_sets, processor_name, usable_cores
 
-_OPTIONAL = ("onnx", "onnxruntime", "openvino", "nncf")  # listed where they were loaded
+_OPTIONAL = ("onnx", "onnxruntime", "openvino", "nncf", "transformers")  # if they were loaded
 
 
 def describe_environment() -> dict[str, Any]:

@@ -12,7 +12,9 @@ from detection.benchmark.rank_figures import RankFigures
 from detection.benchmark.statistics import Latency
 from detection.builder.network import as_size
 from detection.data.dataset import Dataset, Finding
+from detection.data.preprocessing import Preprocessing
 from detection.evaluation.metrics import Accuracy
+from detection.models.summary import LayerSummary
 from detection.runs.environment import describe_environment
 from detection.runtimes.protocol import RuntimeInfo
 from detection.sources.components import ModelInfo
@@ -32,10 +34,12 @@ class ModelRecord:
     gflop: float | None  # per image at the input size
     classes: int
     fused: bool
+    family: str | None = None  # of an ONNX file or a library's model
+    file_bytes: int | None = None  # of the weights, with any external data
 
     @classmethod
     def of(cls, model: ModelInfo) -> "ModelRecord":
-        layers = None
+        layers: Sequence[LayerSummary] = ()
         if model.summarize:
             layers = model.summarize(as_size(model.settings["model.image_size"]))
         return cls(
@@ -43,10 +47,12 @@ class ModelRecord:
             weights=model.weights,
             weights_format=model.weights_format,
             weights_sha256=model.weights_sha256,
-            parameters=sum(layer.parameters for layer in layers) if layers else None,
+            parameters=model.parameters or sum(layer.parameters for layer in layers) or None,
             gflop=sum(layer.flops for layer in layers) / 1e9 if layers else None,
             classes=model.classes,
             fused=model.fused,
+            family=model.family,
+            file_bytes=model.file_bytes,
         )
 
 
@@ -126,7 +132,16 @@ class ProtocolRecord:
     nms_max_detections: int | None = None
     warmup_batches: int | None = None
     warmup_settled: bool | None = None  # None where it was not watched for that
-    nms: str | None = None  # whose thresholds and NMS applied: "yolometer" or "model"
+    nms: str | None = None  # whose NMS applied: "yolometer", "model", or "none" if none is needed
+    preprocessing: Preprocessing | None = None  # None for a YOLOv4 network and for a callable
+
+    @property
+    def input_size(self) -> str | None:
+        """The input size in words, or None where the model resizes images itself."""
+        if not self.image_size or self.resize != "short-side":
+            return self.image_size and str(self.image_size)
+        longest = self.preprocessing and self.preprocessing.long_side
+        return f"short side {min(self.image_size)}" + (f", long {longest}" if longest else "")
 
 
 @dataclass(frozen=True, kw_only=True)

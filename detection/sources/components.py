@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
+from detection.data.preprocessing import Preprocessing
 from detection.data.resizing import Placement, Preprocessor
 from detection.models.summary import LayerSummary
 from detection.postprocess.nms import Thresholds
-from detection.runtimes.protocol import Runtime
+from detection.runtimes.protocol import Runtime, RuntimeOptions
 from detection.structures import Detections, Size
 
 if TYPE_CHECKING:  # it needs the optional onnx
@@ -29,6 +30,17 @@ class Decoder(Protocol):
 
 
 @dataclass(frozen=True)
+class Postprocessing:
+    """What a model does to its boxes itself, and the thresholds that are fixed in it, if known."""
+
+    nms: str = "yolometer"  # whose NMS applies: "yolometer", "model", or "none" if it needs none
+    has_objectness: bool = True
+    score: float | None = None
+    iou: float | None = None
+    max_detections: int | None = None
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     """What is known of a model without running it."""
 
@@ -39,10 +51,16 @@ class ModelInfo:
     is_trained: bool = True  # False for random weights
     weights: str | None = None  # the file's path
     weights_sha256: str | None = None
-    cfg_sha256: str | None = None  # of a Darknet cfg's text
+    cfg_sha256: str | None = None  # of what else decides the detections, such as a Darknet cfg
     fused: bool = False
     summarize: Callable[[Size], Sequence[LayerSummary]] | None = None  # None if it is opaque
     settings: Mapping[str, Any] = field(default_factory=dict)  # the config keys that load it again
+    family: str | None = None  # None for a YOLOv4 network and for a callable
+    parameters: int | None = None  # where `summarize` cannot tell
+    file_bytes: int | None = None  # of the weights
+    batch_size: int | None = None  # the only one that it takes, if so
+    preprocessing: Preprocessing | None = None  # None for a YOLOv4 network and for a callable
+    postprocessing: Postprocessing = field(default_factory=Postprocessing)
 
     @property
     def captions(self) -> list[str]:
@@ -59,3 +77,16 @@ class Components:
     decoder: Decoder
     model: ModelInfo
     calibration: "Calibration | None" = None  # the images that int8 was calibrated on
+
+
+@dataclass(frozen=True)
+class PackagedModel:
+    """A model that brings its own network: an ONNX file, or a library's detector.
+
+    Opening one is cheap. Only `runtime` loads or compiles the network.
+    """
+
+    info: ModelInfo  # its `settings` are the keys that the model settles, such as the input size
+    preprocessor: Preprocessor
+    decoder: Callable[[Thresholds], Decoder]
+    runtime: Callable[[RuntimeOptions], Runtime]

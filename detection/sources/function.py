@@ -4,16 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from detection.data.images import size_of, with_channels
 from detection.data.resizing import Placement
 from detection.errors import InputError
-from detection.postprocess.nms import per_class_nms
+from detection.postprocess.nms import survivors
 from detection.postprocess.predictions import as_detections, on_host
 from detection.runtimes.protocol import Runtime, RuntimeInfo, Span
-from detection.sources.components import Components, ModelInfo
+from detection.sources.components import Components, ModelInfo, Postprocessing
 from detection.structures import Detections, Image, Size
 
 CALLABLE = "callable"
@@ -23,7 +22,14 @@ def callable_components(
     function: Callable[[Image], Any], class_names: Sequence[str], name: str
 ) -> Components:
     """Wraps a function from an RGB uint8 image to its detections."""
-    model = ModelInfo(name, len(class_names), tuple(class_names), weights_format=CALLABLE)
+    model = ModelInfo(
+        name,
+        len(class_names),
+        tuple(class_names),
+        weights_format=CALLABLE,
+        batch_size=1,
+        postprocessing=Postprocessing(nms="model"),
+    )
     return Components(_Unchanged(), _CallableRuntime(function), _Checker(len(class_names)), model)
 
 
@@ -80,5 +86,4 @@ class _Checker:
             found = found[found.scores > self.confidence]
         if self.iou is None or not len(found):
             return found
-        boxes, scores, labels = map(torch.from_numpy, (found.boxes, found.scores, found.labels))
-        return found[per_class_nms(boxes, scores, labels, self.iou, len(found)).numpy()]
+        return found[survivors(found.boxes, found.scores, found.labels, self.iou, len(found))]

@@ -1,0 +1,108 @@
+"""Opening a model that brings its own network: an ONNX file, or a library's detector."""
+
+from pathlib import Path
+
+from detection.class_names import read_class_names
+from detection.config.merging import Settings
+from detection.config.options import OPTIONS, PREPROCESS_KEYS, SEEDED, STAGE_TABLE_KEYS
+from detection.errors import InputError, listing, notify
+from detection.extras import require
+from detection.sources.components import ModelInfo, PackagedModel
+
+# These describe or rearrange a YOLOv4 network. YOLOv7's plain export needs the anchors too.
+_NETWORK_KEYS = (
+    *(key for key in STAGE_TABLE_KEYS if not key.startswith("model.anchors.")),
+    "model.darknet_cfg", "model.box_decoding", "model.default_weights", "model.fuse_batch_norm",
+    "model.recomputation_ckpts", "model.pipeline_splits",
+)  # fmt: skip
+_FOR_ONE_MODEL = (
+    *STAGE_TABLE_KEYS, *_NETWORK_KEYS, *PREPROCESS_KEYS, "model.weights", "model.source",
+    "model.family", "model.n_classes", "model.class_names", "model.class_name_path",
+    "model.image_size", "model.input_channels", "model.overruling_keys", "inference.resize",
+)  # fmt: skip
+
+
+def settings_for_packaged(from_file: Settings, from_user: Settings, config: Path) -> Settings:
+    """Merges the two, without what the config file says of another model than the user's."""
+    names_another = any(
+        key in from_user and from_file.get(key) and not _is_same(from_file[key], from_user[key])
+        for key in ("model.weights", "model.source")
+    ) or (from_user.get("model.source") and from_file.get("model.source") == "")
+    if names_another or any(from_file.get(key) for key in _NETWORK_KEYS):
+        notify(f"{config} describes another model, so only its other settings are used.")
+        from_file = {key: x for key, x in from_file.items() if key not in _FOR_ONE_MODEL}
+    if from_user.get("model.class_names") or from_user.get("model.class_name_path"):
+        from_file = from_file | {"model.class_name_path": "", "model.class_names": []}
+    return from_file | from_user
+
+
+def _is_same(first: str, second: str) -> bool:
+    return Path(first).expanduser().resolve() == Path(second).expanduser().resolve()
+
+
+def open_packaged(given: Settings, download: bool) -> PackagedModel:
+    """Opens the model that the settings name. `given` holds only the keys that the user set."""
+    if changed := [key for key in _NETWORK_KEYS if _is_changed(given, key)]:
+        raise InputError(
+            f"{listing(changed)} only applies to a YOLOv4 network from a config or a cfg, and "
+            "this model brings its own network. Leave that out."
+        )
+    if path := given.get("model.class_name_path"):
+        if not (names := read_class_names(Path(path).expanduser())):
+            raise InputError(f"{path} holds no class names. Write one name a line.")
+        given = given | {"model.class_names": names}
+
+    source = given.get("model.source", "")
+    library, _, name = source.partition(":")
+    if not source:
+        require("An ONNX file", "onnx")
+        from detection.sources.onnx_files.model import open_onnx
+
+        return open_onnx(Path(given["model.weights"]).expanduser(), given)
+    if given.get("model.family", "auto") != "auto":
+        raise InputError("--family says how to read an ONNX file. Leave it out with --model.")
+    if library == "hf" and name:
+        from detection.sources.hugging_face import open_hugging_face
+
+        return open_hugging_face(name, given, download)
+    if library == "torchvision" and name:
+        from detection.sources.torchvision_models import open_torchvision
+
+        return open_torchvision(name, given, download)
+    is_file = source != SEEDED and Path(source).expanduser().is_file()
+    raise InputError(
+        f"--model must be hf:NAME_OR_FOLDER or torchvision:NAME, not {source}."
+        + (" Give a file as --weights." if is_file else "")
+    )
+
+
+def with_batch_size_of(model: ModelInfo, settings: Settings, *, is_given: bool) -> Settings:
+    """Takes the model's batch size, if it has only one. A benchmark of another is refused."""
+    fixed, wanted = model.batch_size, settings["model.micro_batch_size"]
+    # OpenVINO's throughput hint runs each image of a batch as a request of its own.
+    if fixed in (None, wanted) or (fixed == 1 and settings["system.hint"] == "throughput"):
+        return settings
+    if is_given and settings["model.mode"] == "test_inference":
+        raise InputError(
+            f"{model.name} only takes batches of {fixed}, not of {wanted}. Leave out "
+            "--micro-batch-size, or export it with that batch size or a dynamic one."
+        )
+    if is_given:
+        notify(f"{model.name} only takes batches of {fixed}, so those are run, not of {wanted}.")
+    return settings | {"model.micro_batch_size": fixed}
+
+
+def refuse_keys_of_packaged(settings: Settings) -> None:
+    """Refuses what would have no effect on a YOLOv4 network."""
+    keys = [key for key in ("model.family", *PREPROCESS_KEYS) if _is_changed(settings, key)]
+    if (resize := settings["inference.resize"]) in ("short-side", "none"):
+        keys.append(f"--resize {resize}")
+    if keys:
+        raise InputError(
+            f"{listing(keys)} only applies to an ONNX file or a --model. Leave that out, or "
+            "export this network as ONNX."
+        )
+
+
+def _is_changed(settings: Settings, key: str) -> bool:
+    return settings.get(key, OPTIONS[key].default) != OPTIONS[key].default
