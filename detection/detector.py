@@ -87,7 +87,7 @@ class Detector:
         download: bool = False,
         settings: Mapping[str, Any] | None = None,
     ) -> "Detector":
-        """Loads a YOLOv4 network, an ONNX file or a library's detector. The arguments are the flags.
+        """Loads a YOLOv4 network, an ONNX file or a library's detector, as the flags would.
 
         Args:
             config: A YACS file, the name of a bundled one, or a Darknet cfg.

@@ -8,26 +8,33 @@ from typing import Any
 from detection.errors import InputError, quiet_logger
 from detection.process_state import environment_with
 
-_EXTRAS = {"onnxruntime": "onnx", "nncf": "int8", "mlperf_loadgen": "loadgen"}  # else its own name
+# The extra that brings a library, where that is not its own name.
+_EXTRAS = {
+    "onnxruntime": "onnx", "nncf": "int8", "mlperf_loadgen": "loadgen",
+    "transformers": "hf", "timm": "hf",
+}  # fmt: skip
 _PACKAGES = {"mlperf_loadgen": "mlcommons-loadgen"}
 _ORT_SWITCH = "ORT_DISABLE_TELEMETRY"
 
 
 def require(purpose: str, *libraries: str) -> None:
     """Raises an InputError with the install command if one of the libraries is missing."""
-    missing = []
-    for name in libraries:
-        try:
-            optional(name)
-        except ImportError:
-            missing.append(name)
-    if missing:
+    if missing := [name for name in libraries if not is_installed(name)]:
         packages = [_PACKAGES.get(name, name) for name in missing]
         extra = _EXTRAS.get(missing[-1], missing[-1])
         raise InputError(
             f"{purpose} needs {' and '.join(packages)}. Install with: pip install "
             f"{' '.join(packages)} (or the extra yolometer[{extra}])"
         )
+
+
+def is_installed(name: str) -> bool:
+    """Tells whether an optional library can be imported."""
+    try:
+        optional(name)
+    except ImportError:
+        return False
+    return True
 
 
 def optional(name: str) -> Any:

@@ -35,7 +35,8 @@ def require_memory(model: ModelInfo, batch_size: int = 1, *, is_loaded: bool = F
         return
     per_layer, per_weight = _INFERENCE.get(runtime, _IN_TORCH)
     size = as_size(settings["model.image_size"])
-    layers = model.summarize(size)
+    if not (layers := model.summarize(size)):
+        return
     copies = settings["benchmark.streams"] if settings["benchmark.scenario"] != "none" else 1
     weights = 4 * per_weight * copies * sum(layer.parameters for layer in layers)
     image = 4 * per_layer * copies * max(math.prod(layer.shape) for layer in layers)

@@ -4,19 +4,15 @@ from pathlib import Path
 
 from detection.class_names import read_class_names
 from detection.config.merging import Settings
-from detection.config.options import OPTIONS, PREPROCESS_KEYS, SEEDED, STAGE_TABLE_KEYS
+from detection.config.options import NETWORK_KEYS, OPTIONS, PREPROCESS_KEYS, SEEDED
 from detection.errors import InputError, listing, notify
 from detection.extras import require
 from detection.sources.components import ModelInfo, PackagedModel
 
-# These describe or rearrange a YOLOv4 network. YOLOv7's plain export needs the anchors too.
-_NETWORK_KEYS = (
-    *(key for key in STAGE_TABLE_KEYS if not key.startswith("model.anchors.")),
-    "model.darknet_cfg", "model.box_decoding", "model.default_weights", "model.fuse_batch_norm",
-    "model.recomputation_ckpts", "model.pipeline_splits",
-)  # fmt: skip
+# YOLOv7's raw heads need anchors too.
+_NETWORK_KEYS = [key for key in NETWORK_KEYS if not key.startswith("model.anchors.")]
 _FOR_ONE_MODEL = (
-    *STAGE_TABLE_KEYS, *_NETWORK_KEYS, *PREPROCESS_KEYS, "model.weights", "model.source",
+    *NETWORK_KEYS, *PREPROCESS_KEYS, "model.weights", "model.source",
     "model.family", "model.n_classes", "model.class_names", "model.class_name_path",
     "model.image_size", "model.input_channels", "model.overruling_keys", "inference.resize",
 )  # fmt: skip
@@ -62,6 +58,7 @@ def open_packaged(given: Settings, download: bool) -> PackagedModel:
     if given.get("model.family", "auto") != "auto":
         raise InputError("--family says how to read an ONNX file. Leave it out with --model.")
     if library == "hf" and name:
+        require("A Hugging Face model", "transformers")
         from detection.sources.hugging_face import open_hugging_face
 
         return open_hugging_face(name, given, download)
@@ -90,6 +87,22 @@ def with_batch_size_of(model: ModelInfo, settings: Settings, *, is_given: bool) 
     if is_given:
         notify(f"{model.name} only takes batches of {fixed}, so those are run, not of {wanted}.")
     return settings | {"model.micro_batch_size": fixed}
+
+
+def warn_of_idle_thresholds(model: ModelInfo, settings: Settings) -> None:
+    """Says which of the thresholds that the user changed do not apply to this model."""
+    own, keys = model.postprocessing, []
+    if own.nms != "yolometer":
+        keys += ["inference.pre_nms_topk_k"]
+        keys += (
+            ["inference.iou_threshold"] if settings["inference.iou_threshold"] != own.iou else []
+        )
+    keys += [] if own.has_objectness else ["inference.obj_threshold"]
+    if idle := [key for key in keys if _is_changed(settings, key)]:
+        why = {"model": "does its own NMS", "none": "needs no NMS"}.get(
+            own.nms, "has no objectness"
+        )
+        notify(f"{listing(idle)} has no effect on {model.name}, which {why}.")
 
 
 def refuse_keys_of_packaged(settings: Settings) -> None:

@@ -15,6 +15,7 @@ from detection.builder.packaged import (
     open_packaged,
     refuse_keys_of_packaged,
     settings_for_packaged,
+    warn_of_idle_thresholds,
     with_batch_size_of,
 )
 from detection.checkpoints import darknet_port
@@ -150,6 +151,7 @@ def _packaged_setup(given: Settings, download: bool) -> Setup:
     settings = with_absolute_paths(flatten([given]) | dict(info.settings) | classes)
     tree = as_tree(with_batch_size_of(info, settings, is_given="model.micro_batch_size" in given))
     validate_scenario(tree)
+    warn_of_idle_thresholds(info, settings)
     return Setup(info.name, tree, None, "", [], model)
 
 

@@ -2,10 +2,11 @@
 
 import argparse
 
-from detection.builder.network import build_skeleton, input_size
+from detection.builder.network import input_size
+from detection.builder.parts import model_info
 from detection.builder.setup import Setup
 from detection.config.merging import settings_as_yaml
-from detection.models.summary import summarize
+from detection.errors import InputError
 from detection.reporting.terminal import format_layers, format_record
 from detection.runner.artifacts import Artifacts
 from detection.runner.job import options_of
@@ -16,11 +17,18 @@ def show_model(setup: Setup, args: argparse.Namespace) -> bool:
     """Prints the config or the layers, and returns whether the flags asked for either."""
     if not (args.show_config or args.print_summary):
         return False
-    size, skeleton = input_size(setup.config), build_skeleton(setup)  # it checks the config
+    size, model = input_size(setup.config), model_info(setup)
+    layers = model.summarize(size) if model.summarize else []  # which checks the config
+    if args.print_summary and not layers:
+        count = f"{model.parameters:,} parameters" if model.parameters else "parameters"
+        raise InputError(
+            f"{model.name} has {count}, but its layers' shapes are only known when it runs. "
+            "--profile-dir lists them with their times."
+        )
     if args.show_config:
         print(settings_as_yaml(setup.settings), end="")
     if args.print_summary:
-        print(format_layers(summarize(skeleton, size), size))
+        print(format_layers(layers, size, model.parameters))
     return True
 
 

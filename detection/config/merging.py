@@ -1,14 +1,14 @@
 """Layers of settings, checked key by key and merged into one YACS tree."""
 
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
 import yaml
 from yacs.config import CfgNode
 
-from detection.config.options import OPTIONS, STAGE_TABLE_KEYS
+from detection.config.options import NETWORK_KEYS, OPTIONS, STAGE_TABLE_KEYS
 from detection.errors import InputError, suggestion
 
 Settings = dict[str, Any]
@@ -90,7 +90,9 @@ _Dumper.add_representer(list, _Dumper.represent_list)
 
 def settings_as_yaml(settings: Settings) -> str:
     """Writes a config file with those of the keys that apply, in the documented order."""
-    unused = STAGE_TABLE_KEYS if settings.get("model.darknet_cfg") else ()
+    unused: Sequence[str] = STAGE_TABLE_KEYS if settings.get("model.darknet_cfg") else ()
+    if settings.get("model.source") or settings.get("model.family", "auto") != "auto":
+        unused = [key for key in NETWORK_KEYS if settings.get(key) == OPTIONS[key].default]
     keys = [key for key in OPTIONS if key in settings and key not in unused]
     nested = _nested({key: settings[key] for key in keys})
     return yaml.dump(nested, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=96)

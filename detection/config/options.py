@@ -73,6 +73,11 @@ _STAGE_TABLE = {
     },
 }
 STAGE_TABLE_KEYS = tuple(_STAGE_TABLE)
+# All that describe or rearrange a YOLOv4 network, and so mean nothing to a packaged model.
+NETWORK_KEYS = (
+    *STAGE_TABLE_KEYS, "model.darknet_cfg", "model.box_decoding", "model.default_weights",
+    "model.fuse_batch_norm", "model.recomputation_ckpts", "model.pipeline_splits",
+)
 # What else a checkpoint can say of itself, and what it can suggest.
 DESCRIBING_KEYS = ("model.n_classes", "model.class_names", "model.input_channels")
 SUGGESTED_KEYS = ("model.image_size", "inference.resize")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from detection.data.dataset import Sample
-from detection.data.resizing import Placement, Preprocessor
+from detection.data.resizing import Placement, Preprocessor, Resizer
 from detection.errors import InputError
 from detection.machine import usable_cores
 from detection.structures import Image
@@ -23,7 +23,7 @@ _CHUNK_IMAGES, _CHUNK_PIXELS = 128, 24_000_000
 
 @dataclass(frozen=True)
 class Batch:
-    images: Tensor  # uint8 (batch, height, width, channels)
+    images: Tensor  # the preprocessor's results, stacked
     placements: tuple[Placement, ...]
     indices: tuple[int, ...]  # of its images in whatever they were taken from
     preprocess_seconds: float  # resizing and stacking, without reading
@@ -33,7 +33,9 @@ def make_batch(images: Sequence[Image], indices: Sequence[int], resizer: Preproc
     """The images must all resize to one shape."""
     start = time.perf_counter()
     resized, placements = zip(*map(resizer, images), strict=True)
-    stacked = torch.from_numpy(np.stack(resized))
+    # Bytes may still be the caller's own image, so only a preprocessor's floats are not copied.
+    is_ready = len(resized) == 1 and resized[0].dtype != np.uint8
+    stacked = torch.from_numpy(resized[0][None] if is_ready else np.stack(resized))
     return Batch(stacked, placements, tuple(indices), time.perf_counter() - start)
 
 
@@ -99,12 +101,13 @@ def _chunks(
     samples: Sequence[Sample], plan: Sequence[Sequence[int]], resizer: Preprocessor, fewest: int
 ) -> Iterator[list[Sequence[int]]]:
     chunk, images, pixels = [], 0, 0
+    most_pixels = _CHUNK_PIXELS // (1 if isinstance(resizer, Resizer) else 4)  # others give floats
     for indices in plan:
         canvas = resizer.place(samples[indices[0]].size).canvas
         chunk.append(indices)
         images += len(indices)
         pixels += len(indices) * canvas.width * canvas.height
-        if len(chunk) >= fewest and (images >= _CHUNK_IMAGES or pixels >= _CHUNK_PIXELS):
+        if len(chunk) >= fewest and (images >= _CHUNK_IMAGES or pixels >= most_pixels):
             yield chunk
             chunk, images, pixels = [], 0, 0
     yield chunk

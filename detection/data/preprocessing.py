@@ -1,7 +1,7 @@
 """Each family's preprocessing as data, and the preprocessor that applies it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,7 @@ from detection.data.images import size_of, with_channels
 from detection.data.resizing import PADDING_GREY, Placement, rect_canvas
 from detection.structures import Image, Size
 
-_ROUNDINGS = {"nearest": round, "up": math.ceil, "down": math.floor}
+_ROUNDINGS: dict[str, Callable[[float], int]] = {"nearest": round, "up": math.ceil, "down": math.floor}
 _OPENCV_FILTERS = {"bilinear": cv2.INTER_LINEAR, "bicubic": cv2.INTER_CUBIC}
 _PILLOW_FILTERS = {
     "pillow-bilinear": PIL.Image.Resampling.BILINEAR,
@@ -94,9 +94,10 @@ class FloatPreprocessor:
         scale = min(size.width / original.width, size.height / original.height)
         # Rounded to six places first, or the longer side could end a pixel off the input's.
         scaled = (_ROUNDINGS[how.rounding](round(side * scale, 6)) for side in original)
-        resized = Size(*(max(int(side), 1) for side in scaled))
+        resized = Size(*(max(side, 1) for side in scaled))
         canvas = size if how.resize == "letterbox" else rect_canvas(resized, self.stride)
-        return Placement(original, resized, canvas, is_centred=how.alignment == "centre")
+        is_centred, is_cut = how.alignment == "centre", how.rounding == "down"
+        return Placement(original, resized, canvas, is_centred, scale if is_cut else None)
 
     def __call__(self, image: Image) -> tuple[NDArray[Any], Placement]:
         placement = self.place(size_of(image))

@@ -22,6 +22,7 @@ class Placement:
     resized: Size
     canvas: Size
     is_centred: bool = True  # or else at the top left
+    scale: float | None = None  # of both axes, for a model that was trained to ignore the rounding
 
     @property
     def corner(self) -> tuple[int, int]:
@@ -47,7 +48,7 @@ class Placement:
         # Each axis has its own scale, since the resized sides were rounded to whole pixels.
         pairs = self.original, self.corner, self.resized
         limits, corner, resized = np.array([(x, y, x, y) for x, y in pairs], float)
-        mapped = (boxes - corner) * (limits / resized)
+        mapped = (boxes - corner) * (1 / self.scale if self.scale else limits / resized)
         return np.minimum(np.maximum(mapped, 0), limits).astype(np.float32)
 
 

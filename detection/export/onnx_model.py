@@ -67,6 +67,7 @@ def build_onnx(
         "outputs": form.outputs,
         "class_names": list(class_names),
         "resize": form.resizer.mode,
+        "image_size": list(size),
         "coarsest_stride": network.coarsest_stride,
         "heads": [asdict(head) for head in network.heads],
         "thresholds": asdict(form.thresholds) if form.outputs == "nms" else None,

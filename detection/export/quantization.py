@@ -3,8 +3,9 @@
 import contextlib
 import io
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import onnx
 import torch
 
 from detection.data.dataset import Annotation, Category, Dataset, Sample
-from detection.data.resizing import Resizer
+from detection.data.resizing import Placement, Preprocessor
 from detection.errors import InputError, notify, quiet_logger
 from detection.evaluation.metrics import evaluate
 from detection.evaluation.results import Results, tabulate_results
@@ -23,6 +24,7 @@ from detection.extras import optional
 from detection.models.network import Network
 from detection.postprocess.batches import postprocess
 from detection.postprocess.nms import Thresholds
+from detection.structures import Detections
 
 _CONFIDENT = 0.25  # the score from which the float model's detections stand in for labels
 _RANKING_IMAGES = 8  # on which NNCF measures each layer's sensitivity
@@ -31,7 +33,7 @@ _RANKING_IMAGES = 8  # on which NNCF measures each layer's sensitivity
 @dataclass(frozen=True)
 class Calibration:
     dataset: Dataset
-    resizer: Resizer
+    resizer: Preprocessor
     categories: dict[int, int] | None = None  # from a class to the dataset's; None if unlabelled
     max_loss: float | None = None  # as a share of the float model's accuracy
 
@@ -59,14 +61,46 @@ class Calibration:
         return {INPUT: image.transpose(2, 0, 1)[None] / np.float32(255)}
 
 
+@dataclass(frozen=True)
+class GraphInterface:
+    """What quantisation must know of a detector's graph."""
+
+    classes: int
+    feed: Callable[[Sample], dict[str, Any]]
+    outputs: Sequence[str] | None  # those that `decode` reads, or None for all
+    decode: Callable[[Sequence[Any], Sequence[Placement]], list[Detections]]
+    in_float: Sequence[str]  # the names of the heads' nodes
+
+    @classmethod
+    def of(
+        cls, model: onnx.ModelProto, network: "Network | GraphInterface", calibration: Calibration
+    ) -> "GraphInterface":
+        """That of a network of ours, whose graph `model` is."""
+        if isinstance(network, GraphInterface):
+            return network
+        heads = tuple(f"{name}." for name in network.output_unit_names())
+        outputs = {output.name for output in model.graph.output}
+        names = [node.name for node in model.graph.node]
+        return cls(
+            network.classes,
+            calibration.feed,
+            None,
+            partial(postprocess, heads=network.heads, thresholds=Thresholds()),
+            [name for name in names if name.startswith(heads) or name in outputs],
+        )
+
+
 class Judge:
     """A graph's accuracy on the calibration images.
 
     That is AP against their labels, or without any, AP50 against the float graph's own detections.
     """
 
-    def __init__(self, source: onnx.ModelProto, network: Network, calibration: Calibration) -> None:
-        self._network, self._calibration = network, calibration
+    def __init__(
+        self, source: onnx.ModelProto, network: Network | GraphInterface, calibration: Calibration
+    ) -> None:
+        self._interface = GraphInterface.of(source, network, calibration)
+        self._calibration = calibration
         self._dataset = replace(calibration.dataset, samples=tuple(calibration.samples))
         self._categories = calibration.categories or {n: n for n in range(network.classes)}
         self.measure = "AP" if calibration.categories else "AP50 against its source's detections"
@@ -91,11 +125,11 @@ class Judge:
     def _detect(self, model: onnx.ModelProto, samples: Sequence[Sample]) -> Results:
         session, found = open_session(model.SerializeToString()), {}
         for index, sample in enumerate(samples):
-            maps = [
-                torch.from_numpy(raw) for raw in session.run(None, self._calibration.feed(sample))
-            ]
+            outputs = session.run(self._interface.outputs, self._interface.feed(sample))
             placement = self._calibration.resizer.place(sample.size)
-            (found[index],) = postprocess(maps, [placement], self._network.heads, Thresholds())
+            (found[index],) = self._interface.decode(
+                list(map(torch.from_numpy, outputs)), [placement]
+            )
         return tabulate_results(found, self._categories)
 
     def _model_labelled(self, results: Results) -> Dataset:
@@ -112,25 +146,21 @@ class Judge:
         )
 
 
-def quantize(model: onnx.ModelProto, network: Network, calibration: Calibration) -> onnx.ModelProto:
+def quantize(
+    model: onnx.ModelProto, network: Network | GraphInterface, calibration: Calibration
+) -> onnx.ModelProto:
     """Weights per channel, and activations asymmetric: symmetric ones lose a fifth of the AP.
 
     The heads stay in floating point, where 256 levels would wipe out the small scores.
     """
     nncf, samples = optional("nncf"), calibration.samples
     notify(f"Quantising on {len(samples)} images of {calibration.dataset.source}.")
-    heads = tuple(f"{name}." for name in network.output_unit_names())
-    outputs = {output.name for output in model.graph.output}
-    in_float = [
-        node.name
-        for node in model.graph.node
-        if node.name.startswith(heads) or node.name in outputs
-    ]
+    interface = GraphInterface.of(model, network, calibration)
     settings = {
-        "calibration_dataset": nncf.Dataset(samples, calibration.feed),
+        "calibration_dataset": nncf.Dataset(samples, interface.feed),
         "preset": nncf.QuantizationPreset.MIXED,
         "subset_size": len(samples),
-        "ignored_scope": nncf.IgnoredScope(names=in_float, validate=False),
+        "ignored_scope": nncf.IgnoredScope(names=list(interface.in_float), validate=False),
     }
     with _quiet():
         if calibration.max_loss is None:
@@ -143,7 +173,7 @@ def quantize(model: onnx.ModelProto, network: Network, calibration: Calibration)
             )
         quantized = nncf.quantize_with_accuracy_control(
             model,
-            validation_dataset=nncf.Dataset(judge.samples, calibration.feed),
+            validation_dataset=nncf.Dataset(judge.samples, interface.feed),
             validation_fn=lambda candidate, own: (judge(candidate, own), None),
             max_drop=calibration.max_loss,
             drop_type=nncf.DropType.RELATIVE,

@@ -68,6 +68,11 @@ class LayoutDecoder:
     def __call__(self, outputs: Sequence[Any], placements: Sequence[Placement]) -> list[Detections]:
         """The outputs may go on beyond the placements, where a batch was padded."""
         arrays = [np.asarray(output) for output in outputs]
+        if self.layout.has_batch_axis and (count := min(map(len, arrays))) < len(placements):
+            raise InputError(
+                f"The model answered for {count} of a batch's {len(placements)} images. Give "
+                f"--micro-batch-size {count}."
+            )
         return [
             self._decode(self._tables(arrays, index), placement)
             for index, placement in enumerate(placements)

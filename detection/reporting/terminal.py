@@ -12,7 +12,7 @@ from detection.benchmark.statistics import Latency
 from detection.errors import labelled, listing, printable
 from detection.evaluation.metrics import STANDARD_CAP, Accuracy
 from detection.reporting.tables import class_table, latency_table, rank_table
-from detection.runs.record import Record
+from detection.runs.record import ModelRecord, ProtocolRecord, Record
 from detection.runs.summary import few_objects_caveat
 from detection.structures import Size
 
@@ -39,7 +39,8 @@ def format_facts(facts: Mapping[str, str]) -> str:
     return "\n".join(labelled(f"{name:<9} ", text, sys.stdout) for name, text in facts.items())
 
 
-def format_layers(layers: Sequence["LayerSummary"], size: Size) -> str:
+def format_layers(layers: Sequence["LayerSummary"], size: Size, stored: int | None = None) -> str:
+    """`stored` is the parameters of a file, some of which may be in no listed layer."""
     rows = [
         (
             layer.name,
@@ -53,9 +54,11 @@ def format_layers(layers: Sequence["LayerSummary"], size: Size) -> str:
     listed = table(("Layer", "Kind", "Output (C x H x W)", "Parameters", "MFLOP"), rows, left=2)
     parameters = sum(layer.parameters for layer in layers)
     gflop = sum(layer.flops for layer in layers) / 1e9
+    count = f"{stored:,} parameters" if stored else f"{parameters:,} parameters before fusion"
+    counted = "convolutions and matrix products" if stored else "convolutions only"
     return (
-        f"{listed}\n\n{parameters:,} parameters before fusion; {gflop:,.2f} GFLOP per image at "
-        f"{size}\n(convolutions only, a multiply-add counted as two)"
+        f"{listed}\n\n{count}; {gflop:,.2f} GFLOP per image at {size}\n"
+        f"({counted}, a multiply-add counted as two)"
     )
 
 
@@ -63,14 +66,8 @@ def describe_setting(record: Record) -> dict[str, str]:
     lines, protocol = {}, record.protocol
     if results := record.results:
         lines["Results"] = f"{results.path or 'from memory'} ({results.detections:,} detections)"
-    if (model := record.model) and (model.parameters is None or model.gflop is None):
-        lines["Model"] = model.name
-    elif model:
-        size = f"{(model.parameters or 0) / 1e6:.2f} M parameters, {model.gflop:.2f} GFLOP"
-        lines["Model"] = f"{model.name}, {size}"
-        lines["Weights"] = (
-            Path(model.weights).name if model.weights else "seeded (they detect nothing)"
-        )
+    if record.model:
+        lines |= _describe_model(record.model, record.is_of_callable)
     if record.runtime:
         lines["Runtime"] = str(record.runtime)
 
@@ -79,16 +76,46 @@ def describe_setting(record: Record) -> dict[str, str]:
     lines["Data"] = f"{data.name} ({images} {'image' if data.total_images == 1 else 'images'})"
     if data.layout:
         lines["Layout"] = f"split {data.split}; {data.layout}" if data.split else data.layout
-    if protocol.image_size:
-        cap = f", {protocol.pre_nms_topk_k} boxes before NMS" if protocol.pre_nms_topk_k else ""
-        lines["Protocol"] = (
-            f"{protocol.resize} to {protocol.image_size}, objectness > {protocol.obj_threshold:g}, "
-            f"score > {protocol.class_conf_threshold:g}{cap}, "
-            f"NMS at IoU {protocol.iou_threshold:g}, best {protocol.nms_max_detections}"
-        )
+    if protocol.preprocessing:
+        lines["Input"] = str(protocol.preprocessing)
+    if protocol.resize:
+        lines["Protocol"] = _describe_protocol(protocol)
     elif protocol.nms == "model":
         lines["Protocol"] = "the model's own resizing, thresholds and NMS"
     return lines
+
+
+def _describe_model(model: ModelRecord, is_callable: bool) -> dict[str, str]:
+    facts = [
+        f"{model.name} ({model.family})" if model.family else model.name,
+        model.parameters and f"{model.parameters / 1e6:.2f} M parameters",
+        model.gflop is not None and f"{model.gflop:.2f} GFLOP",
+    ]
+    lines = {"Model": ", ".join(fact for fact in facts if fact)}
+    if not is_callable:
+        lines["Weights"] = (
+            Path(model.weights).name if model.weights else "seeded (they detect nothing)"
+        )
+    return lines
+
+
+def _describe_protocol(protocol: ProtocolRecord) -> str:
+    size, iou = protocol.input_size, protocol.iou_threshold
+    resizing = f"{protocol.resize} to {size}"
+    at_iou = "" if iou is None else f" at IoU {iou:g}"
+    parts = [
+        {"none": "images at their own size", "short-side": size}.get(
+            str(protocol.resize), resizing
+        ),
+        protocol.obj_threshold is not None and f"objectness > {protocol.obj_threshold:g}",
+        protocol.class_conf_threshold is not None and f"score > {protocol.class_conf_threshold:g}",
+        protocol.pre_nms_topk_k and f"{protocol.pre_nms_topk_k} boxes before NMS",
+        {"none": "no NMS", "model": f"the model's own NMS{at_iou}"}.get(
+            str(protocol.nms), f"NMS{at_iou}"
+        ),
+        protocol.nms_max_detections and f"best {protocol.nms_max_detections}",
+    ]
+    return ", ".join(part for part in parts if part)
 
 
 def describe_provenance(record: Record) -> dict[str, str]:

@@ -5,6 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+import numpy as np
+
+from detection.builder.network import as_size
 from detection.data.loader import make_batch
 from detection.detector import Detector
 from detection.drawing import draw_detections, write_picture
@@ -88,9 +91,9 @@ def write_layer_profile(job: Job, folder: Path) -> None:
 
 def compile_ahead(detector: Detector, batch_size: int) -> float:
     """Compiles for full batches at the input size, into the cache. Returns the seconds taken."""
-    size, settings = detector.preprocessor.size, detector.settings
+    width, height = as_size(detector.settings["model.image_size"])
+    blank, _ = detector.preprocessor(np.zeros((height, width, 3), np.uint8))
     start = time.perf_counter()
     with detector.running(batch_size):
-        if size:
-            detector.runtime.prepare((batch_size, *size[::-1], settings["model.input_channels"]))
+        detector.runtime.prepare((batch_size, *blank.shape))
     return time.perf_counter() - start

@@ -55,7 +55,7 @@ def annotate_files(
         thresholds = _for_display(setup.settings, given_keys)
         annotator = _Annotator(load_detector(setup.with_settings(thresholds.as_settings())))
         folder = output or stack.enter_context(run_folder.claimed_new_folder("detect"))
-        done = 0
+        own, done = annotator.detector.model.postprocessing, 0
         try:
             for source, name in zip(progress_bar(sources, unit="file"), names, strict=True):
                 try:
@@ -76,8 +76,8 @@ def annotate_files(
             results = {
                 "schema": 1,
                 "model": setup.name,
-                "threshold": thresholds.score,
-                "iou_threshold": thresholds.iou,
+                "threshold": max(thresholds.score, own.score or 0),
+                "iou_threshold": thresholds.iou if own.nms == "yolometer" else own.iou,
                 "files": annotator.files,
                 "failures": failures,
             }

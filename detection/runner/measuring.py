@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from detection.builder.parts import model_info
 from detection.builder.setup import Setup
 from detection.distributed import is_main_process
 from detection.errors import InputError
@@ -55,7 +56,7 @@ def measure(
             on_result(run := Run.open(output))
             return run
         with ranks.joined_for(setup) as world:
-            weights = setup.checkpoint and setup.checkpoint.sha256
+            weights = model_info(setup).weights_sha256
             world.pipeline.require_agreement({"the weights": weights})
             if not world.pipeline.leads:
                 ranks.serve_pipeline(setup)

@@ -44,6 +44,7 @@ def evaluate_detections(job: Job, measurement: Measurement) -> Evaluation:
     if scoring.skipped_because is None:
         if job.detector.thresholds is None:  # nothing but its output tells how it is set
             refuse_fractions(job.model.name, results)
+        if (own := job.detector.model.postprocessing).nms == "model" and own.score is None:
             warn_of_score_cut(job.model.name, results)
         warn_of_confused_classes(dataset, results)
         accuracy, matches = evaluate_with_matches(
@@ -116,6 +117,7 @@ def describe_protocol(
 ) -> ProtocolRecord:
     """Describes the resizing and the thresholds that the detector really applied."""
     preprocessor, thresholds = measurement.detector.preprocessor, measurement.detector.thresholds
+    model = measurement.detector.model
     protocol = ProtocolRecord(
         mode="benchmark" if options.is_benchmark else "accuracy",
         evaluator=options.evaluator if scored else None,
@@ -124,16 +126,18 @@ def describe_protocol(
         batch_size=options.batch_size,
         warmup_batches=measurement.warmup_batches,
         warmup_settled=measurement.warmup_settled,
-        nms="model",
+        nms=model.postprocessing.nms,
+        preprocessing=model.preprocessing,
     )
     if thresholds is None:
         return protocol
+    own, limit = model.postprocessing, thresholds.max_detections
+    is_ours = own.nms == "yolometer"
     return replace(
         protocol,
-        obj_threshold=thresholds.objectness,
-        class_conf_threshold=thresholds.score,
-        iou_threshold=thresholds.iou,
-        pre_nms_topk_k=thresholds.max_boxes,
-        nms_max_detections=thresholds.max_detections,
-        nms="yolometer",
+        obj_threshold=thresholds.objectness if is_ours and own.has_objectness else None,
+        class_conf_threshold=max(thresholds.score, own.score or 0),
+        iou_threshold=thresholds.iou if is_ours else own.iou,
+        pre_nms_topk_k=thresholds.max_boxes if is_ours else None,
+        nms_max_detections=min(limit, own.max_detections or limit),
     )

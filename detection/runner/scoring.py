@@ -7,10 +7,10 @@ from detection.config.options import GENERATED
 from detection.data.dataset import Dataset, Id
 from detection.errors import InputError, notify
 from detection.evaluation.class_matching import match_classes
-from detection.evaluation.metrics import warn_of_dense_scenes
+from detection.evaluation.metrics import STANDARD_CAP, warn_of_dense_scenes
 from detection.postprocess.nms import Thresholds
 from detection.runner.options import JobOptions
-from detection.sources.components import ModelInfo
+from detection.sources.components import ModelInfo, Postprocessing
 
 _LEAST_USUAL_IOU = 0.45  # Darknet's own
 
@@ -31,7 +31,8 @@ def plan_scoring(options: JobOptions, model: ModelInfo, dataset: Dataset) -> Sco
     skipped_because = _reason_not_to_score(options, model, dataset)
     thresholds = Thresholds.from_settings(model.settings) if model.settings else None
     if thresholds and options.goes_over_dataset and options.scores:
-        _warn_of_understated_ap(thresholds)
+        _warn_of_understated_ap(thresholds, model.postprocessing)
+        _warn_of_fixed_thresholds(model)
     labels, captions = range(model.classes), model.captions
     if skipped_because and not dataset.names_classes:
         return Scoring(skipped_because, None, {label: label for label in labels}, labels, captions)
@@ -54,13 +55,14 @@ def plan_scoring(options: JobOptions, model: ModelInfo, dataset: Dataset) -> Sco
     return Scoring(skipped_because, match.method, match.categories, category_ids, captions)
 
 
-def _warn_of_understated_ap(thresholds: Thresholds) -> None:
-    published = Thresholds()
+def _warn_of_understated_ap(thresholds: Thresholds, own: Postprocessing) -> None:
+    published, is_ours = Thresholds(), own.nms == "yolometer"
     stricter = {
-        "inference.obj_threshold": thresholds.objectness > published.objectness,
+        "inference.obj_threshold": own.has_objectness
+        and thresholds.objectness > published.objectness,
         "inference.class_conf_threshold": thresholds.score > published.score,
-        "inference.iou_threshold": thresholds.iou < _LEAST_USUAL_IOU,
-        "inference.pre_nms_topk_k": thresholds.max_boxes is not None,
+        "inference.iou_threshold": is_ours and thresholds.iou < _LEAST_USUAL_IOU,
+        "inference.pre_nms_topk_k": is_ours and thresholds.max_boxes is not None,
         "inference.nms_max_detections": thresholds.max_detections < published.max_detections,
     }
     if keys := [f"{key} {x}" for key, x in thresholds.as_settings().items() if stricter[key]]:
@@ -68,6 +70,22 @@ def _warn_of_understated_ap(thresholds: Thresholds) -> None:
             f"AP will be understated by {', '.join(keys)}. Published figures use thresholds of "
             f"{published.score}, NMS at IoU {published.iou}, no cap before it and "
             f"{published.max_detections} detections."
+        )
+
+
+def _warn_of_fixed_thresholds(model: ModelInfo) -> None:
+    own, usual = model.postprocessing, Thresholds()
+    stricter = [
+        (own.score or 0) > usual.score and f"a score threshold of {own.score:g}",
+        own.iou is not None and own.iou < _LEAST_USUAL_IOU and f"NMS at IoU {own.iou:g}",
+        (own.max_detections or STANDARD_CAP) < STANDARD_CAP
+        and f"a limit of {own.max_detections} detections",
+    ]
+    if fixed := [each for each in stricter if each]:
+        notify(
+            f"AP will be understated: {model.name} has {' and '.join(fixed)} built in. For the "
+            f"full AP, export it without NMS, or with a score threshold of {usual.score}, IoU "
+            f"{usual.iou} and {usual.max_detections} detections."
         )
 
 

@@ -4,7 +4,7 @@ import json
 import tempfile
 from collections import Counter
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,14 @@ import torch
 from torch import Tensor
 
 from detection.errors import InputError, notify
-from detection.export.onnx_network import BYTES, LAYER_PREFIX
+from detection.export.onnx_network import LAYER_PREFIX
 from detection.extras import optional
+from detection.graphs.inspection import Graph
 from detection.models.mish import write_out_mish
 from detection.models.network import Network
 from detection.process_state import environment_with
 from detection.runtimes.cache import cached, library_folder
-from detection.runtimes.onnx_source import OnnxSource, describe_int8
+from detection.runtimes.onnx_source import WIDENED, GraphSource, OnnxSource, describe_int8
 from detection.runtimes.protocol import BatchShape, Runtime, RuntimeInfo, RuntimeOptions, Span
 
 ort = optional("onnxruntime")
@@ -81,25 +82,37 @@ class OnnxRuntime(Runtime):
 
     has_own_threads = True
 
-    def __init__(self, network: Network, options: RuntimeOptions) -> None:
+    def __init__(self, network: Network | GraphSource, options: RuntimeOptions) -> None:
         self._options = options
-        self._providers = choose_providers(options, ort.get_available_providers())
+        stored = network.precision if isinstance(network, GraphSource) else None
+        # Any provider runs a file as it is stored, with casts where it lacks the arithmetic.
+        needed = replace(options, precision="single") if stored == "half" else options
+        self._providers = choose_providers(needed, ort.get_available_providers())
         self._provider = self._providers[0][0].removesuffix("ExecutionProvider")
         self._device = torch.device("cpu")
         if self._provider in _ON_CUDA and torch.cuda.is_available():
             self._device = torch.device("cuda", self._providers[0][1]["device_id"])
-        if self._provider == "CPU" and options.precision == "single":
-            write_out_mish(network)
-        self._source = OnnxSource(network, options.precision, options.calibration)
+        if not isinstance(network, GraphSource):
+            if self._provider == "CPU" and options.precision == "single":
+                write_out_mish(network)
+            network = OnnxSource(network, options.precision, options.calibration)
+        self._source = network
         if self._provider == "Tensorrt":
             # ONNX Runtime keys an engine by the names in the graph, and not by the weights.
             folder = library_folder("tensorrt", self._source.facts | {"ort": ort.__version__})
             self._providers[0][1].update(
-                trt_engine_cache_enable=True, trt_engine_cache_path=str(folder)
+                trt_engine_cache_enable=True,
+                trt_engine_cache_path=str(folder),
+                trt_fp16_enable=options.precision != "single",
+            )
+        elif stored not in (None, options.precision):
+            raise InputError(
+                f"ONNX Runtime runs this file in its own {stored} precision. Leave out "
+                f"--precision, or export it in {options.precision} precision."
             )
         self._session: Any = None
         self._details = {"provider": f"{self._provider} provider"}
-        self._bindings: dict[BatchShape, _Binding] = {}
+        self._bindings: dict[BatchShape, _Binding | None] = {}
 
     @property
     def info(self) -> RuntimeInfo:
@@ -120,10 +133,28 @@ class OnnxRuntime(Runtime):
             )
         if len(self._bindings) == _MOST_BINDINGS:
             del self._bindings[next(iter(self._bindings))]
+        self._bindings[shape] = (
+            self._bind(shapes) if (shapes := self._source.map_shapes(shape)) else None
+        )
+        if self._provider != "CPU":  # they build engines and choose kernels in a shape's first run
+            with self._without_tf32():
+                self(torch.zeros(shape, dtype=getattr(torch, self._source.dtype)))
+
+    def __call__(self, images: Tensor) -> list[Tensor]:
+        self.prepare(shape := tuple(images.shape))
+        inputs = self._source.feed(images.contiguous().numpy())
+        if (binding := self._bindings[shape]) is None:
+            with self._source.explaining("ONNX Runtime", shape):
+                return list(map(torch.from_numpy, self._session.run(self._source.outputs, inputs)))
+        for name, array in inputs.items():
+            binding.io.bind_cpu_input(name, array)
+        self._session.run_with_iobinding(binding.io)
+        binding.io.synchronize_outputs()
+        return binding.maps
+
+    def _bind(self, shapes: list[tuple[int, ...]]) -> _Binding:
         io, maps = self._session.io_binding(), []
-        for output, own in zip(
-            self._session.get_outputs(), self._source.map_shapes(shape), strict=True
-        ):
+        for output, own in zip(self._session.get_outputs(), shapes, strict=True):
             maps.append(torch.empty(own, device=self._device))
             io.bind_output(
                 output.name,
@@ -133,34 +164,23 @@ class OnnxRuntime(Runtime):
                 own,
                 maps[-1].data_ptr(),
             )
-        self._bindings[shape] = _Binding(io, maps)
-        if self._provider != "CPU":  # they build engines and choose kernels in a shape's first run
-            with self._without_tf32():
-                self(torch.zeros(shape, dtype=torch.uint8))
-
-    def __call__(self, images: Tensor) -> list[Tensor]:
-        self.prepare(shape := tuple(images.shape))
-        binding, array = self._bindings[shape], images.contiguous().numpy()
-        binding.io.bind_cpu_input(BYTES, array)
-        self._session.run_with_iobinding(binding.io)
-        binding.io.synchronize_outputs()
-        return binding.maps
+        return _Binding(io, maps)
 
     def layer_outputs(self, images: Tensor) -> dict[str, Tensor]:
-        session = self._open(self._source.for_bytes(with_layers=True).SerializeToString())
+        session = self._open(self._source.runnable(with_layers=True).SerializeToString())
         names = [each.name for each in session.get_outputs() if each.name.startswith(LAYER_PREFIX)]
         with self._without_tf32():
-            values = session.run(names, {BYTES: images.numpy()})
+            values = session.run(names, self._source.feed(images.numpy()))
         pairs = zip(names, values, strict=True)
         return {name.removeprefix(LAYER_PREFIX): torch.from_numpy(value) for name, value in pairs}
 
     def profile(self, images: Tensor, runs: int) -> list[list[Span]]:
         with tempfile.TemporaryDirectory() as folder:
-            model = self._source.for_bytes().SerializeToString()
+            model = self._source.runnable().SerializeToString()
             session = self._open(model, enable_profiling=True, profile_file_prefix=f"{folder}/run")
             with self._without_tf32():
                 for _ in range(runs + 1):
-                    session.run(None, {BYTES: images.numpy()})
+                    session.run(None, self._source.feed(images.numpy()))
             events = json.loads(Path(session.end_profiling()).read_text())
         nodes = [event for event in events if event["name"].endswith("_kernel_time")]
         spans = [
@@ -186,7 +206,7 @@ class OnnxRuntime(Runtime):
             setattr(options, name, value)
         for name, value in (entries or {}).items():
             options.add_session_config_entry(name, value)
-        with self._without_tf32():
+        with self._without_tf32(), self._source.explaining("ONNX Runtime"):
             session = ort.InferenceSession(model, options, self._providers, enable_fallback=False)
         if session.get_providers()[0] != self._providers[0][0]:
             raise InputError(
@@ -200,22 +220,30 @@ class OnnxRuntime(Runtime):
 
         def build(path: Path) -> None:
             self._open(
-                self._source.for_bytes().SerializeToString(), optimized_model_filepath=str(path)
+                self._source.runnable().SerializeToString(), optimized_model_filepath=str(path)
             )
 
         def load(path: Path) -> Any:
-            if self._options.precision == "int8":
-                kinds = Counter(node.op_type for node in onnx.load(path).graph.node)
-                total = sum(count for kind, count in kinds.items() if kind.endswith("Conv"))
-                self._details["int8"] = describe_int8(kinds["QLinearConv"], total)
+            if self._options.precision != "single":
+                self._describe_arithmetic(onnx.load(path))
             return self._open(
                 path, graph_optimization_level=ort.GraphOptimizationLevel.ORT_DISABLE_ALL
             )
 
         return cached(self._source.facts | {"onnxruntime": ort.__version__}, ".onnx", build, load)
 
+    def _describe_arithmetic(self, optimised: onnx.ModelProto) -> None:
+        if self._options.precision == "int8":
+            kinds = Counter(node.op_type for node in optimised.graph.node)
+            total = sum(count for kind, count in kinds.items() if "Conv" in kind)
+            self._details["int8"] = describe_int8(
+                kinds["QLinearConv"] + kinds["ConvInteger"], total
+            )
+        elif Graph(optimised).precision == "single":
+            self._details["precision"] = WIDENED
+
     def _device_session(self) -> Any:
-        model = self._source.for_bytes().SerializeToString()
+        model = self._source.runnable().SerializeToString()
         if self._provider not in _ON_CUDA:
             self._details["precision"] = "precision not confirmed by this provider"
         try:

@@ -1,11 +1,17 @@
 """The ONNX graph that ONNX Runtime and OpenVINO start from."""
 
 import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import cv2
+import numpy as np
 import onnx
+from numpy.typing import NDArray
 
 from detection.errors import notify
 from detection.export import onnx_network
@@ -16,6 +22,10 @@ from detection.models.tracing import fingerprint
 from detection.runtimes.cache import cached
 from detection.runtimes.protocol import BatchShape
 from detection.structures import Size
+
+WIDENED = "FP16 file computed in FP32"  # on a CPU without FP16 arithmetic
+Compile = Callable[[onnx.ModelProto | None], Callable[[NDArray[Any]], list[NDArray[Any]]]]
+"""From a graph, or None for the source's own, to a function from a batch to all its outputs."""
 
 
 def describe_int8(in_int8: int, convolutions: int) -> str:
@@ -29,15 +39,59 @@ def describe_int8(in_int8: int, convolutions: int) -> str:
     return description
 
 
-class OnnxSource:
+class GraphSource(ABC):
     """Nothing is converted or quantised until a runtime finds its own cache entry missing."""
+
+    precision: str | None = None  # of a graph that is stored in one, whatever computes it
+    outputs: list[str] | None = None  # the names of those that are wanted, or None for all
+    dtype = "uint8"  # of a batch
+    is_batched = True  # every output's first axis is that of the images
+    batch_size: int | None = None  # the only one that the graph takes, if so
+
+    @cached_property
+    @abstractmethod
+    def facts(self) -> dict[str, Any]:
+        """All that decides the graph, for a cache's key."""
+
+    @abstractmethod
+    def runnable(self, *, with_layers: bool = False) -> onnx.ModelProto:
+        """The graph that `feed` is for. `with_layers` makes each layer an output too."""
+
+    @abstractmethod
+    def input_shapes(self, shape: BatchShape) -> dict[str, tuple[int, ...]]:
+        """The shapes of the graph's inputs for a batch of this shape."""
+
+    @abstractmethod
+    def feed(self, images: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        """The graph's inputs for a batch."""
+
+    def map_shapes(self, shape: BatchShape) -> list[tuple[int, ...]] | None:
+        """The shapes of the outputs, if they are FP32 and known before a run."""
+        return None
+
+    def layer_of(self, node: str) -> str:
+        """The layer that a node in a runtime's profile belongs to."""
+        return node
+
+    def explaining(
+        self, runtime: str, shape: BatchShape | None = None
+    ) -> AbstractContextManager[None]:
+        """Turns a runtime's failure within the block into an InputError, if a file is at fault."""
+        return nullcontext()
+
+    @abstractmethod
+    def int8_fault(self, compile_graph: Compile, shape: BatchShape | None) -> str | None:
+        """Says how another runtime's int8 results are wrong, or returns None if they are not."""
+
+
+class OnnxSource(GraphSource):
+    """A network of ours as a graph."""
 
     def __init__(self, network: Network, precision: str, calibration: Any = None) -> None:
         self._network, self._precision, self._calibration = network, precision, calibration
 
     @cached_property
     def facts(self) -> dict[str, Any]:
-        """All that decides the graph, for a cache's key."""
         facts = {"network": fingerprint(self._network), "precision": self._precision}
         if self._precision == "int8":
             facts |= self._calibration.facts | {"nncf": optional("nncf").__version__}
@@ -56,6 +110,28 @@ class OnnxSource:
         if with_layers:
             onnx_network.expose_layers(model)
         return model
+
+    def runnable(self, *, with_layers: bool = False) -> onnx.ModelProto:
+        return self.for_bytes(with_layers=with_layers)
+
+    def input_shapes(self, shape: BatchShape) -> dict[str, tuple[int, ...]]:
+        return {onnx_network.BYTES: shape}
+
+    def feed(self, images: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        return {onnx_network.BYTES: images}
+
+    def int8_fault(self, compile_graph: Compile, shape: BatchShape | None) -> str | None:
+        """Runs one calibration image, and measures both runtimes against the FP32 network."""
+        from detection.export.int8_check import int8_errors
+
+        image = self._calibration.resizer(self._calibration.samples[0].read())[0]
+        if shape:
+            image = cv2.resize(image, (shape[2], shape[1])).reshape(shape[1:]).astype(np.uint8)
+        batch = image[None].repeat(shape[0] if shape else 1, axis=0)
+        maps = [raw[:1] for raw in compile_graph(None)(batch)]
+        scaled = batch[:1].transpose(0, 3, 1, 2) / np.float32(255)
+        errors = int8_errors(maps, scaled, self._network, self.graph().SerializeToString())
+        return None if errors.is_acceptable else str(errors)
 
     def layer_of(self, node: str) -> str:
         """An optimiser names a head's convolution after the graph's output."""

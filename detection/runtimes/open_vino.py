@@ -6,7 +6,6 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 import torch
 from torch import Tensor
@@ -17,7 +16,7 @@ from detection.extras import optional
 from detection.models.network import Network
 from detection.runtimes.builds import Build, Builds
 from detection.runtimes.cache import cached
-from detection.runtimes.onnx_source import OnnxSource, describe_int8
+from detection.runtimes.onnx_source import WIDENED, GraphSource, OnnxSource, describe_int8
 from detection.runtimes.protocol import BatchShape, Runtime, RuntimeInfo, RuntimeOptions, Span
 
 ov = optional("openvino")
@@ -37,7 +36,7 @@ class OpenVinoRuntime(Runtime):
 
     has_own_threads = True
 
-    def __init__(self, network: Network, options: RuntimeOptions) -> None:
+    def __init__(self, network: Network | GraphSource, options: RuntimeOptions) -> None:
         if options.precision not in _NUMBER_TYPES:
             raise InputError(f"OpenVINO has no {options.precision} precision. Use half or single.")
         self._options, self._core = options, core()
@@ -48,7 +47,22 @@ class OpenVinoRuntime(Runtime):
                 f"OpenVINO's {self._device} computes only in FP16 and int8. "
                 "Use --precision half or --precision int8."
             )
-        self._network, self._number_type = network, number_types[options.precision]
+        if not isinstance(network, GraphSource):
+            precision = "int8" if options.precision == "int8" else "single"
+            network = OnnxSource(network, precision, options.calibration)
+        self._source, self._number_type = network, number_types[options.precision]
+        # A file in FP16 is a fact, not a wish: a CPU without that arithmetic runs it in FP32.
+        is_half_on_cpu = options.precision == network.precision == "half" and self._device == "CPU"
+        self._is_widened = is_half_on_cpu and "FP16" not in self._capabilities()
+        if self._is_widened:
+            self._number_type = "f32"
+        if options.hint == "throughput" and not (
+            self._source.is_batched and self._source.batch_size in (None, 1)
+        ):
+            raise InputError(
+                "The throughput hint runs each image on its own, and this file cannot. Leave out "
+                "--hint, or export it for batches of 1 and without NMS."
+            )
         self._settings = {
             "PERFORMANCE_HINT": options.hint.upper(),
             "INFERENCE_PRECISION_HINT": self._number_type,
@@ -58,10 +72,8 @@ class OpenVinoRuntime(Runtime):
         except RuntimeError:
             devices = ", ".join(self._core.available_devices)
             raise InputError(f"OpenVINO has no device {self._device}. It has: {devices}.") from None
-        precision = "int8" if options.precision == "int8" else "single"
-        self._source = OnnxSource(network, precision, options.calibration)
         self._blobs: list[Any] = []  # an imported model reads its weights from there
-        self._builds = Builds(self._build, options.shapes_vary)
+        self._builds = Builds(self._build, options.shapes_vary or not self._source.is_batched)
         self._info = RuntimeInfo(
             "openvino", options.precision, self._device.lower(), options.threads
         )
@@ -81,7 +93,8 @@ class OpenVinoRuntime(Runtime):
         return self._builds(images)
 
     def layer_outputs(self, images: Tensor) -> dict[str, Tensor]:
-        values = self._compile(tuple(images.shape), with_layers=True)([images.numpy()])
+        compiled = self._compile(self._source.runnable(with_layers=True), tuple(images.shape))
+        values = compiled(self._source.feed(images.numpy()))
         return {
             name.removeprefix(LAYER_PREFIX): torch.from_numpy(value)
             for port, value in values.items()
@@ -90,10 +103,10 @@ class OpenVinoRuntime(Runtime):
         }
 
     def profile(self, images: Tensor, runs: int) -> list[list[Span]]:
-        compiled = self._compile(tuple(images.shape), PERF_COUNT="YES")
+        compiled = self._compile(self._source.runnable(), tuple(images.shape), PERF_COUNT="YES")
         profiles = []
         for _ in range(runs + 1):
-            (request := compiled.create_infer_request()).infer([images.numpy()])
+            (request := compiled.create_infer_request()).infer(self._source.feed(images.numpy()))
             nodes = [node for node in request.profiling_info if node.real_time]
             profiles.append(
                 [
@@ -103,12 +116,15 @@ class OpenVinoRuntime(Runtime):
             )
         return profiles[1:]
 
-    def _compile(self, shape: BatchShape | None, with_layers: bool = False, **more: str) -> Any:
-        graph = self._source.for_bytes(with_layers=with_layers)
-        model = self._core.read_model(graph.SerializeToString())
+    def _compile(self, graph: Any, shape: BatchShape | None, **more: str) -> Any:
+        with self._source.explaining("OpenVINO"):
+            model = self._core.read_model(graph.SerializeToString())
         del graph
         if shape:
-            model.reshape(list(shape))
+            with self._source.explaining("OpenVINO", shape):
+                model.reshape(
+                    {name: list(x) for name, x in self._source.input_shapes(shape).items()}
+                )
         try:
             return self._core.compile_model(model, self._device, self._settings | more)
         except RuntimeError as error:
@@ -124,7 +140,7 @@ class OpenVinoRuntime(Runtime):
         built = []
 
         def build(path: Path) -> None:
-            built.append(self._compile(own))
+            built.append(self._compile(self._source.runnable(), own))
             if self._options.precision == "int8":
                 self._check_int8(built[0], own)
             built[0].export_model(stream := io.BytesIO())
@@ -139,22 +155,16 @@ class OpenVinoRuntime(Runtime):
         facts = {"openvino": ov.__version__, "device": self._hardware, "shape": own}
         compiled = cached(self._source.facts | facts | self._settings, ".blob", build, load)
         self._info = self._read_back(compiled)
-        return self._concurrently(compiled, shape) if is_split else _at_once(compiled)
+        return self._concurrently(compiled, shape) if is_split else self._at_once(compiled)
 
     def _check_int8(self, compiled: Any, shape: BatchShape | None) -> None:
-        """Refuses a model that OpenVINO has compiled wrongly, by running one calibration image."""
-        from detection.export.int8_check import int8_errors
+        """Refuses a model that OpenVINO has compiled wrongly."""
 
-        calibration = self._options.calibration
-        assert calibration is not None
-        image = calibration.resizer(calibration.samples[0].read())[0]
-        if shape:
-            image = cv2.resize(image, (shape[2], shape[1])).reshape(shape[1:]).astype(np.uint8)
-        batch = image[None].repeat(shape[0] if shape else 1, axis=0)
-        maps = [raw[:1] for raw in compiled.create_infer_request().infer([batch]).values()]
-        scaled = batch[:1].transpose(0, 3, 1, 2) / np.float32(255)
-        errors = int8_errors(maps, scaled, self._network, self._source.graph().SerializeToString())
-        if not errors.is_acceptable:
+        def compile_graph(graph: Any) -> Any:
+            request = (self._compile(graph, shape) if graph else compiled).create_infer_request()
+            return lambda images: list(request.infer(self._source.feed(images)).values())
+
+        if errors := self._source.int8_fault(compile_graph, shape):
             raise InputError(
                 f"OpenVINO {ov.__version__.partition('-')[0]} computes this int8 model wrongly on "
                 f"{self._device}: {errors}. Use --runtime onnxruntime, another --precision, or "
@@ -164,6 +174,8 @@ class OpenVinoRuntime(Runtime):
     def _read_back(self, compiled: Any) -> RuntimeInfo:
         kinds = _convolution_types(compiled)
         wanted, details = self._options.precision, {"hint": f"{self._options.hint} hint"}
+        if self._is_widened:
+            details["precision"] = WIDENED
         if not kinds and self._device != "CPU":
             details["precision"] = "precision not confirmed by this device"
         elif wanted == "int8":
@@ -174,8 +186,8 @@ class OpenVinoRuntime(Runtime):
                 f"OpenVINO's {self._device} has no hardware for {wanted} precision, and would "
                 f"compute in {', '.join(kinds) or actual}. Choose another --precision."
             )
-        able = self._core.get_property(self._device, "OPTIMIZATION_CAPABILITIES")
-        if wanted == "bfloat16" and "BF16" not in able:  # as with AVX-512 before Cooper Lake
+        # As with AVX-512 before Cooper Lake.
+        if wanted == "bfloat16" and "BF16" not in self._capabilities():
             details["emulated"] = "emulated"
             notify(
                 f"OpenVINO's {self._device} has no hardware for bfloat16 precision and emulates "
@@ -189,24 +201,43 @@ class OpenVinoRuntime(Runtime):
         )
         return RuntimeInfo("openvino", wanted, devices, threads, details)
 
+    def _capabilities(self) -> list[str]:
+        return self._core.get_property(self._device, "OPTIMIZATION_CAPABILITIES")
+
     def _concurrently(self, compiled: Any, shape: BatchShape | None) -> Build:
         optimal = compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS")
         self._info.details["requests"] = f"{optimal} requests at once"
         if shape and shape[0] < optimal:
             notify(f"The throughput hint needs --micro-batch-size {optimal} or more.")
         requests: list[Any] = []
+        ports = self._wanted_outputs(compiled)
 
         def run(images: Tensor) -> list[Tensor]:
             requests.extend(compiled.create_infer_request() for _ in images[len(requests) :])
             busy = requests[: len(images)]
             for request, image in zip(busy, images.numpy(), strict=True):
-                request.start_async([image[None]], share_inputs=True)
+                request.start_async(self._source.feed(image[None]), share_inputs=True)
             for request in busy:
                 request.wait()
-            heads = zip(*(request.output_tensors for request in busy), strict=True)
+            heads = zip(*(map(request.get_tensor, ports) for request in busy), strict=True)
             return [torch.from_numpy(np.concatenate([each.data for each in own])) for own in heads]
 
         return run
+
+    def _at_once(self, compiled: Any) -> Build:
+        request, ports = compiled.create_infer_request(), self._wanted_outputs(compiled)
+
+        def run(images: Tensor) -> list[Tensor]:
+            inputs = self._source.feed(images.numpy())
+            with self._source.explaining("OpenVINO", images.shape):
+                outputs = request.infer(inputs, share_inputs=True, share_outputs=True)
+            return [torch.from_numpy(outputs[port]) for port in ports]
+
+        return run
+
+    def _wanted_outputs(self, compiled: Any) -> list[Any]:
+        names = self._source.outputs
+        return [compiled.output(name) for name in names] if names else compiled.outputs
 
 
 def _convolution_types(compiled: Any) -> Counter[str]:
@@ -220,13 +251,3 @@ def _convolution_types(compiled: Any) -> Counter[str]:
         for info in infos
         if "layerType" in info and "Convolution" in info["layerType"].astype(str)
     )
-
-
-def _at_once(compiled: Any) -> Build:
-    request = compiled.create_infer_request()
-
-    def run(images: Tensor) -> list[Tensor]:
-        maps = request.infer([images.numpy()], share_inputs=True, share_outputs=True)
-        return [torch.from_numpy(raw) for raw in maps.values()]
-
-    return run

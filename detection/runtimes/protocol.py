@@ -9,7 +9,7 @@ if TYPE_CHECKING:  # a record can then be written without waiting for torch
 
     from detection.export.quantization import Calibration
 
-BatchShape = tuple[int, ...]  # batch, height, width, channels
+BatchShape = tuple[int, ...]  # the batch's size, then the shape that a preprocessor gives
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,9 @@ class Runtime(ABC):
 
     @abstractmethod
     def __call__(self, images: "Tensor") -> list["Tensor"]:
-        """Runs a batch of uint8 (batch, height, width, channels), and returns the outputs.
+        """Runs a batch from the model's preprocessor, and returns the outputs.
 
+        For a YOLOv4 network, a batch is uint8 (batch, height, width, channels).
         The work has finished when the call returns, and the next call may overwrite the outputs.
         """
 

@@ -1,6 +1,7 @@
 """Choosing the device, the precision and the runtime."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -12,6 +13,9 @@ from detection.runtimes.native.engine import EngineUnavailableError
 from detection.runtimes.native.runtime import NativeRuntime
 from detection.runtimes.protocol import Runtime, RuntimeOptions
 
+if TYPE_CHECKING:  # it needs the optional onnx
+    from detection.runtimes.onnx_source import GraphSource
+
 
 def create_runtime(network: Network, options: RuntimeOptions) -> Runtime:
     """Takes the network over."""
@@ -22,19 +26,12 @@ def create_runtime(network: Network, options: RuntimeOptions) -> Runtime:
         if name not in ("auto", "native"):
             raise InputError(f"{name} has no int16. Use --runtime native, or leave --runtime out.")
         options = replace(options, name=(name := "native"))
-    for key, owner in (
-        ("provider", "onnxruntime"),
-        ("hint", "openvino"),
-        ("instruction_set", "native"),
-    ):
-        is_set = getattr(options, key) != getattr(RuntimeOptions, key)
-        if is_set and name != owner and (name, owner) != ("auto", "native"):
-            raise InputError(f"system.{key} only applies to --runtime {owner}.")
+    refuse_others_keys(replace(options, name=name))
     if name in ("onnxruntime", "openvino"):
         is_npu = name == "openvino" and options.device.upper().startswith("NPU")
         automatic = "half" if is_npu else "single"
         precision = automatic if options.precision == "auto" else options.precision
-        return _onnx_reader(network, replace(options, name=name, precision=precision))
+        return onnx_reader(network, replace(options, name=name, precision=precision))
     if options.precision == "int8":
         raise InputError(f"{name} has no int8. Use --runtime openvino or --runtime onnxruntime.")
 
@@ -47,11 +44,7 @@ def create_runtime(network: Network, options: RuntimeOptions) -> Runtime:
     if name in ("auto", "native") and (native := _native(network, options)):
         native.suggests_int16 = not is_chosen
         return native
-    if device.type == "cpu" and not _cpu_has_arithmetic_for(precision):
-        notify(
-            f"This processor has no hardware for {precision} precision, so it will be slow: "
-            "slower than single precision. Use --precision single."
-        )
+    warn_of_slow_precision(device, precision)
     if device.type == "cuda" and name != "eager":
         from detection.runtimes.cuda import CudaRuntime
 
@@ -78,7 +71,17 @@ def prefers_cuda(name: str, precision: str, provider: str) -> bool:
     return "CUDAExecutionProvider" in optional("onnxruntime").get_available_providers()
 
 
-def _onnx_reader(network: Network, options: RuntimeOptions) -> Runtime:
+def refuse_others_keys(options: RuntimeOptions) -> None:
+    """Refuses a setting that only another runtime than the named one has."""
+    owners = {"provider": "onnxruntime", "hint": "openvino", "instruction_set": "native"}
+    for key, owner in owners.items():
+        is_set = getattr(options, key) != getattr(RuntimeOptions, key)
+        if is_set and options.name != owner and (options.name, owner) != ("auto", "native"):
+            raise InputError(f"system.{key} only applies to --runtime {owner}.")
+
+
+def onnx_reader(network: "Network | GraphSource", options: RuntimeOptions) -> Runtime:
+    """Starts ONNX Runtime or OpenVINO, whichever is named."""
     require(f"--runtime {options.name}", "onnx", options.name)
     if options.name == "openvino":
         from detection.runtimes.open_vino import OpenVinoRuntime
@@ -106,6 +109,15 @@ def _native(network: Network, options: RuntimeOptions) -> NativeRuntime | None:
             raise InputError(f"The native engine cannot be used: {error}.") from None
         notify(f"Fell back to the slower eager runtime. The native engine cannot be used: {error}.")
         return None
+
+
+def warn_of_slow_precision(device: torch.device, precision: str) -> None:
+    """Warns where a CPU has to emulate the number format."""
+    if device.type == "cpu" and not _cpu_has_arithmetic_for(precision):
+        notify(
+            f"This processor has no hardware for {precision} precision, so it will be slow: "
+            "slower than single precision. Use --precision single."
+        )
 
 
 def _cpu_has_arithmetic_for(precision: str) -> bool:

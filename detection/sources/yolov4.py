@@ -23,7 +23,8 @@ class YoloDecoder:
     def __call__(
         self, outputs: Sequence[Tensor], placements: Sequence[Placement]
     ) -> list[Detections]:
-        return postprocess(outputs, placements, self.heads, self.thresholds)
+        maps = [raw[: len(placements)] for raw in outputs]  # a batch may have been padded
+        return postprocess(maps, placements, self.heads, self.thresholds)
 
     def with_thresholds(self, confidence: float | None, iou: float | None) -> "YoloDecoder":
         return replace(self, thresholds=self.thresholds.changed(confidence, iou))

@@ -1,0 +1,1 @@
+"""Reading, inspecting and rewriting ONNX graphs that others have made."""

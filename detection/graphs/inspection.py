@@ -1,0 +1,160 @@
+"""What an ONNX graph shows of itself: its inputs and outputs, its precision and its constants."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import helper, numpy_helper
+
+from detection.graphs.reading import graphs_of, nodes_of, tensors_of
+
+CONVOLUTIONS = ("Conv", "ConvTranspose", "ConvInteger", "QLinearConv")
+# These pass their first input on with the same values, up to rounding.
+_PASSING = (
+    "Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "QuantizeLinear", "DequantizeLinear",
+)  # fmt: skip
+_QUANTIZING = {"DequantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "ConvInteger"}
+_PRECISIONS: dict[int, str] = {
+    onnx.TensorProto.FLOAT: "single",
+    onnx.TensorProto.FLOAT16: "half",
+    onnx.TensorProto.BFLOAT16: "bfloat16",
+}
+_NO_LIMIT = 100_000
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output, as it is declared."""
+
+    name: str
+    dtype: str  # NumPy's name for it, or "other"
+    shape: tuple[int | None, ...] | None  # None for an axis that varies, or for an unknown rank
+
+    @classmethod
+    def of(cls, value: onnx.ValueInfoProto) -> "Port":
+        tensor = value.type.tensor_type
+        is_known = tensor.elem_type in helper.get_all_tensor_dtypes()
+        dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type).name if is_known else "other"
+        shape = tuple(axis.dim_value if axis.dim_value > 0 else None for axis in tensor.shape.dim)
+        return cls(value.name, dtype, shape if tensor.HasField("shape") else None)
+
+    def __str__(self) -> str:
+        axes = "..." if self.shape is None else ", ".join(str(x or "?") for x in self.shape)
+        return f"{self.name} {self.dtype} ({axes})"
+
+
+@dataclass(frozen=True)
+class NmsSettings:
+    """The thresholds of a graph's last NMS. Those that are no constants are None."""
+
+    score: float | None
+    iou: float | None
+    max_detections: int | None
+
+
+class Graph:
+    """A model, indexed for questions about it."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self.model = model
+        self.inputs = [Port.of(value) for value in model.graph.input]
+        self.outputs = [Port.of(value) for value in model.graph.output]
+        self.metadata = {entry.key: entry.value for entry in model.metadata_props}
+        self.nodes = list(nodes_of(model.graph))
+        in_functions = [node for function in model.functions for node in function.node]
+        self.operators = {node.op_type for node in (*self.nodes, *in_functions)}
+        self._producers = {value: node for node in self.nodes for value in node.output}
+        self._stored = {x.name: x for graph in graphs_of(model.graph) for x in graph.initializer}
+
+    @cached_property
+    def precision(self) -> str:
+        """int8 if it is quantised at all, and else the format of most of its weights."""
+        if self.operators & _QUANTIZING:
+            return "int8"
+        elements: Counter[str] = Counter()
+        for tensor in tensors_of(self.model.graph):
+            if tensor.data_type in _PRECISIONS:
+                elements[_PRECISIONS[tensor.data_type]] += math.prod(tensor.dims)
+        return max(elements, key=elements.__getitem__, default="single")
+
+    def stored(self, value: str) -> tuple[str, onnx.TensorProto] | None:
+        """The constant that a value is, or is a cast or a reshaping of, and that one's name."""
+        for _ in range(len(_PASSING) + 1):
+            if value in self._stored:
+                return value, self._stored[value]
+            node = self._producers.get(value)
+            if node is None or node.op_type not in (*_PASSING, "Constant"):
+                break
+            if node.op_type == "Constant":
+                held = helper.get_attribute_value(node.attribute[0])
+                is_tensor = isinstance(held, onnx.TensorProto)
+                return value, held if is_tensor else numpy_helper.from_array(np.array(held))
+            value = node.input[0]
+        return None
+
+    def array(self, value: str) -> NDArray[Any] | None:
+        """The content of what `stored` finds."""
+        return numpy_helper.to_array(found[1]) if (found := self.stored(value)) else None
+
+    def number(self, node: onnx.NodeProto, position: int) -> float | None:
+        """A node's input, if it is one constant number, to the digits that its format holds."""
+        array = self.array(node.input[position]) if position < len(node.input) else None
+        return float(str(array.ravel()[0])) if array is not None and array.size == 1 else None
+
+    def nms_settings(self) -> NmsSettings | None:
+        """A score threshold that NMS is not given is looked for in the comparisons before it."""
+        places = [i for i, node in enumerate(self.nodes) if node.op_type == "NonMaxSuppression"]
+        if not places:
+            return None
+        nms, before = self.nodes[places[-1]], self.nodes[: places[-1]][::-1]
+        limit, iou, score = (self.number(nms, position) for position in (2, 3, 4))
+        # torchvision drops small boxes with GreaterOrEqual, so that one is only a second choice.
+        for operator, position in (("Greater", 1), ("Less", 0), ("GreaterOrEqual", 1)):
+            bounds = (self.number(node, position) for node in before if node.op_type == operator)
+            if not score or score < 0:
+                score = next((bound for bound in bounds if bound and 0 < bound < 1), score)
+        return NmsSettings(score, iou, int(limit) if limit and limit < _NO_LIMIT else None)
+
+    def classes_in_top_k(self) -> int | None:
+        """The classes of a model that picks the best pairs of row and class: it divides by that."""
+        top_k = [node for node in self.nodes if node.op_type == "TopK"]
+        indices = {top_k[-1].output[1]} if top_k else set()
+        for node in self.nodes:
+            if node.input and node.input[0] in indices:
+                if node.op_type in ("Div", "Mod") and (classes := self.number(node, 1)):
+                    return int(classes)
+                if node.op_type in _PASSING:
+                    indices.add(node.output[0])
+        return None
+
+    def tail(self) -> list[onnx.NodeProto]:
+        """The heads' last convolutions, and all that lies between them and the outputs."""
+        wanted, found = {port.name for port in self.outputs}, []
+        for node in reversed(self.model.graph.node):
+            if wanted.intersection(node.output):
+                found.append(node)
+                if node.op_type != "Shape" and not self._is_learned_convolution(node):
+                    wanted.update(_inputs_of(node))
+        return found[::-1]
+
+    def last_convolutions(self) -> list[onnx.NodeProto]:
+        return [node for node in self.tail() if self._is_learned_convolution(node)]
+
+    def _is_learned_convolution(self, node: onnx.NodeProto) -> bool:
+        """Ultralytics averages a box's bins by a convolution whose weights are 0, 1, 2..."""
+        if node.op_type != "Conv":
+            return node.op_type in CONVOLUTIONS
+        weights = self.array(node.input[1])
+        return weights is None or not np.array_equal(weights.ravel(), np.arange(weights.size))
+
+
+def _inputs_of(node: onnx.NodeProto) -> Iterable[str]:
+    """A branch or a loop also reads values from around it."""
+    inner = (part for attribute in node.attribute for part in nodes_of(attribute.g))
+    return [*node.input, *(value for part in inner for value in part.input)]

@@ -1,0 +1,1 @@
+"""ONNX files of any known family, as detectors."""

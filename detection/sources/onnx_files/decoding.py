@@ -1,0 +1,115 @@
+"""Settling how an ONNX file's outputs are read: its classes, its decoder and its own thresholds."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from detection.data.resizing import Placement
+from detection.errors import InputError, listing, notify
+from detection.postprocess.layouts import LayoutDecoder
+from detection.postprocess.nms import Thresholds
+from detection.sources.components import Decoder, Postprocessing
+from detection.sources.labels import fitted_classes
+from detection.sources.onnx_files.family import Family, Fit
+from detection.sources.yolov4 import YoloDecoder
+from detection.structures import Detections, Head
+
+_YOLOV7_ANCHORS = (
+    "model.anchors.p3width 12,19,40 model.anchors.p3height 16,36,28 "
+    "model.anchors.p4width 36,76,72 model.anchors.p4height 75,55,146 "
+    "model.anchors.p5width 142,192,459 model.anchors.p5height 110,243,401"
+)
+
+
+@dataclass
+class _AnchorsFirstDecoder(YoloDecoder):
+    """For maps of the shape (batch, anchors, rows, columns, 5 + classes)."""
+
+    def __call__(
+        self, outputs: Sequence[Tensor], placements: Sequence[Placement]
+    ) -> list[Detections]:
+        return super().__call__([raw.movedim(4, 2).flatten(1, 2) for raw in outputs], placements)
+
+
+def classes_of(
+    family: Family, fit: Fit, given: Mapping[str, Any]
+) -> tuple[int, tuple[str, ...] | None]:
+    """The number of labels, and their names if the user or the file gives them."""
+    file, count = fit.file, fit.classes
+    names = file.class_names
+    if family.name == "yolometer-raw":
+        count = file.length(fit.outputs[0], 1) // len(_heads(family, fit, given)[0].anchors) - 5
+    elif count is None and family.layout and family.layout.nms == "none":
+        count = len(names) if names else file.graph.classes_in_top_k()
+    if not given.get("model.class_names"):
+        if names and count and len(names) != count:
+            raise InputError(
+                f"{file.path} has outputs for {count} classes as {family.name}, but names "
+                f"{len(names)}. Check --family, or give the names with --class-name-path."
+            )
+        if not names and "names" in file.graph.metadata:
+            notify(f"The class names in {file.path} are no plain list, and are ignored.")
+    return fitted_classes(given, names, count or (len(names) if names else None), family.background)
+
+
+def decoder_for(
+    family: Family, fit: Fit, classes: int, given: Mapping[str, Any]
+) -> Callable[[Thresholds], Decoder]:
+    """The decoder of the outputs in `fit`, once it is given its thresholds."""
+    file = fit.file
+    unread = [port.name for i, port in enumerate(file.graph.outputs) if i not in fit.outputs]
+    gives_more = any(
+        file.rank(i) == 4 for i in range(len(file.graph.outputs)) if i not in fit.outputs
+    )
+    if file.task != "detect" or gives_more or (unread and family.name == "torchvision"):
+        also = f"its output {listing(unread)}" if unread else "its keypoints"
+        notify(
+            f"Only the boxes of {file.path.name} are scored, not {also}. The times include both."
+        )
+    if family.layout:
+        return partial(LayoutDecoder, family.layout, classes)
+    kind = YoloDecoder if family.name == "yolometer-raw" else _AnchorsFirstDecoder
+    return partial(kind, _heads(family, fit, given))
+
+
+def postprocessing_of(family: Family, fit: Fit) -> Postprocessing:
+    """What the file does to its boxes itself, with the thresholds that are fixed in its graph."""
+    file, layout = fit.file, family.layout
+    if layout is None:
+        return Postprocessing()
+    done = Postprocessing(layout.nms, bool(layout.objectness), max_detections=layout.best)
+    declared = file.graph.outputs[fit.outputs[0]].shape
+    if layout.labels and layout.has_batch_axis and declared:
+        done = replace(done, max_detections=declared[1])
+    if layout.nms == "model" and (fixed := file.graph.nms_settings()):
+        limit = done.max_detections or fixed.max_detections
+        done = replace(done, score=fixed.score, iou=fixed.iou, max_detections=limit)
+    if file.own and (own := file.own.thresholds):  # its objectness threshold cuts scores too
+        done = replace(done, score=own.min_objectness)
+    return done
+
+
+def _heads(family: Family, fit: Fit, given: Mapping[str, Any]) -> tuple[Head, ...]:
+    file = fit.file
+    if family.name == "yolometer-raw":
+        if file.own is None or len(file.own.heads) != len(fit.outputs):
+            raise InputError(
+                f"{file.path} has lost the metadata with its anchors. Export it again."
+            )
+        return file.own.heads
+    heads = []
+    for output in fit.outputs:
+        stride = max(round(file.trial_size.height / file.length(output, 2)), 1)
+        level, count = f"model.anchors.p{stride.bit_length() - 1}", file.length(output, 1)
+        widths, heights = (given.get(level + side, ()) for side in ("width", "height"))
+        if (len(widths), len(heights)) != (count, count):
+            raise InputError(
+                f"{file.path} gives raw head maps, and does not hold its anchors. Export it with "
+                f"--grid, or give {count} values each for {level}width and {level}height, and so "
+                f"for every head. Those of the published yolov7.pt are: {_YOLOV7_ANCHORS}"
+            )
+        heads.append(Head(tuple(zip(widths, heights, strict=True)), stride))
+    return tuple(heads)

@@ -1,0 +1,145 @@
+"""An ONNX file as the evidence that its family is recognised from."""
+
+import ast
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from detection.class_names import names_in_order
+from detection.config.values import image_size
+from detection.data.scenes import sample_batch
+from detection.errors import InputError
+from detection.graphs.inspection import Graph
+from detection.graphs.signature import Signature
+from detection.postprocess.nms import Thresholds
+from detection.runtimes.onnx_file import run_once
+from detection.sources.onnx_files.sidecars import Sidecars, read_sidecars
+from detection.structures import Head, Size
+
+_TRIAL_SIDE = 640
+_EXPORT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class OwnExport:
+    """The metadata of a file from `yolometer export`."""
+
+    version: int
+    outputs: str
+    class_names: list[str]
+    resize: str
+    coarsest_stride: int
+    heads: tuple[Head, ...]
+    thresholds: Thresholds | None
+    image_size: Size | None = None
+
+
+class OnnxFile:
+    """It is run only to answer a question that its declarations leave open, and then once."""
+
+    def __init__(self, path: Path, graph: Graph, signature: Signature) -> None:
+        self.path, self.graph, self.signature = path, graph, signature
+
+    def has(self, operator: str) -> bool:
+        return operator in self.graph.operators
+
+    def has_outputs(self, *names: str) -> bool:
+        return set(names) <= {port.name for port in self.graph.outputs}
+
+    def rank(self, output: int) -> int:
+        declared = self.graph.outputs[output].shape
+        return self.values(output).ndim if declared is None else len(declared)
+
+    def length(self, output: int, axis: int) -> int:
+        """The length of an output's axis, at `trial_size` if that matters."""
+        declared = self.graph.outputs[output].shape
+        return (declared and declared[axis]) or self.values(output).shape[axis]
+
+    def values(self, output: int) -> NDArray[Any]:
+        """An output for a generated scene."""
+        return np.asarray(self._trial[self.graph.outputs[output].name])
+
+    @cached_property
+    def _trial(self) -> dict[str, NDArray[Any]]:
+        scene = sample_batch(1, self.trial_size, self.channels).astype(self.signature.images.dtype)
+        return run_once(self.path.name, self.graph.model, self.signature.feed(scene))
+
+    @property
+    def trial_size(self) -> Size:
+        usual = self.stated_size or Size(_TRIAL_SIDE, _TRIAL_SIDE)
+        height, width = self.signature.axes[2:]
+        return Size(width or usual.width, height or usual.height)
+
+    @property
+    def channels(self) -> int:
+        return self.signature.axes[1] or (1 if self.literal("channels") == 1 else 3)
+
+    def literal(self, key: str) -> Any:
+        """A metadata entry of Ultralytics': a Python literal, which is parsed and never run."""
+        try:
+            return ast.literal_eval(self.graph.metadata.get(key, "None").strip())
+        except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            return None
+
+    @property
+    def is_by_ultralytics(self) -> bool:
+        metadata = self.graph.metadata
+        return metadata.get("author") == "Ultralytics" or {"task", "imgsz"} <= metadata.keys()
+
+    @property
+    def task(self) -> str:
+        return self.graph.metadata.get("task", "detect")
+
+    @cached_property
+    def own(self) -> OwnExport | None:
+        if "yolometer" not in self.graph.metadata:
+            return None
+        try:
+            description = msgspec.json.decode(self.graph.metadata["yolometer"], type=dict)
+            if description.get("version") == _EXPORT_VERSION:
+                return msgspec.convert(description, OwnExport)
+        except msgspec.DecodeError as error:
+            raise InputError(
+                f"{self.path} has damaged metadata ({error}). Export it again."
+            ) from None
+        raise InputError(f"{self.path} was exported by a later yolometer. Upgrade to open it.")
+
+    @cached_property
+    def sidecars(self) -> Sidecars:
+        """Hugging Face keeps what others put in the metadata in files beside the export."""
+        is_theirs = self.signature.images.name == "pixel_values"
+        return read_sidecars(self.path) if is_theirs else Sidecars()
+
+    @cached_property
+    def class_names(self) -> list[str] | None:
+        """The names that the file gives its classes. None if it has none that can be read."""
+        if self.own:
+            return self.own.class_names or None
+        names = self.literal("names")
+        if isinstance(names, dict):  # converters that pass them through JSON quote the numbers
+            names = {int(key) if str(key).isdecimal() else key: x for key, x in names.items()}
+        listed = names_in_order(names) or []
+        if listed and all(type(name) in (str, int) for name in listed):
+            return list(map(str, listed))
+        return self.sidecars.class_names
+
+    @property
+    def stated_size(self) -> Size | None:
+        """The input size that the file was exported for, if it says so."""
+        if self.own:
+            return self.own.image_size
+        try:
+            sides = image_size(self.literal("imgsz"))
+        except ValueError:
+            return self.sidecars.size
+        return Size(sides, sides) if isinstance(sides, int) else Size(*sides[::-1])
+
+    @property
+    def stated_stride(self) -> int | None:
+        stride = self.own.coarsest_stride if self.own else self.literal("stride")
+        return stride if type(stride) is int and stride > 0 else None

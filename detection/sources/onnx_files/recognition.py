@@ -1,0 +1,74 @@
+"""Telling an ONNX file's family from its content, or saying why that cannot be done."""
+
+from pathlib import Path
+
+from detection.errors import InputError, listing, suggestion
+from detection.graphs.inspection import Graph
+from detection.graphs.signature import Signature
+from detection.sources.onnx_files.families import FAMILIES
+from detection.sources.onnx_files.family import Family, Fit
+from detection.sources.onnx_files.file import OnnxFile
+
+_TASKS_WITH_BOXES = ("detect", "segment", "pose")
+_OWN_DECODER = (
+    "To measure it all the same, decode its outputs in a function of your own, and give that to "
+    "Detector.from_callable (docs/python.md)."
+)
+
+
+def recognise(path: Path, graph: Graph, wanted: str = "auto") -> tuple[Family, Fit]:
+    """Finds the one family that a file's content shows, or checks that it fits the wanted one."""
+    if (wanted := wanted.lower()) not in ("auto", *FAMILIES):
+        raise InputError(
+            f"There is no family {wanted}.{suggestion(wanted, FAMILIES)} The families are "
+            f"{', '.join(FAMILIES)}."
+        )
+    if any(operator.endswith("_TRT") for operator in graph.operators) or any(
+        port.name == "num_dets" for port in graph.outputs
+    ):
+        raise _refusal(
+            path, graph, "ends in TensorRT's NMS plugin, which only TensorRT can run",
+            "Export it without that: for YOLOv7, with --grid alone, or add --max-wh 640.",
+        )  # fmt: skip
+    if (signature := Signature.of(graph.inputs)) is None:
+        raise _refusal(path, graph, "does not take images as any known family does", _OWN_DECODER)
+    file = OnnxFile(path, graph, signature)
+    if file.task not in _TASKS_WITH_BOXES:
+        why = f"is a model for the task {file.task}, which gives no upright boxes"
+        raise _refusal(path, graph, why, "Export a detection, segmentation or pose model.")
+    if wanted != "auto" and (fit := FAMILIES[wanted].fit(file)):
+        return FAMILIES[wanted], fit
+
+    fits = {name: fit for name, family in FAMILIES.items() if (fit := family.fit(file))}
+    if wanted != "auto":
+        shapes = " and ".join(f"({', '.join(x.shape.split())})" for x in FAMILIES[wanted].outputs)
+        why = f"does not fit --family {wanted}, whose outputs are {shapes}"
+        raise _refusal(path, graph, why, f"Leave out --family.{_options(list(fits))}")
+    shown = [name for name, fit in fits.items() if FAMILIES[name].evidence(fit)]
+    if len(shown) > 1:
+        options = " or ".join(f"--family {name}" for name in shown)
+        fix = f"A wrong guess would give a plausible AP, so say which it is: {options}."
+        raise _refusal(path, graph, "fits more than one family", fix)
+    # Rotated boxes have an angle among their scores, which could pass for another class.
+    if not shown or (
+        "Cos" in graph.operators and shown == ["ultralytics"] and not file.class_names
+    ):
+        raise _refusal(path, graph, "is of no known family", _OWN_DECODER + _options(list(fits)))
+    return FAMILIES[shown[0]], fits[shown[0]]
+
+
+def _options(families: list[str]) -> str:
+    # Raw maps of any kind have the shape of ours, which cannot be read without their metadata.
+    if not (names := [name for name in families if name != "yolometer-raw"]):
+        return ""
+    return (
+        f" Its shapes alone would allow --family {', '.join(names)}: use one only if the model is "
+        "fed and read as docs/onnx.md says of it."
+    )
+
+
+def _refusal(path: Path, graph: Graph, why: str, fix: str) -> InputError:
+    return InputError(
+        f"{path} {why}. Its inputs: {listing(graph.inputs)}. "
+        f"Its outputs: {listing(graph.outputs, 12)}. {fix}"
+    )
