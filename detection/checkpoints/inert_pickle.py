@@ -22,7 +22,7 @@ _EXPECTED_NAMES = {
     "builtins": {"set", "frozenset", "slice", "range", "complex", "bytes", "list", "dict", "int"},
     "_codecs": {"encode"},
     "argparse": {"Namespace"},
-    "collections": {"defaultdict"},
+    "collections": {"defaultdict", "Counter"},
     "copyreg": {"_reconstructor"},
     "numpy": {"dtype", "ndarray"},
     "numpy.core.multiarray": {"_reconstruct", "scalar"},

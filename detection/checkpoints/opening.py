@@ -13,6 +13,11 @@ from detection.checkpoints.torch_file import is_torch_file, read_model
 from detection.errors import InputError
 from detection.files import file_stamp
 
+_UNKNOWN = (
+    "is not Darknet weights, a PyTorch checkpoint, a safetensors file or an ONNX file. "
+    "If it is compressed, unpack it; if it was exported, give the file that it was made from."
+)
+
 
 def open_checkpoint(path: Path) -> Checkpoint:
     """Recognises a weights file of any supported format."""
@@ -22,12 +27,13 @@ def open_checkpoint(path: Path) -> Checkpoint:
 
 def is_onnx(path: Path) -> bool:
     """Tells by its first bytes: the IR version, then the tag of one of a model's other fields."""
-    start = _start_of(path)
+    start = start_of(path)
     is_model = re.match(rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", start)
     return bool(is_model) and not is_safetensors(start)
 
 
-def _start_of(path: Path) -> bytes:
+def start_of(path: Path) -> bytes:
+    """Reads enough of a weights file to tell its format."""
     try:
         with path.open("rb") as file:
             return file.read(512)
@@ -38,17 +44,18 @@ def _start_of(path: Path) -> bytes:
 
 
 def _recognised(path: Path) -> Checkpoint:
-    start = _start_of(path)
+    start = start_of(path)
     if is_safetensors(start):
         return open_safetensors(path)
     if is_torch_file(start):
         return scaled_yolov4_checkpoint(path, read_model(path))
     if darknet.header_size(start):
         return Checkpoint(path, "darknet", partial(darknet.load_darknet_weights, path=path))
-    raise InputError(f"{path} {_diagnosis(start)}")
+    raise InputError(f"{path} {diagnosis(start) or _UNKNOWN}")
 
 
-def _diagnosis(start: bytes) -> str:
+def diagnosis(start: bytes) -> str | None:
+    """Says what a file is that was mistaken for weights, if its first bytes tell."""
     if not start:
         return "is empty. Download or copy it again."
     if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"<"):
@@ -61,7 +68,4 @@ def _diagnosis(start: bytes) -> str:
         return "is refused: it is a bare pickle, not a file from torch.save. Nothing in it was run."
     if b"[net" in start or b"model:" in start:
         return "is a cfg or a config, not weights. Give it as --config."
-    return (
-        "is not Darknet weights, a PyTorch checkpoint, a safetensors file or an ONNX file. "
-        "If it is compressed, unpack it; if it was exported, give the file that it was made from."
-    )
+    return None

@@ -63,7 +63,7 @@ def read_model(path: Path) -> Model:
     except UnexpectedCodeError as error:
         raise InputError(
             f"{path} is refused: its pickle would call {error}, which is no part of a "
-            "Scaled-YOLOv4 checkpoint. Nothing in it was run. If you trust the file, load it "
+            "supported checkpoint. Nothing in it was run. If you trust the file, load it "
             "where it was made and save only its model's state_dict()."
         ) from None
     except Exception as error:  # a damaged pickle or archive can end in any error

@@ -1,0 +1,70 @@
+"""The input of a library's detector: its makers' settings, overruled by the user's."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from detection.config.options import OPTIONS
+from detection.data.preprocessing import Preprocessing
+from detection.errors import InputError, notify
+from detection.structures import Size
+
+
+@dataclass(frozen=True)
+class LibraryInput:
+    """How images are prepared, and for which size. With short-side, that is a square."""
+
+    preprocessing: Preprocessing
+    size: Size
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The config keys that ask for this size and resize mode."""
+        size = OPTIONS["model.image_size"].parse(list(self.size))
+        return {"model.image_size": size, "inference.resize": self.preprocessing.resize}
+
+    def overruled_by(
+        self, given: Mapping[str, Any], name: str, filters: Collection[str]
+    ) -> "LibraryInput":
+        """Applies the user's settings, and refuses those that could have no effect.
+
+        Args:
+            name: What messages call the model.
+            filters: The values of `preprocess.filter` that its library has.
+        """
+        own, how = self.preprocessing, self.preprocessing.overruled_by(given)
+        sides = given.get("model.image_size", self.size)
+        size = Size(sides, sides) if isinstance(sides, int) else Size(*sides)
+        is_resized, is_short_side = how.resize != "none", how.resize == "short-side"
+        if how.resize not in (modes := dict.fromkeys([own.resize, "stretch"])):
+            raise InputError(
+                f"{name} takes --resize {' or '.join(modes)}, not {how.resize}. Leave it out."
+            )
+        if how.filter not in (own.filter, *filters):
+            raise InputError(
+                f"{name} takes preprocess.filter {' or '.join(filters)}, not {how.filter}. "
+                "Leave it out."
+            )
+        without_effect = {
+            "preprocess.padding": given.get("preprocess.padding", "auto") != "auto",
+            "preprocess.alignment": given.get("preprocess.alignment", "auto") != "auto",
+            "preprocess.long_side": how.long_side != own.long_side and not is_short_side,
+            "preprocess.filter": how.filter != own.filter and not is_resized,
+            "--image-size": size != self.size and not is_resized,
+            "model.input_channels": given.get("model.input_channels", 3) != 3,
+        }
+        if key := next((key for key, is_idle in without_effect.items() if is_idle), None):
+            raise InputError(
+                f"{key} has no effect on {name} with the resize mode {how.resize}. Leave it out."
+            )
+        if is_short_side and size.width != size.height:
+            raise InputError(
+                f"--image-size sets the short side for {name}, so give one number, not {size}. "
+                "For a fixed size, add --resize stretch."
+            )
+        if is_short_side and 0 < how.long_side < size.width:
+            notify(
+                f"No image will reach the short side of {size.width}, because the long side is "
+                f"limited to {how.long_side}. Set preprocess.long_side to change that."
+            )
+        return LibraryInput(how, size)

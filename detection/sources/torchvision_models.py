@@ -1,0 +1,244 @@
+"""A detector of torchvision, with its published weights, the user's, or random ones."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torchvision import models
+from torchvision.ops import FrozenBatchNorm2d
+
+from detection.checkpoints.checkpoint import not_finite
+from detection.checkpoints.state_dict import read_state_dict
+from detection.class_names import UNUSED, by_coco_ids
+from detection.config.merging import flatten
+from detection.config.options import SEEDED
+from detection.data.images import size_of, with_channels
+from detection.data.preprocessing import Preprocessing
+from detection.data.resizing import Placement
+from detection.downloads.torchvision_weights import find_published, has_digest_of
+from detection.errors import InputError, listing, notify, suggestion
+from detection.files import sha256_of
+from detection.postprocess.layouts import Field, Layout, LayoutDecoder
+from detection.postprocess.nms import Thresholds
+from detection.runtimes.eager_module import EagerModuleRuntime, require_eager
+from detection.sources.components import ModelInfo, PackagedModel, Postprocessing
+from detection.sources.labels import fitted_classes
+from detection.sources.library_input import LibraryInput
+from detection.sources.torchvision_network import (
+    UNUSED_HEADS,
+    DetectionTable,
+    box_selector,
+    build_detector,
+    classes_in,
+)
+from detection.structures import Detections, Image, Size
+
+_TABLE = Layout(
+    image=Field(0, 0), boxes=Field(0, 1), scores=Field(0, 5), labels=Field(0, 6),
+    has_batch_axis=False, nms="model",
+)  # fmt: skip
+# Anchors take the features' type, and in bfloat16 large ones would be several pixels out.
+_PRECISIONS = ("single", "half")
+# torchvision sets their norms' epsilon to 0 when it loads their published weights.
+_WITHOUT_EPSILON = tuple(
+    f"{kind}_resnet50_fpn" for kind in ("fasterrcnn", "keypointrcnn", "maskrcnn", "retinanet")
+)
+
+
+def open_torchvision(name: str, given: Mapping[str, Any], download: bool) -> PackagedModel:
+    """Opens one of `torchvision.models.detection`. Its weights are only inspected."""
+    require_eager(
+        given.get("system.runtime", "auto"), given.get("model.precision", "auto"), _PRECISIONS
+    )
+    if name not in (known := models.list_models(models.detection)):
+        raise InputError(
+            f"torchvision has no detector {name}.{suggestion(name, known)} It has "
+            f"{', '.join(known)}."
+        )
+    published = models.get_model_weights(name).DEFAULT
+    path = _find_weights(name, published.url, given.get("model.weights", ""), download)
+    tensors, digest = (_read_tensors(path), sha256_of(path)) if path else ({}, None)
+    count = classes_in(name, tensors)
+    if path and not count:
+        raise InputError(f"{path} holds no class head of {name}. Check the name after --model.")
+    is_published = bool(digest and has_digest_of(published.url, digest))
+    has_their_names = is_published or not (path or given.get("model.n_classes"))
+    own_names = [UNUSED, *published.meta["categories"][1:]] if has_their_names else None
+    classes, names = _fitted_classes(given, own_names, count)
+    with torch.device("meta"):
+        skeleton = build_detector(name, classes, tensors)
+    if name.startswith(("maskrcnn", "keypointrcnn")):
+        notify(
+            f"Only the boxes of {name} are scored. Its {name.partition('rcnn')[0]} head is not "
+            "run, so the latency and the parameter count are without it."
+        )
+    chosen = _chosen_input(skeleton.transform, given, name)
+    iou = {"inference.iou_threshold": box_selector(skeleton).nms_thresh}
+    settings = flatten([iou, dict(given)])
+    limits = Thresholds.from_settings(settings)
+    info = ModelInfo(
+        name=name,
+        classes=classes,
+        class_names=names,
+        weights_format="torchvision" if path else SEEDED,
+        is_trained=path is not None,
+        weights=str(path) if path else None,
+        weights_sha256=digest,
+        cfg_sha256=hashlib.sha256(name.encode()).hexdigest(),
+        settings=chosen.settings
+        | {
+            "system.runtime": "eager",
+            "model.source": f"torchvision:{name}",
+            "model.weights": str(path or SEEDED),
+            "inference.iou_threshold": limits.iou,
+        },
+        family="torchvision",
+        parameters=sum(parameter.numel() for parameter in skeleton.parameters()),
+        file_bytes=path.stat().st_size if path else None,
+        preprocessing=chosen.preprocessing,
+        postprocessing=Postprocessing(
+            "model", False, limits.score, limits.iou, limits.max_detections
+        ),
+    )
+
+    def load() -> nn.Module:
+        model = _load(name, classes, path, settings["system.seed"])
+        if is_published and name in _WITHOUT_EPSILON:
+            for norm in model.modules():
+                if isinstance(norm, FrozenBatchNorm2d):
+                    norm.eps = 0.0
+        return DetectionTable(model, limits)
+
+    return PackagedModel(
+        info,
+        _Transform(chosen.preprocessing, chosen.size),
+        partial(_Decoder, _TABLE, classes, in_model=limits),
+        partial(EagerModuleRuntime, load, precisions=_PRECISIONS),
+    )
+
+
+def _find_weights(name: str, url: str, named: str, download: bool) -> Path | None:
+    if named:
+        return None if named == SEEDED else Path(named).expanduser().absolute()
+    if not (found := find_published(url, download)):
+        notify(
+            f"{name} has random weights, which give timings only. Add --download for the "
+            "published weights, or give your own as --weights."
+        )
+    return found and found.absolute()
+
+
+def _read_tensors(path: Path) -> dict[str, Tensor]:
+    """Reads what the boxes need, without a wrapper's prefix such as `module.`."""
+    stored = read_state_dict(path)
+    prefix = next((key.partition("backbone.")[0] for key in stored if "backbone." in key), "")
+    tensors = {key.removeprefix(prefix): value for key, value in stored.items()}
+    return {key: value for key, value in tensors.items() if not key.startswith(UNUSED_HEADS)}
+
+
+def _fitted_classes(
+    given: Mapping[str, Any], own_names: list[str] | None, count: int | None
+) -> tuple[int, tuple[str, ...] | None]:
+    classes, names = fitted_classes(given, own_names, count, "first")
+    if names or classes == len(by_coco_ids()):
+        return classes, names
+    # Without names, a dataset's first class would be matched to the background.
+    if count:
+        notify(
+            f"The weights do not name their {classes} labels, and label 0 is taken for the "
+            "background. Give the names with --class-name-path."
+        )
+    return classes, (UNUSED, *(f"class {label}" for label in range(1, classes)))
+
+
+def _chosen_input(transform: Any, given: Mapping[str, Any], name: str) -> LibraryInput:
+    fixed, short = transform.fixed_size, transform.min_size[-1]
+    how = Preprocessing(
+        resize="stretch" if fixed else "short-side",
+        mean=tuple(transform.image_mean),
+        std=tuple(transform.image_std),
+        long_side=0 if fixed else transform.max_size,
+        rounding="down",
+    )
+    own = LibraryInput(how, Size(*fixed or (short, short)))
+    chosen = own.overruled_by(given, name, ("bilinear",))
+    if fixed and chosen.size != own.size:
+        raise InputError(f"The anchors of {name} only fit {own.size}. Leave out --image-size.")
+    return chosen
+
+
+def _load(name: str, classes: int, path: Path | None, seed: int) -> nn.Module:
+    tensors = _read_tensors(path) if path else {}
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        model = build_detector(name, classes, tensors)
+    if not path:
+        return model
+    if damaged := [key for key, value in tensors.items() if not value.isfinite().all()]:
+        raise not_finite(path, listing(damaged, 4))
+    try:
+        model.load_state_dict(tensors)  # which also takes the names of older releases
+    except RuntimeError as error:
+        faults = [line.strip()[:160] for line in str(error).splitlines()[1:3]]
+        raise InputError(
+            f"{path} does not fit {name} ({' ... '.join(faults)} ...). Check the name after "
+            "--model. For a changed architecture, use Detector.from_callable."
+        ) from None
+    return model
+
+
+@dataclass(frozen=True)
+class _Transform:
+    """Normalises and resizes with the arithmetic of torchvision's GeneralizedRCNNTransform."""
+
+    preprocessing: Preprocessing
+    size: Size
+
+    @property
+    def mode(self) -> str:
+        return self.preprocessing.resize
+
+    def place(self, original: Size) -> Placement:
+        resized = self.size
+        if self.mode == "short-side":
+            longest = self.preprocessing.long_side or np.inf
+            scale = min(self.size.width / min(original), longest / max(original))
+            resized = Size(*(max(int(side * scale), 1) for side in original))
+        return Placement(original, resized, resized)
+
+    def __call__(self, image: Image) -> tuple[NDArray[np.float32], Placement]:
+        how, placement = self.preprocessing, self.place(size_of(image))
+        planes = with_channels(image, 3).transpose(2, 0, 1)
+        pixels = (planes[::-1] if how.channel_order == "bgr" else planes).astype(np.float32, "C")
+        mean, std = np.array([how.mean, how.std], np.float32)[..., None, None]
+        normalised = torch.from_numpy((pixels * np.float32(how.scale) - mean) / std)
+        size = placement.resized[::-1]
+        resized = nn.functional.interpolate(normalised[None], size, mode="bilinear")
+        return resized[0].numpy(), placement
+
+
+@dataclass
+class _Decoder(LayoutDecoder):
+    """Applies thresholds that are stricter than those in the model, and refuses looser ones."""
+
+    in_model: Thresholds
+
+    def __call__(self, outputs: Sequence[Any], placements: Sequence[Placement]) -> list[Detections]:
+        wanted, applied = self.thresholds, self.in_model
+        is_looser = wanted.score < applied.score or wanted.iou > applied.iou
+        if is_looser or wanted.max_detections > applied.max_detections:
+            raise InputError(
+                f"This model was loaded to keep {applied.max_detections} detections above the "
+                f"score {applied.score:g}, with NMS at IoU {applied.iou:g}, and cannot give more. "
+                "Give looser thresholds to Detector.load, or as inference.class_conf_threshold "
+                "and inference.iou_threshold."
+            )
+        layout = replace(self.layout, nms="yolometer") if wanted.iou < applied.iou else self.layout
+        return LayoutDecoder(layout, self.classes, wanted)(outputs, placements)
