@@ -6,6 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from detection import Detector, Run, compare, evaluate
+from detection.decisions.leaderboard import Entry, Leaderboard, Questions
+from detection.reporting.charts import pareto_frontier
+from tests.test_docs_commands import write_yolo
+
 
 @pytest.fixture
 def runs(cli, squares):
@@ -141,7 +146,7 @@ def test_the_frontier_and_the_two_answers(cli, runs):
     assert "The most accurate under 50 ms at p90: good" in out
     assert "The fastest that keeps 99 % of the best AP: near" in out
     assert "far: Not ranked with the others, because the machines differ" in out
-    assert "Chart: The frontier" in Path("all.html").read_text()
+    assert "Chart: The Pareto frontier" in Path("all.html").read_text()
     assert "add --force" in cli("report", *names, "--output", "all.html").err
 
 
@@ -153,3 +158,53 @@ def test_two_real_detectors_differ_and_a_repeat_does_not(cli, reference):
     small, large, repeat = map(run, ["yolo-fastest-1.1", "yolo-fastest-1.1-xl", "yolo-fastest-1.1"])
     assert "images: B is significantly more accurate" in cli("compare", small, large).out
     assert "images: no difference" in cli("compare", small, repeat).out
+
+
+def test_families_protocols_are_told_apart(cli, runs):
+    fed = dict(channel_order="bgr", scale=1)
+    other = dict(nms="none", iou_threshold=None, obj_threshold=None, preprocessing=fed)
+    out = cli(
+        "compare", runs("old", 10, protocol=dict(nms=None)), runs("b", 10, protocol=other)
+    ).out
+    assert (
+        "differ: preprocessing (RGB/255) and (BGR 0 to 255); "
+        "NMS by yolometer and not needed (end to end).\n"
+    ) in out
+    assert "protocols differ" not in cli("compare", "old", runs("new", 10)).out
+
+
+def test_a_score_cut_within_a_model_is_pointed_out(cli, runs):
+    cut = runs("cut", 5, protocol=dict(nms="model", class_conf_threshold=0.25))
+    out = cli("report", runs("a", 10), cut).out
+    assert "cut: It drops scores under 0.25, which lowers its AP." in out
+    assert "a: It drops" not in out
+
+
+def test_models_with_91_and_80_labels_are_comparable(reference):
+    def run(names):
+        found = [[0, 0, 300, 300]], [0.9], [names.index("person")]
+        detector = Detector.from_callable(lambda image: found, names)
+        return evaluate(detector, reference / "coco", limit=8)
+
+    categories = json.loads((reference / "coco/annotations/instances_val2017.json").read_text())
+    by_id = {each["id"]: each["name"] for each in categories["categories"]}
+    runs = run(list(by_id.values())), run([by_id.get(label, "N/A") for label in range(91)])
+    assert compare(*runs).ap.change == 0
+
+
+def test_data_without_names_is_the_same_for_models_that_name_classes_differently(cli, squares):
+    write_yolo(squares, "labelled", None)
+    words = [*squares.model, "--data", "labelled"]
+    named, nameless = cli(*words, "--class-name-path", squares.names).folder, cli(*words).folder
+    assert "images: no difference" in cli("compare", named, nameless).out
+    Path("labelled/labels/3.txt").write_text("")
+    assert "the data differ" in cli("compare", named, cli(*words).folder).out
+
+
+def test_the_pareto_chart_names_the_points_that_have_room(runs):
+    cases = [("quick", 5, 0.3), ("best", 90, 0.5), *((f"crowd{n}", 40, 0.4) for n in range(9))]
+    entries = [Entry(case[0], Run.open(runs(*case))) for case in cases]
+    svg = pareto_frontier(Leaderboard(entries, Questions())).decode()
+    assert ">quick<" in svg
+    assert ">best<" in svg
+    assert 1 < svg.count(">crowd") < 9

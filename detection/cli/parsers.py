@@ -87,10 +87,13 @@ def score_parser() -> CommandParser:
 def sweep_parser() -> CommandParser:
     parser = CommandParser(
         "yolometer sweep",
-        "FILE [flags] [KEY VALUE ...]",
-        "Score and time each case of a YAML matrix in a process of its own, and rank them.\n"
-        "Flags and keys apply to every case. Bundled: runtimes.yaml, graphcore_p5.yaml.",
+        "[FILE] [--models MODEL...] [flags] [KEY VALUE ...]",
+        "Score and time some models, or each case of a YAML matrix, and rank them.\n"
+        "Each case runs in a process of its own. Flags and keys apply to every case.\n"
+        "Bundled files: runtimes.yaml, graphcore_p5.yaml.",
         """examples:
+  yolometer sweep --models a.onnx b.onnx best.pt net.weights --data data.yaml
+  yolometer sweep --models a.onnx,family=yolox last.weights,config=net.cfg --data data.yaml
   yolometer sweep runtimes.yaml --weights best.pt --data data.yaml --output runs/runtimes
   yolometer sweep mine.yaml --under-ms 30 --output runs/mine
 
@@ -100,7 +103,15 @@ mine.yaml:
     runtime: [native, openvino]
     image_size: [416, 640]""",
     )
-    parser.add_flags("sweep", flags.SWEEP + flags.QUESTION + flags.REPORT)
+    parser.add_flags("sweep", flags.SWEEP + flags.QUESTION + flags.REPORT).add_argument(
+        "--models",
+        nargs="+",
+        action="extend",
+        metavar="MODEL",
+        help="ONNX files, checkpoints, configs, Darknet cfgs or weights, hf:NAME or "
+        "torchvision:NAME. MODEL,KEY=VALUE sets a flag or a config key for that model alone. "
+        "With a FILE, each of its cases runs on each model.",
+    )
     parser.add_flags("model", MODEL_FLAGS + OTHER_MODEL_FLAGS)
     parser.add_flags("data", flags.DATA + flags.LOADING)
     parser.add_flags("runtime", RUNTIME_FLAGS + INT8_FLAGS)
@@ -144,11 +155,13 @@ def align_parser() -> CommandParser:
     parser = CommandParser(
         "yolometer align",
         "[flags] [--against SETTINGS] [KEY VALUE ...]",
-        "Compare the model as the flags would run it with a reference: its heads, its detections\n"
-        "and each layer. The exit status is 1 if they differ by more than the tolerance.",
+        "Compare the model as the flags would run it with a reference: its outputs, its\n"
+        "detections and each layer. The exit status is 1 if they differ beyond the tolerance.",
         """examples:
   yolometer align --weights best.pt --data photos --runtime openvino
   yolometer align --weights best.pt --data photos --runtime native --against fused=false
+  yolometer align --weights any.onnx --data photos --runtime openvino
+  yolometer align --weights best.onnx --data photos --against weights=best.pt
   yolometer align --weights best.pt --image-size 256 --backward --runtime compile""",
     )
     parser.add_flags("comparison", flags.ALIGN)

@@ -1,6 +1,7 @@
 """The sweep command: a matrix of runs, each in a process of its own, and what they add up to."""
 
 import argparse
+import re
 import shlex
 import sys
 from contextlib import ExitStack
@@ -9,7 +10,7 @@ from pathlib import Path
 from detection.cli import parsers
 from detection.cli.arguments import COMMAND_LINE, flag_value, key_value_pairs
 from detection.cli.report import questions_of
-from detection.config.merging import checked
+from detection.config.merging import Settings, checked
 from detection.config.options import OPTIONS
 from detection.config.reading import find_config
 from detection.config.values import positive
@@ -21,16 +22,15 @@ from detection.reporting.trackers import chosen_trackers
 from detection.runs import folder as run_folder
 from detection.sweeps import sweep_folder
 from detection.sweeps.cases import Case, plan_cases
+from detection.sweeps.models import CONFIG, MODEL
 from detection.sweeps.running import TIME_LIMIT, Sweep, check_sweep_folder
-from detection.sweeps.sweep_file import CONFIG, read_sweep
+from detection.sweeps.sweep_file import SweepFile, read_model, read_sweep, with_models
+
+_FILE_SUFFIXES = (".onnx", ".pt", ".pth", ".safetensors", ".weights", ".cfg", ".yaml", ".yml")
 
 
 def run(args: argparse.Namespace) -> None:
-    if not args.words:
-        raise InputError("Give sweep a file of cases, such as runtimes.yaml. See sweep --help.")
-    file = read_sweep(args.words[0], _short_names())
-    flags = checked(args.overrides | key_value_pairs(args.words[1:]), COMMAND_LINE)
-    flags |= {CONFIG: str(find_config(args.config))} if args.config else {}
+    file, flags = _file_and_flags(args)
     questions, trackers = questions_of(args, Questions()), chosen_trackers(vars(args))
     time_limit, download = flag_value(args, "time_limit", positive, TIME_LIMIT), bool(args.download)
     output = Path(args.output).expanduser() if args.output else None
@@ -52,12 +52,42 @@ def run(args: argparse.Namespace) -> None:
         _conclude(sweep, _run_showing_progress(sweep), html=flags.get("report.html", True))
 
 
+def _file_and_flags(args: argparse.Namespace) -> tuple[SweepFile, Settings]:
+    files, pairs = _split_at_keys(args.words)
+    models, more_pairs = _split_at_keys(args.models or [])
+    if not (models if args.models else files):
+        raise InputError(
+            "Give sweep some models after --models, or a file of cases, such as runtimes.yaml. "
+            "See sweep --help."
+        )
+    if models and files and Path(files[0]).suffix not in ("", ".yaml", ".yml", ".json"):
+        raise InputError(f"{files[0]} is no sweep file. List all models right after --models.")
+    file = read_sweep(files[0], _short_names()) if files else SweepFile(Path("models"), {}, [{}])
+    given = key_value_pairs(more_pairs) | key_value_pairs(files[1:] + pairs)
+    flags = checked(args.overrides | given, COMMAND_LINE)
+    flags |= {CONFIG: str(find_config(args.config))} if args.config else {}
+    if not models:
+        return file, flags
+    return with_models(file, [read_model(word, _short_names()) for word in models], flags)
+
+
+def _split_at_keys(words: list[str]) -> tuple[list[str], list[str]]:
+    """Parts files from the `KEY VALUE` pairs after them. A misspelt key is not taken for a file."""
+    sections = {key.partition(".")[0] for key in OPTIONS}
+    for index, word in enumerate(words):
+        key = re.fullmatch(r"(\w+)\.[\w.-]+", word.partition("=")[0])
+        is_file = Path(word).suffix.lower() in _FILE_SUFFIXES or Path(word).exists()
+        if key and key[1] in sections and (key[0] in OPTIONS or not is_file):
+            return words[:index], words[index:]
+    return words, []
+
+
 def _short_names() -> dict[str, str]:
     """In a sweep's file, a flag's name may stand for its config key."""
     actions = parsers.sweep_parser()._option_string_actions
     names = {flag[2:]: each.dest for flag, each in actions.items() if each.nargs != 0}
     batch = dict.fromkeys(("batch", "batch-size"), "model.micro_batch_size")
-    return {name: key for name, key in names.items() if key in OPTIONS} | batch
+    return {name: key for name, key in names.items() if key in OPTIONS and name != MODEL} | batch
 
 
 def _run_showing_progress(sweep: Sweep) -> Leaderboard:

@@ -1,7 +1,8 @@
 """What keeps two runs' figures from being set side by side."""
 
-from dataclasses import asdict
+from dataclasses import replace
 
+from detection.data.preprocessing import Preprocessing
 from detection.runs.record import Record
 
 _MACHINE = {"cpu": "processor", "usable_cores": "number of cores"}
@@ -9,6 +10,9 @@ _PROTOCOL = (
     "image_size", "resize", "batch_size", "obj_threshold", "class_conf_threshold",
     "iou_threshold", "pre_nms_topk_k", "nms_max_detections",
 )  # fmt: skip
+_RESIZING = ("filter", "padding", "alignment")
+_OF_SOME = ("obj_threshold", "iou_threshold", *_RESIZING)
+_NMS = {"yolometer": "by yolometer", "model": "in the model", "none": "not needed (end to end)"}
 _SCENARIO = ("rate", "latency_bound_ms", "streams")
 
 
@@ -17,7 +21,7 @@ def accuracy_obstacle(a: Record, b: Record) -> str | None:
     if a.accuracy is None or b.accuracy is None or None in (a.accuracy.ap, b.accuracy.ap):
         which = "neither run has" if a.accuracy is b.accuracy else "only one run has"
         return f"{which} an AP ({a.accuracy_note or b.accuracy_note or 'there are no objects'})"
-    if a.data.annotations_sha256 != b.data.annotations_sha256:
+    if a.data.annotations_sha256 != b.data.annotations_sha256 and not _only_names_differ(a, b):
         ours, theirs = (f"{each.images} images of {each.source}" for each in (a.data, b.data))
         if ours == theirs:
             return f"the data differ: the annotations or the sample of {a.data.source} changed"
@@ -34,6 +38,19 @@ def accuracy_obstacle(a: Record, b: Record) -> str | None:
     if (caps := (a.accuracy.max_detections, b.accuracy.max_detections))[0] != caps[1]:
         return f"they score up to {caps[0]} and {caps[1]} detections per image and class"
     return None
+
+
+def _only_names_differ(a: Record, b: Record) -> bool:
+    """A dataset without class names takes each model's, and they count in its digest."""
+    if not (
+        a.accuracy and b.accuracy and a.data.class_matching == b.data.class_matching == "by order"
+    ):
+        return False
+    classes = a.accuracy.per_class, b.accuracy.per_class
+    names = [[each.name for each in side] for side in classes]
+    counts = [{each.category_id: each.objects for each in side if each.objects} for side in classes]
+    images = [(data.source, data.images_sha256) for data in (a.data, b.data)]
+    return names[0] != names[1] and counts[0] == counts[1] and images[0] == images[1]
 
 
 def latency_obstacle(a: Record, b: Record) -> str | None:
@@ -61,16 +78,35 @@ def _method(record: Record) -> str:
     return f"{way} on {len(record.ranks)} ranks" if record.ranks else way
 
 
+def whose_nms(record: Record) -> str | None:
+    """Returns "yolometer", "model" or "none"; or None for results that were only scored."""
+    return record.protocol.nms or ("yolometer" if record.runtime else None)  # not in old records
+
+
 def protocol_differences(a: Record, b: Record) -> list[str]:
     """Lists the settings that differ. They may be the very thing that is compared."""
-    if (a.protocol.nms == "model") != (b.protocol.nms == "model") and a.runtime and b.runtime:
+    if "score" in (a.protocol.mode, b.protocol.mode):
+        return []
+    if a.is_of_callable != b.is_of_callable:
         return ["one of the models does its own resizing and NMS"]
-    ours, theirs = (
-        asdict(each.protocol) | {key: getattr(each.scenario, key, None) for key in _SCENARIO}
-        for each in (a, b)
-    )
+    ours, theirs = _protocol(a), _protocol(b)
     return [
         f"{key} {ours[key] or 'none'} and {theirs[key] or 'none'}"
-        for key in (*_PROTOCOL, *_SCENARIO)
-        if ours[key] != theirs[key] and "score" not in (ours["mode"], theirs["mode"])
+        for key in ours
+        # What only one side's family has is no difference in the settings.
+        if ours[key] != theirs[key] and not (key in _OF_SOME and None in (ours[key], theirs[key]))
     ]
+
+
+def _protocol(record: Record) -> dict[str, object]:
+    protocol = record.protocol
+    given = protocol.preprocessing  # None for YOLOv4, which takes the default, RGB/255
+    pixels = replace(given or Preprocessing(), resize="none")  # this describes only the values
+    return {
+        **{key: getattr(protocol, key) for key in _PROTOCOL},
+        "image_size": protocol.input_size,
+        "preprocessing": f"({pixels})",
+        **{key: given and getattr(given, key) for key in _RESIZING},
+        "NMS": _NMS.get(whose_nms(record) or ""),
+        **{key: getattr(record.scenario, key, None) for key in _SCENARIO},
+    }

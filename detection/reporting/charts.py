@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec
 
 import numpy as np
 
-from detection.decisions.leaderboard import Leaderboard
+from detection.decisions.leaderboard import Leaderboard, Point
 from detection.errors import printable, quiet_logger
 from detection.evaluation.bootstrap import RECALLS
 from detection.evaluation.diagnosis import Loss
@@ -20,6 +20,8 @@ with quiet_logger("matplotlib"):  # it announces its font cache
     from matplotlib import ticker
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+    from matplotlib.transforms import Bbox
 
 STAGES = ("preprocess", "network", "postprocess")
 _COLOURS = ["#2563a8", "#e08a1e", "#2a9d75", "#c2475b", "#7d5bbe", "#6b7785"]
@@ -36,7 +38,13 @@ _STYLE = {
     "text.color": _INK, "axes.labelcolor": _INK, "xtick.color": _INK, "ytick.color": _INK,
 }  # fmt: skip
 _WIDTH, _HEIGHT = 5.0, 3.1  # inches: its text can still be read on a phone
-_MOST_DOTS, _LONGEST_NAME = 1500, 30
+_MOST_DOTS, _LONGEST_NAME, _MOST_NAMED = 1500, 30, 12
+# Where a point's name may go: its offset in points, and its alignment.
+_SIDES = (
+    ((0, 9), "center", "bottom"), ((10, 0), "left", "center"), ((-10, 0), "right", "center"),
+    ((0, -9), "center", "top"), ((-4, 9), "left", "bottom"), ((4, 9), "right", "bottom"),
+    ((5, -8), "left", "top"), ((-5, -8), "right", "top"),
+)  # fmt: skip
 _P = ParamSpec("_P")
 
 
@@ -87,10 +95,8 @@ def _log_axis_if_wide(axes: Axes, values: Sequence[float]) -> None:
 
 @_chart
 def pareto_frontier(axes: Axes, leaderboard: Leaderboard) -> None:
-    """Points carry their row's number, since names would cover each other."""
+    """Points carry their row's number, and their name too where there is room for it."""
     best, points = leaderboard.frontier, leaderboard.points
-    steps = [(point.ms, point.ap) for point in best] + [(points[-1].ms, best[-1].ap)]
-    axes.step(*zip(*steps, strict=True), where="post", linewidth=1.2)
     for point in reversed(points):
         place, is_best = (point.ms, point.ap or 0.0), point in best
         axes.plot(*place, "o", color=_COLOURS[0 if is_best else -1], markersize=14, mec="white")
@@ -98,9 +104,39 @@ def pareto_frontier(axes: Axes, leaderboard: Leaderboard) -> None:
         axes.annotate(number, place, ha="center", va="center_baseline", color="white", size=8)
     aps = [point.ap or 0.0 for point in points]
     margin = max(0.15 * (max(aps) - min(aps)), 0.01)  # or rounding would look like a difference
-    axes.set(xlabel="Median ms per image", ylabel="AP", ylim=(min(aps) - margin, max(aps) + margin))
-    axes.margins(x=0.08)
+    axes.set(ylabel="AP", ylim=(min(aps) - margin, max(aps) + margin))
+    axes.set_xlabel("Total latency: median ms per image")
     _log_axis_if_wide(axes, [point.ms for point in points])
+    axes.margins(x=0.12)
+    axes.set_xlim(limits := axes.get_xlim())
+    steps = [(point.ms, point.ap) for point in best] + [(limits[1], best[-1].ap)]
+    (line,) = axes.step(*zip(*steps, strict=True), where="post", linewidth=1.2, zorder=1.5)
+    if len(points) <= _MOST_NAMED:
+        _name_points(axes, list(dict.fromkeys([*best, *points])), line)
+
+
+def _name_points(axes: Axes, points: Sequence[Point], line: Line2D) -> None:
+    """Puts each name on the first side of its point where it covers nothing, or leaves it out."""
+    figure: Any = axes.figure
+    figure.draw_without_rendering()
+    figure.set_layout_engine("none")  # what is measured below must not move again
+    places = [(point.ms, point.ap or 0.0) for point in points]
+    radius, frame = 7 * figure.dpi / 72, axes.get_window_extent()
+    taken = [Bbox([xy - radius, xy + radius]) for xy in axes.transData.transform(places)]
+    steps = axes.transData.transform_path(line.get_path())
+    for point, place in zip(points, places, strict=True):
+        for offset, across, up in _SIDES:
+            name = axes.annotate(
+                _short(point.entry.label), place, offset, textcoords="offset points",
+                ha=across, va=up, size=8.5,
+            )  # fmt: skip
+            box = name.get_window_extent()
+            is_inside = frame.contains(*box.p0) and frame.contains(*box.p1)
+            is_covered = box.count_overlaps(taken) or steps.intersects_bbox(box, filled=False)
+            if is_inside and not is_covered:
+                taken.append(box)
+                break
+            name.remove()
 
 
 @_chart

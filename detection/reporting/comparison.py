@@ -1,5 +1,6 @@
 """What `compare` prints."""
 
+from detection.decisions.comparability import whose_nms
 from detection.decisions.comparison import (
     LEAST_AP_CHANGE,
     NOISE_BETWEEN_RUNS,
@@ -70,6 +71,8 @@ def _latency(comparison: Comparison) -> str:
         "The intervals hold the noise within each run. To count as a difference, the total's must\n"
         f"also clear {comparison.noise:.0%} for the noise between runs (--noise)."
     )
+    if whose_nms(comparison.baseline.record) != whose_nms(comparison.candidate.record):
+        caveat += "\nThe two select their boxes in different stages, so compare only the total."
     return "\n".join(
         [comparison.latency_verdict, table.as_text(), caveat, *comparison.timing_warnings]
     )

@@ -4,6 +4,7 @@ import statistics
 import textwrap
 
 from detection.benchmark.statistics import median_interval
+from detection.decisions.comparability import whose_nms
 from detection.decisions.leaderboard import Entry, Leaderboard
 from detection.errors import printable
 from detection.reporting.tables import Cell, Column, Table, as_markdown
@@ -29,19 +30,31 @@ _WHAT_RAN = [
     Column("AP from", "ap_low", 4),
     Column("AP to", "ap_high", 4),
 ]
+_MODEL = [
+    Column("Input", "input_size"),
+    Column("Params M", "parameters_millions", 2),
+    Column("File MB", "file_mb", 1),
+    Column("NMS", "nms"),
+    Column("Family", "family"),
+]
 SHOWN = ("case", "frontier", *(column.key for column in _FIGURES))
+_FACTS = ("input_size", "parameters_millions", "file_mb", "precision", "runtime", "nms")
+_PRECISIONS = {"single": "FP32", "half": "FP16"}
+_USUAL_SCORE_CUT = 0.01  # up to here, a threshold costs next to no AP
 LEGEND = (
-    "A star marks the frontier: no faster case is as accurate. ms/image is the median, from "
-    "resizing to NMS, with its 95 % interval. p90 is per batch (of under ten, the longest), "
-    "or in a scenario per query, with its wait."
+    "A star marks the Pareto frontier: no faster case is as accurate. ms/image is the median of "
+    "the total latency, with its 95 % confidence interval. It includes preprocessing and any NMS, "
+    "so end-to-end models and those that need NMS are compared on equal terms. p90 is per batch "
+    "(of under ten, the longest), or in a scenario per query, with its wait."
 )
 
 
 def leaderboard_table(leaderboard: Leaderboard) -> Table:
+    """Every column, as in the CSV file."""
     frontier = {point.entry for point in leaderboard.frontier}
     keys = list(dict.fromkeys(key for entry in leaderboard.entries for key in entry.settings))
     columns = [Column("Case", "case"), Column("", "frontier"), *_FIGURES, *_WHAT_RAN]
-    columns += [Column("Note", "note"), *(Column(key, key) for key in keys)]
+    columns += [Column("Note", "note"), *_MODEL, *(Column(key, key) for key in keys)]
     notes = dict(remarks(leaderboard))
     rows: list[list[Cell]] = [
         [
@@ -49,11 +62,42 @@ def leaderboard_table(leaderboard: Leaderboard) -> Table:
             "*" if entry in frontier else "",
             *_figures(entry),
             notes.get(entry.label),
+            *_model(entry),
             *map(entry.settings.get, keys),
         ]
         for entry in leaderboard.entries
     ]
     return Table(columns, rows)
+
+
+def shown_table(leaderboard: Leaderboard) -> Table:
+    """The columns for a reader: the figures, and then what each case's model is."""
+    table = leaderboard_table(leaderboard)
+    keys = [column.key for column in table.columns]
+    for row in table.rows:
+        precision = row[position := keys.index("precision")]
+        row[position] = _PRECISIONS.get(str(precision), precision)
+    order = [keys.index(key) for key in (*SHOWN, *_FACTS)]
+    return Table([table.columns[i] for i in order], [[row[i] for i in order] for row in table.rows])
+
+
+def narrow_tables(leaderboard: Leaderboard) -> tuple[Table, Table]:
+    """The figures and the models apart, for where one table would be too wide."""
+    table = shown_table(leaderboard)
+    return table.only(*SHOWN), table.only("case", *_FACTS)
+
+
+def _model(entry: Entry) -> list[Cell]:
+    if not (entry.run and (model := entry.run.record.model)):
+        return [None] * len(_MODEL)
+    record = entry.run.record
+    return [
+        record.protocol.input_size,
+        model.parameters and model.parameters / 1e6,
+        model.file_bytes and model.file_bytes / 1e6,
+        whose_nms(record),
+        model.family,
+    ]
 
 
 def _figures(entry: Entry) -> list[Cell]:
@@ -77,12 +121,16 @@ def _figures(entry: Entry) -> list[Cell]:
 
 
 def remarks(leaderboard: Leaderboard) -> list[tuple[str, str]]:
-    """For each case that failed, is not ranked, or was timed in doubtful conditions."""
+    """For each case that failed, is not ranked, or has figures that are in doubt."""
     listed = []
     for entry in leaderboard.entries:
         own = [f"Failed: {entry.failure}"] if entry.failure else []
         if reason := leaderboard.unranked.get(entry):
             own.append(f"Not ranked with the others, because {reason}.")
+        if entry.run and entry.run.ap is not None and whose_nms(entry.run.record) == "model":
+            cut = entry.run.record.protocol.class_conf_threshold
+            if cut and cut > _USUAL_SCORE_CUT:
+                own.append(f"It drops scores under {cut:g}, which lowers its AP.")
         if scenario := entry.run and entry.run.record.scenario:
             own += [f"{line}." for line in describe_verdict(scenario)]
         if conditions := entry.run and entry.run.record.conditions:
@@ -100,7 +148,9 @@ def scope_of(leaderboard: Leaderboard) -> list[tuple[str, str]]:
     for record in (point.entry.run.record for point in best if point.entry.run):
         scope.append(("Data", describe_setting(record)["Data"]))
         if record.accuracy and (interval := record.accuracy.ap_interval):
-            scope.append(("The best AP's 95 % interval", "{:.4f} to {:.4f}".format(*interval)))
+            scope.append(
+                ("The best AP's 95 % confidence interval", "{:.4f} to {:.4f}".format(*interval))
+            )
         if record.accuracy and (caveat := few_objects_caveat(record, record.accuracy)):
             scope.append(("Mind", caveat))
     return scope
@@ -111,12 +161,22 @@ def format_leaderboard(leaderboard: Leaderboard, *, markdown: bool = False) -> s
         texts = [printable(f"{first}: {second}") for first, second in pairs]
         return "\n".join(f"- {as_markdown(text)}" if markdown else text for text in texts)
 
-    table = leaderboard_table(leaderboard).only(*SHOWN).as_text(markdown=markdown)
     blocks = [
         lines(scope_of(leaderboard)),
-        table,
+        shown_table(leaderboard).as_text(markdown=True) if markdown else _for_terminal(leaderboard),
         textwrap.fill(LEGEND, 80),
         lines(remarks(leaderboard)),
         lines(leaderboard.answers()),
     ]
     return "\n\n".join(filter(None, blocks))
+
+
+def _for_terminal(leaderboard: Leaderboard) -> str:
+    """Two tables, or one and a line if the cases' models are alike."""
+    table, models = narrow_tables(leaderboard)
+    figures, rows = table.as_text(), [row for row in models.rows if any(row[1:])]
+    if len({tuple(row[1:]) for row in rows}) == 1:
+        pairs = zip(models.columns[1:], rows[0][1:], strict=True)
+        facts = "; ".join(f"{column.title} {column.text(cell)}" for column, cell in pairs if cell)
+        return f"{figures}\n\n{textwrap.fill(f'In every case: {facts}', 80)}"
+    return f"{figures}\n\n{Table(models.columns, rows).as_text()}" if rows else figures

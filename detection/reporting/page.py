@@ -12,7 +12,7 @@ from detection.errors import InputError, notify, printable
 from detection.files import write_text
 from detection.reporting import charts, tables, terminal
 from detection.reporting.confusion_table import ConfusionTable
-from detection.reporting.leaderboard import LEGEND, SHOWN, leaderboard_table, remarks
+from detection.reporting.leaderboard import LEGEND, narrow_tables, remarks
 from detection.runs.analysis import Analysis, Curve
 from detection.runs.run import Run
 
@@ -45,12 +45,14 @@ def write_leaderboard_report(
         for number, entry in enumerate(leaderboard.entries, start=1)
         if entry.run and entry.run.record.latency_ms
     }
+    table, models = narrow_tables(leaderboard)
     _write(
         path,
         "set.html",
         title=title,
         command=command,
-        table=leaderboard_table(leaderboard).only(*SHOWN),
+        table=table,
+        models=models,
         legend=LEGEND,
         remarks=remarks(leaderboard),
         leaderboard=leaderboard,

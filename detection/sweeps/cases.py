@@ -14,11 +14,12 @@ from detection.builder.setup import Setup, resolve_setup
 from detection.config.merging import Settings
 from detection.config.reading import paths_in
 from detection.data.dataset import Dataset
-from detection.errors import InputError, notify
+from detection.errors import InputError, collected_notices, notify
 from detection.machine import processor_name, usable_cores
 from detection.runner.fingerprint import Effect, Fingerprint
 from detection.runner.job import load_dataset, options_of
-from detection.sweeps.sweep_file import CONFIG, SweepFile
+from detection.sweeps.models import CONFIG, MODEL, is_of_library, with_model_opened
+from detection.sweeps.sweep_file import SweepFile
 
 # Every case is timed with care, and scored if it can be.
 _DEFAULTS = {"model.mode": "test_inference", "benchmark.accuracy": True}
@@ -27,7 +28,7 @@ _SPEED = Effect.BATCHING | Effect.THREADS | Effect.WORKERS | Effect.TIMING
 _WORDS = {
     "model.image_size": "size", "model.micro_batch_size": "batch", "system.runtime": "",
     "model.precision": "", "model.weights": "", "inference.resize": "", "dataset.path": "",
-    "benchmark.scenario": "", CONFIG: "",
+    "benchmark.scenario": "", "model.source": "", MODEL: "", CONFIG: "",
 }  # fmt: skip
 
 
@@ -41,6 +42,7 @@ class Case:
     accuracy_key: str = ""  # the same for cases whose detections cannot differ
     fault: str | None = None  # why it cannot even start
     fingerprint: dict[str, Any] | None = None  # its entries when the sweep began
+    notices: Sequence[str] = ()  # that were given while it was planned
 
 
 def plan_cases(sweep: SweepFile, flags: Settings, download: bool) -> list[Case]:
@@ -51,7 +53,7 @@ def plan_cases(sweep: SweepFile, flags: Settings, download: bool) -> list[Case]:
     own = list({repr(sorted(case.items())): case for case in own}.values())
     planner = _Planner(download)
     return [
-        planner.plan(label, case, _DEFAULTS | sweep.common | case | flags)
+        planner.plan(label, case, _DEFAULTS | sweep.common, flags)
         for label, case in zip(_labels(own), own, strict=True)
     ]
 
@@ -62,17 +64,28 @@ def _text(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _labels(cases: Sequence[Settings]) -> list[str]:
-    def label(case: Settings, whole_paths: bool) -> str:
-        files = set() if whole_paths else {CONFIG, *(key for key, _ in paths_in(case))}
-        words = {key: Path(x).stem if key in files else _text(x) for key, x in case.items()}
-        parts = [
-            f"{_WORDS.get(key, key.rpartition('.')[2])} {x}".strip() for key, x in words.items()
-        ]
-        return ", ".join(dict.fromkeys(parts)) or "as given"
+def _label(case: Settings, depth: int = 0) -> str:
+    """Shows the stem of each path, or with a `depth` that many of its last parts."""
+    files = {CONFIG, *(key for key, _ in paths_in(case))}
+    files |= set() if is_of_library(case.get(MODEL, "")) else {MODEL}
 
-    uses = Counter(label(case, False) for case in cases)
-    return [label(case, uses[label(case, False)] > 1) for case in cases]
+    def shown(path: Path) -> str:
+        return str(Path(*path.parts[-depth:])) if depth else path.stem
+
+    words = {key: shown(Path(x)) if key in files else _text(x) for key, x in case.items()}
+    parts = [f"{_WORDS.get(key, key.rpartition('.')[2])} {x}".strip() for key, x in words.items()]
+    return ", ".join(dict.fromkeys(parts)) or "as given"
+
+
+def _labels(cases: Sequence[Settings]) -> list[str]:
+    """Each shows as much of its paths as tells it from the others."""
+    labels = [_label(case) for case in cases]
+    deepest = max(len(Path(str(x)).parts) for case in cases for x in ("", *case.values()))
+    for depth in range(1, deepest + 1):
+        uses = Counter(labels)
+        pairs = zip(cases, labels, strict=True)
+        labels = [_label(case, depth) if uses[label] > 1 else label for case, label in pairs]
+    return labels
 
 
 @dataclass
@@ -84,18 +97,22 @@ class _Planner:
     datasets: dict[str, Dataset] = field(default_factory=dict)
     calibrations: dict[str, Any] = field(default_factory=dict)
 
-    def plan(self, label: str, varied: Settings, settings: Settings) -> Case:
-        config, texts = settings.pop(CONFIG, None), {key: _text(x) for key, x in varied.items()}
+    def plan(self, label: str, varied: Settings, common: Settings, flags: Settings) -> Case:
+        settings, texts = common | varied | flags, {key: _text(x) for key, x in varied.items()}
         try:
-            setup = resolve_setup(config, settings, f"In the case {label}", download=self.download)
-            fingerprint = self._fingerprint(setup)
+            with collected_notices() as notices:
+                settings = with_model_opened(settings, has_own_config=CONFIG in varied | flags)
+                config, origin = settings.pop(CONFIG, None), f"In the case {label}"
+                setup = resolve_setup(config, settings, origin, download=self.download)
+                fingerprint = self._fingerprint(setup)
         except InputError as error:
-            return Case(label, texts, config, settings, fault=str(error))
-        slug = re.sub(r"[^a-z0-9.]+", "-", label.lower()).strip("-.")[:60] or "case"
+            return Case(label, texts, None, settings, fault=str(error))
+        # Not the label, which grows when a model of the same stem joins the sweep.
+        slug = re.sub(r"[^a-z0-9.]+", "-", _label(varied).lower()).strip("-.")[:60] or "case"
         machine = {"machine": [processor_name(), usable_cores(), __version__]}
         name = f"{slug}-{Fingerprint(fingerprint.entries | machine).digest()[:8]}"
-        accuracy_key = fingerprint.only(~_SPEED).digest()
-        return Case(label, texts, config, settings, name, accuracy_key, None, fingerprint.entries)
+        accuracy_key, entries = fingerprint.only(~_SPEED).digest(), fingerprint.entries
+        return Case(label, texts, config, settings, name, accuracy_key, None, entries, notices)
 
     def _fingerprint(self, setup: Setup) -> Fingerprint:
         model, options = model_info(replace(setup, checkpoint=None)), options_of(setup)
@@ -113,7 +130,9 @@ class _Planner:
         )
 
     def _calibration(self, setup: Setup) -> Any:
-        key = _values(setup, "int8.", "model.", "inference.resize", "dataset.", "system.seed")
+        key = _values(
+            setup, "int8.", "model.", "preprocess.", "inference.resize", "dataset.", "system.seed"
+        )
         if key not in self.calibrations:
             self.calibrations[key] = None
             with contextlib.suppress(InputError):  # the case will fail with it, and keep the reason

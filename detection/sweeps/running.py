@@ -1,11 +1,12 @@
 """Running a sweep's cases, each in a process of its own."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from detection.benchmark import journal
-from detection.decisions.leaderboard import Leaderboard
+from detection.decisions.leaderboard import Entry, Leaderboard
 from detection.errors import InputError, notify, printable
 from detection.files import write_text
 from detection.locking import locked_folder
@@ -48,13 +49,22 @@ class Sweep:
             on_start(number, case)
             on_end(self._run_case(case))
         leaderboard = Leaderboard(self._write_index().entries(self.folder), self.index.questions)
-        for run in filter(None, (entry.run for entry in leaderboard.entries)):
-            # The table tells which cases were timed in doubtful conditions.
-            doubts = run.record.conditions.warnings() if run.record.conditions else []
-            for notice in run.notices:
-                if notice not in doubts and not notice.startswith(("Resumed", "Compiling")):
-                    notify(notice)
+        self._pass_on_notices(leaderboard.entries)
         return leaderboard
+
+    def _pass_on_notices(self, entries: Sequence[Entry]) -> None:
+        """Gives the cases' notices once each. One that holds for only some of them names those."""
+        labels: dict[str, list[str]] = defaultdict(list)
+        for case, entry in zip(self.cases, entries, strict=True):
+            # The table tells which cases were timed in doubtful conditions.
+            conditions = entry.run and entry.run.record.conditions
+            known = [*case.notices, *(conditions.warnings() if conditions else ())]
+            for notice in entry.run.notices if entry.run else ():
+                if notice not in known and not notice.startswith(("Resumed", "Compiling")):
+                    labels[notice].append(case.label)
+        finished = sum(entry.run is not None for entry in entries)
+        for notice, cases in labels.items():
+            notify(notice if len(cases) == finished else f"{'; '.join(cases)}: {notice}")
 
     def _write_index(self) -> Index:
         faults = [case.fault or self.stale.get(case.label) for case in self.cases]

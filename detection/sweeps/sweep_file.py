@@ -1,23 +1,25 @@
-"""A sweep's YAML file. See docs/sweeps.md."""
+"""A sweep's YAML file, and the models that the command line adds to it. See docs/sweeps.md."""
 
 import importlib.util
 import itertools
 import os
+import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from detection.config.merging import Settings, checked
 from detection.config.reading import dotted, find_config, locate, with_located_paths
-from detection.errors import InputError, suggestion
+from detection.errors import InputError, notify, suggestion
 from detection.files import read_yaml
 from detection.locations import CONFIGS
+from detection.sweeps.models import CONFIG, MODEL, located_model
 
-CONFIG = "config"  # among a case's settings, the one that is no config key
 _SECTIONS = ("schema", CONFIG, "settings", "matrix", "cases")
 _MOST_CASES = 10_000
+_NAMING_A_MODEL = {MODEL, "model.weights", "model.source"}
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ def read_sweep(name: str, short_names: Mapping[str, str]) -> SweepFile:
     if tree.get("schema", 1) != 1:
         raise InputError(f"{path} has schema {tree['schema']}, and this release reads 1.")
 
-    reader = _Reader(path, short_names)
+    reader = _Reader(str(path), path.parent, short_names)
     common = reader.settings(tree.get("settings") or {}, "settings")
     common |= reader.settings({CONFIG: tree[CONFIG]}, CONFIG) if tree.get(CONFIG) else {}
     listed = tree.get("cases") or [{}]
@@ -59,6 +61,46 @@ def read_sweep(name: str, short_names: Mapping[str, str]) -> SweepFile:
         raise InputError(f"{path} makes more than {_MOST_CASES:,} cases. Shorten its lists.")
     cases = [{key: value for part in parts for key, value in part.items()} for parts in combined]
     return SweepFile(path, common, cases)
+
+
+def read_model(word: str, short_names: Mapping[str, str]) -> Settings:
+    """Reads a word of --models: `MODEL`, or `MODEL,KEY=VALUE,...` with settings for it alone."""
+    is_one_path = Path(word).expanduser().exists()
+    model, *pairs = [word] if is_one_path else re.split(r",(?=[\w.-]+=)", word)
+    if _is_sweep(model):
+        raise InputError(f"{model} is a sweep, not a model. Put it before --models.")
+    section = {MODEL: model} | {key: x for key, _, x in (pair.partition("=") for pair in pairs)}
+    return _Reader(f"--models {word}", Path(), short_names).settings(section, "its settings")
+
+
+def _is_sweep(name: str) -> bool:
+    try:
+        tree = read_yaml(_find(name)) if Path(name).suffix in ("", ".yaml", ".yml") else None
+    except InputError:  # the model's own row will say what is wrong
+        return False
+    return isinstance(tree, dict) and bool(tree.keys() & {"matrix", "cases"})
+
+
+def with_models(
+    sweep: SweepFile, models: Sequence[Settings], flags: Settings
+) -> tuple[SweepFile, Settings]:
+    """Runs every case on every model, in place of the models that the file names.
+
+    Returns:
+        The sweep, and the flags that still overrule it. A model's own settings overrule the others.
+    """
+    if any(_NAMING_A_MODEL & settings.keys() for settings in (sweep.common, *sweep.cases)):
+        notify(f"--models overrules the models that {sweep.path} names.")
+    if "model.family" in flags and len(models) > 1:
+        notify("--family applies to every model. For one alone, write --models FILE,family=NAME.")
+    shared = {k: x for k, x in flags.items() if k == CONFIG or any(k in m for m in models)}
+
+    def without(settings: Settings, keys: set[str]) -> Settings:
+        return {key: value for key, value in settings.items() if key not in keys}
+
+    common, *cases = (without(x, {*_NAMING_A_MODEL, *shared}) for x in (sweep.common, *sweep.cases))
+    crossed = [model | without(case, set(model)) for model in models for case in cases]
+    return SweepFile(sweep.path, common | shared, crossed), without(flags, set(shared))
 
 
 def _find(name: str) -> Path:
@@ -89,17 +131,18 @@ def installed_runtimes() -> list[str]:
 
 @dataclass(frozen=True)
 class _Reader:
-    path: Path
+    origin: str  # for messages
+    folder: Path  # where relative paths are tried too
     short_names: Mapping[str, str]
 
     def pairs(self, section: Any, what: str) -> dict[str, Any]:
         if not isinstance(section, dict):
-            raise InputError(f"{self.path}: {what} must hold lines of `key: value`.")
+            raise InputError(f"{self.origin}: {what} must hold lines of `key: value`.")
         pairs = {}
         for name, value in dotted(section):
             key = self.short_names.get(name.lstrip("-").replace("_", "-"), name)
             if key in pairs:
-                raise InputError(f"{self.path}: {key} is given twice in {what}. Remove one.")
+                raise InputError(f"{self.origin}: {key} is given twice in {what}. Remove one.")
             pairs[key] = value
         return pairs
 
@@ -108,7 +151,7 @@ class _Reader:
             return list(installed_runtimes())
         if values in (None, []):
             raise InputError(
-                f"{self.path}: {key} has no values in the matrix. List some, as [1, 2]."
+                f"{self.origin}: {key} has no values in the matrix. List some, as [1, 2]."
             )
         return values if isinstance(values, list) else [values]
 
@@ -122,8 +165,14 @@ class _Reader:
 
     def settings(self, section: Any, what: str) -> Settings:
         pairs = self.pairs(section, what)
-        config = pairs.pop(CONFIG, None)
-        settings = with_located_paths(checked(pairs, str(self.path)), self.path.parent)
-        if config is None:
-            return settings
-        return {CONFIG: str(find_config(locate(str(config), self.path.parent)))} | settings
+        named: Settings = {}
+        if MODEL in pairs:
+            if not (model := pairs.pop(MODEL)) or not isinstance(model, str):
+                raise InputError(
+                    f"{self.origin}: a model must be one file, hf:NAME or torchvision:NAME. "
+                    "List several under `matrix:`, or as separate words after --models."
+                )
+            named[MODEL] = located_model(model, self.folder)
+        if (config := pairs.pop(CONFIG, None)) is not None:
+            named[CONFIG] = str(find_config(locate(str(config), self.folder)))
+        return named | with_located_paths(checked(pairs, self.origin), self.folder)
