@@ -1,14 +1,21 @@
 """The align command, and the same comparison on each type of block."""
 
+from pathlib import Path
+
+import cv2
+import numpy as np
+import onnx
 import pytest
 import torch
 
 from detection.alignment import backward
 from detection.alignment.backward import REFERENCE, TorchSetting, compare, take_steps
-from detection.alignment.boxes import match_detections
+from detection.alignment.boxes import Listed, match_detections, match_lists
+from detection.alignment.forward import Alignment
 from detection.models import blocks
 from detection.models.scaled_yolov4 import BottomUp, TopDown
 from detection.postprocess.nms import Thresholds
+from detection.structures import Detections
 from tests.support import plain_scaled
 
 MODEL = ["align", "--weights", "best.pt", "--image-size", 96, "--limit", 2]
@@ -59,6 +66,117 @@ def test_a_tie_is_not_a_difference():
     theirs = candidates((50, 0.79999), (52, 0.8), (150, 0.5), (250, 0.09999), (350, 0.6))
     counts = match_detections(ours, theirs, Thresholds(score=0.1), 1e-3)
     assert counts == {"same": 2, "tied": 3, "different": 2}
+
+
+def test_lists_match_in_any_order_and_ties_pass():
+    def listed(*rows, lowest=0.0, iou=None):
+        boxes = [[x, 0, x + 40, 40] for x, _, _ in rows]
+        found = Detections(boxes, [row[1] for row in rows], [row[2] for row in rows])
+        return Listed(found, found, lowest, iou)
+
+    def counts(ours, theirs):
+        return +match_lists(ours, theirs, 1e-3)
+
+    a, b = (0, 0.8, 0), (100, 0.8, 1)
+    assert counts(listed(a, b), listed(b, a)) == {"same": 4}
+    assert counts(listed(a), listed((0, 0.8, 1))) == {"different": 2}
+    assert counts(listed(a), listed((0, 0.7, 0))) == {"different": 2}
+    assert counts(listed(a, (200, 0.3, 0)), listed(a, lowest=0.3)) == {"same": 2, "tied": 1}
+    assert counts(listed(a, (200, 0.4, 0)), listed(a, lowest=0.3)) == {"same": 2, "different": 1}
+    shifted = (2, 0.8, 0)
+    assert counts(listed(a), listed(shifted)) == {"different": 2}
+    tied = counts(listed(a, iou=0.5), listed(shifted, iou=0.5))
+    assert tied == {"tied": 2}
+    assert not Alignment(1e-4, detections=tied).passes
+
+
+@pytest.fixture
+def export(cli, squares):
+    def write(outputs, *words):
+        assert (
+            cli("export", *squares.model, "--outputs", outputs, *words, "--output", "a.onnx").status
+            == 0
+        )
+        return ["align", "--weights", "a.onnx", "--data", squares.data]
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("outputs", "compared"),
+    [("raw", "head 0, stride 32"), ("decoded", "class scores"), ("nms", "only as detections")],
+)
+@pytest.mark.parametrize("against", ["openvino", "weights=squares.weights,config=squares.cfg"])
+def test_an_onnx_file_agrees_with_another_runtime_and_its_source(
+    cli, export, outputs, compared, against
+):
+    result = cli(*export(outputs, "--micro-batch-size", 2), "--against", against, "--limit", 5)
+    assert result.status == 0, result.out + result.err
+    assert compared in result.out
+    assert "14 the same, 0 tied (kept by one side only), 0 different" in result.out
+    assert ("All 1 layers" in result.out) == (against == "openvino")
+
+
+@pytest.mark.parametrize("outputs", ["decoded", "nms"])
+def test_a_disturbed_onnx_file_is_found(cli, export, outputs):
+    words, model = export(outputs), onnx.load("a.onnx")
+    (convolution,) = [node for node in model.graph.node if node.op_type == "Conv"]
+    (bias,) = [each for each in model.graph.initializer if each.name == convolution.input[2]]
+    bias.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(bias) + 0.5, bias.name))
+    onnx.save(model, "b.onnx")
+    result = cli(*words, "--against", "weights=b.onnx")
+    assert result.status == 1
+    assert "First layer past the tolerance: layers.0" in result.out
+    assert ": 0 the same" in result.out
+
+
+def test_each_side_is_fed_by_its_own_preprocessing(cli, export):
+    result = cli(*export("nms"), "--against", "preprocess.channel_order=bgr")
+    assert result.status == 1
+    assert "BGR/255" in result.out
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--backward", "--backward only applies to a YOLOv4 network"),
+        (
+            "--against weights=squares.weights,config=squares.cfg,model.image_size=64",
+            "same --image-size",
+        ),
+        (
+            "--against weights=squares.weights,config=squares.cfg --class-conf-threshold 1",
+            "neither found any",
+        ),
+    ],
+)
+def test_what_cannot_be_aligned_is_refused(cli, export, words, message):
+    result = cli(*export("nms"), *words.split())
+    assert message in result.err
+    assert result.status == 2
+
+
+@pytest.mark.thorough
+def test_a_librarys_model_is_compared_by_its_detections(cli, squares):
+    words = ["align", "--model", "torchvision:ssdlite320_mobilenet_v3_large", "--limit", 1]
+    result = cli(*words, "--data", squares.data)
+    assert result.status == 0, result.err
+    assert "600 the same" in result.out
+    assert "--backward only applies" in cli(*words, "--backward").err
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["yolov8n", "yolo26n", "deimv2_atto"])
+@pytest.mark.parametrize("data", ["coco", "blank"])
+def test_makers_files_agree_on_both_runtimes(cli, reference, name, data):
+    Path("blank").mkdir()
+    cv2.imwrite("blank/0.png", np.zeros((64, 64, 3), np.uint8))
+    words = ["--data", reference / data if data == "coco" else data, "--limit", 1]
+    result = cli(
+        "align", "--weights", reference / f"detectors/{name}.onnx", "--runtime", "openvino", *words
+    )
+    assert result.status == 0, result.out
+    assert "layers are within the tolerance" in result.out
 
 
 def test_backward_passes_and_names_a_disturbed_parameter(cli, model):

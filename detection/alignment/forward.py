@@ -1,4 +1,4 @@
-"""Comparing two detectors on images: heads, detections, and layer by layer."""
+"""Comparing two detectors on images: outputs, detections, and layer by layer."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from detection.alignment.boxes import match_detections
+from detection.alignment.boxes import match_detections, match_lists
 from detection.alignment.difference import Difference
+from detection.alignment.outputs import Outputs
 from detection.detector import Detector
 from detection.errors import InputError
-from detection.postprocess.decoding import decode
-from detection.sources.yolov4 import YoloDecoder
-from detection.structures import Image, Size
+from detection.structures import Image
 
 # Relative errors that rounding alone explains, by the coarser side's precision.
 TOLERANCES = {
@@ -25,13 +24,14 @@ TOLERANCES = {
     "int8": 0.4,
 }
 _SLACK_PER_TOLERANCE, _MOST_SLACK = 50, 0.75
+_FLOOR = 0.01  # without objects all scores are near 0, where runtimes only approximate a sigmoid
 
 
 @dataclass
 class Alignment:
     tolerance: float
     images: int = 0
-    heads: dict[str, Difference] = field(default_factory=dict)  # the worst over the images
+    heads: dict[str, Difference] = field(default_factory=dict)  # or other dense outputs
     detections: Counter[str] = field(default_factory=Counter)
     layers: dict[str, Difference] = field(default_factory=dict)  # on the worst image, in order
     hidden: dict[str, list[str]] = field(default_factory=dict)  # unexposed layers before each
@@ -43,74 +43,96 @@ class Alignment:
         )
 
     @property
+    def is_mostly_tied(self) -> bool:
+        """Ties are rare. Where no outputs can be compared, many of them are a difference."""
+        return not self.heads and self.detections["tied"] > self.detections["same"]
+
+    @property
     def passes(self) -> bool:
         heads_agree = all(each.relative <= self.tolerance for each in self.heads.values())
-        return heads_agree and not self.detections["different"] and not self.first_layer_past
+        boxes_agree = not (self.detections["different"] or self.is_mostly_tied)
+        return heads_agree and boxes_agree and not self.first_layer_past
 
 
 def align(
     subject: Detector, reference: Detector, images: Iterable[Image], tolerance: float
 ) -> Alignment:
-    """Both get the reference's input bytes."""
-    our_decoder, their_decoder = _decoder(subject), _decoder(reference)
-    if (len(our_decoder.heads), subject.classes) != (len(their_decoder.heads), reference.classes):
-        raise InputError("The two sides have other heads or classes. Compare one network.")
+    """Compares outputs, detections and layers, as far as both sides have them.
+
+    Two YOLOv4 networks get the reference's input bytes. Otherwise each side prepares its own.
+    """
+    models = subject.model, reference.model
+    # A list of detections does not show how many classes there are.
+    are_counted = all(x.class_names or x.postprocessing.nms == "yolometer" for x in models)
+    if are_counted and subject.classes != reference.classes:
+        raise InputError(
+            f"The two sides have {subject.classes} and {reference.classes} classes. Compare one "
+            "network; `sweep --models` compares different ones."
+        )
+    is_packaged = [model.preprocessing is not None for model in models]
+    preprocessor = (subject if any(is_packaged) else reference).preprocessor
     result = Alignment(tolerance)
     slack = min(_SLACK_PER_TOLERANCE * tolerance, _MOST_SLACK)
-    worst: tuple[float, Tensor] | None = None
+    worst: tuple[tuple[float, int], Tensor, Tensor] | None = None
     for image in images:
-        resized, placement = reference.preprocessor(image)
-        batch = torch.tensor(resized[None])
-        ours, theirs = (
-            [raw[0].cpu() for raw in side.runtime(batch)] for side in (subject, reference)
-        )
-        differences = list(map(Difference.between, ours, theirs))
-        for index, (head, difference) in enumerate(
-            zip(their_decoder.heads, differences, strict=True)
-        ):
-            name = f"head {index}, stride {head.stride}"
+        ours = Outputs.of(subject, image, preprocessor)
+        theirs = Outputs.of(reference, image, reference.preprocessor)
+        differences = _differences(ours, theirs)
+        for name, difference in differences.items():
             result.heads[name] = difference.worst(result.heads.get(name, Difference()))
-        largest = max(difference.relative for difference in differences)
-        if largest < torch.inf:
-            result.detections += _detections(
-                our_decoder, their_decoder, ours, theirs, placement.canvas, slack
-            )
-        if worst is None or largest > worst[0]:
-            worst = largest, batch
+        largest = max((difference.relative for difference in differences.values()), default=0)
+        counts = _detections(ours, theirs, slack) if largest < torch.inf else Counter()
+        result.detections += counts
+        if worst is None or (largest, counts["different"]) > worst[0]:
+            worst = (largest, counts["different"]), ours.batch, theirs.batch
         result.images += 1
-    if worst is not None:
-        _compare_layers(subject, reference, worst[1], result)
+    # A network's layers end after their activations, and a file's before them.
+    if worst is not None and is_packaged[0] == is_packaged[1]:
+        _compare_layers(subject, reference, worst[1], worst[2], result)
+    if not (result.heads or result.layers or result.detections):
+        raise InputError(
+            "Only detections can be compared for these models, and neither found any. Give --data "
+            "images with objects that they know."
+        )
     return result
 
 
-def _decoder(detector: Detector) -> YoloDecoder:
-    if not isinstance(detector.decoder, YoloDecoder):
-        raise InputError(f"{detector.model.name} has no heads to compare.")
-    return detector.decoder
+def _differences(ours: Outputs, theirs: Outputs) -> dict[str, Difference]:
+    if ours.placement.canvas != theirs.placement.canvas:
+        raise InputError(
+            f"The subject's input is {ours.placement.canvas}, and the reference's is "
+            f"{theirs.placement.canvas}. Give both the same --image-size and --resize."
+        )
+    if (own := ours.heads()) and (expected := theirs.heads()):
+        if len(own) != len(expected):
+            raise InputError("The two sides have other heads. Compare one network.")
+        differences = map(Difference.between, own.values(), expected.values())
+        return dict(zip(expected, differences, strict=True))
+    if not (ours.is_finite and theirs.is_finite):
+        return {"values that are not finite": Difference(torch.inf, torch.inf)}
+    (encoding, own), (expected_encoding, expected) = ours.dense(), theirs.dense()
+    shapes = [{name: field.shape for name, field in side.items()} for side in (own, expected)]
+    if encoding != expected_encoding or shapes[0] != shapes[1]:
+        return {}
+    return {name: Difference.between(own[name], expected[name], _FLOOR) for name in expected}
 
 
-def _detections(
-    subject: YoloDecoder,
-    reference: YoloDecoder,
-    ours: list[Tensor],
-    theirs: list[Tensor],
-    size: Size,
-    slack: float,
-) -> Counter[str]:
-    candidates = decode(ours, subject.heads, size), decode(theirs, reference.heads, size)
-    return match_detections(*candidates, reference.thresholds, slack)
+def _detections(ours: Outputs, theirs: Outputs, slack: float) -> Counter[str]:
+    if ours.heads() and theirs.heads() and (thresholds := theirs.detector.thresholds):
+        return match_detections(ours.candidates(), theirs.candidates(), thresholds, slack)
+    return match_lists(ours.listed(), theirs.listed(), slack)
 
 
 def _compare_layers(
-    subject: Detector, reference: Detector, batch: Tensor, result: Alignment
+    subject: Detector, reference: Detector, batch: Tensor, its_batch: Tensor, result: Alignment
 ) -> None:
     if not (ours := subject.runtime.layer_outputs(batch)):
         return
-    theirs = reference.runtime.layer_outputs(batch)
+    theirs = reference.runtime.layer_outputs(its_batch)
     skipped: list[str] = []
     for name in max(theirs, ours, key=len):
         if name in ours and name in theirs:
-            result.layers[name] = Difference.between(ours[name], theirs[name])
+            result.layers[name] = Difference.between(ours[name][:1], theirs[name][:1])
             result.hidden[name], skipped = skipped, []
         else:
             skipped.append(name)

@@ -1,15 +1,17 @@
 """The align command: where do two ways to run one network part ways?"""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 from detection.alignment import backward
 from detection.builder.dataset import dataset_from_settings
 from detection.builder.setup import Setup, resolve_setup
+from detection.checkpoints.opening import is_onnx
 from detection.cli.arguments import COMMAND_LINE, flag_value, key_value_pairs
-from detection.config.options import OPTIONS
+from detection.config.options import OPTIONS, PREPROCESS_KEYS
 from detection.config.values import name_pairs, pairs_as_map, positive, whole
-from detection.errors import GateError, InputError, suggestion
+from detection.errors import GateError, InputError, printable, suggestion
 from detection.reporting.alignment import format_alignment, format_backward
 from detection.runner.aligning import align_backward, align_forward
 from detection.structures import Image
@@ -18,23 +20,28 @@ _IMAGES, _TRAINING_IMAGES, _STEPS = 4, 2, 3
 _SHORT_KEYS = {
     "runtime": "system.runtime", "precision": "model.precision", "device": "system.device",
     "fused": "model.fuse_batch_norm", "weights": "model.weights", "provider": "system.provider",
-    "recomputation": "model.recomputation_ckpts",
+    "recomputation": "model.recomputation_ckpts", "config": "config", "model": "model.source",
+    "family": "model.family",
 }  # fmt: skip
 _PLAIN = {
     "system.runtime": "eager", "model.precision": "single", "system.device": "cpu",
     "system.provider": "auto", "system.hint": "latency", "system.instruction_set": "auto",
     "model.recomputation_ckpts": [],
 }  # fmt: skip
+_PLAIN_ONNX = {"system.runtime": "onnxruntime", "model.precision": "auto", "model.source": ""}
 
 
 def run(args: argparse.Namespace) -> None:
     overrides = args.overrides | key_value_pairs(args.words)
     overrides.setdefault("dataset.limit", _TRAINING_IMAGES if args.backward else _IMAGES)
+    subject, reference = _sides(args, overrides)
     if args.backward:
-        overrides["model.fuse_batch_norm"] = False
-    subject = resolve_setup(args.config, overrides, COMMAND_LINE, download=bool(args.download))
-    other = overrides | _PLAIN | _against(args.against or "", subject)
-    reference = resolve_setup(args.config, other, "--against")
+        if packaged := subject.packaged or reference.packaged:
+            raise InputError(
+                f"--backward only applies to a YOLOv4 network, which yolometer can train, and "
+                f"{packaged.info.name} brings its own. Leave out --backward."
+            )
+        subject, reference = _sides(args, overrides | {"model.fuse_batch_norm": False})
     dataset = dataset_from_settings(subject.settings, download=bool(args.download))
     images = [sample.read() for sample in dataset.samples if not sample.fault]
     source = "generated scenes" if dataset.format == "generated" else dataset.source
@@ -43,6 +50,24 @@ def run(args: argparse.Namespace) -> None:
     print("\nThey agree." if passes else "\nThey do not agree.")
     if not passes:
         raise GateError
+
+
+def _sides(args: argparse.Namespace, overrides: dict[str, Any]) -> tuple[Setup, Setup]:
+    download = bool(args.download)
+    subject = resolve_setup(args.config, overrides, COMMAND_LINE, download=download)
+    against = _against(args.against or "", subject)
+    config = against.pop("config", args.config)
+    if "model.source" in against:
+        against.setdefault("model.weights", "")
+    weights = Path((subject.settings | against)["model.weights"]).expanduser()
+    if weights.is_file() and is_onnx(weights):
+        plain = _PLAIN | _PLAIN_ONNX
+    elif (subject.settings | against)["model.source"]:
+        plain = _PLAIN | {"model.family": "auto"}
+    else:
+        plain = _PLAIN | dict.fromkeys(("model.family", *PREPROCESS_KEYS), "auto")
+    other = overrides | plain | against
+    return subject, resolve_setup(config, other, "--against", download=download)
 
 
 def _against(text: str, subject: Setup) -> dict[str, Any]:
@@ -67,9 +92,19 @@ def _forward(
     for title, runtime, setup in sides:
         fusion = "" if setup.settings["model.fuse_batch_norm"] else ", unfused"
         print(f"{title:<10} {runtime}{fusion}")
+        if _model_of(subject) != _model_of(reference):
+            print(f"{'':<10} {printable(_model_of(setup))}")
     print(f"Tolerance  {result.tolerance:g}, relative\n")
     print(format_alignment(result, all_layers=subject.settings["eval.verbose"]))
     return result.passes
+
+
+def _model_of(setup: Setup) -> str:
+    """Names a side's model, and how it is fed if the two sides could differ in that."""
+    settings = setup.settings
+    parts = [settings["model.source"] or Path(settings["model.weights"]).name]
+    how = setup.packaged.info.preprocessing if setup.packaged else None
+    return ", ".join([*parts, f"{how.resize}, {how}" if how else settings["inference.resize"]])
 
 
 def _backward(

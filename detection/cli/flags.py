@@ -117,9 +117,9 @@ ONNX = (
 )
 ALIGN = (
     Flag("--against", "against", "SETTINGS",
-        help="How the other side differs from eager in single precision on the CPU: pairs such as "
-        "runtime=native,fused=false. Also precision, device, provider, weights, recomputation "
-        "or any config key."),
+        help="How the other side differs from eager in FP32 on the CPU, or for an ONNX file from "
+        "ONNX Runtime on the CPU: pairs such as runtime=native,fused=false. Also precision, "
+        "device, provider, weights, config, model, family, recomputation or any config key."),
     Flag("--tolerance", "tolerance", "T",
         help="The largest relative error that passes. Default: what the precision explains."),
     Flag("--backward", "backward", sets=True,

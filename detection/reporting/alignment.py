@@ -13,14 +13,18 @@ _KINDS = {"outputs": "Outputs", "gradients": "Gradients", "changes": "Weights' c
 def format_alignment(result: Alignment, *, all_layers: bool) -> str:
     found = result.detections
     blocks = [
-        _differences("Head", result.heads),
+        _differences("Output", result.heads)
+        if result.heads
+        else "Outputs are compared only as detections: they are sorted lists, or differ in layout.",
         f"Detections of both sides: {found['same']} the same, {found['tied']} tied (kept by one "
         f"side only), {found['different']} different.",
     ]
+    if result.is_mostly_tied:
+        blocks.append("So many ties are no chance: the boxes or their scores differ.")
     if all_layers and result.layers:
         blocks.append(_differences("Layer", result.layers))
     if not result.layers:
-        blocks.append("Layers are not compared: one of the runtimes does not expose them.")
+        blocks.append("Layers are not compared: the two sides expose none of the same name.")
     elif first := result.first_layer_past:
         hidden = result.hidden[first]
         blocks.append(

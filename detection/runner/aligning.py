@@ -35,7 +35,7 @@ class BackwardAlignment:
 def align_forward(
     subject: Setup, reference: Setup, images: Sequence[Image], tolerance: float | None
 ) -> tuple[forward.Alignment, list[RuntimeInfo]]:
-    """Compares heads, detections and layers. Also returns what really ran on each side.
+    """Compares outputs, detections and layers. Also returns what really ran on each side.
 
     The default tolerance is what the coarser precision explains.
     """
