@@ -10,8 +10,7 @@ _PROTOCOL = (
     "image_size", "resize", "batch_size", "obj_threshold", "class_conf_threshold",
     "iou_threshold", "pre_nms_topk_k", "nms_max_detections",
 )  # fmt: skip
-_RESIZING = ("filter", "padding", "alignment")
-_OF_SOME = ("obj_threshold", "iou_threshold", *_RESIZING)
+_OF_SOME = ("obj_threshold", "iou_threshold", "filter", "padding", "alignment")
 _NMS = {"yolometer": "by yolometer", "model": "in the model", "none": "not needed (end to end)"}
 _SCENARIO = ("rate", "latency_bound_ms", "streams")
 
@@ -102,11 +101,14 @@ def _protocol(record: Record) -> dict[str, object]:
     protocol = record.protocol
     given = protocol.preprocessing  # None for YOLOv4, which takes the default, RGB/255
     pixels = replace(given or Preprocessing(), resize="none")  # this describes only the values
+    padded = given if protocol.resize in ("letterbox", "rect") else None
     return {
         **{key: getattr(protocol, key) for key in _PROTOCOL},
         "image_size": protocol.input_size,
         "preprocessing": f"({pixels})",
-        **{key: given and getattr(given, key) for key in _RESIZING},
+        "filter": given and given.filter,
+        "padding": str(padded.padding) if padded else None,
+        "alignment": padded and padded.alignment,
         "NMS": _NMS.get(whose_nms(record) or ""),
         **{key: getattr(record.scenario, key, None) for key in _SCENARIO},
     }
