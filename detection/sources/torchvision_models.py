@@ -72,7 +72,8 @@ def open_torchvision(name: str, given: Mapping[str, Any], download: bool) -> Pac
     has_their_names = is_published or not (path or given.get("model.n_classes"))
     own_names = [UNUSED, *published.meta["categories"][1:]] if has_their_names else None
     classes, names = _fitted_classes(given, own_names, count)
-    with torch.device("meta"):
+    # SSDlite runs its backbone while it is built, which is slower without values than with them.
+    with torch.random.fork_rng(devices=[]), torch.device("cpu" if "ssdlite" in name else "meta"):
         skeleton = build_detector(name, classes, tensors)
     if name.startswith(("maskrcnn", "keypointrcnn")):
         notify(

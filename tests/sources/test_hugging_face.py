@@ -27,6 +27,7 @@ hub = pytest.importorskip("huggingface_hub")
 from detection.sources.hugging_face import ARCHITECTURES  # noqa: E402
 
 NAMES = ["cat", "dog", "bird"]
+COMMON = "detr", "yolos", "conditional_detr", "rt_detr", "rf_detr"
 IMAGE = noise(75, 110, 3)
 SHORT_SIDE = {"shortest_edge": 64, "longest_edge": 112}
 SQUARE = {"height": 64, "width": 64}
@@ -126,7 +127,13 @@ def by_transformers(folder, image, target=None, **processing):
     return processor.post_process_object_detection(outputs, 0.001, [target or image.shape[:2]])[0]
 
 
-@pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "kind",
+    [
+        kind if kind in COMMON else pytest.param(kind, marks=pytest.mark.thorough)
+        for kind in ARCHITECTURES
+    ],
+)
 def test_detections_are_those_of_transformers(saved, kind):
     detector = Detector.load(model=f"hf:{saved(kind)}")
     images = [IMAGE, noise(90, 50, 3), noise(75, 110, 3, seed=1)]  # a batch of two, and one of one

@@ -39,10 +39,11 @@ def built(name, classes=3, **options):
     """A model in which the norms have seen an image, so that its outputs depend on the input."""
     torch.manual_seed(0)
     model = models.get_model(name, weights_backbone=None, num_classes=classes, **options)
-    for norm in model.modules():
-        if isinstance(norm, torch.nn.BatchNorm2d):
-            norm.momentum = 1.0
-    model.backbone(torch.randn(2, 3, 128, 128))
+    norms = [module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)]
+    for norm in norms:
+        norm.momentum = 1.0
+    if norms:
+        model.backbone(torch.randn(2, 3, 128, 128))
     return model.eval()
 
 
@@ -125,6 +126,7 @@ def test_a_call_can_only_make_the_thresholds_stricter(trained):
         detector(IMAGE, iou=0.7)
 
 
+@pytest.mark.thorough
 def test_fp16_comes_close(trained):
     _, path = trained(RCNN)
     exact, half = (load(RCNN, path, image_size=64, precision=x)(IMAGE) for x in ("single", "half"))
@@ -159,6 +161,7 @@ def test_an_ssdlite_that_started_from_imagenet_has_a_wider_tail(monkeypatch):
     np.testing.assert_allclose(found.scores, by_torchvision(model, IMAGE)["scores"], atol=1e-4)
 
 
+@pytest.mark.thorough
 def test_a_mask_head_is_left_out_with_a_note():
     info = open_torchvision("fasterrcnn_resnet50_fpn", {}, download=False).info
     detector = load("maskrcnn_resnet50_fpn", "seeded")
