@@ -118,3 +118,6 @@ def test_an_onnx_export_keeps_its_metadata_and_its_answers(cli):
     )
     expected = Detector.load(weights=weights)(image).scores
     np.testing.assert_allclose(scores[0, : count[0]], expected, atol=1e-5)
+    np.testing.assert_allclose(
+        Detector.load(weights="small.onnx")(image).scores, expected, atol=1e-5
+    )

@@ -48,14 +48,18 @@ def int8_errors(
 
     The images are float32 (batch, channels, height, width), from 0 to 1.
     """
-    exact = _flat([raw.numpy() for raw in network(torch.from_numpy(images))])
+    exact = [raw.numpy() for raw in network(torch.from_numpy(images))]
     reference = open_session(quantized).run(None, {INPUT: images})
-    norm = max(float(np.linalg.norm(exact)), 1e-12)
-    return Int8Errors(*(float(np.linalg.norm(_flat(x) - exact)) / norm for x in (maps, reference)))
+    return Int8Errors(relative_error(maps, exact), relative_error(reference, exact))
 
 
-def _flat(maps: Sequence[Array]) -> Array:
-    return np.concatenate([raw.ravel() for raw in maps], dtype=np.float64)
+def relative_error(maps: Sequence[Array], reference: Sequence[Array]) -> float:
+    """The norm of all the differences, over that of the reference."""
+    ours, theirs = (
+        np.concatenate([raw.ravel() for raw in side], dtype=np.float64)
+        for side in (maps, reference)
+    )
+    return float(np.linalg.norm(ours - theirs)) / max(float(np.linalg.norm(theirs)), 1e-12)
 
 
 def opencv_verdict(

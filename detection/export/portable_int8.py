@@ -17,6 +17,7 @@ def make_portable(model: onnx.ModelProto) -> onnx.ModelProto:
     _make_activations_unsigned(graph)
     _clip_before_per_channel_quantizers(graph)
     _keep_max_pools_in_float(graph)
+    _keep_padded_averages_in_float(graph)
     return model
 
 
@@ -69,6 +70,21 @@ def _keep_max_pools_in_float(graph: onnx.GraphProto) -> None:
             product = helper.make_node("Mul", [one, node.input[0]], [name], name)
             node.input[0] = name
             graph.node.insert(index, product)
+
+
+def _keep_padded_averages_in_float(graph: onnx.GraphProto) -> None:
+    """Takes the maximum with the least number first, which no integer kernel is moved past.
+
+    OpenVINO would pad the integers with 0, where an average must count their zero point.
+    """
+    for index, node in reversed(list(enumerate(graph.node))):
+        counts_padding = any(x.name == "count_include_pad" and x.i for x in node.attribute)
+        if node.op_type == "AveragePool" and counts_padding:
+            name = f"{node.output[0]}/input"
+            least = _add_constant(graph, f"{name}/least", float(np.finfo(np.float32).min))
+            maximum = helper.make_node("Max", [node.input[0], least], [name], name)
+            node.input[0] = name
+            graph.node.insert(index, maximum)
 
 
 def _add_constant(graph: onnx.GraphProto, name: str, value: float) -> str:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from detection.builder.network import blank_network, build_skeleton, description_of
+from detection.builder.network import blank_network, build_skeleton, description_of, require_network
 from detection.builder.setup import Setup
 from detection.checkpoints.safetensors_file import write_tensors
 from detection.errors import InputError, notify
@@ -28,6 +28,7 @@ def average_checkpoints(setups: Sequence[Setup], factors: Sequence[float], targe
 def _states(setups: Sequence[Setup]) -> Iterator[dict[str, Tensor]]:
     first = None
     for setup in setups:
+        require_network(setup)
         if setup.checkpoint is None:
             raise InputError("Seeded weights cannot be averaged. Give files.")
         network = blank_network(setup)

@@ -32,7 +32,8 @@ def plan_scoring(options: JobOptions, model: ModelInfo, dataset: Dataset) -> Sco
     thresholds = Thresholds.from_settings(model.settings) if model.settings else None
     if thresholds and options.goes_over_dataset and options.scores:
         _warn_of_understated_ap(thresholds, model.postprocessing)
-        _warn_of_fixed_thresholds(model)
+        if model.weights_format == "onnx":  # a library's model is given ours
+            _warn_of_fixed_thresholds(model)
     labels, captions = range(model.classes), model.captions
     if skipped_because and not dataset.names_classes:
         return Scoring(skipped_because, None, {label: label for label in labels}, labels, captions)

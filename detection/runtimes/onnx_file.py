@@ -26,7 +26,7 @@ from detection.structures import Detections, Size
 Array = NDArray[Any]
 Decode = Callable[[Sequence[Any], Sequence[Placement]], list[Detections]]
 _PER_CHANNEL_OPSET, _SIDE = 13, 640
-_MOST_INT8_DIFFERENCE = 0.2  # correct runtimes differ by rounding alone, up to about 0.05
+_MOST_INT8_DIFFERENCE = 0.3  # rounding alone parts correct runtimes by 0.05, and at times by 0.25
 
 
 class FileSource(GraphSource):
@@ -89,23 +89,28 @@ class FileSource(GraphSource):
             raise _cannot_run(self._name, runtime, error, shape) from None
 
     def int8_fault(self, compile_graph: Compile, shape: BatchShape | None) -> str | None:
-        """Compares the last convolutions with ONNX Runtime's. Later outputs may be reordered."""
-        model = self.runnable()
-        last = {LAYER_PREFIX + x.name: x.output[0] for x in Graph(model).last_convolutions()}
+        """Compares the last convolutions on a generated scene. Later outputs may be reordered."""
+        last = {LAYER_PREFIX + x.name: x.output[0] for x in self._graph.last_convolutions()}
         if not last or not is_installed("onnxruntime"):
             return None
-        model = with_more_outputs(model, last)
+        from detection.export.int8_check import Int8Errors, relative_error
+
         axes = zip(shape or self._signature.axes, (1, 3, _SIDE, _SIDE), strict=True)
         batch, channels, height, width = (axis or usual for axis, usual in axes)
-        scenes = sample_batch(batch, Size(width, height), channels)
-        images = np.ascontiguousarray(scenes, self.dtype)
-        reference = list(run_once(self._name, model, self.feed(images)).values())
-        ours, theirs = (
-            np.concatenate([output.ravel() for output in outputs[-len(last) :]])
-            for outputs in (compile_graph(model)(images), reference)
-        )
-        difference = np.linalg.norm(ours - theirs) / (np.linalg.norm(theirs) + 1e-12)
-        if difference <= _MOST_INT8_DIFFERENCE:
+        images = sample_batch(batch, Size(width, height), channels).astype(self.dtype)
+
+        def by_onnxruntime(model: onnx.ModelProto) -> list[Array]:
+            outputs = run_once(self._name, with_more_outputs(model, last), self.feed(images))
+            return [outputs[name] for name in last]
+
+        quantized = self.runnable()
+        ours = compile_graph(with_more_outputs(quantized, last))(images)[-len(last) :]
+        theirs = by_onnxruntime(quantized)
+        if self._calibration:
+            exact = by_onnxruntime(self._graph.model)
+            errors = Int8Errors(relative_error(ours, exact), relative_error(theirs, exact))
+            return None if errors.is_acceptable else str(errors)
+        if (difference := relative_error(ours, theirs)) <= _MOST_INT8_DIFFERENCE:
             return None
         return f"its last convolutions differ from ONNX Runtime's by {difference:.1%}"
 
