@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -108,30 +108,50 @@ class Graph:
         return float(str(array.ravel()[0])) if array is not None and array.size == 1 else None
 
     def nms_settings(self) -> NmsSettings | None:
-        """A score threshold that NMS is not given is looked for in the comparisons before it."""
+        """Reads the last NMS, and the comparison before it and the cut after it that torch adds."""
         places = [i for i, node in enumerate(self.nodes) if node.op_type == "NonMaxSuppression"]
         if not places:
             return None
-        nms, before = self.nodes[places[-1]], self.nodes[: places[-1]][::-1]
+        nms = self.nodes[places[-1]]
         limit, iou, score = (self.number(nms, position) for position in (2, 3, 4))
+        if not score or score < 0:
+            score = next(self._lower_bounds(self.nodes[: places[-1]]), score)
+        cuts = (
+            self.number(node, 2)
+            for node in self._readers(nms.output[0], through=("Gather", "If"))
+            if node.op_type == "Slice" and self.number(node, 1) == 0 and not self.number(node, 3)
+        )
+        limits = [int(x) for x in (limit, next(cuts, None)) if x and 0 < x < _NO_LIMIT]
+        return NmsSettings(score, iou, min(limits, default=None))
+
+    def _lower_bounds(self, nodes: Sequence[onnx.NodeProto]) -> Iterator[float]:
+        """Yields what may be a score threshold, the likeliest first."""
         # torchvision drops small boxes with GreaterOrEqual, so that one is only a second choice.
         for operator, position in (("Greater", 1), ("Less", 0), ("GreaterOrEqual", 1)):
-            bounds = (self.number(node, position) for node in before if node.op_type == operator)
-            if not score or score < 0:
-                score = next((bound for bound in bounds if bound and 0 < bound < 1), score)
-        return NmsSettings(score, iou, int(limit) if limit and limit < _NO_LIMIT else None)
+            for node in (node for node in reversed(nodes) if node.op_type == operator):
+                bound = self.array(node.input[position])
+                is_float = bound is not None and bound.dtype.kind == "f"
+                if is_float and (x := self.number(node, position)) is not None and 0 <= x < 1:
+                    yield x
 
-    def classes_in_top_k(self) -> int | None:
-        """The classes of a model that picks the best pairs of row and class: it divides by that."""
-        top_k = [node for node in self.nodes if node.op_type == "TopK"]
-        indices = {top_k[-1].output[1]} if top_k else set()
-        for node in self.nodes:
-            if node.input and node.input[0] in indices:
-                if node.op_type in ("Div", "Mod") and (classes := self.number(node, 1)):
-                    return int(classes)
-                if node.op_type in _PASSING:
-                    indices.add(node.output[0])
+    def top_k_divisor(self) -> str | None:
+        """The value that splits the best pairs into row and class: the number of classes."""
+        top_k = [node for node in self.model.graph.node if node.op_type == "TopK"]
+        # Gathered values may be boxes, which may be divided too, but never with a remainder.
+        for through, operators in (((), ("Div", "Mod")), (("Gather",), ("Mod",))):
+            for node in self._readers(top_k[-1].output[1], through) if top_k else ():
+                if node.op_type in operators:
+                    return node.input[1]
         return None
+
+    def _readers(self, value: str, through: Sequence[str]) -> Iterator[onnx.NodeProto]:
+        """Yields the nodes that read a value, or what those operators or a cast make of it."""
+        values = {value}
+        for node in self.nodes:
+            if values.intersection(_inputs_of(node)):
+                yield node
+                if node.op_type in (*_PASSING, *through):
+                    values.update(node.output)
 
     def tail(self) -> list[onnx.NodeProto]:
         """The heads' last convolutions, and all that lies between them and the outputs."""

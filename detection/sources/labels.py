@@ -3,7 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from detection.class_names import UNUSED, by_coco_ids, is_placeholder
+from detection.class_names import (
+    UNUSED,
+    by_coco_ids,
+    coco_ids,
+    coco_names,
+    is_placeholder,
+    plain_name,
+)
 from detection.errors import InputError, notify
 
 Background = Literal["first", "last"] | None
@@ -32,12 +39,17 @@ def fitted_classes(
     count = own_count or count
     if not names:
         return count or (_COCO_LABELS if background == "first" else _COCO_CLASSES), None
-    if len(names) == _COCO_CLASSES and (count == _COCO_LABELS or (background and not count)):
-        spread = by_coco_ids(names)
-        if count or spread == by_coco_ids():
-            return len(spread), tuple(spread)
+    if count in (None, _COCO_LABELS) and (count or background):
+        names = _at_coco_ids(names) or names
+    if count == _COCO_LABELS and len(names) == _COCO_CLASSES:  # perhaps in another language
+        names = by_coco_ids(names)
     lacks_one = count == len(names) + 1 if count else not is_placeholder(names[0])
-    if lacks_one and (background == "first" or count == _COCO_LABELS):
+    if lacks_one and background == "first":
+        if not count:
+            notify(
+                f"The model's label 0 is the background, so label 1 is taken to be {names[0]}. If "
+                f"that name stands for the background, write {UNUSED} in its place."
+            )
         names = [UNUSED, *names]
     elif lacks_one and background == "last" and count:
         notify(
@@ -49,7 +61,20 @@ def fitted_classes(
     if count and count != len(names):
         raise InputError(
             f"{given.get('model.class_name_path') or 'model.class_names'} has {len(names)} class "
-            f"names, but the model has {count} classes. Give one name for each class."
+            f"names, but the model has {count} classes. Give one name for each class, and "
+            f"{UNUSED} for a label that is not used."
         )
     # A class of that name is only a placeholder in a family that has one.
     return len(names), tuple(UNUSED if background and is_placeholder(x) else x for x in names)
+
+
+def _at_coco_ids(names: Sequence[str]) -> list[str] | None:
+    """A name for each id from 0, if these are COCO's: in order, or by id from 0 or from 1."""
+    if len(names) == _COCO_CLASSES:
+        spread = by_coco_ids(names)
+    elif len(names) in (_COCO_LABELS - 1, _COCO_LABELS):
+        spread = [UNUSED, *names[1 - _COCO_LABELS :]]
+    else:
+        return None
+    is_coco = [plain_name(spread[x]) for x in coco_ids()] == list(map(plain_name, coco_names()))
+    return spread if is_coco else None

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from detection.data.resizing import Placement
 from detection.errors import InputError, listing, notify
-from detection.postprocess.layouts import LayoutDecoder
+from detection.postprocess.layouts import Layout, LayoutDecoder
 from detection.postprocess.nms import Thresholds
 from detection.sources.components import Decoder, Postprocessing
 from detection.sources.labels import fitted_classes
@@ -42,8 +42,8 @@ def classes_of(
     names = file.class_names
     if family.name == "yolometer-raw":
         count = file.length(fit.outputs[0], 1) // len(_heads(family, fit, given)[0].anchors) - 5
-    elif count is None and family.layout and family.layout.nms == "none":
-        count = len(names) if names else file.graph.classes_in_top_k()
+    elif count is None and family.layout and (family.layout.nms == "none" or family.class_operator):
+        count = len(names) if names else file.count_classes(family.class_operator)
     if not given.get("model.class_names"):
         if names and count and len(names) != count:
             raise InputError(
@@ -69,15 +69,15 @@ def decoder_for(
         notify(
             f"Only the boxes of {file.path.name} are scored, not {also}. The times include both."
         )
-    if family.layout:
-        return partial(LayoutDecoder, family.layout, classes)
+    if layout := _layout(family, fit):
+        return partial(LayoutDecoder, layout, classes)
     kind = YoloDecoder if family.name == "yolometer-raw" else _AnchorsFirstDecoder
     return partial(kind, _heads(family, fit, given))
 
 
 def postprocessing_of(family: Family, fit: Fit) -> Postprocessing:
     """What the file does to its boxes itself, with the thresholds that are fixed in its graph."""
-    file, layout = fit.file, family.layout
+    file, layout = fit.file, _layout(family, fit)
     if layout is None:
         return Postprocessing()
     done = Postprocessing(layout.nms, bool(layout.objectness), max_detections=layout.best)
@@ -90,6 +90,12 @@ def postprocessing_of(family: Family, fit: Fit) -> Postprocessing:
     if file.own and (own := file.own.thresholds):  # its objectness threshold cuts scores too
         done = replace(done, score=own.min_objectness)
     return done
+
+
+def _layout(family: Family, fit: Fit) -> Layout | None:
+    if family.layout and family.keeps_one_per_row:
+        return replace(family.layout, best=fit.file.length(fit.outputs[0], 1))
+    return family.layout
 
 
 def _heads(family: Family, fit: Fit, given: Mapping[str, Any]) -> tuple[Head, ...]:

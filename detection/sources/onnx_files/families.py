@@ -8,6 +8,7 @@ from detection.sources.onnx_files.family import Family, Fit, Output
 
 _PYRAMIDS = (GRID_STRIDES, (*GRID_STRIDES, 64), (4, *GRID_STRIDES))  # with a P6 or a P2 level
 _LARGEST_LOG_SIZE = 12  # in cells, far beyond any image
+_LARGEST_FRACTION = 8  # of the input's side
 
 
 def _exported_as(fit: Fit) -> str | None:
@@ -30,14 +31,31 @@ def _fits_names(fit: Fit) -> bool:
     return fit.classes == len(fit.file.class_names or ())
 
 
-def _ultralytics_head(fit: Fit) -> str | None:
+def _has_probabilities(fit: Fit, count: int, axis: int = 2) -> bool:
+    """Tells that the columns after the box are no logits, keypoints or bins of distances."""
+    scores = fit.file.values(fit.outputs[0]).take(range(4, 4 + count), axis)
+    return not (abs(scores - 0.5) > 0.51).any()  # FP16 and int8 may overshoot a little
+
+
+def _ultralytics_head(fit: Fit) -> str:
     """The kind of head that the metadata or the operators show, in this order."""
     file = fit.file
-    if file.graph.metadata.get("head") == "RTDETRDecoder" or file.has("GridSample"):
+    if head := file.graph.metadata.get("head"):
+        is_rtdetr = head == "RTDETRDecoder"
+    else:  # some YOLOs upsample with that operator, but their boxes are in pixels
+        is_rtdetr = file.has("GridSample") and not (
+            file.values(fit.outputs[0])[..., :4].max(initial=0) > _LARGEST_FRACTION
+        )
+    if is_rtdetr:
         return "rtdetr"
+    if _has_rows(fit, axis=2):  # a YOLO26 may say end2end of its training, whatever was exported
+        return "raw"
+    arguments = file.literal("args")
     if file.has("NonMaxSuppression"):
         return "nms"
-    return "end2end" if file.literal("end2end") is True or file.has("TopK") else "raw"
+    if file.literal("end2end") is True or file.has("TopK"):
+        return "end2end"
+    return "nms" if isinstance(arguments, dict) and arguments.get("nms") is True else "raw"
 
 
 def _is_ultralytics(fit: Fit, head: str) -> bool:
@@ -47,10 +65,13 @@ def _is_ultralytics(fit: Fit, head: str) -> bool:
 
 
 def _is_ultralytics_raw(fit: Fit) -> bool:
-    is_like = fit.file.is_by_ultralytics or _fits_names(fit) or _has_rows(fit, axis=2)
-    # The metadata of a YOLO26 may say end2end of its training, whatever was exported.
-    is_raw = _ultralytics_head(fit) == "raw" or (_fits_names(fit) and _has_rows(fit, axis=2))
-    return is_like and is_raw and not fit.file.own
+    if fit.file.own:
+        return False
+    if _fits_names(fit) and _has_rows(fit, axis=2):
+        return True
+    is_named = fit.file.is_by_ultralytics or _fits_names(fit)
+    is_like = is_named or (_has_rows(fit, axis=2) and _has_probabilities(fit, fit.classes or 0, 1))
+    return is_like and _ultralytics_head(fit) == "raw"
 
 
 def _is_older_rtdetr(fit: Fit) -> bool:
@@ -58,19 +79,34 @@ def _is_older_rtdetr(fit: Fit) -> bool:
     return _is_ultralytics(fit, "rtdetr") and (_fits_names(fit) or not fit.file.class_names)
 
 
+def _is_signed_by_yolov5(fit: Fit) -> bool:
+    """Names alone do not tell, since users add them to files of any family."""
+    return _fits_names(fit) and "stride" in fit.file.graph.metadata
+
+
 def _is_yolov5(fit: Fit) -> bool:
-    is_like = _fits_names(fit) or _has_rows(fit, axis=1, per_cell=3)
-    return _is_unsigned(fit) and _ultralytics_head(fit) == "raw" and is_like
+    if not (_is_unsigned(fit) and _ultralytics_head(fit) == "raw"):
+        return False
+    return _is_signed_by_yolov5(fit) or (
+        _has_rows(fit, axis=1, per_cell=3) and _has_probabilities(fit, 1 + (fit.classes or 0))
+    )
 
 
 def _is_yolox(fit: Fit, is_decoded: bool) -> bool:
     """YOLOv6 has its shape, with boxes in pixels and an objectness of 1, so values must tell."""
     if not (_is_unsigned(fit) and _has_rows(fit, axis=1, pyramids=(GRID_STRIDES,))):
         return False
-    if fit.file.has("Exp") != is_decoded or fit.file.class_names:
+    if fit.file.has("Exp") != is_decoded or not _has_probabilities(fit, 1 + (fit.classes or 0)):
         return False
     rows = fit.file.values(fit.outputs[0])[0]
     return bool((rows[:, 4] < 1).any() and (is_decoded or rows[:, 2:4].max() < _LARGEST_LOG_SIZE))
+
+
+def _is_torchvision(fit: Fit) -> bool:
+    """The ONNX Model Zoo's R-CNNs have its outputs, but do not normalise the image themselves."""
+    operators = (node.op_type for node in fit.file.graph.nodes)
+    first = next((name for name in operators if name in ("Sub", "Conv")), None)
+    return not (first == "Conv" and fit.file.has("RoiAlign"))
 
 
 def _is_hugging_face(fit: Fit, model_types: tuple[str, ...], coco_columns: int | None) -> bool:
@@ -149,7 +185,8 @@ _ROWS = (
     Family("ultralytics-end2end", (Output("B N 6+X"),), _LISTED, _ULTRALYTICS,
         lambda fit: _is_ultralytics(fit, "end2end"), other_ranks=(4,)),
     Family("ultralytics-nms", (Output("B N 6+X"),), replace(_LISTED, nms="model"), _ULTRALYTICS,
-        lambda fit: _is_ultralytics(fit, "nms"), other_ranks=(4,), is_traced_for_batch=True),
+        lambda fit: _is_ultralytics(fit, "nms"), other_ranks=(4,), is_traced_for_batch=True,
+        class_operator="ArgMax"),
     Family("ultralytics-rtdetr", (Output("B N 4+C"),),
         Layout(Field(0, 0), Field(0, 4), box_format="centres", in_fractions=True, nms="none"),
         _STRETCHED, _is_older_rtdetr),
@@ -164,7 +201,7 @@ _ROWS = (
     Family("yolov7-end2end", (Output("N 7"),),
         Layout(Field(0, 1), Field(0, 6), labels=Field(0, 5), image=Field(0, 0),
             has_batch_axis=False, nms="model"),
-        _YOLOV5, lambda fit: fit.file.has("NonMaxSuppression")),
+        _YOLOV5, lambda fit: fit.file.has("NonMaxSuppression"), class_operator="ArgMax"),
 
     _YOLOX_ROW,
     _YOLOX_DECODED_ROW,
@@ -182,15 +219,17 @@ _ROWS = (
         size=800, stride=1, other_ranks=(3, 4)),
     Family("hf-rtdetr", _LOGITS, _QUERIES, _RTDETR,
         lambda fit: _is_hugging_face(fit, ("rt_detr", "rt_detr_v2", "d_fine", "deimv2"), 80),
-        other_ranks=(3, 4)),
+        other_ranks=(3, 4), keeps_one_per_row=True),
 
-    Family("rfdetr", (Output("B N C", "labels"), Output("B N 4", "dets")), _QUERIES,
-        replace(_STRETCHED, **IMAGENET), lambda fit: fit.file.has_outputs("dets", "labels"),
+    Family("rfdetr", (Output("B N C", "labels"), Output("B N 4", "dets")),
+        replace(_QUERIES, best=300), replace(_STRETCHED, **IMAGENET),
+        lambda fit: fit.file.has_outputs("dets", "labels"),
         size=560, stride=1, other_ranks=(3, 4), background="last"),
     Family("torchvision", (Output("N 4"), Output("N"), Output("N", is_integer=True)),
         replace(_LISTED_APART, has_batch_axis=False),
         Preprocessing("none", padding=0, alignment="top-left"),
-        lambda fit: True, stride=1, other_ranks=(2, 3, 4), background="first"),
+        _is_torchvision, stride=1, other_ranks=(2, 3, 4), class_operator="Softmax",
+        background="first"),
     Family("pytorch-yolov4", (Output("B N 1 4", "boxes"), Output("B N C", "confs")),
         Layout(Field(0), Field(1), in_fractions=True), _STRETCHED,
         lambda fit: fit.file.has_outputs("boxes", "confs")),

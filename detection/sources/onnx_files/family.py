@@ -50,6 +50,8 @@ class Family:
         other_ranks: The ranks of further outputs that may be left unread, such as masks.
         takes_sizes: A second input gives the size that boxes are scaled to.
         is_traced_for_batch: It handles no more images than it was exported with, whatever it says.
+        class_operator: One that runs along the classes, which counts them if no output does.
+        keeps_one_per_row: Its makers keep as many detections as it has rows.
         background: Where it may have a label that stands for no class.
         caveat: What the user is told when the family is recognised, such as a variant's name.
     """
@@ -64,6 +66,8 @@ class Family:
     other_ranks: tuple[int, ...] = ()
     takes_sizes: bool = False
     is_traced_for_batch: bool = False
+    class_operator: str | None = None
+    keeps_one_per_row: bool = False
     background: Background = None
     caveat: str | None = None
 

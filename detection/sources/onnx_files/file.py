@@ -1,13 +1,14 @@
 """An ONNX file as the evidence that its family is recognised from."""
 
 import ast
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
+import onnx
 from numpy.typing import NDArray
 
 from detection.class_names import names_in_order
@@ -15,6 +16,7 @@ from detection.config.values import image_size
 from detection.data.scenes import sample_batch
 from detection.errors import InputError
 from detection.graphs.inspection import Graph
+from detection.graphs.rewriting import with_more_outputs
 from detection.graphs.signature import Signature
 from detection.postprocess.nms import Thresholds
 from detection.runtimes.onnx_file import run_once
@@ -23,6 +25,7 @@ from detection.structures import Head, Size
 
 _TRIAL_SIDE = 640
 _EXPORT_VERSION = 1
+_INNER = "yolometer/inner"
 
 
 @dataclass(frozen=True)
@@ -40,10 +43,16 @@ class OwnExport:
 
 
 class OnnxFile:
-    """It is run only to answer a question that its declarations leave open, and then once."""
+    """It is run only to answer a question that its declarations leave open."""
 
     def __init__(self, path: Path, graph: Graph, signature: Signature) -> None:
         self.path, self.graph, self.signature = path, graph, signature
+        batch, images = self.literal("batch"), signature.images
+        is_traced = self.is_by_ultralytics and self.has("NonMaxSuppression")
+        # Their NMS is a loop over the images, which the export unrolls even for a dynamic batch.
+        if is_traced and type(batch) is int and batch > 0 and not signature.axes[0]:
+            shape = (batch, *signature.axes[1:])
+            self.signature = replace(signature, images=replace(images, shape=shape))
 
     def has(self, operator: str) -> bool:
         return operator in self.graph.operators
@@ -66,8 +75,32 @@ class OnnxFile:
 
     @cached_property
     def _trial(self) -> dict[str, NDArray[Any]]:
+        return self._run(self.graph.model)
+
+    def _run(self, model: onnx.ModelProto) -> dict[str, NDArray[Any]]:
         scene = sample_batch(1, self.trial_size, self.channels).astype(self.signature.images.dtype)
-        return run_once(self.path.name, self.graph.model, self.signature.feed(scene))
+        return run_once(self.path.name, model, self.signature.feed(scene))
+
+    def _inner(self, value: str) -> NDArray[Any]:
+        """A value from inside the graph, for the same scene."""
+        if (stored := self.graph.array(value)) is not None:
+            return stored
+        return self._run(with_more_outputs(self.graph.model, {_INNER: value}))[_INNER]
+
+    def count_classes(self, operator: str | None) -> int | None:
+        """Counts the classes of a file that gives only labels, where its last nodes show them.
+
+        Args:
+            operator: One that the family applies along the classes.
+        """
+        if nodes := [node for node in self.graph.tail() if node.op_type == operator]:
+            axis = next((x.i for x in nodes[-1].attribute if x.name == "axis"), -1)
+            scores = self._inner(nodes[-1].input[0])
+            return scores.shape[axis] if scores.ndim > 1 else None
+        divisor = self.graph.top_k_divisor()
+        if divisor is None or (count := self._inner(divisor)).size != 1:
+            return None
+        return int(count.item()) or None
 
     @property
     def trial_size(self) -> Size:
@@ -93,7 +126,7 @@ class OnnxFile:
 
     @property
     def task(self) -> str:
-        return self.graph.metadata.get("task", "detect")
+        return self.graph.metadata.get("task", "detect") if self.is_by_ultralytics else "detect"
 
     @cached_property
     def own(self) -> OwnExport | None:

@@ -23,8 +23,9 @@ def recognise(path: Path, graph: Graph, wanted: str = "auto") -> tuple[Family, F
             f"There is no family {wanted}.{suggestion(wanted, FAMILIES)} The families are "
             f"{', '.join(FAMILIES)}."
         )
-    if any(operator.endswith("_TRT") for operator in graph.operators) or any(
-        port.name == "num_dets" for port in graph.outputs
+    if any(operator.endswith("_TRT") for operator in graph.operators) or (
+        "NonMaxSuppression" not in graph.operators
+        and any(port.name == "num_dets" for port in graph.outputs)
     ):
         raise _refusal(
             path, graph, "ends in TensorRT's NMS plugin, which only TensorRT can run",
@@ -48,6 +49,8 @@ def recognise(path: Path, graph: Graph, wanted: str = "auto") -> tuple[Family, F
     if len(shown) > 1:
         options = " or ".join(f"--family {name}" for name in shown)
         fix = f"A wrong guess would give a plausible AP, so say which it is: {options}."
+        if signature.images.name == "pixel_values":
+            fix += " Or put the model's config.json and preprocessor_config.json beside it."
         raise _refusal(path, graph, "fits more than one family", fix)
     # Rotated boxes have an angle among their scores, which could pass for another class.
     if not shown or (

@@ -56,9 +56,11 @@ def read_sidecars(model: Path) -> Sidecars:
     fault = None
     if resizing is None or processor.resample not in (None, *_FILTERS):
         fault = f"size {processor.size} with resample {processor.resample}"
+    names = names_in_order(config.id2label) or []
+    is_named = names != [f"LABEL_{label}" for label in range(len(names))]  # the library's default
     return Sidecars(
         config.model_type,
-        names_in_order(config.id2label) or None,
+        names if is_named else None,
         size,
         (resizing or {}) | _pixel_values(processor),
         fault,
