@@ -47,7 +47,7 @@ def test_links_flags_and_keys_exist(page):
     assert set(re.findall(r"(?<=[ `])--[a-z][a-z0-9-]+", text)) <= flags | OTHER_PROGRAMS_FLAGS
     if page.name not in ("config.md", "formats.md"):  # they name Graphcore's keys and the record's
         keys = re.findall(
-            r"`((?:system|model|inference|dataset|eval|benchmark|int8|training)\.[a-z_.]+)[ `]",
+            r"`((?:system|model|preprocess|inference|dataset|eval|benchmark|int8|training)\.[a-z_.]+)[ `]",
             text,
         )
         assert set(keys) <= set(OPTIONS)

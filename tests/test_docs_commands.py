@@ -71,6 +71,7 @@ def _users_files(cli, squares):
     model.names = ["person", "bicycle", "car"]
     plain_scaled.save(dict(model=model), "best.pt")
     cli("export", "--weights", "best.pt", "--image-size", 64, "--output", "released.safetensors")
+    cli("export", "--weights", "best.pt", "--image-size", 64, "--output", "model.onnx")
     for file in (squares.cfg, squares.weights, squares.names):
         shutil.copy(file, f"net{file.suffix}")
     write_yolo(squares, "labelled", None)

@@ -20,7 +20,8 @@ def accuracy_obstacle(a: Record, b: Record) -> str | None:
     if a.accuracy is None or b.accuracy is None or None in (a.accuracy.ap, b.accuracy.ap):
         which = "neither run has" if a.accuracy is b.accuracy else "only one run has"
         return f"{which} an AP ({a.accuracy_note or b.accuracy_note or 'there are no objects'})"
-    if a.data.annotations_sha256 != b.data.annotations_sha256 and not _only_names_differ(a, b):
+    have_same_objects = a.data.objects_sha256 and a.data.objects_sha256 == b.data.objects_sha256
+    if a.data.annotations_sha256 != b.data.annotations_sha256 and not have_same_objects:
         ours, theirs = (f"{each.images} images of {each.source}" for each in (a.data, b.data))
         if ours == theirs:
             return f"the data differ: the annotations or the sample of {a.data.source} changed"
@@ -37,19 +38,6 @@ def accuracy_obstacle(a: Record, b: Record) -> str | None:
     if (caps := (a.accuracy.max_detections, b.accuracy.max_detections))[0] != caps[1]:
         return f"they score up to {caps[0]} and {caps[1]} detections per image and class"
     return None
-
-
-def _only_names_differ(a: Record, b: Record) -> bool:
-    """A dataset without class names takes each model's, and they count in its digest."""
-    if not (
-        a.accuracy and b.accuracy and a.data.class_matching == b.data.class_matching == "by order"
-    ):
-        return False
-    classes = a.accuracy.per_class, b.accuracy.per_class
-    names = [[each.name for each in side] for side in classes]
-    counts = [{each.category_id: each.objects for each in side if each.objects} for side in classes]
-    images = [(data.source, data.images_sha256) for data in (a.data, b.data)]
-    return names[0] != names[1] and counts[0] == counts[1] and images[0] == images[1]
 
 
 def latency_obstacle(a: Record, b: Record) -> str | None:

@@ -92,7 +92,8 @@ def _warn_of_fixed_thresholds(model: ModelInfo) -> None:
 
 def _reason_not_to_score(options: JobOptions, model: ModelInfo, dataset: Dataset) -> str | None:
     if not model.is_trained:
-        return "the weights are seeded; give trained ones with --weights FILE"
+        ways = "--weights FILE or --download" if model.family else "--weights FILE"
+        return f"the weights are seeded; give trained ones with {ways}"
     if options.is_benchmark and not options.settings["benchmark.accuracy"]:
         return "this is a latency benchmark"
     if not options.scores:

@@ -1,7 +1,7 @@
 """The record of a run: every figure, with how it was obtained. It is stored as result.json."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -82,6 +82,8 @@ class DataRecord:
     unscored_categories: list[str]  # those with objects but without a class in the model
     findings: list[Finding]
     skipped_images: dict[str, str]  # from a name to its fault; scored as no detections
+    # For a dataset without class names: the annotations' digest without those of the model.
+    objects_sha256: str | None = None
 
     @property
     def name(self) -> str:
@@ -97,6 +99,7 @@ class DataRecord:
         unscored: Sequence[str] = (),
         skipped: Mapping[int, str] | None = None,
     ) -> "DataRecord":
+        unnamed = None if dataset.names_classes else replace(dataset, categories=())
         return cls(
             format=dataset.format,
             source=dataset.source,
@@ -107,6 +110,7 @@ class DataRecord:
             subset=images < dataset.total_images,
             annotations_sha256=dataset.annotations_digest(),
             images_sha256=dataset.images_digest(),
+            objects_sha256=unnamed.annotations_digest() if unnamed else None,
             class_matching=class_matching,
             unscored_categories=list(unscored),
             findings=list(dataset.findings),
