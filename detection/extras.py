@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import nullcontext
 from importlib import import_module
 from typing import Any
 
@@ -45,7 +46,9 @@ def optional(name: str) -> Any:
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
     # ONNX Runtime reads its switch when it is imported, so the variable need not stay.
     switch = {_ORT_SWITCH: os.environ.get(_ORT_SWITCH, "1")}
-    with environment_with(switch), quiet_logger("torch"):  # NNCF makes torch look for CUDA
+    # NNCF makes torch look for CUDA.
+    quiet = nullcontext() if name in sys.modules else quiet_logger("torch")
+    with environment_with(switch), quiet:
         library = import_module(name)
     if name == "onnxruntime":
         library.disable_telemetry_events()

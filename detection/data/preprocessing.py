@@ -15,7 +15,11 @@ from detection.data.images import size_of, with_channels
 from detection.data.resizing import PADDING_GREY, Placement, rect_canvas
 from detection.structures import Image, Size
 
-_ROUNDINGS: dict[str, Callable[[float], int]] = {"nearest": round, "up": math.ceil, "down": math.floor}
+_ROUNDINGS: dict[str, Callable[[float], int]] = {
+    "nearest": round,
+    "up": math.ceil,
+    "down": math.floor,
+}
 _OPENCV_FILTERS = {"bilinear": cv2.INTER_LINEAR, "bicubic": cv2.INTER_CUBIC}
 _PILLOW_FILTERS = {
     "pillow-bilinear": PIL.Image.Resampling.BILINEAR,

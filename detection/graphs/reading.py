@@ -7,6 +7,7 @@ from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
+from onnx import helper
 
 from detection.errors import InputError
 
@@ -126,3 +127,16 @@ def _tidy(model: onnx.ModelProto) -> None:
         if not node.name or node.name in taken:
             node.name = f"{node.name or node.op_type}#{index}"
         taken.add(node.name)
+    for branch in graphs_of(graph)[1:]:
+        _compute_empty_constants(branch)
+
+
+def _compute_empty_constants(graph: onnx.GraphProto) -> None:
+    """OpenVINO would give them one element, which in torchvision's NMS is a made-up detection."""
+    for index, node in reversed(list(enumerate(graph.node))):
+        if node.op_type == "Constant" and node.attribute and node.attribute[0].t.dims == [0]:
+            shape = f"{node.output[0]}/shape"
+            zero = helper.make_tensor("zero", node.attribute[0].t.data_type, [1], [0])
+            node.CopyFrom(helper.make_node("ConstantOfShape", [shape], node.output, value=zero))
+            length = helper.make_tensor(shape, onnx.TensorProto.INT64, [1], [0])
+            graph.node.insert(index, helper.make_node("Constant", [], [shape], value=length))

@@ -136,11 +136,6 @@ def test_a_small_image_is_enlarged_to_an_input_that_is_not_square(name, fed):
     assert_fed(fed, planted.fed)
 
 
-ONE_ROW_TOO_MANY = pytest.mark.xfail(
-    strict=True, reason="OpenVINO makes one element of the empty constant in batched_nms's branch"
-)
-
-
 @pytest.mark.parametrize(
     "name",
     [
@@ -149,7 +144,7 @@ ONE_ROW_TOO_MANY = pytest.mark.xfail(
         "v7 --end2end",
         "RT-DETR",
         "Hugging Face RT-DETR",
-        pytest.param("Faster R-CNN", marks=ONE_ROW_TOO_MANY),
+        "Faster R-CNN",
     ],
 )
 def test_openvino_finds_the_same_and_copes_with_an_empty_result(name):

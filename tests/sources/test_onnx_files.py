@@ -58,6 +58,13 @@ def test_an_export_scores_as_its_source_with_a_short_last_batch(export, measure,
     assert result.record["protocol"]["nms"] == ("model" if outputs == "nms" else "yolometer")
 
 
+@pytest.mark.parametrize("outputs", ["raw", "decoded", "nms"])
+def test_an_export_without_names_keeps_its_number_of_classes(cli, squares, outputs):
+    cli("export", *squares.model, "--outputs", outputs, "--output", "unnamed.onnx")
+    detector = Detector.load(weights="unnamed.onnx")
+    assert (detector.classes, detector.class_names) == (2, None)
+
+
 @pytest.mark.parametrize("runtime", RUNTIMES)
 def test_a_dynamic_export_takes_other_batches_and_sizes(export, measure, squares, runtime):
     path = export("--outputs", "nms", "--dynamic-batch", "--dynamic-size")

@@ -265,3 +265,14 @@ def test_a_label_beyond_the_names_is_an_error():
     path = graphs.torchvision("m.onnx", Planted(graphs.untouched(PHOTO), 5))
     with pytest.raises(InputError, match=r"label 4.*--class-name-path"):
         load(path, class_names=["a", "b"])(PHOTO)
+
+
+def test_look_alikes_with_other_conventions_are_not_guessed_at():
+    yolort = graphs.torchvision("a.onnx", Planted(graphs.untouched(PHOTO)), order="slb")
+    planted = Planted(LETTERBOXED)
+
+    def squashed(images):
+        return [head.sigmoid() for head in graphs._heads(planted, images, (8, 16, 32))]
+
+    for path in (yolort, graphs.export_for("b.onnx", planted, squashed, ["output"])):
+        assert "no known family" in refusal_of(path)

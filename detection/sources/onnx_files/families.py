@@ -104,6 +104,8 @@ def _is_yolox(fit: Fit, is_decoded: bool) -> bool:
 
 def _is_torchvision(fit: Fit) -> bool:
     """The ONNX Model Zoo's R-CNNs have its outputs, but do not normalise the image themselves."""
+    if fit.outputs == (2, 0, 1):  # yolort's scores, labels and boxes, which have no background
+        return False
     operators = (node.op_type for node in fit.file.graph.nodes)
     first = next((name for name in operators if name in ("Sub", "Conv")), None)
     return not (first == "Conv" and fit.file.has("RoiAlign"))
@@ -177,7 +179,8 @@ _ROWS = (
     Family("yolometer-decoded", (Output("B N 5+C"),), _WITH_OBJECTNESS, _YOLOV4,
         lambda fit: _exported_as(fit) == "decoded" or fit.file.has_outputs("candidates")),
     Family("yolometer-nms", _RTDETR_ROW.outputs, _LISTED_APART, _YOLOV4,
-        lambda fit: fit.file.has_outputs("boxes", "scores", "labels", "count"), other_ranks=(1,)),
+        lambda fit: fit.file.has_outputs("boxes", "scores", "labels", "count"), other_ranks=(1,),
+        class_operator="NonMaxSuppression"),
 
     Family("ultralytics", (Output("B 4+C+X N"),),
         Layout(Field(0, 0), Field(0, 4), box_format="centres", is_transposed=True), _ULTRALYTICS,
@@ -197,7 +200,7 @@ _ROWS = (
     Family("yolov5", (Output("B N 5+C+X"),), _WITH_OBJECTNESS, _YOLOV5, _is_yolov5,
         other_ranks=(4, 5)),
     Family("yolov7-heads", (Output("B A H W 5+C", repeats=True),), None, _YOLOV5,
-        lambda fit: len(fit.outputs) in (3, 4)),
+        lambda fit: len(fit.outputs) in (3, 4) and bool(fit.file.values(0).min() < 0)),  # logits
     Family("yolov7-end2end", (Output("N 7"),),
         Layout(Field(0, 1), Field(0, 6), labels=Field(0, 5), image=Field(0, 0),
             has_batch_axis=False, nms="model"),

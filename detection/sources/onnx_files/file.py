@@ -94,6 +94,8 @@ class OnnxFile:
             operator: One that the family applies along the classes.
         """
         if nodes := [node for node in self.graph.tail() if node.op_type == operator]:
+            if operator == "NonMaxSuppression":  # its scores are (batch, classes, boxes)
+                return self._inner(nodes[-1].input[1]).shape[1]
             axis = next((x.i for x in nodes[-1].attribute if x.name == "axis"), -1)
             scores = self._inner(nodes[-1].input[0])
             return scores.shape[axis] if scores.ndim > 1 else None
