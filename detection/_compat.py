@@ -455,6 +455,11 @@ _TABLE: Mapping[str, Mapping[str, Any]] = {
     },
     "reporting.stored_run": {"*": "runs.run"},
     "reporting.terminal": {"format_runtime": format_runtime},
+    "runtimes.onnx_source": {"describe_int8": "runtimes.graph_source:describe_int8"},
+    "runtimes.selection": {
+        "create_runtime": "runtimes.network_selection:create_runtime",
+        "torch_device": "runtimes.network_selection:torch_device",
+    },
     "sweeps.sweep_folder": {
         "write_tables": _Lazy(_taking_standings, "sweeps.sweep_folder:write_leaderboard")
     },

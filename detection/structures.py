@@ -35,6 +35,17 @@ class Head:
     sizes: Literal["squared", "exponential"] = "squared"
 
 
+@dataclass(frozen=True)
+class LayerSummary:
+    """A layer's output shape, parameters and arithmetic, for one image."""
+
+    name: str
+    kind: str
+    shape: tuple[int, ...]  # channels, height, width
+    parameters: int
+    flops: int  # of convolutions only, computed directly; a multiply-add counts as two
+
+
 @dataclass(frozen=True, eq=False)
 class Detections:
     """What was found in one image. A detector lists the best first. The arrays may be empty.

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from detection.runtimes import selection
+from detection.runtimes import network_selection
 
 CONFIG = """
 system: {num_ipus: 4}
@@ -35,7 +35,7 @@ def test_thresholds_that_understate_ap_get_a_warning(cli, squares):
 
 @pytest.mark.parametrize("has_hardware", [False, True])
 def test_half_without_hardware_gets_a_warning(cli, squares, monkeypatch, has_hardware):
-    monkeypatch.setattr(selection, "_cpu_has_arithmetic_for", lambda _: has_hardware)
+    monkeypatch.setattr(network_selection, "_cpu_has_arithmetic_for", lambda _: has_hardware)
     result = cli(*squares.words, "--precision", "half", "--cpu")
     assert ("it will be slow" not in result.err, result.record["runtime"]["precision"]) == (
         has_hardware,

@@ -20,8 +20,9 @@ from detection.machine import physical_cores, usable_cores
 from detection.models.network import Network
 from detection.models.summary import LayerSummary, summarize
 from detection.postprocess.nms import Thresholds
+from detection.runtimes.network_selection import create_runtime, torch_device
 from detection.runtimes.protocol import Runtime, RuntimeOptions
-from detection.runtimes.selection import create_runtime, prefers_cuda, torch_device
+from detection.runtimes.selection import prefers_cuda
 from detection.sources.components import Components, ModelInfo
 from detection.sources.yolov4 import YoloDecoder
 from detection.structures import Size

@@ -21,8 +21,8 @@ from detection.models.fusion import fuse_batch_norms
 from detection.models.network import Network, check_input_size
 from detection.models.recomputation import named_modules, recompute_in_backward
 from detection.models.summary import summarize
+from detection.runtimes.network_selection import torch_device
 from detection.runtimes.pipeline_stage import Stage
-from detection.runtimes.selection import torch_device
 from detection.sources.components import Components
 from detection.training.augmentation import Augmentation
 from detection.training.backward import Backward, PipelinedBackward, WholeBackward

@@ -1,7 +1,6 @@
 """Checking that a runtime computes a quantised graph correctly."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import cv2
@@ -10,34 +9,12 @@ import onnx
 import torch
 from numpy.typing import NDArray
 
-from detection.export.onnx_check import open_session
+from detection.export.int8_tolerance import Int8Errors, relative_error
 from detection.export.onnx_network import INPUT
+from detection.export.session import open_session
 from detection.models.network import Network
 
 Array = NDArray[Any]
-_FACTOR, _MARGIN = 2, 0.01  # how far a correct runtime's error may exceed ONNX Runtime's
-
-
-@dataclass(frozen=True)
-class Int8Errors:
-    """The relative errors of two runtimes' head maps, against those of the FP32 network.
-
-    Rounding makes correct runtimes differ from each other by as much as the quantisation's own
-    error, which depends on the network. So ONNX Runtime's error sets the tolerance.
-    """
-
-    subject: float
-    onnxruntime: float
-
-    @property
-    def is_acceptable(self) -> bool:
-        return self.subject <= _FACTOR * self.onnxruntime + _MARGIN
-
-    def __str__(self) -> str:
-        return (
-            f"its outputs differ from FP32 by {self.subject:.1%}, "
-            f"and ONNX Runtime's by {self.onnxruntime:.1%}"
-        )
 
 
 @torch.no_grad()
@@ -51,15 +28,6 @@ def int8_errors(
     exact = [raw.numpy() for raw in network(torch.from_numpy(images))]
     reference = open_session(quantized).run(None, {INPUT: images})
     return Int8Errors(relative_error(maps, exact), relative_error(reference, exact))
-
-
-def relative_error(maps: Sequence[Array], reference: Sequence[Array]) -> float:
-    """The norm of all the differences, over that of the reference."""
-    ours, theirs = (
-        np.concatenate([raw.ravel() for raw in side], dtype=np.float64)
-        for side in (maps, reference)
-    )
-    return float(np.linalg.norm(ours - theirs)) / max(float(np.linalg.norm(theirs)), 1e-12)
 
 
 def opencv_verdict(

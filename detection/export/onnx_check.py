@@ -13,6 +13,7 @@ from detection.errors import InputError
 from detection.export.onnx_model import OnnxForm
 from detection.export.onnx_network import INPUT
 from detection.export.onnx_postprocess import CANDIDATES, DETECTIONS
+from detection.export.session import open_session
 from detection.extras import optional
 from detection.models.network import Network
 from detection.postprocess.decoding import decode
@@ -22,12 +23,6 @@ from detection.structures import Size
 onnxruntime = optional("onnxruntime")
 
 Array = NDArray[Any]
-
-
-def open_session(model: bytes) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
-    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
 @torch.no_grad()

@@ -12,6 +12,7 @@ import onnx
 import torch
 from torch import fx, nn
 
+from detection.export.names import BYTES, INPUT, LAYER_PREFIX
 from detection.export.onnx_graph import GraphBuilder
 from detection.models.darknet.layers import LocalAvgPool, MaxPool, SpaceToDepth
 from detection.models.gaussian_head import GaussianHead
@@ -19,7 +20,6 @@ from detection.models.mish import LARGEST_EXPONENT, WrittenOutMish
 from detection.models.network import Network
 from detection.models.tracing import layer_nodes, trace
 
-INPUT, BYTES, LAYER_PREFIX = "images", "bytes", "layer:"
 _END = 2**31 - 1  # of a slice, beyond any map; some runtimes hold it in 32 bits
 
 

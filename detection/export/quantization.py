@@ -17,9 +17,9 @@ from detection.data.resizing import Placement, Preprocessor
 from detection.errors import InputError, notify, quiet_logger
 from detection.evaluation.metrics import evaluate
 from detection.evaluation.results import Results, tabulate_results
-from detection.export.onnx_check import open_session
 from detection.export.onnx_network import INPUT
 from detection.export.portable_int8 import REVISION, make_portable
+from detection.export.session import open_session
 from detection.extras import optional
 from detection.models.network import Network
 from detection.postprocess.batches import postprocess

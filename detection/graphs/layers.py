@@ -7,7 +7,7 @@ import onnx
 from onnx import helper
 
 from detection.graphs.inspection import CONVOLUTIONS, Graph, Port
-from detection.models.summary import LayerSummary
+from detection.structures import LayerSummary
 
 _PRODUCTS = ("Gemm", "MatMul", "MatMulInteger", "QLinearMatMul")
 # The inputs that hold learned values. The second of a quantised operator's is its input's scale.

@@ -1,6 +1,5 @@
 """A network's layers, with their shapes, parameters and arithmetic."""
 
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -8,16 +7,7 @@ from torch import Tensor, nn
 
 from detection.models.blocks import Unit
 from detection.models.network import Network
-from detection.structures import Size
-
-
-@dataclass(frozen=True)
-class LayerSummary:
-    name: str
-    kind: str
-    shape: tuple[int, ...]  # channels, height, width
-    parameters: int
-    flops: int  # of convolutions only, computed directly; a multiply-add counts as two
+from detection.structures import LayerSummary, Size
 
 
 def summarize(network: Network, size: Size) -> list[LayerSummary]:

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from detection.errors import InputError
 from detection.files import write_text
-from detection.models.summary import LayerSummary
 from detection.reporting.terminal import table
 from detection.runtimes.protocol import Span
+from detection.structures import LayerSummary
 
 _HEADERS = ("Layer", "Kind", "ms", "%", "GFLOP", "GFLOP/s")
 

@@ -17,7 +17,7 @@ from detection.runs.summary import few_objects_caveat
 from detection.structures import Size
 
 if TYPE_CHECKING:
-    from detection.models.summary import LayerSummary
+    from detection.structures import LayerSummary
 
 
 def format_record(record: Record, *, per_class: bool) -> str:

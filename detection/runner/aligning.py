@@ -13,8 +13,8 @@ from detection.builder.parts import build_resizer, using_threads
 from detection.builder.setup import Setup
 from detection.errors import InputError
 from detection.runner.job import load_detector
+from detection.runtimes.network_selection import torch_device
 from detection.runtimes.protocol import RuntimeInfo
-from detection.runtimes.selection import torch_device
 from detection.structures import Image
 
 

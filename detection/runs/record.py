@@ -14,12 +14,11 @@ from detection.builder.network import as_size
 from detection.data.dataset import Dataset, Finding
 from detection.data.preprocessing import Preprocessing
 from detection.evaluation.metrics import Accuracy
-from detection.models.summary import LayerSummary
 from detection.runs.environment import describe_environment
 from detection.runtimes.protocol import RuntimeInfo
 from detection.sources.components import ModelInfo
 from detection.sources.function import CALLABLE
-from detection.structures import Size
+from detection.structures import LayerSummary, Size
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from detection.errors import InputError
 from detection.runtimes import torch_network
+from detection.runtimes.network_selection import torch_device, warn_of_slow_precision
 from detection.runtimes.protocol import BatchShape, Runtime, RuntimeInfo, RuntimeOptions, Span
-from detection.runtimes.selection import refuse_others_keys, torch_device, warn_of_slow_precision
+from detection.runtimes.selection import refuse_others_keys
 
 _EXPORT = "export the model to ONNX with its library, and give that file as --weights"
 

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from detection.data.resizing import Placement
 from detection.data.scenes import sample_batch
 from detection.errors import InputError
-from detection.export.onnx_network import LAYER_PREFIX
+from detection.export.names import LAYER_PREFIX
 from detection.extras import is_installed, optional, require
 from detection.graphs.inspection import Graph
 from detection.graphs.rewriting import with_more_outputs
 from detection.graphs.signature import Signature
 from detection.runtimes.cache import cached
-from detection.runtimes.onnx_source import Compile, GraphSource
+from detection.runtimes.graph_source import Compile, GraphSource
 from detection.runtimes.protocol import BatchShape
 from detection.structures import Detections, Size
 
@@ -92,7 +92,7 @@ class FileSource(GraphSource):
         last = {LAYER_PREFIX + x.name: x.output[0] for x in self._graph.last_convolutions()}
         if not last or not is_installed("onnxruntime"):
             return None
-        from detection.export.int8_check import Int8Errors, relative_error
+        from detection.export.int8_tolerance import Int8Errors, relative_error
 
         axes = zip(shape or self._signature.axes, (1, 3, _SIDE, _SIDE), strict=True)
         batch, channels, height, width = (axis or usual for axis, usual in axes)
@@ -142,7 +142,7 @@ def run_once(name: str, model: onnx.ModelProto, inputs: Mapping[str, Array]) -> 
 
             compiled = core().compile_model(core().read_model(model.SerializeToString()), "CPU")
             return dict(zip(names, compiled(dict(inputs)).values(), strict=True))
-        from detection.export.onnx_check import open_session
+        from detection.export.session import open_session
 
         session = open_session(model.SerializeToString())
         return dict(zip(names, session.run(names, dict(inputs)), strict=True))

@@ -14,14 +14,15 @@ import torch
 from torch import Tensor
 
 from detection.errors import InputError, notify
-from detection.export.onnx_network import LAYER_PREFIX
+from detection.export.names import LAYER_PREFIX
 from detection.extras import optional
 from detection.graphs.inspection import Graph
 from detection.models.mish import write_out_mish
 from detection.models.network import Network
 from detection.process_state import environment_with
 from detection.runtimes.cache import cached, library_folder
-from detection.runtimes.onnx_source import WIDENED, GraphSource, OnnxSource, describe_int8
+from detection.runtimes.graph_source import WIDENED, GraphSource, describe_int8
+from detection.runtimes.onnx_source import OnnxSource
 from detection.runtimes.protocol import BatchShape, Runtime, RuntimeInfo, RuntimeOptions, Span
 
 ort = optional("onnxruntime")

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from detection.errors import InputError, notify
-from detection.export.onnx_network import LAYER_PREFIX
+from detection.export.names import LAYER_PREFIX
 from detection.extras import optional
 from detection.models.network import Network
 from detection.runtimes.builds import Build, Builds
 from detection.runtimes.cache import cached
-from detection.runtimes.onnx_source import WIDENED, GraphSource, OnnxSource, describe_int8
+from detection.runtimes.graph_source import WIDENED, GraphSource, describe_int8
+from detection.runtimes.onnx_source import OnnxSource
 from detection.runtimes.protocol import BatchShape, Runtime, RuntimeInfo, RuntimeOptions, Span
 
 ov = optional("openvino")

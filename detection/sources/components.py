@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from detection.data.preprocessing import Preprocessing
 from detection.data.resizing import Placement, Preprocessor
-from detection.models.summary import LayerSummary
 from detection.postprocess.nms import Thresholds
 from detection.runtimes.protocol import Runtime, RuntimeOptions
-from detection.structures import Detections, Size
+from detection.structures import Detections, LayerSummary, Size
 
 if TYPE_CHECKING:  # it needs the optional onnx
     from detection.export.quantization import Calibration

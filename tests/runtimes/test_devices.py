@@ -21,8 +21,8 @@ from detection.locations import cache_folder
 from detection.runner import ranks
 from detection.runtimes import cuda, onnx_runtime, open_vino, torch_network
 from detection.runtimes.eager import EagerRuntime
+from detection.runtimes.network_selection import create_runtime
 from detection.runtimes.protocol import RuntimeOptions
-from detection.runtimes.selection import create_runtime
 from tests.runtimes.test_cuda import pretend_gpu  # noqa: F401
 from tests.support.checks import NARROW, narrow_p5, noise
 

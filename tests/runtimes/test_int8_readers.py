@@ -9,7 +9,7 @@ import torch
 
 from detection import Detector, InputError
 from detection.export import quantization
-from detection.export.onnx_check import open_session
+from detection.export.session import open_session
 from detection.locations import cache_folder
 from detection.runtimes import open_vino
 from tests.support.checks import noise

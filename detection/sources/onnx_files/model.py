@@ -15,7 +15,6 @@ from detection.graphs.layers import count_parameters, summarize_graph
 from detection.graphs.reading import read_onnx
 from detection.graphs.rewriting import widened
 from detection.graphs.signature import Signature
-from detection.models.summary import LayerSummary
 from detection.postprocess.nms import Thresholds
 from detection.runtimes.onnx_file import FileSource
 from detection.runtimes.protocol import Runtime, RuntimeOptions
@@ -26,7 +25,7 @@ from detection.sources.onnx_files.family import Family
 from detection.sources.onnx_files.feeding import preprocessor_for
 from detection.sources.onnx_files.file import OnnxFile
 from detection.sources.onnx_files.recognition import recognise
-from detection.structures import Size
+from detection.structures import LayerSummary, Size
 
 FORMAT = "onnx"
 _RUNTIMES = ("onnxruntime", "openvino")
