@@ -16,7 +16,7 @@ from detection.benchmark.passes import Budget, latency_pass
 from detection.data.scenes import generated_scenes
 from detection.errors import notices
 from detection.machine import proc_field
-from detection.postprocess.nms import per_class_nms
+from detection.postprocess.selecting import per_class_nms
 
 Rows = list[tuple[str, str]]
 

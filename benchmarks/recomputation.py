@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from detection.builder.network import build_network, input_size
-from detection.builder.setup import resolve_setup
+from detection.builder.network import build_network
+from detection.builder.setup import input_size, resolve_setup
 from detection.cli.arguments import key_value_pairs
 from detection.errors import notices
 from detection.machine import peak_memory_mb

@@ -154,7 +154,7 @@ class Job:
 
     def current(self) -> Any:
         self.detector.load_seconds = self.load_seconds
-        load = functools.partial(_new("runner.job:load_detector"), self.setup)
+        load = functools.partial(_new("runner.loading:load_detector"), self.setup)
         parts = self.model, self.dataset, self.scoring, self.detector
         return _new("runner.job:Job")(_options(self.setup), *parts, load)
 
@@ -359,6 +359,7 @@ _TABLE: Mapping[str, Mapping[str, Any]] = {
         "run_once": _Lazy(_pass, "benchmark.passes:accuracy_pass"),
         "run_repeatedly": _Lazy(_pass, "benchmark.passes:latency_pass"),
     },
+    "builder.network": {"as_size": "structures:as_size"},
     "builder.parts": {
         "DetectorParts": DetectorParts,
         "build_parts": build_parts,
@@ -374,6 +375,7 @@ _TABLE: Mapping[str, Mapping[str, Any]] = {
     },
     "builder.training": {"parts_with_weights": parts_with_weights},
     "data.formats.label_files": {"image_folder_for": "data.formats.label_places:image_folder_for"},
+    "checkpoints.safetensors_file": {"is_safetensors": "checkpoints.first_bytes:is_safetensors"},
     "cli.by_products": {
         "*": "runner.artifacts",
         "compile_only": "cli.measure:compile_only",
@@ -432,6 +434,14 @@ _TABLE: Mapping[str, Mapping[str, Any]] = {
     "decisions.comparison": {"format_comparison": "reporting.comparison:format_comparison"},
     "detector": {"Detector.heads": "decoder.heads", "Detector.resizer": "preprocessor"},
     "files": {"lock_file": "locking:lock_file", "locked_folder": "locking:locked_folder"},
+    "models.network": {"check_input_size": "data.resizing:check_input_size"},
+    "postprocess.nms": {
+        "select_detections": "postprocess.selecting:select_detections",
+        "corners_of": "postprocess.selecting:corners_of",
+        "per_class_nms": "postprocess.selecting:per_class_nms",
+        "nms_by_torchvision": "postprocess.torchvision_nms:nms_by_torchvision",
+        "survivors_in_one_call": "postprocess.torchvision_nms:survivors_in_one_call",
+    },
     "reporting.analysis": {"*": "runs.analysis"},
     "reporting.charts": {"frontier": _Lazy(_taking_standings, "reporting.charts:pareto_frontier")},
     "reporting.comparability": {"*": "decisions.comparability"},

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import sys
 import threading
 import time
 from collections import defaultdict
@@ -9,13 +10,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 import PIL.Image
-import torch
 from numpy.typing import NDArray
 
+from detection.arrays import ArrayOrTensor, as_tensor
 from detection.builder.memory import require_memory
 from detection.builder.parts import build_components, model_info
 from detection.builder.setup import resolve_setup
@@ -23,10 +24,8 @@ from detection.class_names import display_names, given_class_names
 from detection.config.keywords import keyword_settings
 from detection.config.merging import Settings, flatten
 from detection.data.images import checked_image, decode_image, read_image, size_of, with_channels
-from detection.data.loader import make_batch
-from detection.data.resizing import Placement, Resizer
+from detection.data.resizing import Placement, Resizer, check_input_size, preprocess_batch
 from detection.errors import InputError, collected_notices, naming_images
-from detection.models.network import check_input_size
 from detection.postprocess.nms import Thresholds
 from detection.progress import showing_progress
 from detection.sources.components import Components, Decoder
@@ -34,6 +33,9 @@ from detection.sources.function import callable_components
 from detection.sources.yolov4 import YoloDecoder
 from detection.structures import Detections, Image, Size
 from detection.threads import torch_threads, without_opencv_threads
+
+if TYPE_CHECKING:  # an ONNX file runs without it
+    import torch
 
 PathLike = str | os.PathLike[str]
 ImageSource = PathLike | bytes | Image | PIL.Image.Image
@@ -74,7 +76,7 @@ class Detector:
         model: str | None = None,
         family: str | None = None,
         precision: str | None = None,
-        device: str | torch.device | None = None,
+        device: "str | torch.device | None" = None,
         threads: int | None = None,
         image_size: int | tuple[int, int] | None = None,
         resize: str | None = None,
@@ -249,8 +251,7 @@ class Detector:
         check_input_size(size, resizer.stride)
         images = [with_channels(checked_image(image), resizer.channels) for image in batch]
         with self.running():
-            outputs = self.runtime(torch.from_numpy(np.stack(images)))
-            return decoder.candidates(outputs, size).numpy(force=True)
+            return decoder.candidates(self._run(np.stack(images)), size)
 
     def postprocess(self, maps: Sequence[Any], placements: Sequence[Placement]) -> list[Detections]:
         """Decodes the runtime's outputs for a batch into each image's detections."""
@@ -284,9 +285,13 @@ class Detector:
                 "detector in each process, started with multiprocessing's spawn method."
             )
         # The parent's threads do not exist here: neither torch's, nor one that held the lock.
-        torch.set_num_threads(1)
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(1)
         self._lock, self._process = threading.RLock(), os.getpid()
         self._threads = self._threads and 1
+
+    def _run(self, batch: NDArray[Any]) -> list[ArrayOrTensor]:
+        return self.runtime(as_tensor(batch) if self.runtime.prefers_tensors else batch)
 
     def _decode(
         self, decoder: Decoder, outputs: Sequence[Any], placements: Sequence[Placement]
@@ -306,8 +311,8 @@ class Detector:
 
         def run(images: dict[int, Image]) -> None:
             with naming_images([_name_of(sources, index) for index in images]):
-                batch = make_batch(list(images.values()), list(images), self.preprocessor)
-                decoded = self._decode(decoder, self.runtime(batch.images), batch.placements)
+                batch, placements = preprocess_batch(list(images.values()), self.preprocessor)
+                decoded = self._decode(decoder, self._run(batch), placements)
             found.update(zip(images, decoded, strict=True))
 
         with self.running(batch_size):

@@ -1,6 +1,7 @@
 """The processes that torchrun starts for one job, and the groups that they work in.
 
 With S pipeline stages, ranks 0 to S - 1 are the first replica, the next S the second, and so on.
+A process that is alone does not import torch here.
 """
 
 import os
@@ -10,12 +11,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
-
-import torch
-import torch.distributed as dist
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from detection.errors import InputError, listing, muted_notices
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _Value = TypeVar("_Value")
 _LOST = re.compile(r"gloo|NCCL|Connection (reset|closed)|Timed out|Broken pipe")
@@ -40,6 +41,8 @@ class Group:
         """Every member's, for every member."""
         values = [value] * len(self)
         if len(self) > 1:
+            import torch.distributed as dist
+
             dist.all_gather_object(values, value, self.handle)
         return values
 
@@ -47,12 +50,17 @@ class Group:
         """The leader's."""
         box = [value]
         if len(self) > 1:
+            import torch
+            import torch.distributed as dist
+
             dist.broadcast_object_list(box, self.ranks[0], self.handle, torch.device("cpu"))
         return box[0]
 
-    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+    def sum(self, tensor: "Tensor") -> "Tensor":
         """In place."""
         if len(self) > 1:
+            import torch.distributed as dist
+
             dist.all_reduce(tensor, group=self.handle)
         return tensor
 
@@ -115,6 +123,8 @@ def joined(stages: int, timeout_seconds: float, device: str) -> Iterator[World]:
             f"model.pipeline_splits makes {stages} stages, which cannot be shared out among "
             f"{size} ranks. Start a multiple of {stages}."
         )
+    import torch.distributed as dist
+
     try:
         _world = _meet(size, stages, timedelta(seconds=timeout_seconds), device)
         yield _world
@@ -136,6 +146,9 @@ def joined(stages: int, timeout_seconds: float, device: str) -> Iterator[World]:
 
 
 def _meet(size: int, stages: int, timeout: timedelta, device: str) -> World:
+    import torch
+    import torch.distributed as dist
+
     rank, local_rank = int(os.environ["RANK"]), int(os.environ.get("LOCAL_RANK", "0"))
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     on_cuda = device in ("auto", "cuda") and torch.cuda.is_available()

@@ -65,6 +65,21 @@ def physical_cores() -> int:
     return min(usable_cores(), psutil.cpu_count(logical=False) or usable_cores())
 
 
+def distinct_cores(root: Path = Path("/")) -> int:
+    """Counts the physical cores behind the process's affinity mask, whatever its CPU limit."""
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
+    folder = root / "sys/devices/system/cpu"
+    cores = {_text(folder / f"cpu{number}/topology/thread_siblings_list") for number in allowed}
+    return len(cores) if cores and all(cores) else physical_cores()
+
+
+def cuda_is_available() -> bool:
+    """Asks torch, which imports it. So ask only for a runtime that could use CUDA."""
+    import torch
+
+    return torch.cuda.is_available()
+
+
 def available_memory(root: Path = Path("/")) -> int:
     """The bytes that the process can still take, within a container's limit and `ulimit -v`."""
     import psutil

@@ -95,3 +95,8 @@ class Detections:
     def above(self, threshold: float) -> "Detections":
         """Keeps the detections that score at least `threshold`."""
         return self[self.scores >= threshold]
+
+
+def as_size(size: int | list[int]) -> Size:
+    """Reads an image size from the config: one side, or the width and the height."""
+    return Size(size, size) if isinstance(size, int) else Size(*size)

@@ -27,7 +27,7 @@ FAULTS = [
      "(limits / resized)", "(max(self.original) / max(self.resized))", "test_data.py"),
     ("images shrink bilinearly", "data/resizing.py",
      "cv2.INTER_AREA if shrinks", "cv2.INTER_LINEAR if shrinks", "test_data.py"),
-    ("NMS works across classes", "postprocess/nms.py",
+    ("NMS works across classes", "postprocess/selecting.py",
      "per_class_nms(boxes, scores, labels, thresholds", "per_class_nms(boxes, scores, 0 * labels, thresholds",
      "test_postprocess.py"),
     ("classes that match by name are mapped by order", "evaluation/class_matching.py",

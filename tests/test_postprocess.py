@@ -9,7 +9,9 @@ from detection.data.resizing import Placement
 from detection.postprocess import nms
 from detection.postprocess.batches import postprocess
 from detection.postprocess.decoding import decode
-from detection.postprocess.nms import Thresholds, select_detections
+from detection.postprocess.nms import Thresholds
+from detection.postprocess.selecting import per_class_nms, select_detections
+from detection.postprocess.torchvision_nms import nms_by_torchvision
 from detection.structures import Head, Size
 
 HEAD = Head(((10, 20), (30, 40)), stride=8)
@@ -71,7 +73,7 @@ def test_compiled_nms_keeps_what_torchvision_keeps(built_engine, classes, iou, l
     boxes = torch.cat([corners, corners + torch.randint(0, 9, (3000, 2)) / 10], dim=1)
     case = boxes, torch.randint(1, 200, [3000]) / 200, torch.randint(classes, [3000]), iou, limit
     assert nms._compiled
-    assert torch.equal(nms.per_class_nms(*case), nms.nms_by_torchvision(*case))
+    assert torch.equal(per_class_nms(*case), nms_by_torchvision(*case))
 
 
 def test_nothing_caps_the_boxes_before_nms():

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torchvision.ops import box_iou
 
-from detection.postprocess.nms import Thresholds, corners_of, select_detections
+from detection.postprocess.nms import Thresholds
+from detection.postprocess.selecting import corners_of, select_detections
 from detection.structures import Detections
 
 _PIXELS = 0.05  # corners that are this near are the same

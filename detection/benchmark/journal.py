@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from detection.benchmark.measurement import Outcome
+from detection.benchmark.outcome import Outcome
 from detection.errors import InputError
 from detection.files import atomic_path
 from detection.locking import lock_file

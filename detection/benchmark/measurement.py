@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from detection.benchmark.conditions import Conditions, Watch
 from detection.benchmark.energy import Energy, open_meters
+from detection.benchmark.outcome import Outcome
 from detection.benchmark.rank_figures import RankFigures
 from detection.benchmark.statistics import Latency
 from detection.data.loader import Batch
@@ -15,16 +16,6 @@ from detection.machine import usable_cores
 from detection.structures import Detections
 
 STAGES = ("preprocess", "network", "postprocess", "total")
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """Of one batch."""
-
-    indices: Sequence[int] = ()  # of the images that were run
-    found: Sequence[Detections] = ()  # empty where only the times are kept
-    seconds: Sequence[float] = ()  # preprocess, network, postprocess; or a callable's one stage
-    skipped: dict[int, str] = field(default_factory=dict)  # images that were not run, and why
 
 
 @dataclass

@@ -7,7 +7,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 from detection.benchmark.journal import Journal
-from detection.benchmark.measurement import Measurement, Outcome
+from detection.benchmark.measurement import Measurement
+from detection.benchmark.outcome import Outcome
 from detection.benchmark.warming import warm_up
 from detection.config.options import VARYING_RESIZES
 from detection.data.dataset import Sample

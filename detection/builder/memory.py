@@ -5,15 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import psutil
-import torch
 
-from detection.builder.network import as_size
 from detection.distributed import world
 from detection.errors import InputError
-from detection.machine import available_memory
+from detection.machine import available_memory, cuda_is_available
 from detection.runtimes.selection import prefers_cuda
 from detection.sources.components import ModelInfo
-from detection.structures import Size
+from detection.structures import Size, as_size
 
 # Peak memory on a CPU, measured on P5, YOLOv4-tiny and Yolo-Fastest: activations in units of the
 # largest layer's output, and weights in units of their FP32 size.
@@ -63,7 +61,7 @@ def _runtime_on_cpu(settings: Mapping[str, Any]) -> str | None:
     device = settings["system.device"].lower()
     if device == "auto":
         is_cuda = prefers_cuda(name, precision, settings["system.provider"])
-        device = "cuda" if is_cuda and torch.cuda.is_available() else "cpu"
+        device = "cuda" if is_cuda and cuda_is_available() else "cpu"
     if name == "auto":
         by_precision = {"int8": "openvino"} | dict.fromkeys(("auto", "single", "int16"), "native")
         name = by_precision.get(precision, "eager")

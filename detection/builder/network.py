@@ -5,17 +5,18 @@ from pathlib import Path
 import torch
 from yacs.config import CfgNode
 
-from detection.builder.setup import Setup
+from detection.builder.setup import Setup, input_size
 from detection.checkpoints.safetensors_file import Description
 from detection.config.merging import lookup
 from detection.config.options import DESCRIBING_KEYS, STAGE_TABLE_KEYS, SUGGESTED_KEYS
+from detection.data.resizing import check_input_size
 from detection.data.scenes import sample_batch
 from detection.downloads.weights import PUBLISHED
 from detection.errors import InputError, notify
 from detection.models.blocks import Style
 from detection.models.darknet.network import DarknetNetwork
 from detection.models.fusion import fuse_batch_norms
-from detection.models.network import Network, check_input_size
+from detection.models.network import Network
 from detection.models.recomputation import named_modules, recompute_in_backward
 from detection.models.scaled_yolov4 import ScaledYOLOv4, level_names
 from detection.models.seeding import seed_weights
@@ -24,14 +25,6 @@ from detection.structures import Size
 
 _MOST_PARAMETERS = 2_000_000_000  # P7 has 287 million
 _SEEDING_SIDE = 256
-
-
-def input_size(config: CfgNode) -> Size:
-    return as_size(config.model.image_size)
-
-
-def as_size(size: int | list[int]) -> Size:
-    return Size(size, size) if isinstance(size, int) else Size(*size)
 
 
 def require_network(setup: Setup) -> None:

@@ -1,4 +1,7 @@
-"""From a resolved config to the components of a detector."""
+"""From a resolved config to the components of a detector.
+
+The modules that build a YOLOv4 network need torch, so only the branches for one import them.
+"""
 
 import hashlib
 from contextlib import AbstractContextManager
@@ -6,37 +9,33 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-import torch
 from yacs.config import CfgNode
 
-from detection.builder.network import build_network, build_skeleton, input_size
-from detection.builder.setup import Setup
+from detection.builder.setup import Setup, input_size
 from detection.config.options import SEEDED, VARYING_RESIZES
 from detection.data.resizing import Preprocessor, Resizer
 from detection.distributed import world
 from detection.errors import InputError
 from detection.extras import require
-from detection.machine import physical_cores, usable_cores
-from detection.models.network import Network
-from detection.models.summary import LayerSummary, summarize
+from detection.machine import cuda_is_available, physical_cores, usable_cores
 from detection.postprocess.nms import Thresholds
-from detection.runtimes.network_selection import create_runtime, torch_device
-from detection.runtimes.protocol import Runtime, RuntimeOptions
+from detection.runtimes.protocol import RuntimeOptions
 from detection.runtimes.selection import prefers_cuda
 from detection.sources.components import Components, ModelInfo
 from detection.sources.yolov4 import YoloDecoder
-from detection.structures import Size
-from detection.threads import torch_threads
+from detection.structures import LayerSummary, Size
+from detection.threads import default_threads, torch_threads
 
 if TYPE_CHECKING:
     from detection.export.quantization import Calibration
+    from detection.models.network import Network
 
-_ALL_THREADS = min(torch.get_num_threads(), usable_cores())  # before a stream has taken its share
+_ALL_THREADS = min(default_threads(), usable_cores())  # before a stream has taken its share
 
 
 def thread_count(config: CfgNode) -> int:
     """The CPU threads that this process's network gets."""
-    threads = config.system.threads or min(torch.get_num_threads(), usable_cores())
+    threads = config.system.threads or min(default_threads(), usable_cores())
     if (ranks := world().local_size) > 1:  # torchrun has set torch's own default to 1
         threads = config.system.threads or max(physical_cores() // ranks, 1)
     if config.model.mode == "test_inference" and config.benchmark.streams > 1:
@@ -69,6 +68,8 @@ def calibration_of(setup: Setup) -> "Calibration | None":
         return None
     if setup.packaged:
         return calibration_for(setup.config, setup.packaged.preprocessor)
+    from detection.builder.network import build_skeleton
+
     return calibration_for(setup.config, build_resizer(setup.config, build_skeleton(setup)))
 
 
@@ -95,29 +96,33 @@ def model_info(setup: Setup) -> ModelInfo:
 
 
 def _layers(setup: Setup, size: Size) -> list[LayerSummary]:
+    from detection.builder.network import build_skeleton
+    from detection.models.summary import summarize
+
     return summarize(build_skeleton(setup), size)
 
 
-def build_components(setup: Setup, network: Network | None = None) -> Components:
+def build_components(setup: Setup, network: "Network | None" = None) -> Components:
     """Builds a detector's components around the setup's weights, or around `network`.
 
     The runtime takes a given network over.
     """
     config, info = setup.config, model_info(setup)
     thresholds = Thresholds.from_settings(setup.settings)
-    with using_threads(setup):
-        if packaged := setup.packaged:
+    if packaged := setup.packaged:
+        with using_threads(setup):
             options = _runtime_options(config, packaged.preprocessor)
             runtime, decoder = packaged.runtime(options), packaged.decoder(thresholds)
-            return Components(packaged.preprocessor, runtime, decoder, info, options.calibration)
+        return Components(packaged.preprocessor, runtime, decoder, info, options.calibration)
+    from detection.builder.network import build_network
+    from detection.builder.network_runtime import runtime_for
+
+    with using_threads(setup):
         if network is None:
             network = build_network(setup, recomputing=False)
         resizer = build_resizer(config, network)
         options = _runtime_options(config, resizer)
-        if config.model.pipeline_splits and len(world().pipeline) > 1:
-            runtime = _pipelined(network, config, resizer, options)
-        else:
-            runtime = create_runtime(network, options)
+        runtime = runtime_for(network, config, resizer, options)
     decoder = YoloDecoder(network.heads, thresholds)
     return Components(resizer, runtime, decoder, info, options.calibration)
 
@@ -147,35 +152,10 @@ def wants_cuda(config: CfgNode) -> bool:
 
 def own_device(name: str) -> str:
     """Among several ranks, each takes the GPU of its number on the machine."""
-    is_shared_out = len(world().everyone) > 1 and torch.cuda.is_available()
+    is_shared_out = len(world().everyone) > 1 and cuda_is_available()
     return f"cuda:{world().local_rank}" if is_shared_out and name in ("auto", "cuda") else name
 
 
-def _pipelined(
-    network: Network, config: CfgNode, resizer: Resizer, options: RuntimeOptions
-) -> Runtime:
-    from detection.runtimes.pipelined import PipelinedRuntime
-
-    if options.name not in ("auto", "eager") or options.precision in ("int8", "int16"):
-        raise InputError(
-            "A pipeline runs on the eager runtime, in floating point. Leave out --runtime and "
-            "int8 or int16, or model.pipeline_splits."
-        )
-    if options.shapes_vary:
-        raise InputError(
-            "A pipeline needs one fixed shape, and --resize rect gives each image its own. "
-            "Give --resize letterbox."
-        )
-    return PipelinedRuntime(
-        network,
-        config.model.pipeline_splits,
-        (config.model.micro_batch_size, *resizer.size[::-1], resizer.channels),
-        world().pipeline,
-        "single" if options.precision == "auto" else options.precision,
-        torch_device(options.device),
-    )
-
-
-def build_resizer(config: CfgNode, network: Network) -> Resizer:
+def build_resizer(config: CfgNode, network: "Network") -> Resizer:
     size = input_size(config)
     return Resizer(config.inference.resize, size, network.coarsest_stride, network.input_channels)

@@ -8,22 +8,24 @@ import torch
 from torch import Tensor
 from yacs.config import CfgNode
 
-from detection.builder.network import as_size, blank_network, build_skeleton, input_size
+from detection.builder.network import blank_network, build_skeleton
 from detection.builder.parts import build_components, build_resizer, own_device
-from detection.builder.setup import Setup
+from detection.builder.setup import Setup, input_size
 from detection.config.merging import Settings
 from detection.config.values import pairs_as_map
 from detection.data.dataset import Dataset
+from detection.data.resizing import check_input_size
 from detection.distributed import world
 from detection.errors import InputError, listing, muted_notices, notify
 from detection.evaluation.class_matching import match_classes
 from detection.models.fusion import fuse_batch_norms
-from detection.models.network import Network, check_input_size
+from detection.models.network import Network
 from detection.models.recomputation import named_modules, recompute_in_backward
 from detection.models.summary import summarize
 from detection.runtimes.network_selection import torch_device
 from detection.runtimes.pipeline_stage import Stage
 from detection.sources.components import Components
+from detection.structures import as_size
 from detection.training.augmentation import Augmentation
 from detection.training.backward import Backward, PipelinedBackward, WholeBackward
 from detection.training.batches import Batching

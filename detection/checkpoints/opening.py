@@ -1,13 +1,13 @@
 """Telling a weights file's format by its content."""
 
-import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from detection.checkpoints import darknet
 from detection.checkpoints.checkpoint import Checkpoint
-from detection.checkpoints.safetensors_file import is_safetensors, open_safetensors
+from detection.checkpoints.first_bytes import is_safetensors, start_of
+from detection.checkpoints.safetensors_file import open_safetensors
 from detection.checkpoints.scaled_yolov4.recognition import scaled_yolov4_checkpoint
 from detection.checkpoints.torch_file import is_torch_file, read_model
 from detection.errors import InputError
@@ -23,24 +23,6 @@ def open_checkpoint(path: Path) -> Checkpoint:
     """Recognises a weights file of any supported format."""
     stamp = file_stamp(path)
     return replace(_recognised(path), stamp=stamp)
-
-
-def is_onnx(path: Path) -> bool:
-    """Tells by its first bytes: the IR version, then the tag of one of a model's other fields."""
-    start = start_of(path)
-    is_model = re.match(rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", start)
-    return bool(is_model) and not is_safetensors(start)
-
-
-def start_of(path: Path) -> bytes:
-    """Reads enough of a weights file to tell its format."""
-    try:
-        with path.open("rb") as file:
-            return file.read(512)
-    except OSError as error:
-        raise InputError(
-            f"Cannot read the weights {path}: {error.strerror}. Check the path."
-        ) from None
 
 
 def _recognised(path: Path) -> Checkpoint:

@@ -33,11 +33,6 @@ class Description:
     darknet_cfg: str
 
 
-def is_safetensors(start: bytes) -> bool:
-    """Eight bytes of length, then JSON."""
-    return start[5:10] == b'\0\0\0{"'
-
-
 def write_safetensors(
     path: Path,
     network: Network,

@@ -6,8 +6,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from detection.checkpoints.opening import diagnosis, is_onnx, start_of
-from detection.checkpoints.safetensors_file import is_safetensors
+from detection.checkpoints.first_bytes import is_onnx, is_safetensors, start_of
+from detection.checkpoints.opening import diagnosis
 from detection.checkpoints.torch_file import is_torch_file, read_model
 from detection.errors import InputError
 

@@ -7,7 +7,7 @@ from typing import Any
 from detection.alignment import backward
 from detection.builder.dataset import dataset_from_settings
 from detection.builder.setup import Setup, resolve_setup
-from detection.checkpoints.opening import is_onnx
+from detection.checkpoints.first_bytes import is_onnx
 from detection.cli.arguments import COMMAND_LINE, flag_value, key_value_pairs
 from detection.config.options import OPTIONS, PREPROCESS_KEYS
 from detection.config.values import name_pairs, pairs_as_map, positive, whole

@@ -3,8 +3,7 @@
 import argparse
 from pathlib import Path
 
-from detection.builder.network import input_size
-from detection.builder.setup import resolve_setup
+from detection.builder.setup import input_size, resolve_setup
 from detection.cli.arguments import COMMAND_LINE, DETECTION_FLAGS, key_value_pairs
 from detection.errors import InputError, notify
 from detection.runner.exporting import OnnxOptions, export_model

@@ -15,7 +15,8 @@ from detection.reporting.trackers import chosen_trackers, track_run
 from detection.runner import resuming
 from detection.runner.artifacts import compile_ahead
 from detection.runner.children import Request
-from detection.runner.job import load_detector, options_of
+from detection.runner.job import options_of
+from detection.runner.loading import load_detector
 from detection.runner.measuring import measure
 from detection.runs.folder import CONFIG
 

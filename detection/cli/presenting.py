@@ -2,9 +2,8 @@
 
 import argparse
 
-from detection.builder.network import input_size
 from detection.builder.parts import model_info
-from detection.builder.setup import Setup
+from detection.builder.setup import Setup, input_size
 from detection.config.merging import settings_as_yaml
 from detection.errors import InputError
 from detection.reporting.terminal import format_layers, format_record

@@ -6,12 +6,11 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from detection.data.dataset import Sample
-from detection.data.resizing import Placement, Preprocessor, Resizer
+from detection.data.resizing import Placement, Preprocessor, Resizer, preprocess_batch
 from detection.errors import InputError
 from detection.machine import usable_cores
 from detection.structures import Image
@@ -32,11 +31,8 @@ class Batch:
 def make_batch(images: Sequence[Image], indices: Sequence[int], resizer: Preprocessor) -> Batch:
     """The images must all resize to one shape."""
     start = time.perf_counter()
-    resized, placements = zip(*map(resizer, images), strict=True)
-    # Bytes may still be the caller's own image, so only a preprocessor's floats are not copied.
-    is_ready = len(resized) == 1 and resized[0].dtype != np.uint8
-    stacked = torch.from_numpy(resized[0][None] if is_ready else np.stack(resized))
-    return Batch(stacked, placements, tuple(indices), time.perf_counter() - start)
+    stacked, placements = preprocess_batch(images, resizer)
+    return Batch(torch.from_numpy(stacked), placements, tuple(indices), time.perf_counter() - start)
 
 
 def plan_batches(

@@ -1,6 +1,7 @@
 """Fitting an image to the network's input, and taking boxes back to the image."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detection.data.images import size_of, with_channels
+from detection.errors import InputError
 from detection.structures import Image, Size
 
 PADDING_GREY = 114
@@ -108,3 +110,23 @@ class Resizer:
     def __call__(self, image: Image) -> tuple[Image, Placement]:
         image, placement = self.unpadded(image)
         return placement.padded(image, PADDING_GREY), placement
+
+
+def check_input_size(size: Size, stride: int) -> None:
+    """Refuses a size that a network with this coarsest stride cannot take."""
+    if size.width % stride or size.height % stride or min(size) < 1:
+        nearest = Size(*(max(round(side / stride), 1) * stride for side in size))
+        raise InputError(
+            f"The image size {size} is not a multiple of the network's coarsest stride, {stride}. "
+            f"The nearest that is: {nearest}."
+        )
+
+
+def preprocess_batch(
+    images: Sequence[Image], preprocessor: Preprocessor
+) -> tuple[NDArray[Any], tuple[Placement, ...]]:
+    """Preprocesses images that all resize to one shape, and stacks the results."""
+    resized, placements = zip(*map(preprocessor, images), strict=True)
+    # Bytes may still be the caller's own image, so only a preprocessor's floats are not copied.
+    is_ready = len(resized) == 1 and resized[0].dtype != np.uint8
+    return resized[0][None] if is_ready else np.stack(resized), placements

@@ -17,7 +17,8 @@ from detection.export.session import open_session
 from detection.extras import optional
 from detection.models.network import Network
 from detection.postprocess.decoding import decode
-from detection.postprocess.nms import Thresholds, select_detections
+from detection.postprocess.nms import Thresholds
+from detection.postprocess.selecting import select_detections
 from detection.structures import Size
 
 onnxruntime = optional("onnxruntime")

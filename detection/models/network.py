@@ -4,10 +4,9 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor, nn
 
-from detection.errors import InputError
 from detection.models.blocks import Unit
 from detection.models.gaussian_head import GaussianHead
-from detection.structures import Head, Size
+from detection.structures import Head
 
 
 class Network(nn.Module, ABC):
@@ -48,12 +47,3 @@ def head_rows(unit: Unit, classes: int) -> tuple[list[int], list[int]]:
     if not isinstance(head := unit.activation, GaussianHead):
         return list(range(5 + classes)), []
     return [*head.BOX, *range(head.OBJECTNESS, head.channels_per_anchor)], [*head.UNCERTAINTIES]
-
-
-def check_input_size(size: Size, stride: int) -> None:
-    if size.width % stride or size.height % stride or min(size) < 1:
-        nearest = Size(*(max(round(side / stride), 1) * stride for side in size))
-        raise InputError(
-            f"The image size {size} is not a multiple of the network's coarsest stride, {stride}. "
-            f"The nearest that is: {nearest}."
-        )

@@ -1,43 +1,40 @@
 """From a batch's raw head maps to each image's detections."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
+from detection.arrays import ArrayOrTensor, as_array, as_tensor, is_tensor
 from detection.data.resizing import Placement
-from detection.postprocess.decoding import decode, not_finite
 from detection.postprocess.extension import compiled
-from detection.postprocess.nms import Thresholds, select_detections
+from detection.postprocess.faults import not_finite
+from detection.postprocess.nms import Thresholds
 from detection.structures import Detections, Head
 
 
 def postprocess(
-    maps: Sequence[Tensor],
+    maps: Sequence[ArrayOrTensor],
     placements: Sequence[Placement],
     heads: Sequence[Head],
     thresholds: Thresholds,
 ) -> list[Detections]:
     """Decodes a batch and applies NMS, on the maps' device. The boxes are in images' pixels."""
-    if compiled is None or not maps[0].is_cpu:
-        images = zip(placements, *maps, strict=True)
-        return [_by_torch(own, heads, placement, thresholds) for placement, *own in images]
+    if compiled is None or (is_tensor(maps[0]) and not maps[0].is_cpu):
+        from detection.postprocess.selecting import detect_by_torch
+
+        images = zip(placements, *map(as_tensor, maps), strict=True)
+        return [detect_by_torch(own, heads, placement, thresholds) for placement, *own in images]
     # Converted once, since the network has emptied the caches and each call into torch is slow.
-    arrays = [(x if x.dtype == torch.float32 else x.float()).numpy(force=True) for x in maps]
+    arrays = [_in_fp32(raw) for raw in maps]
     images = zip(placements, *arrays, strict=True)
     return [_by_compiled_code(own, heads, placement, thresholds) for placement, *own in images]
 
 
-@torch.inference_mode()
-def _by_torch(
-    maps: Sequence[Tensor], heads: Sequence[Head], placement: Placement, thresholds: Thresholds
-) -> Detections:
-    candidates = decode(maps, heads, placement.canvas, thresholds.min_objectness)
-    found = select_detections(candidates, thresholds)
-    return replace(found, boxes=placement.to_original(found.boxes))
+def _in_fp32(raw: ArrayOrTensor) -> NDArray[np.float32]:
+    if is_tensor(raw) and raw.itemsize != 4:
+        raw = raw.float()  # torch widens FP16 several times as fast as NumPy
+    return as_array(raw).astype(np.float32, copy=False)
 
 
 def _by_compiled_code(

@@ -1,5 +1,5 @@
-// From one image's head maps to the boxes that pass the thresholds, as decoding.py and nms.py do
-// it with torch. Logits are tested before any sigmoid is taken, since nearly all of them fail.
+// From one image's head maps to the boxes that pass the thresholds, as selecting.py does it with
+// torch. Logits are tested before any sigmoid is taken, since nearly all of them fail.
 #pragma once
 
 #include <algorithm>

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from detection.errors import InputError
+from detection.postprocess.faults import not_finite
 from detection.structures import Head, Size
 
 
@@ -53,11 +53,3 @@ def box_terms(logits: Tensor, sigmoids: Tensor, head: Head) -> tuple[Tensor, Ten
 def _require_finite(values: Tensor) -> None:
     if not values.sum().isfinite():
         raise not_finite()
-
-
-def not_finite() -> InputError:
-    """The error for an output that holds NaN or infinity."""
-    return InputError(
-        "The network's output is not finite. In half precision this is an overflow: use "
-        "--precision single. Otherwise the weights are damaged or are for another network."
-    )

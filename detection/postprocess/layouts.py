@@ -9,9 +9,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from detection.arrays import as_array
 from detection.data.resizing import Placement
 from detection.errors import InputError
-from detection.postprocess.decoding import not_finite
+from detection.postprocess.faults import not_finite
 from detection.postprocess.nms import Thresholds, survivors
 from detection.structures import Detections, Size
 
@@ -67,7 +68,7 @@ class LayoutDecoder:
 
     def __call__(self, outputs: Sequence[Any], placements: Sequence[Placement]) -> list[Detections]:
         """The outputs may go on beyond the placements, where a batch was padded."""
-        arrays = [np.asarray(output) for output in outputs]
+        arrays = [as_array(output) for output in outputs]
         if self.layout.has_batch_axis and (count := min(map(len, arrays))) < len(placements):
             raise InputError(
                 f"The model answered for {count} of a batch's {len(placements)} images. Give "

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
+from detection.arrays import is_tensor
 from detection.errors import InputError
 from detection.structures import Detections
 
@@ -19,7 +19,7 @@ _EXPECTED = (
 
 def on_host(value: Any) -> Any:
     """Converts a tensor, or the tensors in a tuple, list or dict, to NumPy."""
-    if isinstance(value, Tensor):
+    if is_tensor(value):
         return (value.float() if value.is_floating_point() else value).numpy(force=True)
     if isinstance(value, Mapping):
         return {key: on_host(part) for key, part in value.items()}

@@ -12,7 +12,7 @@ from detection.builder.network import build_network
 from detection.builder.parts import build_resizer, using_threads
 from detection.builder.setup import Setup
 from detection.errors import InputError
-from detection.runner.job import load_detector
+from detection.runner.loading import load_detector
 from detection.runtimes.network_selection import torch_device
 from detection.runtimes.protocol import RuntimeInfo
 from detection.structures import Image

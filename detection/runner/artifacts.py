@@ -7,7 +7,6 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from detection.builder.network import as_size
 from detection.data.loader import make_batch
 from detection.detector import Detector
 from detection.drawing import draw_detections, write_picture
@@ -18,7 +17,7 @@ from detection.runner.options import JobOptions, PlotOptions
 from detection.runs import folder as run_folder
 from detection.runs.analysis import write_analysis
 from detection.runs.run import Run
-from detection.structures import Detections
+from detection.structures import Detections, as_size
 
 _PROFILED_RUNS = 3
 

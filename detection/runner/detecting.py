@@ -21,7 +21,7 @@ from detection.files import write_text
 from detection.postprocess.nms import Thresholds
 from detection.progress import progress_bar
 from detection.reporting.video import VideoWriter
-from detection.runner.job import load_detector
+from detection.runner.loading import load_detector
 from detection.runs import folder as run_folder
 from detection.sources.components import ModelInfo
 from detection.structures import Detections

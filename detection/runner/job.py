@@ -1,19 +1,19 @@
 """A job: everything that a run needs, made ready and checked before its first image."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 from detection.builder.dataset import dataset_from_settings
 from detection.builder.memory import require_memory
-from detection.builder.parts import build_components, model_info
+from detection.builder.parts import model_info
 from detection.builder.setup import Setup
 from detection.class_names import labels_in_use
 from detection.data.dataset import Dataset
 from detection.detector import Detector
 from detection.errors import InputError, notify
 from detection.runner.fingerprint import Fingerprint
+from detection.runner.loading import load_detector
 from detection.runner.options import JobOptions
 from detection.runner.scoring import Scoring, plan_scoring
 from detection.runs.record import ModelRecord
@@ -42,15 +42,6 @@ class Job:
 def options_of(setup: Setup) -> JobOptions:
     """Reads the job's options from a resolved config."""
     return JobOptions.of(setup.settings, is_trained=setup.is_trained)
-
-
-def load_detector(setup: Setup) -> Detector:
-    """Builds the detector that a resolved config describes, and times that."""
-    require_memory(model_info(setup))
-    start = time.perf_counter()
-    detector = Detector(build_components(setup))
-    detector.load_seconds = time.perf_counter() - start
-    return detector
 
 
 def load_dataset(options: JobOptions, model: ModelInfo, download: bool = False) -> Dataset:

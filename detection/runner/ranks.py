@@ -10,7 +10,8 @@ from detection.builder.setup import Setup
 from detection.distributed import World, joined, launched_ranks, world
 from detection.errors import InputError
 from detection.runner import resuming
-from detection.runner.job import Job, load_detector, options_of
+from detection.runner.job import Job, options_of
+from detection.runner.loading import load_detector
 
 _PIPELINES_FROM = "2.10"  # torch compares its version by number
 

@@ -9,7 +9,7 @@ import torch
 
 from detection.builder import training as builder
 from detection.builder.memory import require_training_memory
-from detection.builder.network import as_size, blank_network, build_skeleton, count_parameters
+from detection.builder.network import blank_network, build_skeleton, count_parameters
 from detection.builder.parts import model_info
 from detection.builder.setup import Setup
 from detection.builder.training_data import TrainingData, build_training_data, classes_to_learn
@@ -25,6 +25,7 @@ from detection.runner.fingerprint import Effect, Fingerprint, dataset_digest
 from detection.runner.job import Job, options_of
 from detection.runner.scoring import Scoring, plan_scoring
 from detection.runs.record import ModelRecord
+from detection.structures import as_size
 from detection.training.anchors import checked_anchors
 from detection.training.batches import Batching
 from detection.training.examples import Examples

@@ -10,7 +10,6 @@ from detection.benchmark.energy import Energy
 from detection.benchmark.loadgen_log import ScenarioResult
 from detection.benchmark.rank_figures import RankFigures
 from detection.benchmark.statistics import Latency
-from detection.builder.network import as_size
 from detection.data.dataset import Dataset, Finding
 from detection.data.preprocessing import Preprocessing
 from detection.evaluation.metrics import Accuracy
@@ -18,7 +17,7 @@ from detection.runs.environment import describe_environment
 from detection.runtimes.protocol import RuntimeInfo
 from detection.sources.components import ModelInfo
 from detection.sources.function import CALLABLE
-from detection.structures import LayerSummary, Size
+from detection.structures import LayerSummary, Size, as_size
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from detection.arrays import ArrayOrTensor, is_tensor
 from detection.runtimes.protocol import BatchShape
 
-Build = Callable[[Tensor], list[Tensor]]
+Build = Callable[[ArrayOrTensor], list[ArrayOrTensor]]
 
 
 class Builds:
@@ -43,9 +43,11 @@ class Builds:
             self._builds[chosen] = self._build(chosen)
         return chosen
 
-    def __call__(self, images: Tensor) -> list[Tensor]:
+    def __call__(self, images: ArrayOrTensor) -> list[ArrayOrTensor]:
         shape, count = self.prepare(tuple(images.shape)), len(images)
         if shape is None or shape[0] == count:
-            return self._builds[shape](images.contiguous())
-        padded = torch.cat([images, images.new_zeros(shape[0] - count, *shape[1:])])
+            dense = images.contiguous() if is_tensor(images) else np.ascontiguousarray(images)
+            return self._builds[shape](dense)
+        padded = images.new_zeros(shape) if is_tensor(images) else np.zeros(shape, images.dtype)
+        padded[:count] = images
         return [raw[:count] for raw in self._builds[shape](padded)]

@@ -23,7 +23,14 @@ from detection.process_state import environment_with, without_garbage_collection
 from detection.runtimes import torch_network
 from detection.runtimes.builds import Build, Builds
 from detection.runtimes.cache import library_folder
-from detection.runtimes.protocol import BatchShape, Runtime, RuntimeInfo, RuntimeOptions, Span
+from detection.runtimes.protocol import (
+    BatchShape,
+    Runtime,
+    RuntimeInfo,
+    RuntimeOptions,
+    Span,
+    also_for_arrays,
+)
 
 _WARM_UPS = 3  # in which cuDNN and Triton choose their kernels; a capture allows no choosing
 # It is no TorchDynamoException. Older releases of torch raise a kind of Unsupported instead.
@@ -112,6 +119,7 @@ class CudaRuntime(Runtime):
     def announce(self, images: Tensor) -> None:
         self._announced = images
 
+    @also_for_arrays
     def __call__(self, images: Tensor) -> list[Tensor]:
         self.prepare(shape := tuple(images.shape))
         graph = self._graphs[shape]

@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 from detection.models.network import Network
 from detection.models.tracing import layer_nodes, trace
 from detection.runtimes import torch_network
-from detection.runtimes.protocol import BatchShape, Runtime, RuntimeInfo, Span
+from detection.runtimes.protocol import BatchShape, Runtime, RuntimeInfo, Span, also_for_arrays
 
 
 class EagerRuntime(Runtime):
@@ -37,6 +37,7 @@ class EagerRuntime(Runtime):
         self._prepared.add(shape)
 
     @torch.inference_mode()
+    @also_for_arrays
     def __call__(self, images: Tensor) -> list[Tensor]:
         self.prepare(tuple(images.shape))
         with torch_network.on_device(self._device, len(images)):

@@ -9,7 +9,14 @@ from torch import Tensor, nn
 from detection.errors import InputError
 from detection.runtimes import torch_network
 from detection.runtimes.network_selection import torch_device, warn_of_slow_precision
-from detection.runtimes.protocol import BatchShape, Runtime, RuntimeInfo, RuntimeOptions, Span
+from detection.runtimes.protocol import (
+    BatchShape,
+    Runtime,
+    RuntimeInfo,
+    RuntimeOptions,
+    Span,
+    also_for_arrays,
+)
 from detection.runtimes.selection import refuse_others_keys
 
 _EXPORT = "export the model to ONNX with its library, and give that file as --weights"
@@ -64,6 +71,7 @@ class EagerModuleRuntime(Runtime):
             self._prepared.add(shape)
 
     @torch.inference_mode()
+    @also_for_arrays
     def __call__(self, images: Tensor) -> list[Tensor]:
         try:
             with (

@@ -16,7 +16,14 @@ from detection.models.network import Network
 from detection.models.tracing import fingerprint
 from detection.runtimes.builds import Build, Builds
 from detection.runtimes.cache import cached
-from detection.runtimes.protocol import BatchShape, Runtime, RuntimeInfo, RuntimeOptions, Span
+from detection.runtimes.protocol import (
+    BatchShape,
+    Runtime,
+    RuntimeInfo,
+    RuntimeOptions,
+    Span,
+    also_for_arrays,
+)
 from detection.runtimes.torch_network import ByteNetwork, kernel_spans
 
 _CPU = torch.device("cpu")
@@ -51,6 +58,7 @@ class InductorRuntime(Runtime):
         self._builds.prepare(shape)
 
     @torch.inference_mode()
+    @also_for_arrays
     def __call__(self, images: Tensor) -> list[Tensor]:
         return self._builds(images)
 

@@ -6,24 +6,27 @@ from collections import Counter
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
-import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
+from detection.arrays import ArrayOrTensor, as_array, in_kind_of
 from detection.errors import InputError, notify
 from detection.export.names import LAYER_PREFIX
 from detection.extras import optional
 from detection.graphs.inspection import Graph
-from detection.models.mish import write_out_mish
-from detection.models.network import Network
+from detection.machine import cuda_is_available
 from detection.process_state import environment_with
 from detection.runtimes.cache import cached, library_folder
 from detection.runtimes.graph_source import WIDENED, GraphSource, describe_int8
-from detection.runtimes.onnx_source import OnnxSource
 from detection.runtimes.protocol import BatchShape, Runtime, RuntimeInfo, RuntimeOptions, Span
+
+if TYPE_CHECKING:  # a file runs without torch
+    from torch import Tensor
+
+    from detection.models.network import Network
 
 ort = optional("onnxruntime")
 _ON_CUDA = ("CUDA", "Tensorrt")
@@ -35,7 +38,7 @@ class _Binding:
     """Outputs that are allocated once, where decoding will read them."""
 
     io: Any
-    maps: list[Tensor]
+    maps: list["Tensor"]
 
 
 def choose_providers(
@@ -46,7 +49,7 @@ def choose_providers(
     kind, _, number = options.device.lower().partition(":")
     wanted = options.provider.lower().removesuffix("executionprovider")
     if wanted == "auto":
-        has_gpu = "cuda" in known and torch.cuda.is_available() and options.precision != "int8"
+        has_gpu = "cuda" in known and cuda_is_available() and options.precision != "int8"
         wanted = (
             ("cuda" if has_gpu else "cpu") if kind == "auto" else {"mps": "coreml"}.get(kind, kind)
         )
@@ -83,17 +86,19 @@ class OnnxRuntime(Runtime):
 
     has_own_threads = True
 
-    def __init__(self, network: Network | GraphSource, options: RuntimeOptions) -> None:
+    def __init__(self, network: "Network | GraphSource", options: RuntimeOptions) -> None:
         self._options = options
         stored = network.precision if isinstance(network, GraphSource) else None
         # Any provider runs a file as it is stored, with casts where it lacks the arithmetic.
         needed = replace(options, precision="single") if stored == "half" else options
         self._providers = choose_providers(needed, ort.get_available_providers())
         self._provider = self._providers[0][0].removesuffix("ExecutionProvider")
-        self._device = torch.device("cpu")
-        if self._provider in _ON_CUDA and torch.cuda.is_available():
-            self._device = torch.device("cuda", self._providers[0][1]["device_id"])
+        # Asking imports torch, which also loads the CUDA libraries that these providers need.
+        self._is_on_cuda = self._provider in _ON_CUDA and cuda_is_available()
         if not isinstance(network, GraphSource):
+            from detection.models.mish import write_out_mish
+            from detection.runtimes.onnx_source import OnnxSource
+
             if self._provider == "CPU" and options.precision == "single":
                 write_out_mish(network)
             network = OnnxSource(network, options.precision, options.calibration)
@@ -114,6 +119,10 @@ class OnnxRuntime(Runtime):
         self._session: Any = None
         self._details = {"provider": f"{self._provider} provider"}
         self._bindings: dict[BatchShape, _Binding | None] = {}
+
+    @property
+    def prefers_tensors(self) -> bool:
+        return self._is_on_cuda
 
     @property
     def info(self) -> RuntimeInfo:
@@ -139,14 +148,17 @@ class OnnxRuntime(Runtime):
         )
         if self._provider != "CPU":  # they build engines and choose kernels in a shape's first run
             with self._without_tf32():
-                self(torch.zeros(shape, dtype=getattr(torch, self._source.dtype)))
+                self._run(np.zeros(shape, self._source.dtype))
 
-    def __call__(self, images: Tensor) -> list[Tensor]:
-        self.prepare(shape := tuple(images.shape))
-        inputs = self._source.feed(images.contiguous().numpy())
+    def __call__(self, images: ArrayOrTensor) -> list[ArrayOrTensor]:
+        self.prepare(tuple(images.shape))
+        return in_kind_of(images, self._run(np.ascontiguousarray(as_array(images))))
+
+    def _run(self, images: NDArray[Any]) -> list[ArrayOrTensor]:
+        shape, inputs = images.shape, self._source.feed(images)
         if (binding := self._bindings[shape]) is None:
             with self._source.explaining("ONNX Runtime", shape):
-                return list(map(torch.from_numpy, self._session.run(self._source.outputs, inputs)))
+                return self._session.run(self._source.outputs, inputs)
         for name, array in inputs.items():
             binding.io.bind_cpu_input(name, array)
         self._session.run_with_iobinding(binding.io)
@@ -154,34 +166,38 @@ class OnnxRuntime(Runtime):
         return binding.maps
 
     def _bind(self, shapes: list[tuple[int, ...]]) -> _Binding:
+        import torch  # only a torch network's shapes are known before a run
+
+        number = self._providers[0][1].get("device_id", 0)
+        device = torch.device("cuda", number) if self._is_on_cuda else torch.device("cpu")
         io, maps = self._session.io_binding(), []
         for output, own in zip(self._session.get_outputs(), shapes, strict=True):
-            maps.append(torch.empty(own, device=self._device))
+            maps.append(torch.empty(own, device=device))
             io.bind_output(
                 output.name,
-                self._device.type,
-                self._device.index or 0,
+                device.type,
+                device.index or 0,
                 np.float32,
                 own,
                 maps[-1].data_ptr(),
             )
         return _Binding(io, maps)
 
-    def layer_outputs(self, images: Tensor) -> dict[str, Tensor]:
+    def layer_outputs(self, images: ArrayOrTensor) -> dict[str, ArrayOrTensor]:
         session = self._open(self._source.runnable(with_layers=True).SerializeToString())
         names = [each.name for each in session.get_outputs() if each.name.startswith(LAYER_PREFIX)]
         with self._without_tf32():
-            values = session.run(names, self._source.feed(images.numpy()))
-        pairs = zip(names, values, strict=True)
-        return {name.removeprefix(LAYER_PREFIX): torch.from_numpy(value) for name, value in pairs}
+            values = session.run(names, self._source.feed(as_array(images)))
+        pairs = zip(names, in_kind_of(images, values), strict=True)
+        return {name.removeprefix(LAYER_PREFIX): value for name, value in pairs}
 
-    def profile(self, images: Tensor, runs: int) -> list[list[Span]]:
+    def profile(self, images: ArrayOrTensor, runs: int) -> list[list[Span]]:
         with tempfile.TemporaryDirectory() as folder:
             model = self._source.runnable().SerializeToString()
             session = self._open(model, enable_profiling=True, profile_file_prefix=f"{folder}/run")
             with self._without_tf32():
                 for _ in range(runs + 1):
-                    session.run(None, self._source.feed(images.numpy()))
+                    session.run(None, self._source.feed(as_array(images)))
             events = json.loads(Path(session.end_profiling()).read_text())
         nodes = [event for event in events if event["name"].endswith("_kernel_time")]
         spans = [

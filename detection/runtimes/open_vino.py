@@ -4,21 +4,22 @@ import functools
 import io
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
+from detection.arrays import ArrayOrTensor, as_array, in_kind_of
 from detection.errors import InputError, notify
 from detection.export.names import LAYER_PREFIX
 from detection.extras import optional
-from detection.models.network import Network
 from detection.runtimes.builds import Build, Builds
 from detection.runtimes.cache import cached
 from detection.runtimes.graph_source import WIDENED, GraphSource, describe_int8
-from detection.runtimes.onnx_source import OnnxSource
 from detection.runtimes.protocol import BatchShape, Runtime, RuntimeInfo, RuntimeOptions, Span
+
+if TYPE_CHECKING:  # it needs torch
+    from detection.models.network import Network
 
 ov = optional("openvino")
 # Always given, because the default is bfloat16 or half wherever the hardware has it.
@@ -37,7 +38,7 @@ class OpenVinoRuntime(Runtime):
 
     has_own_threads = True
 
-    def __init__(self, network: Network | GraphSource, options: RuntimeOptions) -> None:
+    def __init__(self, network: "Network | GraphSource", options: RuntimeOptions) -> None:
         if options.precision not in _NUMBER_TYPES:
             raise InputError(f"OpenVINO has no {options.precision} precision. Use half or single.")
         self._options, self._core = options, core()
@@ -49,6 +50,8 @@ class OpenVinoRuntime(Runtime):
                 "Use --precision half or --precision int8."
             )
         if not isinstance(network, GraphSource):
+            from detection.runtimes.onnx_source import OnnxSource
+
             precision = "int8" if options.precision == "int8" else "single"
             network = OnnxSource(network, precision, options.calibration)
         self._source, self._number_type = network, number_types[options.precision]
@@ -90,24 +93,25 @@ class OpenVinoRuntime(Runtime):
     def prepare(self, shape: BatchShape) -> None:
         self._builds.prepare(shape)
 
-    def __call__(self, images: Tensor) -> list[Tensor]:
-        return self._builds(images)
+    def __call__(self, images: ArrayOrTensor) -> list[ArrayOrTensor]:
+        return in_kind_of(images, self._builds(as_array(images)))
 
-    def layer_outputs(self, images: Tensor) -> dict[str, Tensor]:
+    def layer_outputs(self, images: ArrayOrTensor) -> dict[str, ArrayOrTensor]:
         compiled = self._compile(self._source.runnable(with_layers=True), tuple(images.shape))
-        values = compiled(self._source.feed(images.numpy()))
-        return {
-            name.removeprefix(LAYER_PREFIX): torch.from_numpy(value)
+        values = compiled(self._source.feed(as_array(images)))
+        layers = {
+            name.removeprefix(LAYER_PREFIX): value
             for port, value in values.items()
             for name in port.names
             if name.startswith(LAYER_PREFIX)
         }
+        return dict(zip(layers, in_kind_of(images, layers.values()), strict=True))
 
-    def profile(self, images: Tensor, runs: int) -> list[list[Span]]:
+    def profile(self, images: ArrayOrTensor, runs: int) -> list[list[Span]]:
         compiled = self._compile(self._source.runnable(), tuple(images.shape), PERF_COUNT="YES")
         profiles = []
         for _ in range(runs + 1):
-            (request := compiled.create_infer_request()).infer(self._source.feed(images.numpy()))
+            (request := compiled.create_infer_request()).infer(self._source.feed(as_array(images)))
             nodes = [node for node in request.profiling_info if node.real_time]
             profiles.append(
                 [
@@ -213,26 +217,26 @@ class OpenVinoRuntime(Runtime):
         requests: list[Any] = []
         ports = self._wanted_outputs(compiled)
 
-        def run(images: Tensor) -> list[Tensor]:
+        def run(images: NDArray[Any]) -> list[NDArray[Any]]:
             requests.extend(compiled.create_infer_request() for _ in images[len(requests) :])
             busy = requests[: len(images)]
-            for request, image in zip(busy, images.numpy(), strict=True):
+            for request, image in zip(busy, images, strict=True):
                 request.start_async(self._source.feed(image[None]), share_inputs=True)
             for request in busy:
                 request.wait()
             heads = zip(*(map(request.get_tensor, ports) for request in busy), strict=True)
-            return [torch.from_numpy(np.concatenate([each.data for each in own])) for own in heads]
+            return [np.concatenate([each.data for each in own]) for own in heads]
 
         return run
 
     def _at_once(self, compiled: Any) -> Build:
         request, ports = compiled.create_infer_request(), self._wanted_outputs(compiled)
 
-        def run(images: Tensor) -> list[Tensor]:
-            inputs = self._source.feed(images.numpy())
+        def run(images: NDArray[Any]) -> list[NDArray[Any]]:
+            inputs = self._source.feed(images)
             with self._source.explaining("OpenVINO", images.shape):
                 outputs = request.infer(inputs, share_inputs=True, share_outputs=True)
-            return [torch.from_numpy(outputs[port]) for port in ports]
+            return [outputs[port] for port in ports]
 
         return run
 

@@ -12,7 +12,7 @@ from detection.errors import InputError
 from detection.models.network import Network
 from detection.runtimes import torch_network
 from detection.runtimes.pipeline_stage import Stage
-from detection.runtimes.protocol import BatchShape, Runtime, RuntimeInfo, Span
+from detection.runtimes.protocol import BatchShape, Runtime, RuntimeInfo, Span, also_for_arrays
 
 
 class PipelinedRuntime(Runtime):
@@ -40,6 +40,7 @@ class PipelinedRuntime(Runtime):
         details |= torch_network.describe_device(self._device)
         return RuntimeInfo("eager", self._precision, str(self._device), self._threads, details)
 
+    @also_for_arrays
     def __call__(self, images: Tensor) -> list[Tensor]:
         self._another_batch_follows(True)
         padding = images[:1].expand(self._batch_size - len(images), -1, -1, -1)

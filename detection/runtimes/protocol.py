@@ -1,8 +1,12 @@
 """What every runtime offers."""
 
+import functools
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from detection.arrays import ArrayOrTensor, as_tensor, in_kind_of, is_tensor
 
 if TYPE_CHECKING:  # a record can then be written without waiting for torch
     from torch import Tensor
@@ -61,14 +65,20 @@ class Runtime(ABC):
     device_seconds: float | None = None  # of the last call, where the device has its own clock
 
     @property
+    def prefers_tensors(self) -> bool:
+        """Tells whether it computes in torch, or leaves its outputs on a device for decoding."""
+        return not self.has_own_threads
+
+    @property
     @abstractmethod
     def info(self) -> RuntimeInfo:
         """Complete once a shape has been prepared."""
 
     @abstractmethod
-    def __call__(self, images: "Tensor") -> list["Tensor"]:
+    def __call__(self, images: ArrayOrTensor) -> list[ArrayOrTensor]:
         """Runs a batch from the model's preprocessor, and returns the outputs.
 
+        A NumPy array gives NumPy arrays, and a tensor gives tensors, which may be on a device.
         For a YOLOv4 network, a batch is uint8 (batch, height, width, channels).
         The work has finished when the call returns, and the next call may overwrite the outputs.
         """
@@ -96,3 +106,17 @@ class Runtime(ABC):
 
     def peak_device_memory_mb(self) -> float | None:
         return None
+
+
+def also_for_arrays(
+    call: Callable[[Any, "Tensor"], list["Tensor"]],
+) -> Callable[[Any, ArrayOrTensor], list[ArrayOrTensor]]:
+    """Lets the `__call__` of a runtime that computes in torch take and give NumPy arrays too."""
+
+    @functools.wraps(call)
+    def answer(self: Any, images: ArrayOrTensor) -> list[ArrayOrTensor]:
+        if is_tensor(images):
+            return call(self, images)
+        return in_kind_of(images, call(self, as_tensor(images)))
+
+    return answer

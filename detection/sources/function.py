@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor
-
+from detection.arrays import ArrayOrTensor, as_array
 from detection.data.images import size_of, with_channels
 from detection.data.resizing import Placement
 from detection.errors import InputError
@@ -52,14 +51,18 @@ class _CallableRuntime(Runtime):
         self._function = function
 
     @property
+    def prefers_tensors(self) -> bool:
+        return False
+
+    @property
     def info(self) -> RuntimeInfo:
         return RuntimeInfo(CALLABLE, "unknown", "unknown", None)
 
-    def __call__(self, images: Tensor) -> list[Any]:
+    def __call__(self, images: ArrayOrTensor) -> list[Any]:
         # Copying to the host waits for a GPU, so its work is within the time.
-        return [on_host(self._function(image)) for image in images.numpy()]
+        return [on_host(self._function(image)) for image in as_array(images)]
 
-    def profile(self, images: Tensor, runs: int) -> list[list[Span]]:
+    def profile(self, images: ArrayOrTensor, runs: int) -> list[list[Span]]:
         raise InputError("A callable has no layers to profile.")
 
 

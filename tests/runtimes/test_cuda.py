@@ -9,7 +9,7 @@ import torch
 
 from detection import Detector, InputError
 from detection.alignment import backward
-from detection.postprocess.nms import _survivors, survivors_in_one_call
+from detection.postprocess.torchvision_nms import _survivors, survivors_in_one_call
 from detection.runtimes import cuda
 from detection.runtimes.protocol import RuntimeOptions
 from detection.runtimes.torch_network import on_device

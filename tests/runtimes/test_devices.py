@@ -14,7 +14,7 @@ import torch
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
 from detection import InputError, distributed
-from detection.builder import parts
+from detection.builder import network_runtime, parts
 from detection.builder.setup import resolve_setup
 from detection.export.onnx_network import network_model
 from detection.locations import cache_folder
@@ -22,6 +22,7 @@ from detection.runner import ranks
 from detection.runtimes import cuda, onnx_runtime, open_vino, torch_network
 from detection.runtimes.eager import EagerRuntime
 from detection.runtimes.network_selection import create_runtime
+from detection.runtimes.onnx_source import OnnxSource
 from detection.runtimes.protocol import RuntimeOptions
 from tests.runtimes.test_cuda import pretend_gpu  # noqa: F401
 from tests.support.checks import NARROW, narrow_p5, noise
@@ -222,7 +223,9 @@ def test_a_rank_takes_a_gpu_only_if_its_runtime_uses_one(monkeypatch, settings, 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(onnx_runtime.ort, "get_available_providers", lambda: providers)
     monkeypatch.setattr(parts, "calibration_for", lambda *_: None)
-    monkeypatch.setattr(parts, "create_runtime", lambda _, options: seen.update(run=options.device))
+    monkeypatch.setattr(
+        network_runtime, "create_runtime", lambda _, options: seen.update(run=options.device)
+    )
     monkeypatch.setattr(ranks, "launched_ranks", lambda: 2)
     monkeypatch.setattr(ranks, "joined", lambda *arguments: seen.update(meet=arguments[-1]))
     ranks.joined_for(setup)
@@ -253,8 +256,8 @@ def npu_hints(monkeypatch):
 
     monkeypatch.setattr(core, "get_property", lambda *_: "A stand-in")
     monkeypatch.setattr(core, "compile_model", compile_model)
-    monkeypatch.setattr(open_vino.OnnxSource, "facts", {})
-    monkeypatch.setattr(open_vino.OnnxSource, "graph", graph_in_float)
+    monkeypatch.setattr(OnnxSource, "facts", {})
+    monkeypatch.setattr(OnnxSource, "graph", graph_in_float)
     monkeypatch.setattr(open_vino.OpenVinoRuntime, "_check_int8", lambda *_: None)
     return hints
 

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from detection.errors import InputError
 
@@ -94,3 +95,8 @@ def parse_sections(text: str, source: str) -> list[Section]:
     if not sections or sections[0].kind != "net":
         raise InputError(f"{source} does not begin with [net]. Is this a Darknet cfg?")
     return sections
+
+
+def weights_name(cfg: Path) -> str:
+    """Names the weights file that goes with a cfg."""
+    return f"{cfg.stem}.weights"

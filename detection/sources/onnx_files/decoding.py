@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-
+from detection.arrays import ArrayOrTensor, as_array
 from detection.data.resizing import Placement
 from detection.errors import InputError, listing, notify
 from detection.postprocess.layouts import Layout, LayoutDecoder
@@ -29,9 +28,11 @@ class _AnchorsFirstDecoder(YoloDecoder):
     """For maps of the shape (batch, anchors, rows, columns, 5 + classes)."""
 
     def __call__(
-        self, outputs: Sequence[Tensor], placements: Sequence[Placement]
+        self, outputs: Sequence[ArrayOrTensor], placements: Sequence[Placement]
     ) -> list[Detections]:
-        return super().__call__([raw.movedim(4, 2).flatten(1, 2) for raw in outputs], placements)
+        moved = (as_array(raw).transpose(0, 1, 4, 2, 3) for raw in outputs)
+        maps = [raw.reshape(len(raw), -1, *raw.shape[3:]) for raw in moved]
+        return super().__call__(maps, placements)
 
 
 def classes_of(

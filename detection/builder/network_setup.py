@@ -1,0 +1,171 @@
+"""Resolving the config of a YOLOv4 network, whose checkpoint and cfg have their say in it.
+
+Each of these overrules those before it: the defaults, the input size and resizing that a cfg or
+a checkpoint suggests, the config file, what the checkpoint says of itself, the overrides.
+"""
+
+from pathlib import Path
+
+from yacs.config import CfgNode
+
+from detection.builder.packaged import (
+    refuse_keys_of_packaged,
+)
+from detection.checkpoints import darknet_port
+from detection.checkpoints.checkpoint import Checkpoint
+from detection.checkpoints.opening import open_checkpoint
+from detection.class_names import read_class_names
+from detection.config.merging import Settings, as_tree, checked, flatten
+from detection.config.options import (
+    DESCRIBING_KEYS,
+    OPTIONS,
+    SEEDED,
+    STAGE_TABLE_KEYS,
+    SUGGESTED_KEYS,
+)
+from detection.config.reading import read_config, with_absolute_paths
+from detection.config.validation import validate
+from detection.distributed import launched_ranks
+from detection.errors import InputError, listing, notify
+from detection.files import read_text
+from detection.locations import CONFIGS
+from detection.models.darknet import network as darknet
+from detection.models.darknet.cfg import Section, parse_sections, weights_name
+from detection.models.darknet.rewriting import with_decoding
+
+
+def resolve_network(
+    weights: Path | None, path: Path, from_file: Settings, from_user: Settings, *, has_config: bool
+) -> tuple[str, CfgNode, Checkpoint | None, str, list[Section]]:
+    """Opens the weights and any cfg, and returns the fields of a `Setup`.
+
+    Args:
+        path: The config file that `from_file` was read from.
+        has_config: The user named that file. Otherwise a checkpoint's own settings replace it.
+    """
+    checkpoint = open_checkpoint(weights) if weights else None
+
+    name = path.stem
+    suggested: Settings = {}
+    from_checkpoint: Settings = {}
+    if checkpoint and checkpoint.settings:
+        suggested, from_checkpoint = _checkpoint_layers(checkpoint)
+        if from_user.get("model.weights", str(weights)) == from_file.get("model.weights"):
+            keys = from_file.get("model.overruling_keys", ())
+            from_user = {key: from_file[key] for key in keys if key in from_file} | from_user
+        if not has_config:
+            name, from_file = checkpoint.path.stem, _family_settings(checkpoint)
+        elif overruled := [k for k in _conflicts(from_file, from_checkpoint) if k not in from_user]:
+            notify(f"{checkpoint.path} overrules {path} on {listing(overruled, 6)}.")
+        if overruled := _conflicts(from_checkpoint, from_user):
+            notify(f"Your settings overrule {checkpoint.path} on {listing(overruled, 6)}.")
+        from_user["model.overruling_keys"] = overruled
+    layers = [suggested, from_file, from_checkpoint, from_user]
+
+    text, sections = "", []
+    if cfg := flatten(layers)["model.darknet_cfg"]:
+        is_held = cfg == from_checkpoint.get("model.darknet_cfg")
+        text = (
+            checkpoint.darknet_cfg if checkpoint and is_held else read_text(Path(cfg).expanduser())
+        )
+        sections = parse_sections(text, cfg)
+        layers.insert(0, _darknet_settings(sections, Path(cfg)))
+        _check_against_cfg(flatten(layers), layers[0], cfg)
+    decoding = flatten(layers)["model.box_decoding"]
+    _check_decoding(decoding, checkpoint, sections)
+    if decoding not in ("auto", "cfg"):
+        text = with_decoding(text, squared=decoding == "scaled-yolov4")
+        sections = parse_sections(text, cfg)
+
+    settings = flatten(layers) | {"model.weights": str(weights or SEEDED)}
+    refuse_keys_of_packaged(settings)
+    _make_portable(settings)
+    tree = as_tree(settings)
+    validate(tree)
+    if tree.model.pipeline_splits and launched_ranks() == 1:
+        notify("model.pipeline_splits has no effect in one process. Start with torchrun.")
+    return name, tree, checkpoint, text, sections
+
+
+def _checkpoint_layers(checkpoint: Checkpoint) -> tuple[Settings, Settings]:
+    """What it suggests, and what it says of itself."""
+    source = str(checkpoint.path)
+    own: Settings = {"model.darknet_cfg": ""}
+    if checkpoint.darknet_cfg:  # a config file's stage table and module names do not apply to it
+        own = {
+            key: OPTIONS[key].default for key in (*STAGE_TABLE_KEYS, "model.recomputation_ckpts")
+        }
+        own["model.darknet_cfg"] = str(checkpoint.path.absolute())
+    # A weights file may describe its network, but never direct the program to files or addresses.
+    allowed = {*STAGE_TABLE_KEYS, *DESCRIBING_KEYS, *SUGGESTED_KEYS, "model.fuse_batch_norm"}
+    if foreign := sorted(map(str, {*checkpoint.settings, *checkpoint.defaults} - allowed)):
+        raise InputError(
+            f"{source} sets {listing(foreign)}, which a checkpoint may not. Export it again."
+        )
+    return checked(checkpoint.defaults, source), own | checked(checkpoint.settings, source)
+
+
+def _family_settings(checkpoint: Checkpoint) -> Settings:
+    """The published input size and anchors. Nothing says that its classes are COCO's too."""
+    if checkpoint.family_config is None:
+        return {}
+    return read_config(CONFIGS / checkpoint.family_config) | {"model.class_name_path": ""}
+
+
+def _conflicts(earlier: Settings, later: Settings) -> list[str]:
+    keys = [key for key, value in later.items() if earlier.get(key, value) != value]
+    if earlier.get("model.class_names") and later.get("model.class_name_path"):
+        keys.append("model.class_names")
+    elif earlier.get("model.class_name_path") and later.get("model.class_names"):
+        keys.append("model.class_name_path")
+    return keys
+
+
+def _darknet_settings(sections: list[Section], path: Path) -> Settings:
+    net = sections[0]
+    declared = {
+        "model.image_size": darknet.declared_size(net),
+        "model.input_channels": darknet.declared_channels(net),
+        "model.n_classes": darknet.declared_classes(sections),
+        "model.default_weights": weights_name(path),
+        "inference.resize": "letterbox" if net.number("letter_box", 0) else "stretch",
+    }
+    return checked(declared, str(path))
+
+
+def _check_against_cfg(settings: Settings, declared: Settings, cfg: str) -> None:
+    for key in ("model.n_classes", "model.input_channels"):
+        if settings[key] != declared[key]:
+            raise InputError(
+                f"{key} is {settings[key]}, but {cfg} has {declared[key]}. Change the cfg instead."
+            )
+
+
+def _check_decoding(decoding: str, checkpoint: Checkpoint | None, sections: list[Section]) -> None:
+    """A wrong decoding gives a plausible AP, so it is never guessed."""
+    port = checkpoint.path if checkpoint and checkpoint.format == darknet_port.FORMAT else None
+    if port and not sections:
+        raise InputError(
+            f"{port} is from a PyTorch port of Darknet, and does not describe its network. Give "
+            "--config the cfg that it was trained with."
+        )
+    if decoding != "auto" and not sections:
+        raise InputError("--box-decoding applies to a Darknet cfg. Leave it out.")
+    if port and decoding == "auto":
+        raise InputError(
+            f"{port} is from a PyTorch port of Darknet. These decode boxes in their own way, "
+            "whatever the cfg says, and the file does not tell which. Add `--box-decoding "
+            "scaled-yolov4` if it was trained with Scaled-YOLOv4's yolov4-csp branch or YOLOR, "
+            "or `--box-decoding yolov3` for an older port, such as Ultralytics' yolov3."
+        )
+
+
+def _make_portable(settings: Settings) -> None:
+    """Reads the class names and makes paths absolute, so that the config works from anywhere."""
+    if names := settings["model.class_name_path"]:
+        settings["model.class_names"] = read_class_names(
+            Path(names).expanduser(), count=settings["model.n_classes"]
+        )
+        if not settings["model.class_names"]:
+            raise InputError(f"{names} holds no class names. Write one name a line.")
+    settings |= with_absolute_paths(settings)
