@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-import charset_normalizer
 import msgspec
 import yaml
 
@@ -47,6 +46,8 @@ def _decoded(data: bytes, path: Path) -> str:
     try:  # left to guess, the library reads some valid UTF-8 as Windows-1252
         text: str | None = data.decode("utf-8-sig")
     except UnicodeDecodeError:
+        import charset_normalizer  # few files need it, and it is slow to import
+
         match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS).best()
         text = None if match is None else str(match)
     if text is None or "\0" in text:

@@ -4,27 +4,35 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
-from tqdm import tqdm
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 _is_shown: ContextVar[bool | None] = ContextVar("is_shown", default=None)
 
 
-class _Bar(tqdm):
-    monitor_interval = 0  # the monitor is a thread that would outlive the call
+@cache
+def _bar_class() -> "type[tqdm]":
+    """Imports tqdm at the first bar, since loading and calling a detector shows none."""
+    from tqdm import tqdm
 
+    class Bar(tqdm):
+        monitor_interval = 0  # the monitor is a thread that would outlive the call
 
-# tqdm's own lock would fix multiprocessing's start method for the whole process.
-_Bar.set_lock(threading.RLock())
+    # tqdm's own lock would fix multiprocessing's start method for the whole process.
+    Bar.set_lock(threading.RLock())
+    return Bar
 
 
 def progress_bar(
     items: Iterable[Any] | None = None, *, hidden: bool = False, **options: Any
-) -> tqdm:
+) -> "tqdm":
     """A bar that disappears when it is done. The options are tqdm's."""
     is_shown = False if hidden else _is_shown.get()
-    return _Bar(items, leave=False, disable=None if is_shown is None else not is_shown, **options)
+    disable = None if is_shown is None else not is_shown
+    return _bar_class()(items, leave=False, disable=disable, **options)
 
 
 @contextmanager
@@ -39,4 +47,4 @@ def showing_progress(is_shown: bool) -> Iterator[None]:
 
 def print_above_bars(line: str) -> None:
     """Prints to standard output without tearing a bar."""
-    _Bar.write(line)
+    _bar_class().write(line)

@@ -87,7 +87,7 @@ def _discard_output() -> None:
 
 
 def _dispatch(argv: list[str]) -> None:
-    """A command's module imports torch, so it is loaded only after its flags are parsed."""
+    """A command's module is slow to import, so it is loaded only after its flags are parsed."""
     command = argv[0] if argv and argv[0] in parsers.COMMANDS else None
     parser = parsers.COMMANDS.get(command or "", parsers.measure_parser)()
     args = parser.parse(argv[1:] if command else argv)

@@ -50,7 +50,8 @@ def sample_batch(
     return np.ascontiguousarray(images.transpose(0, 3, 1, 2) / np.float32(255), np.float32)
 
 
-def _random(seed: int, index: int) -> np.random.RandomState:
+# The annotations are quoted because NumPy imports `random` at its first use, which is slow.
+def _random(seed: int, index: int) -> "np.random.RandomState":
     return np.random.RandomState([seed, index])  # unlike Generator's, its stream is frozen
 
 
@@ -60,7 +61,7 @@ def _annotation(shape: _Shape) -> Annotation:
     return Annotation((left, top, width, height), shape.category, width * height)
 
 
-def _lay_out(random: np.random.RandomState) -> tuple[Size, list[_Shape]]:
+def _lay_out(random: "np.random.RandomState") -> tuple[Size, list[_Shape]]:
     size = _SIZES[random.randint(len(_SIZES))]
     shapes: list[_Shape] = []
     hidden = np.zeros(0)
@@ -79,7 +80,7 @@ def _covered(lower: _Shape, upper: _Shape) -> float:
     return float(overlap.prod() / (a[2:] - a[:2]).prod())
 
 
-def _random_shape(random: np.random.RandomState, size: Size) -> _Shape:
+def _random_shape(random: "np.random.RandomState", size: Size) -> _Shape:
     category = random.randint(len(SHAPES))
     across = np.exp(random.uniform(np.log(_SMALLEST), np.log(_LARGEST)))
     angle = random.uniform(0, 2 * np.pi)
