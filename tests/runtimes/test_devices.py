@@ -252,6 +252,7 @@ def npu_hints(monkeypatch):
             get_runtime_model=no_graph,
             export_model=lambda stream: None,
             create_infer_request=lambda: None,
+            outputs=[],
         )
 
     monkeypatch.setattr(core, "get_property", lambda *_: "A stand-in")
