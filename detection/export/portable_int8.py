@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-REVISION = 1  # in cache keys and fingerprints: raise it with any change to the rewrites
+REVISION = 2  # in cache keys and fingerprints: raise it with any change to the quantised graph
 _LEVELS = np.iinfo(np.uint8)
 
 

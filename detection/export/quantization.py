@@ -151,7 +151,8 @@ def quantize(
 ) -> onnx.ModelProto:
     """Weights per channel, and activations asymmetric: symmetric ones lose a fifth of the AP.
 
-    The heads stay in floating point, where 256 levels would wipe out the small scores.
+    The heads stay in floating point, where 256 levels would wipe out the small scores. Weights get
+    7 bits: without VNNI, an x86 processor adds two products in 16 bits, which 8 would overflow.
     """
     nncf, samples = optional("nncf"), calibration.samples
     notify(f"Quantising on {len(samples)} images of {calibration.dataset.source}.")
@@ -162,9 +163,10 @@ def quantize(
         "subset_size": len(samples),
         "ignored_scope": nncf.IgnoredScope(names=list(interface.in_float), validate=False),
     }
+    seven_bits = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE)
     with _quiet():
         if calibration.max_loss is None:
-            return make_portable(nncf.quantize(model, **settings))
+            return make_portable(nncf.quantize(model, advanced_parameters=seven_bits, **settings))
         judge = Judge(model, network, calibration)
         if not judge.has_objects:
             raise InputError(
@@ -177,6 +179,7 @@ def quantize(
             validation_fn=lambda candidate, own: (judge(candidate, own), None),
             max_drop=calibration.max_loss,
             drop_type=nncf.DropType.RELATIVE,
+            advanced_quantization_parameters=seven_bits,
             advanced_accuracy_restorer_parameters=nncf.AdvancedAccuracyRestorerParameters(
                 ranking_subset_size=_RANKING_IMAGES, num_ranking_workers=1
             ),
