@@ -223,7 +223,7 @@ def test_families_side_by_side(cli, squares):
     name = "=<b>|"
     assert cli("export", *squares.model, "--outputs", "nms", "--output", f"{name}.onnx").status == 0
     models = [squares.weights, f"{name}.onnx,class-name-path=squares.names"]
-    models += [f"{name}.onnx,{pair}" for pair in ("image-size=64", "batch=2", "runtime=native")]
+    models += [f"{name}.onnx,{pair}" for pair in ("image-size=64", "batch=2", "runtime=eager")]
     words = ["--data", squares.data, "--iterations", 3, "benchmark.settle_seconds", 0]
     result = cli("sweep", "--models", *models, *words, "report.html", True)
     assert result.status == 0, result.err
@@ -239,7 +239,7 @@ def test_families_side_by_side(cli, squares):
         assert float(row["parameters_millions"]) == (7 * 3 * 32 * 32 + 7) / 1e6
         assert row["nms"] == nms
         assert "Not ranked" not in row["note"]
-    for row, reason in zip(failed, ("128", "batches of 1", "native runtime"), strict=True):
+    for row, reason in zip(failed, ("128", "batches of 1", "eager runtime"), strict=True):
         assert row["note"].startswith("Failed: ")
         assert reason in row["note"]
 

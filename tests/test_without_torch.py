@@ -20,7 +20,7 @@ from tests.support.onnx_graphs import Planted
 
 pytestmark = pytest.mark.usefixtures("built_engine")  # without a compiler, torchvision does NMS
 
-RUNTIMES = ["onnxruntime", "openvino"]
+RUNTIMES = ["native", "onnxruntime", "openvino"]
 # The first case of each family, and FP16.
 FAMILIES = [*{case[2]: name for name, case in reversed(CASES.items())}.values(), "v8 in FP16"]
 # It cannot compile all of the stand-in graphs.
@@ -77,12 +77,10 @@ def export(cli, squares, outputs):
     return path
 
 
-@pytest.mark.parametrize(
-    ("runtime", "names"), [("onnxruntime", FAMILIES), ("openvino", FOR_OPENVINO)], ids=RUNTIMES
-)
-def test_every_family(runtime, names):
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_every_family(runtime):
     cases = []
-    for number, name in enumerate(names):
+    for number, name in enumerate(FOR_OPENVINO if runtime == "openvino" else FAMILIES):
         write, feed, _, _, classes, options = CASES[name]
         Path(folder := str(number)).mkdir()  # some have files beside them
         path = write(f"{folder}/model.onnx", Planted(feed(PHOTO), classes))

@@ -110,7 +110,8 @@ OPTIONS: dict[str, Option] = {
     "system.runtime": Option("auto",
         OneOf(("auto", "native", "eager", "compile", "onnxruntime", "openvino")),
         "What executes the network. auto is native on a CPU in single precision and for int16, "
-        "compile on CUDA, openvino for int8, onnxruntime for an ONNX file, and else eager."),
+        "compile on CUDA, openvino for int8, and else eager. For an ONNX file it is native where "
+        "that is faster, and else onnxruntime."),
     "system.provider": Option("auto", text,
         "ONNX Runtime's execution provider, such as cpu, cuda or tensorrt. "
         "auto follows the device."),

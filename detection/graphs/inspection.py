@@ -148,7 +148,7 @@ class Graph:
         """Yields the nodes that read a value, or what those operators or a cast make of it."""
         values = {value}
         for node in self.nodes:
-            if values.intersection(_inputs_of(node)):
+            if values.intersection(inputs_of(node)):
                 yield node
                 if node.op_type in (*_PASSING, *through):
                     values.update(node.output)
@@ -160,7 +160,7 @@ class Graph:
             if wanted.intersection(node.output):
                 found.append(node)
                 if node.op_type != "Shape" and not self._is_learned_convolution(node):
-                    wanted.update(_inputs_of(node))
+                    wanted.update(inputs_of(node))
         return found[::-1]
 
     def last_convolutions(self) -> list[onnx.NodeProto]:
@@ -174,7 +174,7 @@ class Graph:
         return weights is None or not np.array_equal(weights.ravel(), np.arange(weights.size))
 
 
-def _inputs_of(node: onnx.NodeProto) -> Iterable[str]:
+def inputs_of(node: onnx.NodeProto) -> Iterable[str]:
     """A branch or a loop also reads values from around it."""
     inner = (part for attribute in node.attribute for part in nodes_of(attribute.g))
     return [*node.input, *(value for part in inner for value in part.input)]

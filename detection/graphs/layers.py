@@ -24,6 +24,13 @@ def count_parameters(graph: Graph) -> int:
     return sum(dict(pair for node in graph.nodes for pair in _parameters(graph, node)).values())
 
 
+def convolutions_share(graph: Graph) -> float:
+    """The fraction of the parameters that belong to plain convolutions."""
+    nodes = (node for node in graph.model.graph.node if node.op_type == "Conv")
+    own = dict(pair for node in nodes for pair in _parameters(graph, node))
+    return sum(own.values()) / max(count_parameters(graph), 1)
+
+
 def _parameters(graph: Graph, node: onnx.NodeProto) -> Iterator[tuple[str, int]]:
     is_elementwise = node.op_type in ("Add", "Mul")  # a bias, or a norm that is written out
     for position in (0, 1) if is_elementwise else _LEARNED.get(node.op_type, ()):

@@ -211,7 +211,7 @@ class OpenVinoRuntime(Runtime):
 
     def _concurrently(self, compiled: Any, shape: BatchShape | None) -> Build:
         optimal = compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS")
-        self._info.details["requests"] = f"{optimal} requests at once"
+        self._info.details["requests"] = f"{optimal} request{'s' * (optimal != 1)} at once"
         if shape and shape[0] < optimal:
             notify(f"The throughput hint needs --micro-batch-size {optimal} or more.")
         requests: list[Any] = []

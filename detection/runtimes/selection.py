@@ -28,9 +28,12 @@ def refuse_others_keys(options: RuntimeOptions) -> None:
     """Refuses a setting that only another runtime than the named one has."""
     owners = {"provider": "onnxruntime", "hint": "openvino", "instruction_set": "native"}
     for key, owner in owners.items():
-        is_set = getattr(options, key) != getattr(RuntimeOptions, key)
+        is_set = getattr(options, key) != (default := getattr(RuntimeOptions, key))
         if is_set and options.name != owner and (options.name, owner) != ("auto", "native"):
-            raise InputError(f"system.{key} only applies to --runtime {owner}.")
+            raise InputError(
+                f"system.{key} only applies to --runtime {owner}. Use that runtime, or add "
+                f"`system.{key} {default}`, which also overrules a config file."
+            )
 
 
 def onnx_reader(network: "Network | GraphSource", options: RuntimeOptions) -> Runtime:

@@ -10,7 +10,7 @@ import PIL.Image
 import pytest
 import torch
 
-from detection import Detector, InputError, evaluate
+from detection import InputError, evaluate
 from tests.support import onnx_graphs as graphs
 from tests.support.onnx_graphs import Planted, assert_finds, load, notices_of, photo
 
@@ -121,6 +121,16 @@ def test_a_family_is_recognised_fed_and_read(name, fed):
     assert (detector.model.family, detector.classes) == (family, classes)
     assert_finds(detector(PHOTO), planted, has_nms)
     assert_fed(fed, planted.fed)
+
+
+@pytest.mark.usefixtures("built_engine")
+@pytest.mark.parametrize("name", CASES)
+def test_the_native_engine_finds_the_same_and_copes_with_an_empty_result(name):
+    write, feed, _, has_nms, classes, options = CASES[name]
+    planted = Planted(feed(PHOTO), classes)
+    detector = load(write("m.onnx", planted), "native", **options)
+    assert len(detector(BLACK)) == len(load("m.onnx", **options)(BLACK))  # most find nothing
+    assert_finds(detector(PHOTO), planted, has_nms)
 
 
 @pytest.mark.parametrize(
@@ -436,7 +446,7 @@ def assert_same_detections(found, theirs):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("kind", ["MaskRCNN", "FCOS", "ssdlite"])
-def test_a_real_torchvision_export_finds_what_torchvision_does(kind):
+def test_a_real_torchvision_export_finds_what_torchvision_does(kind, built_engine):
     from torchvision.models import detection as models
 
     if kind == "ssdlite":
@@ -460,6 +470,7 @@ def test_a_real_torchvision_export_finds_what_torchvision_does(kind):
     inputs = {"image": [torch.rand(3, 150, 200)]}
     detector = load(graphs.export("m.onnx", model, inputs, None, {"image": [0, 1, 2]}, opset=11))
     assert_same_detections(detector(PHOTO), theirs)
+    assert_same_detections(load("m.onnx", "native")(PHOTO), theirs)
     fixed = detector.model.postprocessing
     expected = {
         "MaskRCNN": (0.05, 0.5, 12),
@@ -471,7 +482,7 @@ def test_a_real_torchvision_export_finds_what_torchvision_does(kind):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("kind", ["Detr", "ConditionalDetr", "Yolos", "RTDetr"])
-def test_a_real_hugging_face_export_finds_what_transformers_does(kind, tmp_path):
+def test_a_real_hugging_face_export_finds_what_transformers_does(kind, tmp_path, built_engine):
     transformers = pytest.importorskip("transformers")
 
     stages = dict(embedding_size=8, hidden_sizes=[8, 16, 32, 64], depths=[1] * 4)
@@ -514,4 +525,5 @@ def test_a_real_hugging_face_export_finds_what_transformers_does(kind, tmp_path)
         names,
         {"pixel_values": [0, 1, 2, 3]},
     )
-    assert_same_detections(Detector.load(weights=path)(PHOTO), theirs)
+    for runtime in ("onnxruntime", "native"):
+        assert_same_detections(load(path, runtime)(PHOTO), theirs)

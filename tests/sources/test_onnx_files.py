@@ -16,7 +16,8 @@ from detection.errors import InputError
 from tests.support.ranks import run_ranks
 from tests.test_resuming import RUN, stopped  # noqa: F401
 
-RUNTIMES = ["onnxruntime", "openvino"]
+LIBRARIES = ["onnxruntime", "openvino"]
+RUNTIMES = ["native", *LIBRARIES]
 
 
 @pytest.fixture
@@ -101,8 +102,11 @@ def test_the_throughput_hint_runs_a_file_for_one_image_on_batches(export, measur
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["--runtime", "eager"], "--runtime onnxruntime or openvino"),
-        (["--precision", "int16"], "cannot run in int16"),
+        (["--runtime", "eager"], "--runtime native, onnxruntime or openvino"),
+        (["--precision", "int16", "--runtime", "openvino"], "openvino has no int16"),
+        (["--precision", "int8", "--runtime", "native"], "For int8, use --runtime openvino"),
+        (["--device", "npu", "--runtime", "native"], "only on the CPU. For npu"),
+        (["--precision", "mixed"], "cannot run in mixed"),
         (["--precision", "half"], "cannot really compute in half"),
         (["--activation", "relu"], "model.activation only applies to a YOLOv4 network"),
         (["--num-classes", 5], "the model has 2"),
@@ -188,7 +192,7 @@ def test_the_other_commands_and_the_library_take_a_file(cli, export, measure, sq
         ("red", [0, 0, 32, 32]),
     ]
     assert "21,511 parameters" in cli("--weights", path, "--print-summary").out
-    assert "onnxruntime" in cli("--weights", path, "--compile-only").out
+    assert "onnxruntime" in cli("--weights", path, "--compile-only", "--runtime", "onnxruntime").out
     timed = measure(path, "--benchmark", "--iterations", 3, "--profile-dir", "profile")
     assert timed.record["latency_ms"]["network"]["count"] == 3
     assert "Conv 32x32" in Path("profile/layers.txt").read_text()
@@ -227,7 +231,7 @@ def test_a_file_in_fp16_is_recorded_as_that_unless_it_is_widened(export, measure
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize("runtime", LIBRARIES)
 def test_int8_of_a_file_and_a_file_in_int8(cli, runtime):
     demo, calibration = ["--config", "demo.yaml"], ["--calibration", "scenes", "int8.images", 4]
     scenes = ["--data", "generated", "dataset.scenes", 24, "--runtime", runtime]
@@ -349,15 +353,36 @@ MAKERS = {
     "yolov5n_fp16": (0.303690, 0.477399, 0.005),
     "yolov8n_int8": (0.382523, 0.542196, 0.005),
 }
+CONVOLUTIONS = dict(yolox_nano=113, deimv2_atto=49, yolov8n=64, yolo26n=102, yolov5n_fp16=60)
+
+
+def assert_scores_as_its_makers(result, name):
+    *figures, tolerance = MAKERS[name]
+    accuracy = result.record["accuracy"]
+    assert [accuracy["ap"], accuracy["ap50"]] == pytest.approx(figures, abs=tolerance)
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("name", MAKERS)
 def test_a_makers_file_gets_its_makers_score_under_any_name(cli, reference, name):
     shutil.copy(reference / "detectors" / f"{name}.onnx", "yolov7.onnx")
-    accuracy = cli("--weights", "yolov7.onnx", "--data", reference / "coco").record["accuracy"]
-    *figures, tolerance = MAKERS[name]
-    assert [accuracy["ap"], accuracy["ap50"]] == pytest.approx(figures, abs=tolerance)
+    result = cli(
+        "--weights", "yolov7.onnx", "--data", reference / "coco", "--runtime", "onnxruntime"
+    )
+    assert_scores_as_its_makers(result, name)
+
+
+@pytest.mark.thorough
+@pytest.mark.usefixtures("built_engine")
+@pytest.mark.parametrize("precision", ["single", "int16"])
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_a_makers_file_gets_that_score_in_our_own_kernels(cli, reference, name, precision):
+    words = "--weights", reference / "detectors" / f"{name}.onnx", "--data", reference / "coco"
+    result = cli(*words, "--runtime", "native", "--precision", precision)
+    assert_scores_as_its_makers(result, name)
+    runtime, count = result.record["runtime"], CONVOLUTIONS[name]
+    assert runtime["precision"] == precision
+    assert runtime["details"]["convolutions"] == f"{count} of {count} convolutions native"
 
 
 @pytest.mark.thorough

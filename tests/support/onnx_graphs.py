@@ -129,8 +129,8 @@ class Planted:
         return table[..., :4], table[..., 4:] * is_lit
 
 
-def load(path, **options):
-    return Detector.load(weights=path, threads=1, **options)
+def load(path, runtime="onnxruntime", **options):
+    return Detector.load(weights=path, runtime=runtime, threads=1, **options)
 
 
 def notices_of(detector):

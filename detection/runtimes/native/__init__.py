@@ -1,1 +1,1 @@
-"""The CPU engine: C++ kernels, and the planner that maps a traced network onto them."""
+"""The CPU engine: C++ kernels, and the planner that maps a network or an ONNX file onto them."""

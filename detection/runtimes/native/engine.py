@@ -4,9 +4,8 @@ import ctypes
 import functools
 import importlib
 import importlib.util
+import os
 from types import ModuleType
-
-import torch
 
 FP32 = "fp32"  # the micro-kernel that every build has
 
@@ -17,8 +16,14 @@ class EngineUnavailableError(Exception):
 
 def usable_instruction_sets() -> list[str]:
     """Those that were built and that this processor has, best first."""
-    by_capability = {"AVX512": ["avx512", "avx2"], "AVX2": ["avx2"]}
-    names = [*by_capability.get(torch.backends.cpu.get_cpu_capability(), []), "neon", "portable"]
+    try:
+        of_x86 = importlib.import_module(_module_name("portable")).x86_instruction_sets()
+    except ImportError:  # load_engine says why
+        of_x86 = []
+    # The switch that holds torch to older instructions holds the engine too.
+    limit = os.environ.get("ATEN_CPU_CAPABILITY", "")
+    barred = {"avx2": ["avx512"], "default": of_x86}.get(limit, [])
+    names = [*(name for name in of_x86 if name not in barred), "neon", "portable"]
     return [name for name in names if importlib.util.find_spec(_module_name(name))]
 
 
@@ -66,6 +71,8 @@ def _require_correct(engine: ModuleType, instruction_set: str, kernel: str) -> N
 @functools.cache
 def torch_thread_pool() -> int:
     """The address of GOMP_parallel in the OpenMP library that torch uses, or 0 if it has none."""
+    import torch
+
     try:
         # A symbol is looked up in a library's dependencies too, whatever the wheel calls them.
         function = ctypes.CDLL(torch._C.__file__).GOMP_parallel

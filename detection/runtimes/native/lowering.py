@@ -1,28 +1,26 @@
 """From a network's traced graph to the engine's operations, with their weights packed."""
 
 import operator
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import fx, nn
 
-from detection.machine import release_free_memory
 from detection.models.darknet import layers as darknet
 from detection.models.tracing import layer_nodes, trace
 from detection.runtimes.native import operations as ops
 from detection.runtimes.native.engine import FP32
+from detection.runtimes.native.packing import pack
 
-_LARGE_WEIGHTS = 1 << 20
 _ACTIVATIONS: dict[type[nn.Module], str] = {
     nn.ReLU: "relu",
     nn.ReLU6: "relu6",
     nn.LeakyReLU: "leaky",
     nn.Mish: "mish",
     nn.SiLU: "swish",
+    nn.Hardswish: "hard_swish",
     nn.Sigmoid: "logistic",
 }
 
@@ -34,40 +32,24 @@ def lower(network: nn.Module, engine: Any, kernel: str = FP32) -> ops.Graph:
     placeholder, *nodes, result = traced.nodes
     layers = {name: node.name for name, node in layer_nodes(network, traced).items()}
     labels = {value: name for name, value in layers.items()}
-    modules = {
-        node: network.get_submodule(str(node.target)) for node in nodes if node.op == "call_module"
-    }
-    calls_left = Counter(modules.values())
-    steps: list[ops.Step] = []
-    absorbed: set[fx.Node] = set()
-    for node in nodes:
-        if node in absorbed:
-            continue
-        module = modules.get(node)
-        inputs = tuple(source.name for source in node.all_input_nodes)
-        if _is_plain_convolution(module):
-            assert isinstance(module, nn.Conv2d)
-            bias = 0.0 if module.bias is None else module.bias.numpy(force=True)
-            stages, chain = _absorb_followers(ops.Stage(shift=bias), node, modules)
-            absorbed.update(chain)
-            convolution = _convolution(module, stages, engine, kernel)
-            steps.append(ops.Step(chain[-1].name, inputs, convolution, label=str(node.target)))
-            calls_left[module] -= 1
-            if not calls_left[module]:
-                is_large = module.weight.numel() > _LARGE_WEIGHTS
-                module.to("meta")
-                if is_large:
-                    release_free_memory()
-        else:
-            operation, operands = _module_operation(module), inputs
-            if node.op == "call_function":
-                operation, operands = _function_operation(node) or (None, inputs)
-            label = labels.get(node.name, str(node.target))
-            steps.append(
-                ops.Step(node.name, operands, operation, _torch_call(node, network), label)
-            )
+    steps = [_step(node, network, labels) for node in nodes]
+    for name in {step.label for step in steps if isinstance(step.operation, ops.Filters)}:
+        network.get_submodule(name).to("meta")
     outputs = tuple(output.name for output in result.args[0])  # type: ignore[union-attr]
-    return ops.Graph(placeholder.name, tuple(steps), outputs, layers)
+    return ops.Graph(placeholder.name, pack(steps, outputs, engine, kernel), outputs, layers)
+
+
+def _step(node: fx.Node, network: nn.Module, labels: dict[str, str]) -> ops.Step:
+    module = network.get_submodule(str(node.target)) if node.op == "call_module" else None
+    inputs = tuple(source.name for source in node.all_input_nodes)
+    if _is_plain_convolution(module):
+        assert isinstance(module, nn.Conv2d)
+        return ops.Step(node.name, inputs, _filters(module), label=str(node.target))
+    operation = _module_operation(module)
+    if node.op == "call_function":
+        operation, inputs = _function_operation(node) or (None, inputs)
+    label = labels.get(node.name, str(node.target))
+    return ops.Step(node.name, inputs, operation, _torch_call(node, network), label)
 
 
 def _is_plain_convolution(module: nn.Module | None) -> bool:
@@ -78,37 +60,13 @@ def _is_plain_convolution(module: nn.Module | None) -> bool:
     )
 
 
-def _convolution(
-    conv: nn.Conv2d, stages: list[ops.Stage], engine: Any, kernel: str
-) -> ops.Convolution:
+def _filters(conv: nn.Conv2d) -> ops.Filters:
     padding = _pair(conv.padding)
     window = ops.Window(
         _pair(conv.kernel_size), _pair(conv.stride), padding, padding, _pair(conv.dilation)
     )
-    layer = engine.Convolution(
-        conv.weight.contiguous().numpy(force=True),
-        window.stride,
-        padding,
-        window.dilation,
-        conv.groups,
-        [stage.for_engine(engine, conv.out_channels) for stage in stages],
-        kernel,
-    )
-    return ops.Convolution(layer, window, conv.out_channels)
-
-
-def _absorb_followers(
-    first: ops.Stage, node: fx.Node, modules: dict[fx.Node, nn.Module]
-) -> tuple[list[ops.Stage], list[fx.Node]]:
-    """Takes in the norms and activations that follow `node`, while nothing else reads between."""
-    stages, chain = [first], [node]
-    while len(users := list(chain[-1].users)) == 1 and (stage := _stage(modules.get(users[0]))):
-        chain.append(users[0])
-        if stage.activation != "linear" and stages[-1].activation == "linear":
-            stages[-1] = replace(stages[-1], activation=stage.activation, slope=stage.slope)
-        else:
-            stages.append(stage)
-    return stages, chain
+    stage = ops.Stage(shift=0.0 if conv.bias is None else conv.bias.numpy(force=True))
+    return ops.Filters(conv.weight.numpy(force=True), window, conv.groups, (stage,))
 
 
 def _stage(module: nn.Module | None) -> ops.Stage | None:

@@ -51,7 +51,8 @@ def plan_memory(graph: ops.Graph, shapes: Shapes) -> Layout:
                     break
                 offset = max(offset, offsets[other] + sizes[other])
         offsets[buffer] = offset
-    return Layout(shapes, homes, offsets, max(offsets[name] + sizes[name] for name in sizes))
+    floats = max((offsets[name] + sizes[name] for name in sizes), default=0)
+    return Layout(shapes, homes, offsets, floats)
 
 
 def new_arena(floats: int) -> NDArray[np.float32]:
@@ -63,6 +64,8 @@ def new_arena(floats: int) -> NDArray[np.float32]:
 
 def _homes(graph: ops.Graph, shapes: Shapes) -> dict[str, tuple[str, int]]:
     within: dict[str, tuple[str, int]] = {}
+    gathers = (step for step in graph.steps if isinstance(step.operation, ops.Gather))
+    dense = {graph.input, *(name for step in gathers for name in (*step.inputs, step.output))}
     for step in graph.steps:
         if isinstance(step.operation, ops.Slice):
             (source,) = step.inputs
@@ -71,7 +74,7 @@ def _homes(graph: ops.Graph, shapes: Shapes) -> dict[str, tuple[str, int]]:
             first = 0
             for part in step.inputs:
                 # A part that already lies within something is copied instead.
-                if part not in within and part != graph.input:
+                if part not in within and part not in dense:
                     within[part] = step.output, first
                 first += shapes[part].channels
 

@@ -1,7 +1,7 @@
-"""The operations that a network is lowered to. None depends on the input's shape."""
+"""The graph that the engine plans from, whether a torch network or an ONNX file made it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +11,17 @@ Pair = tuple[int, int]  # y, x
 
 
 class Shape(NamedTuple):
+    """Of a map: a value that the engine holds, in FP32 with its channels last."""
+
     batch: int
     height: int
     width: int
     channels: int
+
+    @classmethod
+    def of_planes(cls, axes: Sequence[int]) -> "Shape":
+        """From (batch, channels, height, width)."""
+        return cls(axes[0], axes[2], axes[3], axes[1])
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,24 @@ class Stage:
         scale, shift = (np.full(channels, part, np.float32) for part in (self.scale, self.shift))
         return engine.Stage(scale, shift, engine.Activation[self.activation], self.slope)
 
+    def followed_by(self, later: "Stage") -> tuple["Stage", ...]:
+        """Both stages, as one where this has no activation."""
+        if self.activation != "linear":
+            return self, later
+        shift = self.shift * later.scale + later.shift
+        return (replace(later, scale=self.scale * later.scale, shift=shift),)
+
+
+@dataclass(frozen=True, eq=False)
+class Filters:
+    """A convolution before it is packed."""
+
+    weights: NDArray[np.float32]  # (outputs, inputs of a group, height, width)
+    window: Window
+    groups: int
+    stages: tuple[Stage, ...]
+    is_pooling: bool = False  # an average, which the model does not count as a convolution
+
 
 @dataclass(frozen=True)
 class Convolution:
@@ -56,6 +81,7 @@ class Convolution:
     layer: Any  # the engine's, which holds the packed weights
     window: Window
     channels: int
+    is_pooling: bool = False
 
 
 @dataclass(frozen=True)
@@ -99,7 +125,33 @@ class Add:
     """Of two tensors of one shape."""
 
 
-Operation = Convolution | Strips | Pointwise | MaxPool | Upsample | Slice | Concatenate | Add
+@dataclass(frozen=True)
+class Softmax:
+    """Over the channels."""
+
+
+@dataclass(frozen=True, eq=False)
+class Gather:
+    """Copies elements of dense inputs, which may be maps or arrays from outside the engine."""
+
+    runs: NDArray[np.int32]  # see gathering.py
+    sizes: tuple[int, ...]  # of the inputs
+    shape: tuple[int, ...]  # of the result, which is a map if this is a Shape
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """Nodes that ONNX Runtime runs. Its step's own output stands for these `outputs`."""
+
+    run: Any  # from a list of arrays to a list of arrays
+    outputs: tuple[str, ...]
+    operators: tuple[str, ...]
+
+
+Operation = (
+    Filters | Convolution | Strips | Pointwise | MaxPool | Upsample | Slice | Concatenate | Add
+    | Softmax | Gather | Subgraph
+)  # fmt: skip
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,8 @@
 
 from collections import Counter
 from dataclasses import replace
+from math import prod
 from typing import Any
-
-import torch
 
 from detection.errors import InputError
 from detection.runtimes.native import operations as ops
@@ -14,14 +13,24 @@ Shapes = dict[str, Shape]
 """Of the values that the engine can hold: float tensors with four axes."""
 
 
-def specialize(graph: Graph, input_shape: Shape) -> tuple[Graph, Shapes]:
-    """In the result, a step whose operation does not fit its inputs has none, and is torch's."""
-    shapes = {graph.input: input_shape}
+def specialize(graph: Graph, input_shape: Shape | None) -> tuple[Graph, Shapes]:
+    """In the result, a step whose operation does not fit its inputs has none, and is torch's.
+
+    Args:
+        input_shape: None where the input is no map, but an array that steps gather from.
+    """
+    shapes = {graph.input: input_shape} if input_shape else {}
     others: dict[str, Any] = {}
     steps = []
     for step in graph.steps:
         shape = None
-        if step.operation is not None and all(name in shapes for name in step.inputs):
+        if isinstance(step.operation, ops.Subgraph):
+            steps.append(step)
+            continue
+        if isinstance(step.operation, ops.Gather):
+            axes = step.operation.shape
+            shape = axes if isinstance(axes, Shape) else Shape(1, 1, 1, prod(axes))
+        elif step.operation is not None and all(name in shapes for name in step.inputs):
             shape = _output_shape(step.operation, [shapes[name] for name in step.inputs])
         if shape is None:
             step = replace(step, operation=None)
@@ -31,7 +40,7 @@ def specialize(graph: Graph, input_shape: Shape) -> tuple[Graph, Shapes]:
                 raise InputError("The image is too small for this network. Use a larger size.")
             shapes[step.output] = shape
         steps.append(step)
-    fused = _fuse_residuals(steps, graph.outputs)
+    fused = _fuse_residuals(_rejoin_slices(steps, shapes), graph.outputs)
     remaining = {graph.input, *(step.output for step in fused)}
     return replace(graph, steps=fused), {name: shapes[name] for name in shapes if name in remaining}
 
@@ -49,7 +58,7 @@ def _output_shape(operation: ops.Operation, inputs: list[Shape]) -> Shape | None
             return first._replace(channels=len(range(first.channels)[channels]))
         case ops.Concatenate() if all(shape[:3] == first[:3] for shape in inputs):
             return first._replace(channels=sum(shape.channels for shape in inputs))
-        case ops.Pointwise() | ops.Add() if all(shape == first for shape in inputs):
+        case ops.Pointwise() | ops.Add() | ops.Softmax() if all(shape == first for shape in inputs):
             return first
     return None
 
@@ -58,6 +67,8 @@ def _try_in_torch(step: Step, shapes: Shapes, others: dict[str, Any]) -> Shape |
     """Runs the step on zeros. A result that the engine cannot hold goes into `others`."""
     if step.call_torch is None:
         raise InputError(f"The native engine cannot run {step.output}. Use --runtime eager.")
+    import torch  # only a torch network has such steps
+
     zeros = {
         name: torch.zeros(shapes[name]).permute(0, 3, 1, 2)
         for name in step.inputs
@@ -68,6 +79,30 @@ def _try_in_torch(step: Step, shapes: Shapes, others: dict[str, Any]) -> Shape |
         return Shape(*result.permute(0, 2, 3, 1).shape)
     others[step.output] = result
     return None
+
+
+def _rejoin_slices(steps: list[Step], shapes: Shapes) -> list[Step]:
+    """A concatenation takes a value in place of all its slices, which it would have to copy."""
+    cuts: dict[str, tuple[str, range]] = {}
+    result = []
+    for step in steps:
+        if isinstance(step.operation, ops.Slice):
+            (whole,) = step.inputs
+            cuts[step.output] = whole, range(shapes[whole].channels)[step.operation.channels]
+        elif isinstance(step.operation, ops.Concatenate):
+            parts: list[str] = []
+            start, reached = 0, None  # of slices that cover a value from its first channel on
+            for part in step.inputs:
+                whole, cut = cuts.get(part, ("", range(-1, -1)))
+                if cut.start == 0:
+                    start, reached = len(parts), (whole, 0)
+                reached = (whole, cut.stop) if reached == (whole, cut.start) else None
+                parts.append(part)
+                if reached and cut.stop == shapes[whole].channels:
+                    parts[start:] = [whole]
+            step = replace(step, inputs=tuple(parts))
+        result.append(step)
+    return result
 
 
 def _fuse_residuals(steps: list[Step], outputs: tuple[str, ...]) -> tuple[Step, ...]:

@@ -9,16 +9,15 @@ from typing import Any
 
 from detection.data.preprocessing import FloatPreprocessor
 from detection.errors import InputError, notify
-from detection.extras import is_installed
 from detection.graphs.inspection import Graph
 from detection.graphs.layers import count_parameters, summarize_graph
 from detection.graphs.reading import read_onnx
 from detection.graphs.rewriting import widened
 from detection.graphs.signature import Signature
 from detection.postprocess.nms import Thresholds
+from detection.runtimes.file_selection import choose_runtime, start_runtime
 from detection.runtimes.onnx_file import FileSource
 from detection.runtimes.protocol import Runtime, RuntimeOptions
-from detection.runtimes.selection import onnx_reader, refuse_others_keys
 from detection.sources.components import ModelInfo, PackagedModel
 from detection.sources.onnx_files.decoding import classes_of, decoder_for, postprocessing_of
 from detection.sources.onnx_files.family import Family
@@ -28,7 +27,6 @@ from detection.sources.onnx_files.recognition import recognise
 from detection.structures import LayerSummary, Size
 
 FORMAT = "onnx"
-_RUNTIMES = ("onnxruntime", "openvino")
 
 
 def open_onnx(path: Path, given: Mapping[str, Any]) -> PackagedModel:
@@ -47,7 +45,11 @@ def open_onnx(path: Path, given: Mapping[str, Any]) -> PackagedModel:
     classes, names = classes_of(family, fit, given)
     decoder = decoder_for(family, fit, classes, given)
 
+    name = choose_runtime(path, graph, {**given, "model.precision": precision}, preprocessor.mode)
+    if name == "native":  # it would have to widen every FP16 image again
+        preprocessor = replace(preprocessor, dtype="float32")
     size = preprocessor.size or Size(family.size, family.size)
+    summarize = cache(partial(_layers, graph, signature, preprocessor))
     info = ModelInfo(
         name=path.stem,
         classes=classes,
@@ -58,14 +60,14 @@ def open_onnx(path: Path, given: Mapping[str, Any]) -> PackagedModel:
         # The files beside a Hugging Face export can change its preprocessing.
         cfg_sha256=hashlib.sha256(repr(preprocessor.preprocessing).encode()).hexdigest(),
         fused="BatchNormalization" not in graph.operators,
-        summarize=cache(partial(_layers, graph, signature, preprocessor)),
+        summarize=summarize,
         settings={
             "model.family": family.name,
             "model.image_size": size.width if size.width == size.height else list(size),
             "model.input_channels": file.channels,
             "model.precision": precision,
             "inference.resize": preprocessor.mode,
-            "system.runtime": _runtime(path, given.get("system.runtime", "auto"), precision),
+            "system.runtime": name,
         },
         family=family.name,
         parameters=count_parameters(graph),
@@ -76,7 +78,6 @@ def open_onnx(path: Path, given: Mapping[str, Any]) -> PackagedModel:
     )
 
     def runtime(options: RuntimeOptions) -> Runtime:
-        refuse_others_keys(options)
         source = FileSource(
             path.name,
             graph,
@@ -88,8 +89,7 @@ def open_onnx(path: Path, given: Mapping[str, Any]) -> PackagedModel:
             decode=decoder(Thresholds()),
             calibration=options.calibration,
         )
-        actual = graph.precision if options.precision == "auto" else options.precision
-        return onnx_reader(source, replace(options, precision=actual))
+        return start_runtime(source, options)
 
     return PackagedModel(info, preprocessor, decoder, runtime)
 
@@ -103,20 +103,8 @@ def _precision(path: Path, own: str, wanted: str) -> str:
             f"{path} is quantised to int8. Leave out --precision, or give the file that it was "
             "made from."
         )
-    if wanted in ("int16", "mixed"):
+    if wanted == "mixed":
         raise InputError(f"An ONNX file cannot run in {wanted} precision. Leave out --precision.")
-    return wanted
-
-
-def _runtime(path: Path, wanted: str, precision: str) -> str:
-    if wanted == "auto":
-        prefers_openvino = precision == "int8" or not is_installed("onnxruntime")
-        return "openvino" if prefers_openvino and is_installed("openvino") else "onnxruntime"
-    if wanted not in _RUNTIMES:
-        raise InputError(
-            f"{path} is an ONNX file, which the {wanted} runtime cannot run. Use --runtime "
-            f"{' or '.join(_RUNTIMES)}."
-        )
     return wanted
 
 

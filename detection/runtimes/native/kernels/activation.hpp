@@ -10,7 +10,8 @@
 
 namespace yolometer {
 
-enum class Activation { linear, relu, relu6, leaky, mish, swish, logistic };
+enum class Activation { linear, relu, relu6, leaky, mish, swish, logistic, hard_swish };
+constexpr int kActivations = 8;
 
 // Relative error 2e-7. The argument is clamped so that the result's square is a normal float.
 template <int N>
@@ -36,6 +37,8 @@ ALWAYS_INLINE void activate(Vec (&x)[N], float slope) {
     EACH_VECTOR x[i] = at_most(at_least(x[i], Vec{}), splat(6.f));
   } else if constexpr (Kind == Activation::leaky) {
     EACH_VECTOR x[i] = x[i] < 0.f ? x[i] * slope : x[i];
+  } else if constexpr (Kind == Activation::hard_swish) {
+    EACH_VECTOR x[i] *= at_most(at_least(x[i] * (1.f / 6) + 0.5f, Vec{}), splat(1.f));
   } else if constexpr (Kind != Activation::linear) {
     Vec e[N];
     EACH_VECTOR e[i] = Kind == Activation::mish ? x[i] : -x[i];

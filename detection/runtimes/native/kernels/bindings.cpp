@@ -18,6 +18,9 @@ using Array = nb::ndarray<float, nb::ndim<4>, nb::device::cpu>;
 using Images = nb::ndarray<const std::uint8_t, nb::ndim<4>, nb::c_contig, nb::device::cpu>;
 template <int Rank>
 using Dense = nb::ndarray<const float, nb::ndim<Rank>, nb::c_contig, nb::device::cpu>;
+using Floats = nb::ndarray<float, nb::c_contig, nb::device::cpu>;
+using ConstFloats = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
+using Runs = nb::ndarray<const std::int32_t, nb::shape<-1, 6>, nb::c_contig, nb::device::cpu>;
 using Pair = std::array<int, 2>;  // y, x
 
 View view_of(const Array& array) {
@@ -43,10 +46,31 @@ Window window_of(Pair size, Pair stride, Pair padding, Pair dilation) {
   return {axis(0), axis(1)};
 }
 
+// Keeps alive the array that it points at.
+struct OwningSource {
+  Source source;
+  ConstFloats array;
+};
+
+// Those that have a build of their own, best first.
+std::vector<std::string> x86_instruction_sets() {
+  std::vector<std::string> names;
+#if defined(__x86_64__)
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return names;
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")) {
+    names.push_back("avx512");
+  }
+  names.push_back("avx2");
+#endif
+  return names;
+}
+
 // Keeps alive the layers and arrays that its phases point into.
 struct OwningProgram {
   Program program;
   std::vector<nb::object> owned;
+  std::vector<const Source*> sources;
 
   View hold(nb::handle array) {
     owned.push_back(nb::borrow(array));
@@ -65,6 +89,7 @@ DEFINE_MODULE(YOLOMETER_MODULE) {
   nb::set_leak_warnings(false);  // a detector that lives until exit is no fault
   m.attr("lanes") = kLanes;
   m.def("self_check", &SelfCheck::run, "rounds"_a, "threads"_a, "kernel"_a = Fp32::kName);
+  m.def("x86_instruction_sets", &x86_instruction_sets);
   m.def("int16_kernels", [] {
     std::vector<std::string> names;
     for (const MicroKernel& kernel : micro_kernels()) {
@@ -80,7 +105,8 @@ DEFINE_MODULE(YOLOMETER_MODULE) {
       .value("leaky", Activation::leaky)
       .value("mish", Activation::mish)
       .value("swish", Activation::swish)
-      .value("logistic", Activation::logistic);
+      .value("logistic", Activation::logistic)
+      .value("hard_swish", Activation::hard_swish);
 
   nb::class_<Stage>(m, "Stage")
       .def(
@@ -123,12 +149,25 @@ DEFINE_MODULE(YOLOMETER_MODULE) {
           },
           "stages"_a, "channels"_a);
 
+  nb::class_<OwningSource>(m, "Source")
+      .def(
+          "__init__",
+          [](OwningSource* self, Index size) { new (self) OwningSource{{nullptr, size}, {}}; },
+          "size"_a)
+      .def(
+          "point_at",
+          [](OwningSource& self, ConstFloats array) {
+            require(Index(array.size()) == self.source.size, "an array has the wrong size");
+            self.source.data = array.data(), self.array = array;
+          },
+          "array"_a.noconvert());
+
   nb::class_<OwningProgram>(m, "Program")
       .def(
           "__init__",
           [](OwningProgram* self, int threads) {
             require(threads >= 1, "a program needs a thread");
-            new (self) OwningProgram{{threads, {}}, {}};
+            new (self) OwningProgram{{threads, {}}, {}, {}};
           },
           "threads"_a)
       .def(
@@ -170,6 +209,28 @@ DEFINE_MODULE(YOLOMETER_MODULE) {
           },
           "input"_a, "output"_a)
       .def(
+          "add_softmax",
+          [](OwningProgram& self, nb::handle input, nb::handle output) {
+            add_softmax(self.program, self.hold(input), self.hold(output));
+          },
+          "input"_a, "output"_a)
+      .def(
+          "add_gather",
+          [](OwningProgram& self, const std::vector<nb::object>& sources, Runs table,
+             nb::handle output) {
+            std::vector<const Source*> own;
+            for (const nb::object& source : sources) {
+              own.push_back(&nb::cast<const OwningSource&>(source).source);
+              self.owned.push_back(source), self.sources.push_back(own.back());
+            }
+            std::vector<Run> runs(table.shape(0));
+            if (!runs.empty()) std::memcpy(runs.data(), table.data(), table.nbytes());
+            self.owned.push_back(nb::borrow(output));
+            const Floats to = nb::cast<Floats>(output, /*convert=*/false);
+            add_gather(self.program, std::move(own), std::move(runs), to.data(), to.size());
+          },
+          "sources"_a, "runs"_a, "output"_a)
+      .def(
           "add_image_input",
           [](OwningProgram& self, nb::handle images, nb::handle output) {
             self.owned.push_back(nb::borrow(images));
@@ -190,6 +251,10 @@ DEFINE_MODULE(YOLOMETER_MODULE) {
           "threads"_a, "gomp_parallel"_a = 0)
       .def_prop_ro("threads", &Team::threads)
       .def(
-          "run", [](Team& self, const OwningProgram& program) { self.run(program.program.phases); },
+          "run",
+          [](Team& self, const OwningProgram& program) {
+            for (const Source* source : program.sources) require(source->data, "a source is unset");
+            self.run(program.program.phases);
+          },
           "program"_a, nb::call_guard<nb::gil_scoped_release>());
 }

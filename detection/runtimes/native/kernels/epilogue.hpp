@@ -179,9 +179,9 @@ class Epilogue {
   template <bool Adds>
   static Pass pass_for(Activation activation) {
     using enum Activation;
-    static constexpr Pass kPasses[] = {pass<linear, Adds>,  pass<relu, Adds>, pass<relu6, Adds>,
-                                       pass<leaky, Adds>,   pass<mish, Adds>, pass<swish, Adds>,
-                                       pass<logistic, Adds>};
+    static constexpr Pass kPasses[] = {
+        pass<linear, Adds>, pass<relu, Adds>,  pass<relu6, Adds>,    pass<leaky, Adds>,
+        pass<mish, Adds>,   pass<swish, Adds>, pass<logistic, Adds>, pass<hard_swish, Adds>};
     return kPasses[static_cast<int>(activation)];
   }
 

@@ -6,10 +6,10 @@
 #include <algorithm>
 #include <atomic>
 #include <functional>
-#include <thread>
 #include <vector>
 
 #include "buffer.hpp"
+#include "thread_pool.hpp"
 #include "view.hpp"
 
 namespace yolometer {
@@ -39,10 +39,11 @@ struct Share {
 class Team {
  public:
   // OpenMP's GOMP_parallel. Given the one that torch uses, the engine runs on torch's threads
-  // instead of competing with them while they spin. Without it, threads are started per run.
+  // instead of competing with them while they spin. Without it, the team has its own.
   using Parallel = void (*)(void (*)(void*), void*, unsigned threads, unsigned flags);
 
-  explicit Team(int threads, Parallel parallel = nullptr) : threads_(threads), parallel_(parallel) {
+  explicit Team(int threads, Parallel parallel = nullptr)
+      : threads_(threads), parallel_(parallel), pool_(threads - 1) {
     require(threads >= 1, "a team needs a thread");
   }
 
@@ -56,18 +57,8 @@ class Team {
     if (own_.size() < own_floats_ * threads_) own_ = Buffer(own_floats_ * threads_);
 
     Run run{*this, phases, std::vector<Counter>(phases.size() * (threads_ + 1))};
-    if (threads_ > 1 && parallel_) {
-      parallel_([](void* self) { static_cast<Run*>(self)->work(); }, &run, threads_, 0);
-      return;
-    }
-    std::vector<std::thread> helpers;
-    try {
-      while (Index(helpers.size()) < threads_ - 1) helpers.emplace_back([&run] { run.work(); });
-    } catch (const std::exception&) {
-      // Fewer threads do the same work.
-    }
-    run.work();
-    for (std::thread& helper : helpers) helper.join();
+    const auto work = [](void* self) { static_cast<Run*>(self)->work(); };
+    threads_ > 1 && parallel_ ? parallel_(work, &run, threads_, 0) : pool_.run(work, &run);
   }
 
  private:
@@ -104,15 +95,9 @@ class Team {
     }
   };
 
-  static void relax(int spins) {
-    if (spins > 2000) return std::this_thread::yield();  // the awaited thread may need this core
-#if defined(__SSE__)
-    _mm_pause();
-#endif
-  }
-
   int threads_;
   Parallel parallel_;
+  ThreadPool pool_;
   Index own_floats_ = 0;
   Buffer own_, shared_;
 };

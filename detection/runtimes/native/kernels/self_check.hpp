@@ -8,8 +8,10 @@
 #include <string>
 
 #include "convolution.hpp"
+#include "gather.hpp"
 #include "max_pool.hpp"
 #include "pointwise.hpp"
+#include "softmax.hpp"
 #include "strips.hpp"
 
 namespace yolometer {
@@ -42,6 +44,8 @@ class SelfCheck {
       check.convolution(1, kLanes, kLanes, {3, 1, 1});
       check.strips(inputs);
       check.pool_and_upsample(inputs, {check.between(2, 5), check.between(1, 2), 1});
+      check.softmax(outputs);
+      check.gather(inputs);
     }
     return check.failure_;
   }
@@ -56,6 +60,8 @@ class SelfCheck {
   SelfCheck(int threads, const MicroKernel& kernel) : team_(threads), kernel_(kernel) {}
 
   int between(int least, int most) { return least + random_() % (most - least + 1); }
+
+  Activation next_activation() { return Activation(activations_++ % kActivations); }
 
   std::vector<float> noise(Index count, float reach) {
     std::vector<float> values(count);
@@ -85,6 +91,7 @@ class SelfCheck {
       case Activation::mish: return x * std::tanh(std::log1p(std::exp(x)));
       case Activation::swish: return x / (1 + std::exp(-x));
       case Activation::logistic: return 1 / (1 + std::exp(-x));
+      case Activation::hard_swish: return x * std::clamp(x + 3, 0.0, 6.0) / 6;
       default: return x;
     }
   }
@@ -122,7 +129,7 @@ class SelfCheck {
     const int depth = inputs * axis.size * axis.size;
     const std::vector<float> weights = noise(outputs * depth, 3 / std::sqrt(depth));
     const Filters filters{weights.data(), outputs, inputs, {axis, axis}};
-    const Stage stage{noise(outputs, 2), noise(outputs, 1), Activation(activations_++ % 7), 0.1f};
+    const Stage stage{noise(outputs, 2), noise(outputs, 1), next_activation(), 0.1f};
 
     const Convolution layer(filters, groups, Epilogue({stage}, outputs), kernel_);
     Program program{team_.threads(), {}};
@@ -158,7 +165,7 @@ class SelfCheck {
       const View input = values.back().view;
       const int inputs = input.channels / groups, depth = inputs * axis.size * axis.size;
       const std::vector<float> weights = noise(outputs * depth, 2 / std::sqrt(depth));
-      const Stage stage{noise(outputs, 2), noise(outputs, 1), Activation(activations_++ % 7), 0.1f};
+      const Stage stage{noise(outputs, 2), noise(outputs, 1), next_activation(), 0.1f};
       layers.emplace_back(Filters{weights.data(), outputs, inputs, {axis, axis}}, groups,
                           Epilogue({stage}, outputs), kernel_);
       const View output = values.emplace_back(output_for(input, outputs, axis)).view;
@@ -189,6 +196,36 @@ class SelfCheck {
       for_each_tap(input.view, axis, image, y / 2, x / 2,
                    [&](int, const float* pixel) { best = std::max(best, pixel[channel]); });
       return best;
+    });
+  }
+
+  void softmax(int channels) {
+    const Tensor input = tensor(1, between(1, 3), between(1, 9), channels);
+    const Tensor output = output_for(input.view, channels, {});
+    Program program{team_.threads(), {}};
+    add_softmax(program, input.view, output.view);
+    team_.run(program.phases);
+    compare("softmax", output.view, [&](int image, int y, int x, int channel) {
+      const float* const pixel = input.view.at(image, y, x);
+      double sum = 0;
+      for (int i = 0; i < channels; ++i) sum += std::exp(double{pixel[i]} - pixel[channel]);
+      return 1 / sum;
+    });
+  }
+
+  // The first row is copied as it is, and the second is transposed.
+  void gather(int side) {
+    const Tensor input = tensor(1, 2, side, side, /*dense=*/true);
+    const Tensor output = tensor(1, 2, side, side, /*dense=*/true);
+    const Source source{input.view.data, Index(input.values.size())};
+    const int row = side * side;
+    std::vector<Run> runs{{0, 0, 1, 0, 1, row}};
+    for (int i = 0; i < side; ++i) runs.push_back({0, row + i, side, row + i * side, 1, side});
+    Program program{team_.threads(), {}};
+    add_gather(program, {&source}, runs, output.view.data, source.size);
+    team_.run(program.phases);
+    compare("gathering", output.view, [&](int, int y, int x, int channel) {
+      return y ? input.view.at(0, y, channel)[x] : input.view.at(0, y, x)[channel];
     });
   }
 
