@@ -6,35 +6,25 @@ runs this.
 """
 
 import argparse
-import json
 import random
 import statistics
 import sys
 import tempfile
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
 from peer_runtimes import worker
+from peer_runtimes.cases import READERS_OF_FILES, Case, prepare
 from peer_runtimes.contestant import Contestant
-from peer_runtimes.conversion import convert
 from tabulate import tabulate
 from tqdm import trange
 
 from detection import Detections, Detector, evaluate
-from detection.builder.network import build_network
-from detection.builder.parts import build_resizer, calibration_of
 from detection.builder.setup import resolve_setup
-from detection.class_names import display_names
 from detection.cli.arguments import COMMAND_LINE, key_value_pairs
-from detection.data.resizing import Resizer
-from detection.data.scenes import generated_scenes
-from detection.drawing import write_picture
 from detection.machine import instruction_sets, processor_name
-from detection.postprocess.nms import Thresholds
-from detection.sources.yolov4 import YoloDecoder
+from detection.threads import default_threads
 
 TOLERANCE = 5e-3  # on raw outputs in FP32, which moves a probability by 0.5 % at most
 OTHER_NETWORK = 0.1  # more than a rough approximation of Mish explains
@@ -51,86 +41,37 @@ AVX2_ONLY = {
 UNLIMITED = ("mnn", "ncnn", "onnxruntime")
 
 
-@dataclass(frozen=True)
-class Case:
-    title: str
-    images: np.ndarray
-    reference: list[np.ndarray]  # PyTorch's head maps in FP32
-    resizer: Resizer
-    decoder: YoloDecoder
-    class_names: tuple[str, ...] | None
-
-
 def is_fp32(name: str) -> bool:
     return not name.endswith(("16", "int8"))
 
 
-def usable_peers(avx2_only: bool) -> list[str]:
+def usable_peers(avx2_only: bool, is_file: bool) -> list[str]:
     present = set() if avx2_only else set(instruction_sets())
     lacking = [name for name, flags in HARDWARE.items() if not flags & present]
     return [
         name
-        for name in worker.RUNTIMES
-        if not name.startswith(("native", *(UNLIMITED if avx2_only else ())))
+        for name in peers_of(is_file)
+        if not (avx2_only and name.startswith(UNLIMITED))
         and not any(precision in name for precision in lacking)
     ]
 
 
-def prepare(args: argparse.Namespace, folder: Path) -> Case:
-    """Writes the input and each peer's model."""
-    settings = key_value_pairs(args.settings) | {"system.threads": args.threads}
-    settings |= {"system.device": "cpu"} | ({"model.weights": args.weights} if args.weights else {})
-    setup = resolve_setup(args.config, settings, COMMAND_LINE)
-    network = build_network(setup)
-    resizer = build_resizer(setup.config, network)
-    if resizer.mode == "rect":
-        raise SystemExit("The peers are built for one shape. Set inference.resize to letterbox.")
-    images = resizer(generated_scenes(1, seed=1).samples[0].read())[0][None]
-    np.save(folder / "images.npy", images)
-    example = torch.from_numpy(worker.scaled(images))
-    with torch.no_grad():
-        reference = [raw.numpy() for raw in network(example)]
-    job = {
-        "config": args.config,
-        "weights": setup.settings["model.weights"],
-        "settings": settings,
-        "threads": args.threads,
-        "heads": [f"head{index}" for index in range(len(network.heads))],
-        "instruction_set": "avx2" if args.avx2 else "auto",
-    }
-    (folder / "job.json").write_text(json.dumps(job))
-    calibration = None
-    if any(name.endswith("int8") for name in args.peers):
-        photographs = args.calibration or str(write_scenes(folder / "calibration"))
-        in_int8 = setup.with_settings({"model.precision": "int8", "int8.calibration": photographs})
-        calibration = calibration_of(in_int8)
-    decoder = YoloDecoder(network.heads, Thresholds.from_settings(setup.settings))
-    names = display_names(tuple(setup.settings["model.class_names"]) or None, network.classes)
-    convert(network, example, args.peers, folder, calibration)
-    title = f"{setup.name} at {resizer.size}, batch 1, {args.threads} threads"
-    return Case(
-        f"{title}, AVX2 only" if args.avx2 else title, images, reference, resizer, decoder, names
-    )
-
-
-def write_scenes(folder: Path) -> Path:
-    for sample in generated_scenes(4, seed=2).samples:
-        write_picture(folder / f"{sample.name}.png", sample.read())
-    return folder
+def peers_of(is_file: bool) -> list[str]:
+    if is_file:
+        return [x for x in worker.RUNTIMES if x.startswith(READERS_OF_FILES) and "-exp" not in x]
+    return [name for name in worker.RUNTIMES if not name.startswith("native")]
 
 
 def errors(contestant: Contestant, case: Case) -> tuple[float, float]:
-    """The root mean square and the largest difference from PyTorch's raw outputs."""
-    pairs = zip(contestant.head_maps(case.images), case.reference, strict=True)
-    differences = np.concatenate([(ours - theirs).ravel() for ours, theirs in pairs])
+    """The root mean square and the largest difference from the reference."""
+    differences = case.compared(contestant.head_maps(case.images)) - case.compared(case.reference)
     return float(np.sqrt(np.mean(differences**2))), float(np.abs(differences).max())
 
 
 def average_precision(contestant: Contestant, case: Case, data: str) -> float | None:
     def detect(image: np.ndarray) -> Detections:
-        resized, placement = case.resizer(image)
-        maps = contestant.head_maps(resized[None])
-        return case.decoder(list(map(torch.from_numpy, maps)), [placement])[0]
+        resized, placement = case.preprocessor(image)
+        return case.decode(contestant.head_maps(resized[None]), placement)
 
     if case.class_names is None:
         raise SystemExit("AP needs the model's class names. Set model.class_name_path.")
@@ -138,7 +79,7 @@ def average_precision(contestant: Contestant, case: Case, data: str) -> float | 
     return evaluate(Detector.from_callable(detect, case.class_names), data, settings=scenes).ap
 
 
-def report(case: Case, contestants: list[Contestant], data: str | None) -> None:
+def report(title: str, case: Case, contestants: list[Contestant], data: str | None) -> None:
     native, int16, *peers = contestants
     error = {entry: errors(entry, case) for entry in contestants}
     rows = [
@@ -154,9 +95,9 @@ def report(case: Case, contestants: list[Contestant], data: str | None) -> None:
         for entry in sorted(contestants, key=lambda entry: entry.median)
     ]
     headers = ("Runtime", "Version", "Median ms", "Min", "Max", "x int16", "Peak MB")
-    print(f"{case.title}, {len(native.seconds)} rounds on {processor_name()}\n")
+    print(f"{title}, {len(native.seconds)} rounds on {processor_name()}\n")
     print(tabulate(rows, (*headers, "RMS error", "Largest", "AP"), "github", disable_numparse=True))
-    print("\nThe errors are differences from PyTorch's raw outputs in FP32.")
+    print(f"\nThe errors are differences from {case.meaning_of_errors} in FP32.")
     in_fp32 = [entry for entry in contestants if is_fp32(entry.name)]
     if rough := [entry.name for entry in in_fp32 if not error[entry][1] <= TOLERANCE]:
         print(
@@ -176,23 +117,25 @@ def report(case: Case, contestants: list[Contestant], data: str | None) -> None:
 
 
 def parse_arguments() -> argparse.Namespace:
-    others = [name for name in worker.RUNTIMES if not name.startswith("native")]
+    others = ",".join(peers_of(is_file=False))
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--config", default="yolov4_p5.yaml")
-    parser.add_argument("--weights", help="default: those in weights/, or else random ones")
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--config", help="default: yolov4_p5.yaml, unless --weights is ONNX")
+    parser.add_argument("--weights", help="or an ONNX file. Default: those in weights/, or random")
+    parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--peers", type=lambda text: text.split(","),
-                        help=f"some of {','.join(others)}; default: all that fit")  # fmt: skip
+                        help=f"some of {others}; default: all that fit")  # fmt: skip
     parser.add_argument("--data", help="a dataset on which to score each row")
     parser.add_argument("--calibration", help="images for int8. Default: 4 generated scenes")
     parser.add_argument("--avx2", action="store_true", help="limit every side that can be to AVX2")
     parser.add_argument("--opencv4-python", default=".venv-opencv4/bin/python")
     parser.add_argument("settings", nargs="*", metavar="KEY VALUE", help="config keys")
     args = parser.parse_args()
-    args.peers = args.peers or usable_peers(args.avx2)
-    if unknown := set(args.peers) - set(others):
-        parser.error(f"unknown peers: {', '.join(unknown)}")
+    is_file = (args.weights or "").lower().endswith(".onnx")
+    args.config = args.config or (None if is_file else "yolov4_p5.yaml")
+    args.peers = args.peers or usable_peers(args.avx2, is_file)
+    if unknown := set(args.peers) - set(peers_of(is_file)):
+        parser.error(f"these are no peers for this model: {', '.join(unknown)}")
     if "opencv4" in args.peers and not Path(args.opencv4_python).exists():
         parser.error(
             f"{args.opencv4_python} is missing: run `make peers`, or give --opencv4-python"
@@ -202,9 +145,19 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
+    settings = key_value_pairs(args.settings) | {"system.threads": args.threads}
+    settings |= {"system.device": "cpu"} | ({"model.weights": args.weights} if args.weights else {})
+    setup = resolve_setup(args.config, settings, COMMAND_LINE)
+    job = {
+        "config": args.config,
+        "weights": setup.settings["model.weights"],
+        "settings": settings,
+        "threads": args.threads,
+        "instruction_set": "avx2" if args.avx2 else "auto",
+    }
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        case = prepare(args, folder)
+        case = prepare(setup, job, args.peers, args.calibration, folder)
 
         def start(name: str, stack: ExitStack) -> Contestant:
             python = args.opencv4_python if name == "opencv4" else sys.executable
@@ -219,7 +172,8 @@ def main() -> None:
         for turn in trange(args.rounds, desc="Rounds", leave=False, disable=None):
             for contestant in random.Random(turn).sample(contestants, len(contestants)):
                 contestant.take_turn()
-        report(case, contestants, args.data)
+        title = f"{setup.name} at {case.preprocessor.size}, batch 1, {args.threads} threads"
+        report(f"{title}, AVX2 only" if args.avx2 else title, case, contestants, args.data)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,18 +21,24 @@ import numpy as np
 
 TURN_SECONDS = 0.3  # a small network runs this long, so that waking its threads does not count
 Run = Callable[[], Sequence[Any]]  # gives the head maps
-Loaded = tuple[str, Callable[[np.ndarray], Run]]  # the version, and what prepares uint8 images
+Loaded = tuple[str, Callable[[np.ndarray], Run]]  # the version, and what prepares a batch
 
 
 @dataclass(frozen=True)
 class Job:
     folder: Path
-    config: str
+    config: str | None
     weights: str
     settings: dict[str, Any]
     threads: int
     heads: list[str]
     instruction_set: str
+    input: str = "images"
+    other_inputs: dict[str, list[list[int]]] = field(default_factory=dict)
+
+    def feed(self, images: np.ndarray) -> dict[str, np.ndarray]:
+        others = {name: np.array(value) for name, value in self.other_inputs.items()}
+        return {self.input: scaled(images)} | others
 
     def images(self) -> np.ndarray:
         return np.load(self.folder / "images.npy")
@@ -42,27 +48,28 @@ class Job:
 
 
 def scaled(images: np.ndarray) -> np.ndarray:
+    if images.dtype != np.uint8:  # an ONNX file's preprocessor has done it
+        return images
     return np.ascontiguousarray(images.transpose(0, 3, 1, 2) / np.float32(255))
 
 
 def yolometer(runtime: str, precision: str, job: Job) -> Loaded:
-    import torch
-
     import detection
 
     limit = {"system.instruction_set": job.instruction_set} if runtime == "native" else {}
     detector = detection.Detector.load(
         job.config, job.weights, runtime, precision=precision, settings=job.settings | limit
     )
-    torch.set_num_threads(job.threads)
     build = detector.runtime.info.details.get("instruction_set")
-    version = f"{detection.__version__} {build}" if build else torch.__version__
+    if not (torch := sys.modules.get("torch")):  # an ONNX file does without it
+        return f"{detection.__version__} {build}", lambda images: partial(detector.runtime, images)
+    torch.set_num_threads(job.threads)
 
     def prepare(images: np.ndarray) -> Run:
         batch = torch.from_numpy(images)
         return lambda: [raw.float() for raw in detector.runtime(batch)]
 
-    return version, prepare
+    return f"{detection.__version__} {build}" if build else torch.__version__, prepare
 
 
 def opencv4(job: Job) -> Loaded:
@@ -130,13 +137,14 @@ def openvino(file: str, precision: str, job: Job) -> Loaded:
     options["INFERENCE_PRECISION_HINT"] = precision  # in int8, of what is not quantised
     core = openvino.Core()
     model = core.read_model(job.file(file))
-    model.reshape(list(scaled(job.images()).shape))
+    model.reshape({name: list(x.shape) for name, x in job.feed(job.images()).items()})
     request = core.compile_model(model, "CPU", options).create_infer_request()
 
-    def run(images: np.ndarray) -> Sequence[Any]:
-        return list(request.infer([images], share_inputs=True, share_outputs=True).values())
+    def run(inputs: dict[str, np.ndarray]) -> Sequence[Any]:
+        outputs = request.infer(inputs, share_inputs=True, share_outputs=True)
+        return [outputs[name] for name in job.heads]
 
-    return openvino.__version__.partition("-")[0], lambda images: partial(run, scaled(images))
+    return openvino.__version__.partition("-")[0], lambda images: partial(run, job.feed(images))
 
 
 def onnxruntime(file: str, job: Job) -> Loaded:
@@ -147,7 +155,7 @@ def onnxruntime(file: str, job: Job) -> Loaded:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = job.threads
     session = onnxruntime.InferenceSession(job.file(file), options, ["CPUExecutionProvider"])
-    return onnxruntime.__version__, lambda x: partial(session.run, None, {"images": scaled(x)})
+    return onnxruntime.__version__, lambda x: partial(session.run, job.heads, job.feed(x))
 
 
 RUNTIMES: dict[str, Callable[[Job], Loaded]] = {

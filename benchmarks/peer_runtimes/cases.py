@@ -1,0 +1,128 @@
+"""What all runtimes are given: a YOLOv4 network or an ONNX file, in the form that each reads."""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+
+from detection.builder.network import build_network
+from detection.builder.parts import build_components, build_resizer, calibration_of
+from detection.builder.setup import Setup, resolve_setup
+from detection.class_names import display_names
+from detection.data.resizing import Placement, Preprocessor
+from detection.data.scenes import generated_scenes
+from detection.drawing import write_picture
+from detection.postprocess.nms import Thresholds
+from detection.sources.yolov4 import YoloDecoder
+from detection.structures import Detections
+from peer_runtimes import worker
+from peer_runtimes.conversion import convert
+
+READERS_OF_FILES = ("openvino", "onnxruntime")
+_BEST = 100
+
+
+@dataclass(frozen=True)
+class Case:
+    """One image, and how to judge a runtime's outputs for it."""
+
+    images: np.ndarray
+    placement: Placement
+    reference: list[np.ndarray]  # the outputs in FP32
+    preprocessor: Preprocessor
+    decoder: Any
+    class_names: tuple[str, ...] | None
+    is_file: bool
+
+    def decode(self, outputs: list[np.ndarray], placement: Placement) -> Detections:
+        return self.decoder(list(map(torch.from_numpy, outputs)), [placement])[0]
+
+    def compared(self, outputs: list[np.ndarray]) -> np.ndarray:
+        """A file may sort its outputs, so that rounding changes their order."""
+        if not self.is_file:
+            return np.concatenate([raw.ravel() for raw in outputs])
+        scores = np.sort(self.decode(outputs, self.placement).scores)
+        return np.pad(scores, (_BEST, 0))[-_BEST:]
+
+    @property
+    def meaning_of_errors(self) -> str:
+        if self.is_file:
+            return f"the {_BEST} best scores in ONNX Runtime"
+        return "PyTorch's raw outputs"
+
+
+def prepare(
+    setup: Setup, job: dict[str, Any], peers: Collection[str], photographs: str | None, folder: Path
+) -> Case:
+    """Writes the input, the job and each peer's model. int8 is calibrated on `photographs`."""
+    if setup.settings["inference.resize"] not in ("letterbox", "stretch"):
+        raise SystemExit("The peers are built for one shape. Set inference.resize to letterbox.")
+    in_int8 = None
+    if any(name.endswith("int8") for name in peers):
+        photographs = photographs or str(_write_scenes(folder / "calibration"))
+        in_int8 = setup.with_settings({"model.precision": "int8", "int8.calibration": photographs})
+    if setup.packaged:
+        case, ports = _of_file(job, photographs if in_int8 else None, folder)
+    else:
+        case, ports = _of_network(setup, in_int8, peers, folder)
+    np.save(folder / "images.npy", case.images)
+    (folder / "job.json").write_text(json.dumps(job | ports))
+    return case
+
+
+def _of_network(
+    setup: Setup, in_int8: Setup | None, peers: Collection[str], folder: Path
+) -> tuple[Case, dict[str, Any]]:
+    network = build_network(setup)
+    resizer = build_resizer(setup.config, network)
+    images, placement = _batch(resizer)
+    example = torch.from_numpy(worker.scaled(images))
+    with torch.no_grad():
+        reference = [raw.numpy() for raw in network(example)]
+    decoder = YoloDecoder(network.heads, Thresholds.from_settings(setup.settings))
+    names = display_names(tuple(setup.settings["model.class_names"]) or None, network.classes)
+    ports = {"heads": [f"head{index}" for index in range(len(network.heads))]}
+    convert(network, example, peers, folder, in_int8 and calibration_of(in_int8))
+    return Case(images, placement, reference, resizer, decoder, names, is_file=False), ports
+
+
+def _of_file(
+    job: dict[str, Any], photographs: str | None, folder: Path
+) -> tuple[Case, dict[str, Any]]:
+    """The peers get the file as it is, except that FP16 is widened for them too."""
+
+    def build(settings: dict[str, Any]) -> Any:
+        keys = job["settings"] | settings | {"system.runtime": "onnxruntime"}
+        return build_components(resolve_setup(job["config"], keys, "the benchmark"))
+
+    if photographs:
+        quantized = build({"model.precision": "int8", "int8.calibration": photographs})
+        onnx.save(quantized.runtime._source.runnable(), folder / "model-int8.onnx")
+    parts = build({"model.precision": "single"})
+    source, (images, placement) = parts.runtime._source, _batch(parts.preprocessor)
+    onnx.save(source.runnable(), folder / "model.onnx")
+    (name, _), *others = source.feed(images).items()
+    ports = {"heads": source.outputs, "input": name}
+    ports["other_inputs"] = {name: array.tolist() for name, array in others}
+    reference = [output.copy() for output in parts.runtime(images)]
+    names = display_names(parts.model.class_names, parts.model.classes)
+    case = Case(
+        images, placement, reference, parts.preprocessor, parts.decoder, names, is_file=True
+    )
+    return case, ports
+
+
+def _batch(preprocessor: Preprocessor) -> tuple[np.ndarray, Placement]:
+    image, placement = preprocessor(generated_scenes(1, seed=1).samples[0].read())
+    return image[None], placement
+
+
+def _write_scenes(folder: Path) -> Path:
+    for sample in generated_scenes(4, seed=2).samples:
+        write_picture(folder / f"{sample.name}.png", sample.read())
+    return folder
