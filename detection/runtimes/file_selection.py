@@ -20,7 +20,7 @@ from detection.runtimes.protocol import Runtime, RuntimeOptions
 from detection.runtimes.selection import onnx_reader, prefers_cuda, refuse_others_keys
 
 _RUNTIMES = ("native", "onnxruntime", "openvino")
-_MEASURED = ("avx512", "avx2")
+_FASTER_WITH = ("avx512", "avx2")  # ONNX files were timed with AVX2, and YOLOv4 networks with both
 _ANY_SIZE = ("short-side", "none")  # nearly every image would need a plan of its own
 _LEAST_SHARE = 0.4
 
@@ -80,7 +80,7 @@ def _is_faster_natively(graph: Graph, given: Mapping[str, Any], resize: str) -> 
         load_engine(instruction_set := choose_instruction_set("auto"))
     except EngineUnavailableError:
         return False
-    return instruction_set in _MEASURED
+    return instruction_set in _FASTER_WITH
 
 
 def start_runtime(source: GraphSource, options: RuntimeOptions) -> Runtime:

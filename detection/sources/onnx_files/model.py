@@ -49,7 +49,6 @@ def open_onnx(path: Path, given: Mapping[str, Any]) -> PackagedModel:
     if name == "native":  # it would have to widen every FP16 image again
         preprocessor = replace(preprocessor, dtype="float32")
     size = preprocessor.size or Size(family.size, family.size)
-    summarize = cache(partial(_layers, graph, signature, preprocessor))
     info = ModelInfo(
         name=path.stem,
         classes=classes,
@@ -60,7 +59,7 @@ def open_onnx(path: Path, given: Mapping[str, Any]) -> PackagedModel:
         # The files beside a Hugging Face export can change its preprocessing.
         cfg_sha256=hashlib.sha256(repr(preprocessor.preprocessing).encode()).hexdigest(),
         fused="BatchNormalization" not in graph.operators,
-        summarize=summarize,
+        summarize=cache(partial(_layers, graph, signature, preprocessor)),
         settings={
             "model.family": family.name,
             "model.image_size": size.width if size.width == size.height else list(size),
