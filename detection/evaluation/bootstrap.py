@@ -109,12 +109,20 @@ def interval_of(values: Array, *, runs_high: bool = False) -> Interval:
     return estimate - margin - excess, estimate + margin
 
 
+def resampled_ap(matches: Matches, resamples: int = RESAMPLES) -> Array:
+    """Compute the mean AP under each column of `resampling_weights`.
+
+    Runs on the same images get the same columns, so `interval_of` the difference between two
+    results is the confidence interval that `paired_change` gives.
+    """
+    return mean_ap(class_ap(matches, resampling_weights(matches.images, resamples)))
+
+
 def ap_interval(matches: Matches, resamples: int = RESAMPLES) -> Interval | None:
     """Where the AP on many more images of this kind is likely to lie."""
     if len(np.unique(matches.objects[:, 0])) < FEWEST_IMAGES:
         return None
-    aps = mean_ap(class_ap(matches, resampling_weights(matches.images, resamples)))
-    low, high = interval_of(aps, runs_high=True)
+    low, high = interval_of(resampled_ap(matches, resamples), runs_high=True)
     return max(low, 0.0), min(high, 1.0)
 
 
