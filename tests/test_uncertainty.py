@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from detection.data.dataset import Annotation, Category, Dataset, Sample
-from detection.evaluation import bootstrap
+from detection.evaluation import bootstrap, weighted_ap
 from detection.evaluation.diagnosis import NOTHING, Diagnosis, most_mistaken
+from detection.evaluation.matches import Matches
 from detection.evaluation.metrics import evaluate, evaluate_with_matches
 from detection.structures import Size
 
@@ -55,8 +56,120 @@ def test_weights_give_the_ap_of_repeating_the_images(cap):
             for row in results[results[:, 0] == old]
         ]
         assert ap == pytest.approx(
-            evaluate(again, np.array(rows), CLASSES, "pycocotools", cap).ap, abs=1e-9
+            evaluate(again, np.array(rows), CLASSES, "pycocotools", cap).ap, abs=1e-6
         )
+
+
+def test_the_first_column_is_cocos_ap_with_tied_scores():
+    dataset, (results,) = made_up(60, 3)
+    results[:, 5] = results[:, 5].round(1)
+    results = results[results[:, 6] != 2]  # a class without detections
+    matches = evaluate_with_matches(dataset, results, CLASSES, "hotcoco", 100)[1]
+    expected = evaluate(dataset, results, CLASSES, "pycocotools", 100).ap
+    assert bootstrap.resampled_ap(matches, 10)[0] == pytest.approx(expected, abs=1e-14)
+
+
+def random_matches(images, objects, detections):
+    """Class 0 is common and 1 is rare. Class 2 has no detections, and 3 has no objects."""
+    random = np.random.default_rng(objects)
+    truth = np.column_stack(
+        [random.integers(images, size=objects + 4), [0] * objects + [1, 1, 1, 2]]
+    )
+    rows = []
+    for image, category in truth[:-1]:
+        # Two detections share the IoU thresholds at which the object is found.
+        first, second = (1 << np.sort(random.integers(11, size=2))) - 1
+        rows += [(image, category, random.normal(2), first, 0)]
+        rows += [
+            (image, category, random.normal(1), second - first, (1023 - second) * (image % 3 == 0))
+        ]
+    for _ in range(detections):
+        ignored = (1 << random.integers(11)) - 1 if random.random() < 0.05 else 0
+        rows.append(
+            (random.integers(images), random.choice([0, 0, 1, 3]), random.normal(-1), 0, ignored)
+        )
+    image, category, score, right, ignored = np.array(
+        sorted(rows, key=lambda row: (row[1], -row[2]))
+    ).T
+    indices, flags = np.array([image, category], np.int32), np.array([right, ignored], np.uint16)
+    return Matches(
+        *indices, score, *flags, truth.astype(np.int32), np.arange(4, dtype=np.int32), images
+    )
+
+
+def ap_by_repeating(matches, category, column):
+    """COCO's definition, on a list that holds each detection as often as its image is drawn."""
+    objects = sum(int(column[image]) for image, label in matches.objects if label == category)
+    if not objects:
+        return np.nan
+    rows = np.flatnonzero(matches.category == category)
+    rows, precisions = rows.repeat(column[matches.image[rows]]), []
+    for bit in 1 << np.arange(10):
+        found = np.cumsum(matches.right[rows[matches.ignored[rows] & bit == 0]] & bit > 0)
+        precision, recall = found / np.arange(1, len(found) + 1), found / objects
+        precisions += [
+            precision[recall >= level].max(initial=0) for level in np.linspace(0, 1, 101)
+        ]
+    return np.mean(precisions)
+
+
+@pytest.mark.parametrize(
+    ("objects", "scale", "limits"),
+    [
+        (10, 1, {}),  # recall 0.7 falls short of COCO's level 0.7
+        (100, 1, {}),
+        (37, 1, {"_BLOCK_MATCHES": 1}),
+        (100, 1, {"_BLOCK_MATCHES": 16}),
+        (20, 50, {"_BLOCK_MATCHES": 16}),  # sums of weights overflow uint8
+        (50, 1, {"_FLOAT32_OBJECTS": 0}),
+        (50, 1, {"_FLOAT32_DETECTIONS": 0, "_BLOCK_MATCHES": 16}),
+    ],
+)
+def test_every_class_and_column_has_the_ap_of_repeating_detections(
+    objects, scale, limits, monkeypatch
+):
+    for name, value in limits.items():
+        monkeypatch.setattr(weighted_ap, name, value)
+    matches = random_matches(30, objects, 600)
+    ones = np.ones((30, 1), np.uint8)
+    weights = np.hstack([bootstrap.resampling_weights(30, 6), ones, 0 * ones]) * np.uint8(scale)
+    aps = bootstrap.class_ap(matches, weights)
+    assert list(aps) == [0, 1, 2]
+    for category, values in aps.items():
+        expected = [ap_by_repeating(matches, category, column) for column in weights.T]
+        np.testing.assert_allclose(values, expected, rtol=0, atol=1e-6)
+        assert values[0] == pytest.approx(expected[0], abs=1e-14)
+    expected = ap_by_repeating(matches, 0, ones[:, 0])
+    assert bootstrap.precision_curve(matches, 0).mean() == pytest.approx(expected, abs=1e-14)
+
+
+@pytest.mark.parametrize("objects", [2**14 - 1, 2**14 + 1, 70_001])
+def test_finding_all_of_many_objects_reaches_the_last_recall_level(objects):
+    """With one object more, recall falls just short of 1, and that level has precision 0."""
+    found = objects - 1
+    truth = np.zeros((objects, 2), np.int32)
+    truth[-1, 0] = 1
+    zeros, right = np.zeros(found, np.int32), np.full(found, 1023, np.uint16)
+    matches = Matches(zeros, zeros, np.ones(found), right, 0 * right, truth, zeros[:1], 2)
+    aps = bootstrap.class_ap(matches, np.array([[1, 1, 1], [1, 1, 0]], np.uint8))[0]
+    assert aps == pytest.approx([100 / 101, 100 / 101, 1])
+
+
+def test_no_detections_give_ap_zero_and_no_objects_give_no_ap():
+    dataset, (results,) = made_up(40, 3)
+    matches = evaluate_with_matches(dataset, results[:0], CLASSES, "hotcoco", 100)[1]
+    assert bootstrap.ap_interval(matches, 10) == (0.0, 0.0)
+    assert not bootstrap.precision_curve(matches, 0).any()
+    unlabelled = replace(matches, objects=matches.objects[:0])
+    assert bootstrap.class_ap(unlabelled, bootstrap.resampling_weights(40, 10)) == {}
+    assert bootstrap.ap_interval(unlabelled) is None
+
+
+def test_resampled_ap_gives_the_confidence_interval_of_a_paired_change():
+    dataset, found = made_up(40, 2, 3)
+    a, b = (evaluate_with_matches(dataset, rows, CLASSES, "hotcoco", 100)[1] for rows in found)
+    differences = bootstrap.resampled_ap(b, 50) - bootstrap.resampled_ap(a, 50)
+    assert bootstrap.interval_of(differences) == bootstrap.paired_change(a, b, 50)[0].interval
 
 
 def test_the_intervals_cover_the_truth_and_are_not_wide():

@@ -4,21 +4,21 @@ An image counts as often as it is drawn. Taking each drawn image once, as a list
 to a COCO evaluator does, makes intervals about a fifth too narrow.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from detection.evaluation.matches import IOU_THRESHOLDS, Matches
+from detection.evaluation.matches import Matches
+from detection.evaluation.weighted_ap import RECALLS as RECALLS
+from detection.evaluation.weighted_ap import Array as Array
+from detection.evaluation.weighted_ap import class_ap as class_ap
+from detection.evaluation.weighted_ap import precision_curve as precision_curve
 
-Array = NDArray[np.float64]
 Interval = tuple[float, float]
-RECALLS = np.linspace(0, 1, 101)
 RESAMPLES = 1000
 FEWEST_IMAGES = 20  # with objects. With fewer, the resamples say little about other images
 _EXCESS_PER_HALVING = 3
-_MOST_ENTRIES = 20_000_000  # of the arrays with a column per resample
 
 
 def draw_weights(images: int, resamples: int = RESAMPLES, seed: int = 0) -> NDArray[np.uint8]:
@@ -30,63 +30,10 @@ def draw_weights(images: int, resamples: int = RESAMPLES, seed: int = 0) -> NDAr
     return weights
 
 
-def class_ap(matches: Matches, weights: NDArray[np.uint8]) -> dict[int, Array]:
-    """For each category with objects, its AP under each column of weights; NaN if none is drawn."""
-    result = {}
-    for category in np.unique(matches.objects[:, 1]).tolist():
-        own = matches.span(category)
-        step = max(_MOST_ENTRIES // max(own.stop - own.start, 1), 1)
-        parts = [weights[:, start : start + step] for start in range(0, weights.shape[1], step)]
-        result[category] = np.concatenate([_ap(matches, category, part) for part in parts])
-    return result
-
-
 def mean_ap(per_class: dict[int, Array]) -> Array:
     table = np.array(list(per_class.values()))
     with np.errstate(invalid="ignore"):
         return np.nansum(table, axis=0) / np.isfinite(table).sum(axis=0)
-
-
-def precision_curve(matches: Matches, category: int) -> Array:
-    """COCO's interpolated precision: (IOU_THRESHOLDS, RECALLS)."""
-    curves = _curves(matches, category, np.ones((matches.images, 1), np.uint8))
-    return np.array([np.append(p, 0)[np.searchsorted(r[:, 0], RECALLS)] for r, p in curves])
-
-
-def _ap(matches: Matches, category: int, weights: NDArray[np.uint8]) -> Array:
-    total = np.zeros(weights.shape[1])
-    for recall, precision in _curves(matches, category, weights):
-        reached = np.searchsorted(RECALLS, recall.T, side="right").T
-        total += (np.diff(reached, axis=0, prepend=0) * precision).sum(axis=0)
-    has_objects = _objects(matches, category, weights) > 0
-    return np.where(has_objects, total / (len(IOU_THRESHOLDS) * len(RECALLS)), np.nan)
-
-
-def _objects(matches: Matches, category: int, weights: NDArray[np.uint8]) -> NDArray[np.int64]:
-    return weights[matches.objects[matches.objects[:, 1] == category, 0]].sum(axis=0, dtype=int)
-
-
-def _curves(
-    matches: Matches, category: int, weights: NDArray[np.uint8]
-) -> Iterator[tuple[Array, Array]]:
-    """Per IoU threshold: recall, and the best precision from there on, at each right detection."""
-    own = matches.span(category)
-    matched = np.flatnonzero(matches.right[own] | matches.ignored[own])
-    right, ignored = matches.right[own][matched], matches.ignored[own][matched]
-    drawn = weights[matches.image[own][: matched.max(initial=-1) + 1]]
-    ranks = np.zeros((0, weights.shape[1]), np.int32)
-    if len(matched):  # summed between the matched ones, which are few
-        starts = np.append(0, matched[:-1] + 1)
-        ranks = np.add.reduceat(drawn, starts, dtype=np.int32).cumsum(axis=0, dtype=np.int32)
-    drawn, objects = drawn[matched], _objects(matches, category, weights).clip(min=1)
-    for bit in 1 << np.arange(len(IOU_THRESHOLDS)):
-        hits, skipped = np.flatnonzero(right & bit), np.flatnonzero(ignored & bit)
-        found, counted = drawn[hits].cumsum(axis=0, dtype=np.int32), ranks[hits]
-        if len(skipped):
-            before = np.insert(drawn[skipped].cumsum(axis=0, dtype=np.int32), 0, 0, axis=0)
-            counted -= before[np.searchsorted(skipped, hits)]
-        precision = found / counted.clip(min=1)
-        yield found / objects, np.maximum.accumulate(precision[::-1], axis=0)[::-1]
 
 
 def resampling_weights(images: int, resamples: int = RESAMPLES) -> NDArray[np.uint8]:
