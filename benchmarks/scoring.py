@@ -1,4 +1,4 @@
-"""Time and peak memory of `yolometer score` on generated results, at COCO's size and beyond."""
+"""Time `yolometer score` and `compare` on generated results, at COCO's size and beyond."""
 
 import argparse
 import json
@@ -18,7 +18,10 @@ RUN = Path(__file__).resolve().parent.parent / "run.py"
 
 
 def write_case(folder: Path, images: int) -> None:
-    """A third of the detections lie near an object, and the rest anywhere and in any class."""
+    """Write the labels and two sets of results for them.
+
+    A third of the detections lie near an object, and the rest anywhere and in any class.
+    """
     random = np.random.default_rng(0)
 
     def rows(count: int) -> np.ndarray:
@@ -30,12 +33,14 @@ def write_case(folder: Path, images: int) -> None:
         rest = random.random(shape), random.integers(CLASSES, size=shape)
         return np.column_stack([np.arange(images).repeat(count), corners, sides, *rest])
 
-    truth, found = rows(OBJECTS), rows(DETECTIONS)
-    near = np.flatnonzero(random.random(len(found)) < 1 / 3)
-    objects = truth[found[near, 0].astype(int) * OBJECTS + random.integers(OBJECTS, size=len(near))]
-    found[near, 1:5] = objects[:, 1:5] * random.normal(1, 0.05, (len(near), 4))
-    found[near, 6] = objects[:, 6]
-    write_results(folder / "results.json", found.round(4), range(images), range(CLASSES))
+    truth = rows(OBJECTS)
+    for name, error in (("a.json", 0.05), ("b.json", 0.045)):
+        found = rows(DETECTIONS)
+        near = np.flatnonzero(random.random(len(found)) < 1 / 3)
+        chosen = found[near, 0].astype(int) * OBJECTS + random.integers(OBJECTS, size=len(near))
+        found[near, 1:5] = truth[chosen, 1:5] * random.normal(1, error, (len(near), 4))
+        found[near, 6] = truth[chosen, 6]
+        write_results(folder / name, found.round(4), range(images), range(CLASSES))
     content = {
         "images": [
             {"id": n, "file_name": f"{n}.jpg", "width": 640, "height": 480} for n in range(images)
@@ -49,6 +54,13 @@ def write_case(folder: Path, images: int) -> None:
     (folder / "truth.json").write_text(json.dumps(content))
 
 
+def seconds_of(folder: Path, *words: str) -> float:
+    """Run a yolometer command in the folder, and return its wall time."""
+    start = time.perf_counter()
+    subprocess.run([sys.executable, RUN, *words], cwd=folder, check=True, stdout=subprocess.PIPE)
+    return time.perf_counter() - start
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, nargs="+", default=[5_000, 50_000])
@@ -56,17 +68,23 @@ def main() -> None:
     for images in parser.parse_args().images:
         with tempfile.TemporaryDirectory() as name:
             write_case(folder := Path(name), images)
-            command = [sys.executable, RUN, "score", "results.json", "--data", "truth.json"]
-            seconds = []
-            for more in (["--no-report"], ["--force"]):
-                start = time.perf_counter()
-                words = [*command, "--output", "run", *more]
-                subprocess.run(words, cwd=folder, check=True, stdout=subprocess.PIPE)
-                seconds.append(time.perf_counter() - start)
-            record = json.loads((folder / "run" / "result.json").read_text())
-        table.append((images, record["results"]["detections"], *seconds, record["peak_memory_mb"]))
-    headers = "Images", "Detections", "Seconds", "With the report", "Peak MB before the report"
-    print(tabulate(table, headers, "github", floatfmt=("", "", ".1f", ".1f", ".0f"), intfmt=","))
+            score = "score", "--data", "truth.json"
+            plain = seconds_of(folder, *score, "a.json", "--output", "a", "--no-report")
+            with_report = seconds_of(folder, *score, "a.json", "--output", "a", "--force")
+            seconds_of(folder, *score, "b.json", "--output", "b", "--no-report")
+            compare = seconds_of(folder, "compare", "a", "b")
+            record = json.loads((folder / "a" / "result.json").read_text())
+        detections, peak = record["results"]["detections"], record["peak_memory_mb"]
+        table.append((images, detections, plain, with_report, peak, compare))
+    columns = {
+        "Images": "",
+        "Detections": "",
+        "Seconds": ".1f",
+        "With the report": ".1f",
+        "Peak MB before the report": ".0f",
+        "Seconds to compare two runs": ".1f",
+    }
+    print(tabulate(table, list(columns), "github", floatfmt=list(columns.values()), intfmt=","))
 
 
 if __name__ == "__main__":
