@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+OPENCV4 := .venv-opencv4/installed
 KERNELS := $(wildcard detection/runtimes/native/kernels/* detection/postprocess/*.[ch]pp)
 
-.PHONY: install run test test-thorough test-all test-installs faults lint format docs peers
+.PHONY: install run test test-thorough test-all test-installs faults lint format docs peers opencv4
 
 install: $(INSTALLED)
 
@@ -13,7 +14,7 @@ run: $(INSTALLED)
 test: $(INSTALLED)
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m 'not thorough' $(ARGS)
 
-test-thorough: $(INSTALLED)
+test-thorough: $(INSTALLED) $(OPENCV4)
 	$(BIN)/python -m pytest -m thorough $(ARGS)
 
 test-all: test test-thorough
@@ -39,11 +40,17 @@ format: $(INSTALLED)
 docs: $(INSTALLED)
 	$(BIN)/python docs/generate_config_keys.py > docs/config-keys.md
 
-peers: $(INSTALLED)
+peers: $(INSTALLED) $(OPENCV4)
 	$(BIN)/pip install --quiet --editable '.[peers]'
+	$(BIN)/python benchmarks/peers.py $(ARGS)
+
+opencv4: $(OPENCV4)
+
+# OpenCV 5 no longer reads Darknet files, and the two cannot share an environment.
+$(OPENCV4):
 	$(PYTHON) -m venv .venv-opencv4
 	.venv-opencv4/bin/pip install --quiet 'opencv-python-headless<5'
-	$(BIN)/python benchmarks/peers.py $(ARGS)
+	touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

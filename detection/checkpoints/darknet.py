@@ -1,7 +1,7 @@
 """Darknet `.weights`: a short header, then bare float32 values in the order of the cfg."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +10,12 @@ from torch import Tensor, nn
 
 from detection.checkpoints.checkpoint import not_finite
 from detection.errors import InputError
+from detection.models.blocks import Unit
 from detection.models.network import Network
 
 _MEND = "Give --config the cfg or config that these weights were trained with"
+_HEADER = struct.pack("<3iQ", 0, 2, 5, 0)  # version 0.2.5, and no images seen
+_EPSILON = 1e-5  # of every batch norm: a cfg cannot state another
 
 
 def header_size(start: bytes) -> int | None:
@@ -63,6 +66,31 @@ def load_darknet_weights(network: Network, path: Path, units: int | None = None)
             tensor.copy_(torch.from_numpy(values).view_as(tensor))
     if not tensors[-1][1].any():  # some downloaders make the whole file first, and then fill it
         raise InputError(f"{path} ends in zeros: its download did not finish. Download it again.")
+
+
+@torch.no_grad()
+def write_darknet_weights(path: Path, units: Iterable[Unit]) -> None:
+    """Writes conv blocks in the order given. Each has either a batch norm or a bias."""
+    with path.open("wb") as file:
+        file.write(_HEADER)
+        for unit in units:
+            if isinstance(unit.norm, nn.BatchNorm2d):
+                tensors = _norm_tensors(unit.norm)
+            else:
+                tensors = [unit.conv.get_parameter("bias")]
+            for tensor in [*tensors, unit.conv.weight]:
+                file.write(tensor.detach().numpy().astype("<f4").tobytes())
+
+
+def _norm_tensors(norm: nn.BatchNorm2d) -> list[Tensor]:
+    """Returns the bias, scale, mean and variance that compute the same with Darknet's epsilon."""
+    scale: Tensor = norm.weight
+    variance = norm.get_buffer("running_var")
+    if norm.eps > _EPSILON:
+        variance = variance.double() + (norm.eps - _EPSILON)
+    elif norm.eps < _EPSILON:  # a shifted variance could be negative
+        scale = scale * ((variance.double() + _EPSILON) / (variance.double() + norm.eps)).sqrt()
+    return [norm.bias, scale, norm.get_buffer("running_mean"), variance]
 
 
 def _stored_tensors(

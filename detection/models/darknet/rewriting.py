@@ -14,16 +14,19 @@ Anchors = Sequence[Sequence[tuple[float, float]]]
 def with_decoding(text: str, *, squared: bool) -> str:
     """Makes every [yolo] decode boxes as Scaled-YOLOv4 does, or else as YOLOv3 does."""
     lines = text.split("\n")
-    for section in parse_sections(text, "cfg"):
+    for before, section in pairwise(parse_sections(text, "cfg")):
         if section.kind == "yolo":
-            _put(lines, section, "new_coords", int(squared))
-            _put(lines, section, "scale_x_y", 2 if squared else 1)
+            had_sigmoid = before.word("activation", "logistic") == "logistic"
+            if had_sigmoid and section.number("new_coords", 0) and not squared:
+                put_option(lines, before, "activation", "linear")  # or it would be applied twice
+            put_option(lines, section, "new_coords", int(squared))
+            put_option(lines, section, "scale_x_y", 2 if squared else 1)
     return "\n".join(lines)
 
 
 def with_heads(text: str, classes: int, anchors: Anchors) -> str:
     lines = text.split("\n")
-    put = partial(_put, lines)
+    put = partial(put_option, lines)
     flat = [anchor for own in anchors for anchor in own]
     pairs = [pair for pair in pairwise(parse_sections(text, "cfg")) if pair[1].kind in BOX_CHANNELS]
     first = 0
@@ -37,7 +40,8 @@ def with_heads(text: str, classes: int, anchors: Anchors) -> str:
     return "\n".join(lines)
 
 
-def _put(lines: list[str], section: Section, key: str, value: object) -> None:
+def put_option(lines: list[str], section: Section, key: str, value: object) -> None:
+    """Replaces an option's line, or adds one below the heading. No entry of `lines` moves."""
     if key in section.lines:
         lines[section.lines[key] - 1] = f"{key}={value}"
     else:
