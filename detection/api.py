@@ -35,8 +35,11 @@ def evaluate(
     class_map: Mapping[str, str] | None = None,
     skip_bad: bool | None = None,
     eval_max_detections: int | None = None,
+    min_precision: float | None = None,
+    min_recall: float | None = None,
     workers: int | None = None,
     download: bool = False,
+    label: str | None = None,
     output: PathLike | None = None,
     force: bool = False,
     resume: bool = False,
@@ -55,8 +58,12 @@ def evaluate(
         class_map: From the dataset's class names to the model's, where they differ.
         skip_bad: Score an unreadable image as no detections, instead of stopping.
         eval_max_detections: Detections that are scored per image and class. Default: 100.
+        min_precision: Choose the operating point with the best recall at this precision or more.
+        min_recall: Choose the one with the best precision at this recall or more. With neither,
+            it has the best F1.
         workers: Threads that read and resize images. 0 does that on the calling thread.
         download: Fetch what is missing of COCO val2017.
+        label: A name for the run in tables, comparisons and reports.
         output: A folder for the run, its report, and a journal until it has finished.
         force: Replace an earlier run in `output`.
         resume: Continue the stopped run in `output`.
@@ -66,7 +73,8 @@ def evaluate(
     keywords = {
         "data": data, "split": split, "limit": limit, "batch_size": batch_size,
         "class_map": class_map, "skip_bad": skip_bad, "eval_max_detections": eval_max_detections,
-        "workers": workers,
+        "workers": workers, "min_precision": min_precision, "min_recall": min_recall,
+        "label": label,
     }  # fmt: skip
     merged = job_settings(detector, _given("evaluate", keywords, settings), is_benchmark=False)
     with _call(progress) as notes:
@@ -82,6 +90,7 @@ def measure_latency(
     seconds: float | None = None,
     iterations: int | None = None,
     batch_size: int | None = None,
+    label: str | None = None,
     output: PathLike | None = None,
     force: bool = False,
     progress: bool = False,
@@ -95,6 +104,7 @@ def measure_latency(
         seconds: Measure for this long, and for at least 5 batches. Default: 60.
         iterations: Measure this many batches instead.
         batch_size: Images per batch. Default: the detector's.
+        label: A name for the run in tables, comparisons and reports.
         output: A folder for the run and its report.
         force: Replace an earlier run in `output`.
         progress: Show progress bars and warnings on standard error.
@@ -104,7 +114,7 @@ def measure_latency(
         raise InputError("measure_latency takes seconds or iterations. Give one of them.")
     keywords = {
         "data": data, "seconds": seconds, "iterations": iterations if seconds is None else 0,
-        "batch_size": batch_size, "workers": 0,
+        "batch_size": batch_size, "workers": 0, "label": label,
     }  # fmt: skip
     if iterations == 0:
         raise InputError("measure_latency: iterations must be 1 or more.")
@@ -126,6 +136,9 @@ def score(
     class_map: Mapping[str, str] | None = None,
     skip_bad: bool | None = None,
     eval_max_detections: int | None = None,
+    min_precision: float | None = None,
+    min_recall: float | None = None,
+    label: str | None = None,
     output: PathLike | None = None,
     force: bool = False,
     progress: bool = False,
@@ -146,7 +159,8 @@ def score(
     """
     keywords = {
         "data": data, "split": split, "limit": limit, "class_map": class_map, "skip_bad": skip_bad,
-        "eval_max_detections": eval_max_detections,
+        "eval_max_detections": eval_max_detections, "min_precision": min_precision,
+        "min_recall": min_recall, "label": label,
     }  # fmt: skip
     merged = scoring_settings({}, _given("score", keywords, settings))
     names = None if class_names is None else given_class_names(class_names)

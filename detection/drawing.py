@@ -12,6 +12,7 @@ from detection.data.images import with_channels
 from detection.data.own_pictures import marked_as_ours
 from detection.errors import InputError
 from detection.evaluation.diagnosis import Verdicts
+from detection.evaluation.label_suspects import Suspect
 from detection.files import atomic_path
 from detection.structures import Detections, Image
 
@@ -19,6 +20,7 @@ _FONT = cv2.FONT_HERSHEY_SIMPLEX
 _Rectangle = tuple[int, int, int, int]  # left, top, right, bottom
 _FOUND, _RIGHT, _MISSED, _WRONG = (255, 255, 255), (60, 220, 120), (255, 210, 60), (255, 110, 230)
 _PAGE_SIDE, _MOST_CAPTIONS = 640, 8
+_CROP = 400, 300  # width and height
 _FAR = 1 << 20  # OpenCV's coordinates have 32 bits
 
 
@@ -39,13 +41,7 @@ def draw_detections(image: Image, found: Detections, names: Sequence[str]) -> Im
 
 def draw_verdicts(image: Image, verdicts: Verdicts, names: Sequence[str]) -> Image:
     """At a size for a page, with boxes in their verdict's colour and the largest mistakes named."""
-    scale = _PAGE_SIDE / max(image.shape[:2])
-    size = [max(round(side * scale), 1) for side in image.shape[1::-1]]
-    scaled = cv2.resize(
-        with_channels(image, 3),
-        size,
-        interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR,
-    )
+    scaled, scale = _fitted(image, (_PAGE_SIDE, _PAGE_SIDE))
 
     def mark(box: Sequence[float], colour: tuple[int, ...], caption: str = "") -> _Mark:
         x, y, width, height = (side * scale for side in box)
@@ -61,7 +57,38 @@ def draw_verdicts(image: Image, verdicts: Verdicts, names: Sequence[str]) -> Ima
     ]
     marks += [mark(row[1:5], _RIGHT) for row in verdicts.right]
     marks += [mark(each.box, _FOUND) for each in verdicts.found]
-    return _draw(np.asarray(scaled, np.uint8), marks)
+    return _draw(scaled, marks)
+
+
+def draw_suspect(image: Image, suspect: Suspect) -> Image:
+    """Crops around a suspected label, and draws it with the detection or label against it."""
+    boxes = np.array([suspect.box, suspect.other_box])
+    low, high = boxes[:, :2].min(axis=0), boxes[:, 2:].max(axis=0)
+    limits = np.array(image.shape[1::-1])
+    # The crop has the picture's shape and some context, and is moved to lie within the image.
+    sides = np.minimum(max(((high - low) * 1.4 / _CROP).max(), 0.2) * np.array(_CROP), limits)
+    left, top = start = ((low + high - sides) / 2).clip(0, limits - sides).astype(int)
+    width, height = np.ceil(sides).astype(int)
+    crop, scale = _fitted(image[top : top + height, left : left + width], _CROP)
+    own, other = ((boxes - np.tile(start, 2)) * scale).tolist()
+    if suspect.confidence is None:
+        marks = [_Mark(other, _FOUND, suspect.other_class)]
+    else:
+        marks = [_Mark(other, _WRONG, f"{suspect.other_class} {suspect.confidence:.2f}")]
+    if suspect.label is not None:
+        marks.append(_Mark(own, _MISSED, f"label: {suspect.label}"))
+    return _draw(crop, marks)
+
+
+def _fitted(image: Image, size: tuple[int, int]) -> tuple[Image, float]:
+    """Scales an image to fit a width and a height, in RGB. Returns it with the scale."""
+    scale = min(size[0] / image.shape[1], size[1] / image.shape[0])
+    scaled = cv2.resize(
+        with_channels(image, 3),
+        [max(round(side * scale), 1) for side in image.shape[1::-1]],
+        interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR,
+    )
+    return np.asarray(scaled, np.uint8), scale
 
 
 def _draw(image: Image, marks: Sequence[_Mark]) -> Image:

@@ -130,4 +130,6 @@ def labelled(label: str, text: str, stream: TextIO) -> str:
 
 def printable(text: str) -> str:
     """Keeps names from users' files from acting as terminal control codes."""
+    if text.isprintable():
+        return text
     return "".join(character if character.isprintable() else "?" for character in text)

@@ -1,10 +1,12 @@
 """Reading text as people save it, and writing files that are never left half written."""
 
+import csv
 import hashlib
+import io
 import json
 import os
 import stat
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,7 +14,7 @@ from typing import Any, TypeVar
 import msgspec
 import yaml
 
-from detection.errors import InputError
+from detection.errors import InputError, printable
 
 SETTINGS_LIMIT = 16 << 20  # bytes; the largest real cfg has some 50 kB
 _YAML_LIMIT = 2 << 20
@@ -181,3 +183,20 @@ def remove_partial_files(folder: Path, process: int) -> None:
 def write_text(path: Path, text: str) -> None:
     with atomic_path(path) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+def write_csv(
+    path: Path, header: Iterable[str], rows: Iterable[Iterable[str | float | None]]
+) -> None:
+    """Writes a table. Text that a spreadsheet would run as a formula gets an apostrophe first."""
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerow(header)
+    writer.writerows(map(_as_csv, row) for row in rows)
+    write_text(path, text.getvalue())
+
+
+def _as_csv(cell: str | float | None) -> str | float | None:
+    if not isinstance(cell, str):
+        return round(cell, 9) if isinstance(cell, float) else cell
+    text = printable(cell)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

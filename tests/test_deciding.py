@@ -1,5 +1,6 @@
 """compare, the gates, and the leaderboard of several runs."""
 
+import html
 import json
 import shutil
 from pathlib import Path
@@ -107,7 +108,7 @@ def test_leaderboard_say_that_they_are_of_a_subset_and_pass_over_a_missed_bound(
     assert (
         "b: Not ranked with the others, because it misses its latency bound. At 100 images" in out
     )
-    assert "of the best AP: a (" in out
+    assert "Recommended: a (" in out
 
 
 def test_gates_on_a_run_keep_its_results(cli, squares):
@@ -127,7 +128,7 @@ def test_gates_on_a_run_keep_its_results(cli, squares):
         assert (refused.status, message in refused.err) == (2, True)
 
 
-def test_the_frontier_and_the_two_answers(cli, runs):
+def test_the_frontier_and_the_recommendation(cli, runs):
     cases = [
         ("quick", 5, 0.3),
         ("poor", 20, 0.29),
@@ -143,8 +144,10 @@ def test_the_frontier_and_the_two_answers(cli, runs):
         "near",
         "best",
     ]
-    assert "The most accurate under 50 ms at p90: good" in out
-    assert "The fastest that keeps 99 % of the best AP: near" in out
+    assert "Recommended: near (" in out
+    assert "Recommended: good (" in cli("report", *names, "--under-ms", 50).out
+    leaderboard = Leaderboard([Entry(name, Run.open(name)) for name in names], Questions())
+    assert [answer.split()[0] for _, answer in leaderboard.answers()] == ["good", "near"]
     assert "far: Not ranked with the others, because the machines differ" in out
     assert "Chart: The Pareto frontier" in Path("all.html").read_text()
     assert "add --force" in cli("report", *names, "--output", "all.html").err
@@ -208,3 +211,32 @@ def test_the_pareto_chart_names_the_points_that_have_room(runs):
     assert ">quick<" in svg
     assert ">best<" in svg
     assert 1 < svg.count(">crowd") < 9
+
+
+HOSTILE = "<b>a|b</b> *x* [l](http://x.test) @all #1 `c`"
+
+
+def test_json_holds_the_comparison_and_the_gates_and_nothing_else(cli, runs, squares):
+    a, b = runs("a", 10, 0.5), runs("b", 12, 0.48)
+    result = cli("compare", a, b, "--format", "json", "--max-slowdown", "10%", "--min-ap", 0.4)
+    content = json.loads(result.out)
+    assert result.status == 1
+    assert [gate["passed"] for gate in content.pop("gates")] == [True, False]
+    assert content == compare(a, b).to_dict()
+    other = runs("other", 10, environment=dict(cpu="Z80"))
+    refused = cli("compare", a, other, "--format", "json", "--max-slowdown", "10%")
+    assert refused.status == 2
+    assert not json.loads(refused.out)["latency"]["comparable"]
+
+
+def test_markdown_keeps_a_label_as_text(cli, squares):
+    markdown_it = pytest.importorskip("markdown_it")
+    a, b = (cli(*squares.words, "--label", label).folder for label in ("main", HOSTILE))
+    out = cli("compare", a, b, "--format", "markdown", "--min-ap", 0.5).out
+    page = markdown_it.MarkdownIt("commonmark").enable("table").render(out)
+    assert html.escape(HOSTILE) in page.replace("\u200b", "")
+    assert page.count("<table>") == 3
+    assert "<strong>PASS</strong>" in page
+    assert "@all" not in page  # GitHub would notify them
+    assert f"B  {HOSTILE} (" in cli("compare", a, b).out
+    assert f"\n{HOSTILE} " in cli("report", a, b).out

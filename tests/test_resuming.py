@@ -141,7 +141,7 @@ def test_what_overruled_a_checkpoint_still_does(cli, squares, stopped):
 
 def test_an_earlier_run_is_replaced_only_when_asked(cli, squares, stopped):
     stopped(*squares.words)
-    assert "go on with it with --resume" in cli(*squares.words, "--output", RUN).err
+    assert "resume it with --resume" in cli(*squares.words, "--output", RUN).err
     cv2.imwrite(RUN / "mine.png", cv2.imread(squares.images / "0.png"))
     assert (
         cli(*squares.words, "--output", RUN, "--force", "--limit", 1).record["data"]["images"] == 1

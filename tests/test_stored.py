@@ -121,3 +121,12 @@ def test_an_onnx_export_keeps_its_metadata_and_its_answers(cli):
     np.testing.assert_allclose(
         Detector.load(weights="small.onnx")(image).scores, expected, atol=1e-5
     )
+
+
+def test_what_the_release_did_not_give_is_left_out_with_a_word(cli):
+    assert Run.open("analysed").per_image()[0]["objects"] == 2  # worked out from the dataset
+    shutil.rmtree("squares")
+    assert cli("report", "analysed").err == ""
+    assert "so it has no operating point" in Path("analysed/report.html").read_text()
+    assert "A: Release 0.1.0 gave none." in cli("compare", "analysed", "scored").out
+    assert Run.open("analysed").operating_point().f1 == 1

@@ -20,6 +20,7 @@ class Flag:
     metavar: str | None = None
     sets: Any = None  # for a flag that takes no value
     help: str | None = None  # where the key's own meaning would not fit
+    aliases: tuple[str, ...] = ()  # the names that other tools have made a habit. They come first
 
     def argparse_options(self) -> dict[str, Any]:
         option = OPTIONS.get(self.key)
@@ -27,7 +28,7 @@ class Flag:
         options = {"dest": self.key, "help": meaning.replace("%", "%%")}
         if self.sets is not None:
             return options | {"action": "store_const", "const": self.sets}
-        choices = option.parse.choices if option and isinstance(option.parse, OneOf) else ()
+        choices = option.parse.shown if option and isinstance(option.parse, OneOf) else ()
         return options | {"metavar": self.metavar or "|".join(choices)}
 
 
@@ -48,7 +49,7 @@ MODEL_FLAGS = (
     ),
     Flag("--class-name-path", "model.class_name_path", "FILE"),
     Flag("--num-classes", "model.n_classes", "N"),
-    Flag("--image-size", "model.image_size", "SIZE"),
+    Flag("--image-size", "model.image_size", "SIZE", aliases=("--imgsz",)),
     Flag("--box-decoding", "model.box_decoding"),
     Flag("--activation", "model.activation"),
     Flag("--normalization", "model.normalization"),
@@ -73,8 +74,8 @@ INT8_FLAGS = (
 DETECTION_FLAGS = (
     Flag("--resize", "inference.resize"),
     Flag("--obj-threshold", "inference.obj_threshold", "T"),
-    Flag("--class-conf-threshold", "inference.class_conf_threshold", "T"),
-    Flag("--iou-threshold", "inference.iou_threshold", "T"),
+    Flag("--class-conf-threshold", "inference.class_conf_threshold", "T", aliases=("--conf",)),
+    Flag("--iou-threshold", "inference.iou_threshold", "T", aliases=("--iou",)),
     Flag("--pre-nms-topk-k", "inference.pre_nms_topk_k", "N"),
     Flag("--nms-max-detections", "inference.nms_max_detections", "N"),
 )
@@ -97,7 +98,7 @@ class CommandParser(argparse.ArgumentParser):
     def add_flags(self, title: str, flags: Iterable[Flag]) -> argparse._ArgumentGroup:
         group = self.add_argument_group(title)
         for flag in flags:
-            group.add_argument(flag.name, **flag.argparse_options())
+            group.add_argument(*flag.aliases, flag.name, **flag.argparse_options())
         return group
 
     def parse(self, argv: Sequence[str]) -> argparse.Namespace:

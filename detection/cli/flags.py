@@ -1,8 +1,11 @@
 """The groups of flags that the commands are put together from."""
 
+from dataclasses import replace
+
 from detection.cli.arguments import INT8_FLAGS, MODEL_FLAGS, RUNTIME_FLAGS, Flag
 
 # fmt: off
+BATCH_SIZE = Flag("--micro-batch-size", "model.micro_batch_size", "N", aliases=("--batch-size",))
 JOB = (
     Flag("--benchmark", "model.mode", sets="test_inference",
         help="Measure latency alone, carefully: warm up, then run for about a minute."),
@@ -53,9 +56,11 @@ REPORT = (
 )
 QUESTION = (
     Flag("--under-ms", "under_ms", "MS",
-        help="Name the most accurate case within this latency at p90. Default: 50."),
-    Flag("--keep-ap", "keep_ap", "SHARE",
-        help="Name the fastest case that keeps this share of the best AP. Default: 99%."),
+        help="Recommend the most accurate case whose latency at p90 is within this."),
+    Flag("--min-ap", "min_ap", "AP", help="Recommend the fastest case with this AP or more."),
+    Flag("--keep-ap", "keep_ap", "FRACTION",
+        help="Recommend the fastest case that keeps this fraction of the best AP. Default: 99%, "
+        "or an AP that is tied with the best."),
 )
 SWEEP = (
     Flag("--output", "output", "DIR",
@@ -72,6 +77,11 @@ DATA = (
     Flag("--skip-bad", "dataset.skip_bad", sets=True),
     Flag("--eval-max-detections", "eval.max_detections", "N"),
 )
+THRESHOLD = (
+    Flag("--min-precision", "eval.min_precision", "P"),
+    Flag("--min-recall", "eval.min_recall", "R"),
+)
+THRESHOLD_TITLE = "the confidence threshold to deploy, which by default has the best F1"
 RESULT_IDS = (
     Flag("--image-ids", "image_ids", "auto|ids|names",
         help="Whether the results name images by the dataset's ids or by file name."),
@@ -80,12 +90,13 @@ RESULT_IDS = (
 )
 LOADING = (
     Flag("--class-map", "dataset.class_map", "PAIRS"),
-    Flag("--micro-batch-size", "model.micro_batch_size", "N"),
+    BATCH_SIZE,
     Flag("--num-workers", "system.num_workers", "N"),
 )
 OUTPUT = (
     Flag("--output", "output", "DIR", help="The run's folder. Default: a new one under runs/."),
     Flag("--force", "force", sets=True, help="Replace an earlier run in that folder."),
+    Flag("--label", "report.label", "NAME"),
     Flag("--verbose", "eval.verbose", sets=True),
 )
 PLOT = (
@@ -102,8 +113,9 @@ DETECT = (
 )
 EXPORT = (
     Flag("--output", "output", "FILE",
-        help="Its extension, .onnx or .safetensors, sets the format."),
-    Flag("--force", "force", sets=True, help="Replace that file if it exists."),
+        help="Its extension sets the format: .onnx, .safetensors, or .weights for Darknet, "
+        "with a .cfg and a .names beside it."),
+    Flag("--force", "force", sets=True, help="Replace existing files."),
     Flag("--no-fuse", "model.fuse_batch_norm", sets=False,
         help="Keep batch norms apart from their convolutions."),
 )
@@ -111,8 +123,8 @@ ONNX = (
     Flag("--dynamic-batch", "dynamic_batch", sets=True, help="Accept any batch size."),
     Flag("--dynamic-size", "dynamic_size", sets=True,
         help="Accept any height and width that are multiples of the coarsest stride."),
-    Flag("--micro-batch-size", "model.micro_batch_size", "N"),
-    Flag("--precision", "model.precision", "single|int8", help="Number format of the network."),
+    BATCH_SIZE,
+    Flag("--precision", "model.precision", "fp32|int8", help="Number format of the network."),
     *INT8_FLAGS,
 )
 ALIGN = (
@@ -131,8 +143,7 @@ ALIGN = (
 )
 TRAINING = (
     Flag("--epochs", "training.epochs", "N", help="Passes over the images. Default: 100."),
-    Flag("--micro-batch-size", "model.micro_batch_size", "N",
-        help="Images that a rank runs at once. Default: 8."),
+    replace(BATCH_SIZE, help="Images that a rank runs at once. Default: 8."),
     Flag("--accumulate", "training.gradient_accumulation", "N"),
     Flag("--optimizer", "training.optimizer"),
     Flag("--lr", "training.initial_lr", "RATE"),
@@ -166,7 +177,7 @@ TRAINING_DATA = (
 TRAINING_RUNTIME = (
     Flag("--runtime", "system.runtime", "eager|compile",
         help="compile takes minutes for each input size, and then trains faster."),
-    Flag("--precision", "model.precision", "single|mixed|bfloat16",
+    Flag("--precision", "model.precision", "fp32|mixed|bf16",
         help="Default: mixed on CUDA, and else single."),
     *(each for each in RUNTIME_FLAGS if each.key in ("system.device", "system.threads")),
 )

@@ -10,7 +10,6 @@ from detection.config.values import positive, share, slowdown
 from detection.decisions.gates import Gates, judge
 from detection.errors import GateError, InputError
 from detection.reporting.comparison import format_comparison
-from detection.runner.job import options_of
 from detection.runs.run import Run
 
 _PARSERS = {"min_ap": share, "max_p90_ms": positive, "max_ap_drop": share, "max_slowdown": slowdown}
@@ -44,6 +43,8 @@ def check_beforehand(gates: Gates, setup: Setup) -> None:
     """Fails now, not after the run, where it is plain that there will be no AP to judge."""
     if not gates.needs_accuracy:
         return
+    from detection.runner.job import options_of  # it imports torch, which `compare` does not need
+
     if not setup.is_trained:
         fix = "give trained weights with --weights FILE"
     elif not options_of(setup).scores:

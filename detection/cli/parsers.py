@@ -26,7 +26,7 @@ def measure_parser() -> CommandParser:
   compare   tell whether a run is more accurate or faster than another
   report    write one HTML report for any runs
   align     find where two runtimes or precisions part ways
-  export    write a model as ONNX or safetensors
+  export    write a model as ONNX, safetensors or Darknet files
   train     adapt a model to your own classes, or train one from scratch
   average   merge checkpoints of one training
 
@@ -44,6 +44,7 @@ examples:
     parser.add_flags("data", flags.DATA + flags.LOADING)
     parser.add_flags("runtime", RUNTIME_FLAGS + INT8_FLAGS)
     parser.add_flags("detection", DETECTION_FLAGS)
+    parser.add_flags(flags.THRESHOLD_TITLE, flags.THRESHOLD)
     parser.add_flags("with --benchmark", flags.BENCHMARK)
     parser.add_flags(flags.GATES_TITLE, (*flags.AP_GATES, *flags.SPEED_GATES, flags.BASELINE))
     parser.add_flags("output", flags.OUTPUT + flags.REPORT + flags.PLOT)
@@ -79,6 +80,7 @@ def score_parser() -> CommandParser:
     )
     config = Flag("--config", "config", "FILE", help="A YACS file, for its dataset and eval keys.")
     parser.add_flags("data", (*flags.DATA, *flags.RESULT_IDS, config))
+    parser.add_flags(flags.THRESHOLD_TITLE, flags.THRESHOLD)
     parser.add_flags(flags.GATES_TITLE, (*flags.AP_GATES, flags.BASELINE))
     parser.add_flags("output", flags.OUTPUT + flags.REPORT)
     return parser
@@ -116,6 +118,7 @@ mine.yaml:
     parser.add_flags("data", flags.DATA + flags.LOADING)
     parser.add_flags("runtime", RUNTIME_FLAGS + INT8_FLAGS)
     parser.add_flags("detection", DETECTION_FLAGS)
+    parser.add_flags(flags.THRESHOLD_TITLE, flags.THRESHOLD)
     parser.add_flags("timing", [each for each in flags.BENCHMARK if each.sets is None])
     return parser
 
@@ -127,10 +130,16 @@ def compare_parser() -> CommandParser:
         "Tell how the run B differs from the baseline A in AP and latency, and how sure that is.",
         """examples:
   yolometer compare runs/single runs/int8
-  yolometer compare runs/main runs/branch --max-ap-drop 0.005 --max-slowdown 10%""",
+  yolometer compare runs/main runs/branch --max-ap-drop 0.005 --max-slowdown 10%
+  yolometer compare runs/main runs/branch --format markdown > comparison.md""",
     )
     noise = "How far apart two runs of one thing may be timed on this machine. Default: 10%."
-    parser.add_flags("comparison", [Flag("--noise", "noise", "SHARE", help=noise)])
+    parser.add_flags("comparison", [Flag("--noise", "noise", "FRACTION", help=noise)]).add_argument(
+        "--format",
+        choices=("text", "json", "markdown"),
+        default="text",
+        help="markdown suits a pull request, and json a script. Both include the gates' verdicts.",
+    )
     parser.add_flags(flags.GATES_TITLE, flags.AP_GATES + flags.SPEED_GATES)
     return parser
 
@@ -175,11 +184,12 @@ def export_parser() -> CommandParser:
     parser = CommandParser(
         "yolometer export",
         "--output FILE [flags] [KEY VALUE ...]",
-        "Write a model as ONNX or safetensors.\n"
+        "Write a model as ONNX, safetensors or Darknet files.\n"
         "The file is run and compared with its source, and kept only if they agree.",
         """examples:
   yolometer export --weights best.pt --output best.onnx --outputs nms --dynamic-batch
-  yolometer export --config net.cfg --weights net.weights --output net.safetensors""",
+  yolometer export --config net.cfg --weights net.weights --output net.safetensors
+  yolometer export --weights runs/mine/best.safetensors --output out.weights""",
     )
     parser.add_flags("output", flags.EXPORT)
     parser.add_flags("model", MODEL_FLAGS)

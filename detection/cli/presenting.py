@@ -6,6 +6,7 @@ from detection.builder.parts import model_info
 from detection.builder.setup import Setup, input_size
 from detection.config.merging import settings_as_yaml
 from detection.errors import InputError
+from detection.reporting.deploying import format_next_steps
 from detection.reporting.terminal import format_layers, format_record
 from detection.runner.artifacts import Artifacts
 from detection.runner.job import options_of
@@ -34,6 +35,8 @@ def show_model(setup: Setup, args: argparse.Namespace) -> bool:
 def show_run(run: Run, per_class: bool) -> None:
     """Prints a run's figures, and where it is stored."""
     print(format_record(run.record, per_class=per_class))
+    if steps := format_next_steps(run):
+        print(f"\n{steps}")
     print(f"\nResults are in {run.folder}", flush=True)
 
 

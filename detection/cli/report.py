@@ -2,19 +2,16 @@
 
 import argparse
 import shlex
-from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 
 from detection.cli.arguments import flag_value
 from detection.config.values import positive, share
-from detection.decisions.leaderboard import Entry, Leaderboard, Questions
+from detection.decisions.leaderboard import Leaderboard, Questions
 from detection.errors import InputError
 from detection.reporting.leaderboard import format_leaderboard
 from detection.reporting.trackers import chosen_trackers, track_run
 from detection.runs import folder as run_folder
-from detection.runs.run import Run
-from detection.sweeps.sweep_folder import INDEX, Index
+from detection.sweeps.sweep_folder import INDEX, Index, entries_in
 
 
 def run(args: argparse.Namespace) -> None:
@@ -22,7 +19,7 @@ def run(args: argparse.Namespace) -> None:
         raise InputError("Give report the folders of runs or sweeps. See report --help.")
     trackers = chosen_trackers(vars(args))
     folders = [Path(word).expanduser() for word in dict.fromkeys(args.words)]
-    entries = _entries(folders)
+    entries = entries_in(folders)
     is_alone = len(folders) == 1
     index = Index.read(folders[0]) if is_alone and (folders[0] / INDEX).is_file() else None
     lone_run = entries[0].run if is_alone and not index else None
@@ -46,22 +43,14 @@ def run(args: argparse.Namespace) -> None:
 
 
 def questions_of(args: argparse.Namespace, defaults: Questions) -> Questions:
-    return Questions(
-        flag_value(args, "under_ms", positive, defaults.under_ms),
-        flag_value(args, "keep_ap", share, defaults.keep),
-    )
-
-
-def _entries(folders: list[Path]) -> list[Entry]:
-    entries, uses = [], Counter(folder.absolute().name for folder in folders)
-    for folder in folders:
-        name = folder.absolute().name if uses[folder.absolute().name] == 1 else str(folder)
-        if not (folder / INDEX).is_file():
-            entries.append(Entry(name, Run.open(folder)))
-            continue
-        own, prefix = Index.read(folder).entries(folder), f"{name}: " if len(folders) > 1 else ""
-        entries += [replace(entry, label=prefix + entry.label) for entry in own]
-    return entries
+    """Reads the limits of the recommendation. If any is given, they replace all of `defaults`."""
+    limits = {
+        "under_ms": flag_value(args, "under_ms", positive),
+        "keep": flag_value(args, "keep_ap", share),
+        "min_ap": flag_value(args, "min_ap", share),
+    }
+    given = {name: value for name, value in limits.items() if value is not None}
+    return Questions(**given, given=tuple(given)) if given else defaults
 
 
 def _target(args: argparse.Namespace, own_folder: Path | None) -> Path:

@@ -21,7 +21,7 @@ from detection.reporting.leaderboard import format_leaderboard
 from detection.reporting.trackers import chosen_trackers
 from detection.runs import folder as run_folder
 from detection.sweeps import sweep_folder
-from detection.sweeps.cases import Case, plan_cases
+from detection.sweeps.cases import LABEL, Case, plan_cases
 from detection.sweeps.models import CONFIG, MODEL
 from detection.sweeps.running import TIME_LIMIT, Sweep, check_sweep_folder
 from detection.sweeps.sweep_file import SweepFile, read_model, read_sweep, with_models
@@ -86,8 +86,8 @@ def _short_names() -> dict[str, str]:
     """In a sweep's file, a flag's name may stand for its config key."""
     actions = parsers.sweep_parser()._option_string_actions
     names = {flag[2:]: each.dest for flag, each in actions.items() if each.nargs != 0}
-    batch = dict.fromkeys(("batch", "batch-size"), "model.micro_batch_size")
-    return {name: key for name, key in names.items() if key in OPTIONS and name != MODEL} | batch
+    more = {"batch": "model.micro_batch_size", "label": LABEL}
+    return {name: key for name, key in names.items() if key in OPTIONS and name != MODEL} | more
 
 
 def _run_showing_progress(sweep: Sweep) -> Leaderboard:

@@ -16,6 +16,7 @@ from detection.config.values import (
     per_channel,
     positive,
     ratio,
+    share,
     text,
     whole,
 )
@@ -24,7 +25,9 @@ SEEDED = "seeded"
 GENERATED = "generated"
 OF_CALLABLE = "<callable>"  # the weights in the config.yaml of a Python callable's run
 VARYING_RESIZES = ("rect", "short-side", "none")  # which give each image its own input size
-
+PRECISION_ALIASES = {
+    "fp32": "single", "float32": "single", "fp16": "half", "float16": "half", "bf16": "bfloat16"
+}  # fmt: skip
 
 _WIDTH = whole(2, 16384)
 _P5_ANCHORS = {
@@ -161,7 +164,7 @@ OPTIONS: dict[str, Option] = {
     "model.input_channels": Option(3, whole(1, 3), "3 for RGB, 1 for grey."),
     "model.micro_batch_size": Option(1, whole(1, 65536), "Images per batch."),
     "model.precision": Option("auto",
-        OneOf(("auto", "single", "half", "mixed", "bfloat16", "int16", "int8")),
+        OneOf(("auto", "single", "half", "mixed", "bfloat16", "int16", "int8"), PRECISION_ALIASES),
         "Number format of the network. auto is an ONNX file's own, half when compiled for CUDA, "
         "and else single. "
         "mixed is half with the heads in single. int16 is the native engine's, and needs no "
@@ -231,6 +234,11 @@ OPTIONS: dict[str, Option] = {
     "eval.verbose": Option(False, boolean, "Print all figures for each class."),
     "eval.max_detections": Option(100, whole(1, 1_000_000),
         "Detections that are scored per image and class. COCO's protocol has 100."),
+    "eval.min_precision": Option(0.0, share,
+        "Choose the confidence threshold with the best recall at this precision or more, such as "
+        "0.9. With 0, the one with the best F1 is chosen."),
+    "eval.min_recall": Option(0.0, share,
+        "Choose the confidence threshold with the best precision at this recall or more."),
     "eval.backend": Option("hotcoco", OneOf(("hotcoco", "pycocotools")),
         "The library that scores. Both give the same figures; hotcoco is much faster."),
 
@@ -260,6 +268,7 @@ OPTIONS: dict[str, Option] = {
     "benchmark.streams": Option(1, whole(1, 1024),
         "Offline and server: copies of the detector that work at once, and share the threads out."),
 
+    "report.label": Option("", text, "A name for the run in tables, comparisons and reports."),
     "report.html": Option(True, boolean, "Write report.html, and the files that it is made from."),
 
     "download.weights_url": Option("https://github.com/AlexeyAB/darknet/releases/download", text,

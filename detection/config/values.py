@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import yaml
@@ -59,9 +59,10 @@ def not_negative(value: Any) -> float:
     return number
 
 
-def share(value: str) -> float:
-    """0.35 or 35%."""
-    number = _number(value.strip().removesuffix("%")) / (100 if "%" in value else 1)
+def share(value: Any) -> float:
+    """Reads a fraction, written as 0.35 or 35%."""
+    written = str(value).strip()
+    number = round(_number(written.removesuffix("%")) / (100 if "%" in written else 1), 15)
     if not 0 <= number <= 1:
         raise ValueError("a number from 0 to 1, such as 0.35, or a percentage, such as 35%")
     return number
@@ -93,12 +94,22 @@ def text(value: Any) -> str:
 
 @dataclass(frozen=True)
 class OneOf:
+    """Accepts one of some words, in any case. An alias is stored as the word that it stands for."""
+
     choices: tuple[str, ...]
+    aliases: Mapping[str, str] = field(default_factory=dict, compare=False)
+
+    @property
+    def shown(self) -> list[str]:
+        """The choices, each under its first alias if it has one."""
+        usual = {choice: alias for alias, choice in reversed(list(self.aliases.items()))}
+        return [usual.get(choice, choice) for choice in self.choices]
 
     def __call__(self, value: Any) -> str:
-        if type(value) not in (str, int) or str(value).lower() not in self.choices:
-            raise ValueError(f"one of {', '.join(self.choices)}")
-        return str(value).lower()
+        word = self.aliases.get(str(value).lower(), str(value).lower())
+        if type(value) not in (str, int) or word not in self.choices:
+            raise ValueError(f"one of {', '.join(self.shown)}")
+        return word
 
 
 def or_auto(parse: Parser) -> Parser:

@@ -175,7 +175,7 @@ class Comparison:
 
     def __repr__(self) -> str:
         lines = [
-            printable(f"{name}  {run.record.subject}")
+            printable(f"{name}  {run.record.title}")
             for name, run in (("A", self.baseline), ("B", self.candidate))
         ]
         if self.protocol_differences:
@@ -191,7 +191,13 @@ class Comparison:
 
 
 def _described(run: Run) -> dict[str, Any]:
-    return {"subject": run.record.subject, "folder": run.folder and str(run.folder)}
+    point = run.record.accuracy and run.record.accuracy.operating_point
+    return {
+        "label": run.label,
+        "subject": run.record.subject,
+        "folder": run.folder and str(run.folder),
+        "operating_point": point and asdict(point),
+    }
 
 
 def _ap_changes(a: Run, b: Run) -> list[ApChange]:

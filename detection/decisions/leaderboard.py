@@ -1,4 +1,4 @@
-"""Several runs side by side: the Pareto frontier, and which one to deploy."""
+"""Several runs side by side, and their Pareto frontier."""
 
 import statistics
 from collections.abc import Callable, Sequence
@@ -21,10 +21,18 @@ class Entry:
 
 @dataclass(frozen=True)
 class Questions:
-    """The limits under which a leaderboard names its winners."""
+    """The limits under which a case is recommended."""
 
     under_ms: float = 50.0
     keep: float = 0.99  # of the best AP
+    min_ap: float | None = None
+    given: tuple[str, ...] = ()  # fields that the user set, perhaps to their defaults
+
+    @property
+    def limits(self) -> set[str]:
+        """The names of the fields that the user set. Only those rule a case out."""
+        names = "under_ms", "keep", "min_ap"
+        return {x for x in names if x in self.given or getattr(self, x) != getattr(Questions, x)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +41,15 @@ class Point:
     ap: float | None
     ms: float  # the median per image
     p90_ms: float
+
+    @property
+    def run(self) -> Run:
+        assert self.entry.run is not None
+        return self.entry.run
+
+    def __str__(self) -> str:
+        ap = "" if self.ap is None else f"AP {self.ap:.4f}, "
+        return f"{self.entry.label} ({ap}{self.ms:.2f} ms per image, p90 {self.p90_ms:.2f} ms)"
 
 
 class Leaderboard:
@@ -66,8 +83,9 @@ class Leaderboard:
         return frontier
 
     def answers(self) -> list[tuple[str, str]]:
+        """Names the best under each limit by the measured figures, without regard to ties."""
         if not self.frontier:
-            return [("The fastest", _described(point)) for point in self.points[:1]]
+            return [("The fastest", str(point)) for point in self.points[:1]]
         under_ms, keep = self.questions.under_ms, self.questions.keep
         in_time = [point for point in self.points if point.p90_ms <= under_ms]
         accurate = max(in_time, key=lambda point: round(point.ap or 0, 4), default=None)
@@ -77,9 +95,9 @@ class Leaderboard:
         return [
             (
                 f"The most accurate under {under_ms:g} ms at p90",
-                _described(accurate) if accurate else f"none. The nearest is {_described(nearest)}",
+                str(accurate) if accurate else f"none. The nearest is {nearest}",
             ),
-            (f"The fastest that keeps {100 * keep:g} % of the best AP", _described(fastest)),
+            (f"The fastest that keeps {100 * keep:g} % of the best AP", str(fastest)),
         ]
 
     def _largest_group(
@@ -93,8 +111,3 @@ class Leaderboard:
             if reason := obstacle(run.record, typical):
                 self.unranked[entry] = reason
         return {entry: run for entry, run in runs.items() if entry not in self.unranked}
-
-
-def _described(point: Point) -> str:
-    ap = "" if point.ap is None else f"AP {point.ap:.4f}, "
-    return f"{point.entry.label} ({ap}{point.ms:.2f} ms per image, p90 {point.p90_ms:.2f} ms)"

@@ -7,6 +7,7 @@ import numpy as np
 
 from detection.data.dataset import Annotation, Dataset
 from detection.evaluation.coco_api import CocoApi
+from detection.evaluation.image_errors import count_by_image
 from detection.evaluation.matches import Matches
 from detection.evaluation.results import Results
 
@@ -95,8 +96,5 @@ class Diagnosis:
 
 def most_mistaken(matches: Matches, threshold: float) -> list[int]:
     """The images with missed objects or wrong detections at IoU 0.5, the worst first."""
-    counted = (matches.score >= threshold) & (matches.ignored & 1 == 0)
-    gains = np.where(matches.right[counted] & 1, -1, 1)  # a right one leaves an object less missed
-    mistakes = np.bincount(matches.image[counted], gains, matches.images)
-    mistakes = mistakes + np.bincount(matches.objects[:, 0], minlength=matches.images)
+    mistakes = count_by_image(matches, threshold)[1:].sum(axis=0)
     return [index for index in np.argsort(-mistakes, kind="stable").tolist() if mistakes[index]]

@@ -12,10 +12,17 @@ from detection.errors import listing, notify
 from detection.evaluation.bootstrap import Interval, ap_interval
 from detection.evaluation.coco_api import CocoApi
 from detection.evaluation.matches import Matches, match_detections
-from detection.evaluation.operating_points import best_f1
+from detection.evaluation.operating_points import (
+    Goal,
+    OperatingPoint,
+    UnreachableError,
+    best_f1,
+    operating_point,
+)
 from detection.evaluation.results import Results
 
 STANDARD_CAP = 100  # detections per image and class, as COCO's protocol has it
+_FEWEST_STRAYS = 10
 _IOU_50, _IOU_75 = 0, 5  # positions along the libraries' axis of IoU thresholds
 _ALL, _SMALL, _MEDIUM, _LARGE = range(4)  # and along that of areas
 
@@ -59,6 +66,8 @@ class Accuracy:
     max_detections: int
     per_class: list[ClassAccuracy]
     ap_interval: Interval | None = None  # 95 %, for a subset
+    operating_point: OperatingPoint | None = None  # absent from the records of release 0.1.0
+    operating_point_note: str | None = None  # why there is none, or what distorts it
 
 
 def warn_of_dense_scenes(dataset: Dataset, cap: int, nms_limit: int | None = None) -> None:
@@ -92,8 +101,14 @@ def evaluate(
 
 
 def evaluate_with_matches(
-    dataset: Dataset, results: Results, categories: Collection[int], backend: str, cap: int
+    dataset: Dataset,
+    results: Results,
+    categories: Collection[int],
+    backend: str,
+    cap: int,
+    goal: Goal | None = None,
 ) -> tuple[Accuracy, Matches]:
+    """Scores as `evaluate` does, with the operating point for `goal`, and returns the matches."""
     scored, caps = sorted(categories), sorted({1, 10, STANDARD_CAP, cap})
     api = CocoApi(dataset, scored, backend)
     precision, recall = api.arrays(results, caps)
@@ -114,6 +129,11 @@ def evaluate_with_matches(
         )
         for position, index in enumerate(scored)
     ]
+    try:
+        point = operating_point(matches, goal or Goal())
+        note = _note_on_unlabelled_classes(dataset, matches, point)
+    except UnreachableError as error:
+        point, note = None, str(error)
     accuracy = Accuracy(
         ap=_mean(precision[..., _ALL]),
         ap50=_mean(precision[_IOU_50, ..., _ALL]),
@@ -132,8 +152,26 @@ def evaluate_with_matches(
         max_detections=cap,
         per_class=per_class,
         ap_interval=ap_interval(matches) if dataset.other_image_ids else None,
+        operating_point=point,
+        operating_point_note=note,
     )
     return accuracy, matches
+
+
+def _note_on_unlabelled_classes(
+    dataset: Dataset, matches: Matches, point: OperatingPoint
+) -> str | None:
+    """AP leaves out a class without objects, but each detection of it is a false positive."""
+    kept = matches.category[matches.score >= point.threshold]
+    strays = Counter(kept[~np.isin(kept, list(dataset.used_categories))].tolist())
+    if strays.total() < max(_FEWEST_STRAYS, point.false_positives / 5):
+        return None
+    names = listing([dataset.categories[index].name for index, _ in strays.most_common()], 3)
+    return (
+        f"{strays.total()} of the {point.false_positives} false positives are of classes that the "
+        f"dataset never labels ({names}). If nobody looked for those, leave them out with "
+        "--class-map NAME=."
+    )
 
 
 def _mean(values: NDArray[np.float64]) -> float | None:

@@ -1,39 +1,254 @@
-"""Precision and recall at the score threshold with the best F1, at IoU 0.5.
+"""Choosing a confidence threshold, and the precision and recall there, at IoU 0.5.
 
 The evaluators' precision arrays cannot give these: they are interpolated, and sampled.
 """
 
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from detection.data.dataset import Dataset
+from detection.evaluation.bootstrap import FEWEST_IMAGES, Interval, draw_weights
 from detection.evaluation.coco_api import CocoApi
-from detection.evaluation.matches import match_detections
+from detection.evaluation.matches import Matches, match_detections
 from detection.evaluation.results import Results
+
+Array = NDArray[Any]
+_RESAMPLES, _RESAMPLED_THRESHOLDS = 200, 64
+_Z = 1.96
+
+
+@dataclass(frozen=True)
+class OperatingPoint:
+    """One confidence threshold for all classes, and how the detector does there at IoU 0.5.
+
+    Attributes:
+        threshold: It lies between two scores, so `score > threshold` and `score >= threshold`
+            keep the same detections.
+        precision_interval: The 95 % confidence interval of the precision at this threshold.
+        recall_interval: That of the recall.
+        threshold_interval: That of the best threshold, which more images would narrow down.
+            None with fewer than 20 labelled images.
+        min_precision: What was asked for, or None. With neither minimum, F1 was maximised.
+    """
+
+    threshold: float
+    precision: float
+    recall: float
+    f1: float
+    false_positives_per_image: float
+    true_positives: int
+    false_positives: int
+    false_negatives: int
+    precision_interval: Interval
+    recall_interval: Interval
+    threshold_interval: Interval | None
+    min_precision: float | None
+    min_recall: float | None
+
+    @property
+    def objects(self) -> int:
+        return self.true_positives + self.false_negatives
+
+    def __str__(self) -> str:
+        figures = f"precision {self.precision:.3f} and recall {self.recall:.3f}"
+        return f"{self.threshold} gives {self.goal}: {figures}"
+
+    @property
+    def goal(self) -> "Goal":
+        return Goal(self.min_precision or 0.0, self.min_recall or 0.0)
+
+
+@dataclass(frozen=True)
+class Goal:
+    """What a threshold must achieve. 0 is no minimum."""
+
+    min_precision: float = 0.0
+    min_recall: float = 0.0
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> "Goal":
+        """Reads the `eval.` config keys."""
+        return cls(settings["eval.min_precision"], settings["eval.min_recall"])
+
+    def __str__(self) -> str:
+        minimums = {"precision": self.min_precision, "recall": self.min_recall}
+        wanted = " and ".join(f"{name} >= {x:g}" for name, x in minimums.items() if x)
+        return f"the best {self.maximised}" + (f" with {wanted}" if wanted else "")
+
+    @property
+    def maximised(self) -> str:
+        """The figure that is left free by the minimums."""
+        if bool(self.min_precision) == bool(self.min_recall):
+            return "F1"
+        return "recall" if self.min_precision else "precision"
+
+    def best(self, hits: Array, kept: Array, objects: float) -> int | None:
+        """Chooses among thresholds, given their true positives and their detections."""
+        precision, recall = hits / np.maximum(kept, 1), hits / max(objects, 1)
+        f1 = 2 * hits / np.maximum(kept + objects, 1)
+        meets = (precision >= self.min_precision) & (recall >= self.min_recall) & (hits > 0)
+        if not meets.any():
+            return None
+        figure = {"F1": f1, "recall": recall, "precision": precision}[self.maximised]
+        is_best = meets & (figure == figure[meets].max())
+        return int(np.where(is_best, f1, -1).argmax())
+
+
+class UnreachableError(ValueError):
+    """No threshold meets the goal. The message says what comes closest."""
+
+
+def operating_point(matches: Matches, goal: Goal) -> OperatingPoint:
+    """Finds the best threshold for a goal, with the classes pooled.
+
+    As in AP, a detection of a crowd or of a difficult object is neither a true nor a false
+    positive, and only those within the cap per image and class count.
+
+    Raises:
+        UnreachableError: If no threshold meets the goal.
+    """
+    counts = matches.ignored & 1 == 0
+    scores, is_hit = matches.score[counts], (matches.right[counts] & 1).astype(bool)
+    objects = len(matches.objects)
+    thresholds, hits, kept = _curve(scores, is_hit)
+    if (best := goal.best(hits, kept, objects)) is None:
+        raise UnreachableError(_shortfall(goal, hits / kept, hits / max(objects, 1)))
+
+    lowest, found, shown = float(thresholds[best]), int(hits[best]), int(kept[best])
+    precision, recall = _wilson(found, shown), _wilson(found, objects)
+    spread = None
+    if len(np.unique(matches.objects[:, 0])) >= FEWEST_IMAGES:
+        grid = np.unique(
+            [lowest, *np.quantile(thresholds, np.linspace(0, 1, _RESAMPLED_THRESHOLDS))]
+        )
+        drawn_hits, drawn_kept, drawn_objects = _resample(matches, counts, grid)
+        # Objects of one image succeed and fail together, which Wilson's interval does not know.
+        at = int(np.searchsorted(grid, lowest))
+        precision = _widened(precision, drawn_hits[:, at] / drawn_kept[:, at].clip(min=1))
+        recall = _widened(recall, drawn_hits[:, at] / drawn_objects.clip(min=1))
+        plausible = _plausible_steps(goal, at, drawn_hits, drawn_kept, drawn_objects)
+        low, high = grid[np.clip([min(plausible) - 1, max(plausible) + 1], 0, len(grid) - 1)]
+        spread = float(low), float(high)
+    threshold = _short_number_below(lowest, scores.max(where=scores < lowest, initial=-np.inf))
+    return OperatingPoint(
+        threshold=threshold,
+        precision=found / shown,
+        recall=found / objects,
+        f1=2 * found / (shown + objects),
+        false_positives_per_image=(shown - found) / matches.images,
+        true_positives=found,
+        false_positives=shown - found,
+        false_negatives=objects - found,
+        precision_interval=precision,
+        recall_interval=recall,
+        threshold_interval=spread and (min(spread[0], threshold), spread[1]),
+        min_precision=goal.min_precision or None,
+        min_recall=goal.min_recall or None,
+    )
 
 
 def outcomes_at_iou_50(
     dataset: Dataset, results: Results, api: CocoApi, cap: int
 ) -> NDArray[np.float64]:
-    """A row per detection that counts: index of the category, score, and 1 if it is right."""
+    """Lists the detections that count: index of the category, score, and 1 for a true positive."""
     return match_detections(dataset, results, api, cap).outcomes_at_iou_50()
 
 
 def best_f1(outcomes: NDArray[np.float64], objects: int) -> dict[str, Any]:
-    """`outcomes` are the scores and verdicts of one category."""
-    if not outcomes[:, 1].any():
+    """Finds one category's best F1, from rows of a score and 1 for a true positive."""
+    thresholds, hits, kept = _curve(outcomes[:, 0], outcomes[:, 1] > 0)
+    if (best := Goal().best(hits, kept, objects)) is None:
         return {"recall": 0.0, "f1": 0.0} if objects else {}
-    scores, right = outcomes[np.argsort(-outcomes[:, 0])].T
-    # A threshold keeps all detections of equal score, or none.
-    kept = np.flatnonzero(np.append(scores[:-1] > scores[1:], True)) + 1
-    hits = right.cumsum()[kept - 1]
-    f1 = 2 * hits / (kept + objects)
-    best = f1.argmax()
     return {
         "precision": float(hits[best] / kept[best]),
         "recall": float(hits[best] / objects),
-        "f1": float(f1[best]),
-        "threshold": float(scores[kept[best] - 1]),
+        "f1": float(2 * hits[best] / (kept[best] + objects)),
+        "threshold": float(thresholds[best]),
     }
+
+
+def _curve(scores: Array, is_hit: Array) -> tuple[Array, Array, Array]:
+    """Returns thresholds, highest first, with the true positives and detections that each keeps.
+
+    Only a true positive's score can be best: a lower threshold adds false positives alone.
+    """
+    thresholds, new_hits = np.unique(scores[is_hit], return_counts=True)
+    misses = np.sort(scores[~is_hit])
+    hits = new_hits[::-1].cumsum()
+    return thresholds[::-1], hits, hits + len(misses) - np.searchsorted(misses, thresholds[::-1])
+
+
+def _resample(matches: Matches, counts: Array, grid: Array) -> tuple[Array, Array, Array]:
+    """Returns true positives and detections (resamples, grid), and objects, in bootstrap draws."""
+    rows = np.flatnonzero(counts & (matches.score >= grid[0]))
+    steps = np.searchsorted(grid, matches.score[rows], side="right") - 1
+    cells = matches.image[rows].astype(np.int64) * len(grid) + steps
+    weights = draw_weights(matches.images, _RESAMPLES).T.astype(np.float64)
+
+    def drawn(cells: Array) -> Array:
+        by_image = np.bincount(cells, minlength=matches.images * len(grid)).reshape(-1, len(grid))
+        return (weights @ by_image)[:, ::-1].cumsum(axis=1)[:, ::-1]
+
+    objects = weights @ np.bincount(matches.objects[:, 0], minlength=matches.images)
+    return drawn(cells[matches.right[rows] & 1 == 1]), drawn(cells), objects
+
+
+def _plausible_steps(
+    goal: Goal, chosen: int, hits: Array, kept: Array, objects: Array
+) -> list[int]:
+    """Returns steps of the grid between which the best threshold for other images would lie."""
+    choices = [x for x in map(goal.best, hits, kept, objects) if x is not None] or [chosen]
+    steps = [chosen, *np.percentile(choices, [2.5, 97.5], method="nearest").tolist()]
+    if goal == Goal():  # resamples keep the sample's own chance peaks, and so vary too little
+        f1 = 2 * hits / (kept + objects[:, None]).clip(min=1)
+        losses = f1[:, [chosen]] - f1
+        steps += np.flatnonzero(losses.mean(axis=0) <= _Z * losses.std(axis=0)).tolist()
+    return steps
+
+
+def _wilson(successes: int, trials: int) -> Interval:
+    """Wilson's 95 % interval, which unlike a bootstrap's has a width where all trials succeed."""
+    margin = _Z * math.sqrt(successes * (trials - successes) / trials + _Z**2 / 4)
+    low, high = ((successes + _Z**2 / 2 + x) / (trials + _Z**2) for x in (-margin, margin))
+    return max(low, 0.0), 1.0 if successes == trials else high
+
+
+def _widened(interval: Interval, resampled: Array) -> Interval:
+    low, high = np.percentile(resampled, [2.5, 97.5]).tolist()
+    return min(interval[0], low), max(interval[1], high)
+
+
+def _short_number_below(score: float, next_score: float) -> float:
+    """Returns a number of few decimals between two scores, also in FP32, as detectors compare."""
+    for decimals in range(4, 10):
+        start = math.floor(score * 10**decimals)
+        for number in (start / 10**decimals, (start - 1) / 10**decimals):
+            if number >= 0 and np.float32(next_score) < np.float32(number) < np.float32(score):
+                return number
+    return score
+
+
+def _shortfall(goal: Goal, precision: Array, recall: Array) -> str:
+    if not len(precision):
+        return "There is no threshold to deploy: no detection is a true positive."
+    if recall.max() < goal.min_recall:
+        return (
+            f"No threshold reaches a recall of {goal.min_recall:g}. With every detection kept, "
+            f"the recall is {_rounded_down(recall.max())}."
+        )
+    beside = f" with a recall of {goal.min_recall:g}" if goal.min_recall else ""
+    highest = _rounded_down(precision[recall >= goal.min_recall].max())
+    return (
+        f"No threshold reaches a precision of {goal.min_precision:g}{beside}. "
+        f"The highest is {highest}."
+    )
+
+
+def _rounded_down(figure: float) -> str:
+    """So that the figure can be asked for."""
+    return f"{math.floor(figure * 1000) / 1000:.3f}"

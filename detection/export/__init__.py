@@ -1,1 +1,1 @@
-"""Writing a network as ONNX, and checking what was written."""
+"""Writing a network as ONNX or as Darknet files, and checking what was written."""

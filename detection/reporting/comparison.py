@@ -1,4 +1,8 @@
-"""What `compare` prints."""
+"""What `compare` prints: text, Markdown or JSON."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 
 from detection.decisions.comparability import whose_nms
 from detection.decisions.comparison import (
@@ -7,44 +11,87 @@ from detection.decisions.comparison import (
     ApChange,
     Comparison,
 )
+from detection.decisions.gates import Verdict
 from detection.errors import printable
 from detection.evaluation.bootstrap import FEWEST_IMAGES
-from detection.reporting.tables import Cell, Column, Table
+from detection.reporting.tables import Cell, Column, Table, as_markdown
 from detection.runs.run import Run
 
 _MOST_CLASSES = 8
+_INTERVAL = "95 % confidence interval"
+_Section = list[str | Table]  # its first line is a verdict
 
 
 def format_comparison(a: Run, b: Run, noise: float = NOISE_BETWEEN_RUNS) -> str:
     """Compares the run `b` with the baseline `a`, as verdicts and tables."""
-    comparison = Comparison.of(a, b, noise)
-    runs = (f"{name}  {run.folder} ({run.record.subject})" for name, run in (("A", a), ("B", b)))
-    blocks = ["\n".join(map(printable, runs))]
+    return as_text(Comparison.of(a, b, noise))
+
+
+def as_text(comparison: Comparison, gates: Sequence[Verdict] = ()) -> str:
+    names: _Section = [f"{letter}  {name}" for letter, name in _names(comparison).items()]
+    verdicts: _Section = [str(gate) for gate in gates]
+    return "\n\n".join(
+        "\n".join(printable(x) if isinstance(x, str) else x.as_text() for x in section)
+        for section in (names, *_sections(comparison), verdicts)
+        if section
+    )
+
+
+def as_markdown_page(comparison: Comparison, gates: Sequence[Verdict] = ()) -> str:
+    """Writes GitHub's Markdown, with the gates first, as a reviewer looks for them."""
+
+    def text(line: object) -> str:
+        return as_markdown(printable(str(line)))
+
+    names = [f"- **{letter}:** {text(name)}" for letter, name in _names(comparison).items()]
+    verdicts = [f"- **{'PASS' if gate.passed else 'FAIL'}** {text(gate.text)}" for gate in gates]
+    blocks = ["### Comparison of B with the baseline A", "\n".join(names + verdicts)]
+    for verdict, *rest in _sections(comparison):
+        blocks.append(f"**{text(verdict)}**")
+        blocks += [text(x) if isinstance(x, str) else x.as_text(markdown=True) for x in rest]
+    return "\n\n".join(blocks)
+
+
+def as_json(comparison: Comparison, gates: Sequence[Verdict] = ()) -> str:
+    content = comparison.to_dict() | {"gates": [asdict(gate) for gate in gates]}
+    return json.dumps(content, indent=2, allow_nan=False)
+
+
+FORMATS = {"text": as_text, "markdown": as_markdown_page, "json": as_json}
+
+
+def _names(comparison: Comparison) -> dict[str, str]:
+    runs = {"A": comparison.baseline, "B": comparison.candidate}
+    return {x: f"{run.label or run.folder} ({run.record.subject})" for x, run in runs.items()}
+
+
+def _sections(comparison: Comparison) -> Iterator[_Section]:
     if differences := comparison.protocol_differences:
-        blocks.append(
-            f"The protocols differ: {'; '.join(differences)}.\n"
-            "Any change below includes what that does, and is not the models' or runtimes' alone."
-        )
-    return "\n\n".join([*blocks, _accuracy(comparison), _latency(comparison)])
+        yield [
+            f"The protocols differ: {'; '.join(differences)}.",
+            "Any change below includes the effect of that, beside that of the model or runtime.",
+        ]
+    yield _accuracy(comparison)
+    if comparison.ap:
+        yield _operating_points(comparison)
+    yield _latency(comparison)
 
 
-def _accuracy(comparison: Comparison) -> str:
+def _accuracy(comparison: Comparison) -> _Section:
     if comparison.ap is None:
-        return comparison.accuracy_verdict
+        return [comparison.accuracy_verdict]
     # A class with few objects jumps by chance, so those that surely moved come first.
     moved = [each for each in comparison.per_class if abs(each.change) >= LEAST_AP_CHANGE]
     moved.sort(key=lambda each: (not each.significant, -abs(each.change)))
     rows = [_row(comparison.ap.name, comparison.ap)]
     rows += [_row(f"{each.name} ({each.objects})", each) for each in moved[:_MOST_CLASSES]]
-    titles = ("A", "B", "B - A", "95 % interval")
+    titles = ("A", "B", "B - A", _INTERVAL)
     table = Table([Column("AP", ""), *(Column(title, "", 4) for title in titles)], rows)
-    lines = [comparison.accuracy_verdict, table.as_text()]
-    if moved:
-        lines.append(
-            "Below the first row are the classes that moved most, with their numbers of objects.\n"
-            f"An interval needs {FEWEST_IMAGES} images with the class."
-        )
-    return "\n".join(lines)
+    notes = [
+        "Below the first row are the classes that moved most, with their numbers of objects.",
+        f"A confidence interval needs {FEWEST_IMAGES} images with the class.",
+    ]
+    return [comparison.accuracy_verdict, table, *(notes if moved else ())]
 
 
 def _row(title: str, ap: ApChange) -> list[Cell]:
@@ -52,9 +99,25 @@ def _row(title: str, ap: ApChange) -> list[Cell]:
     return [title, ap.baseline, ap.candidate, f"{ap.change:+.4f}", interval]
 
 
-def _latency(comparison: Comparison) -> str:
+def _operating_points(comparison: Comparison) -> _Section:
+    rows: list[list[Cell]] = []
+    notes = []
+    for letter, run in (("A", comparison.baseline), ("B", comparison.candidate)):
+        accuracy = run.record.accuracy
+        assert accuracy is not None
+        if point := accuracy.operating_point:
+            figures = point.precision, point.recall, point.f1, point.false_positives_per_image
+            rows.append([letter, str(point.threshold), *figures, str(point.goal)])
+        else:
+            notes.append(f"{letter}: {accuracy.operating_point_note or 'Release 0.1.0 gave none.'}")
+    titles = "Threshold", "Precision", "Recall", "F1", "False positives per image"
+    columns = [Column("Run", ""), *(Column(x, "", 3) for x in titles), Column("Chosen for", "")]
+    return ["Operating points, at IoU 0.5:", *([Table(columns, rows)] if rows else []), *notes]
+
+
+def _latency(comparison: Comparison) -> _Section:
     if not comparison.latency:
-        return comparison.latency_verdict
+        return [comparison.latency_verdict]
     rows: list[list[Cell]] = [
         [
             stage,
@@ -65,14 +128,13 @@ def _latency(comparison: Comparison) -> str:
         ]
         for stage, ratio in comparison.latency.items()
     ]
-    titles = ("A", "B", "B / A", "95 % interval")
+    titles = ("A", "B", "B / A", _INTERVAL)
     table = Table([Column("Median ms per image", ""), *(Column(t, "", 2) for t in titles)], rows)
-    caveat = (
-        "The intervals hold the noise within each run. To count as a difference, the total's must\n"
-        f"also clear {comparison.noise:.0%} for the noise between runs (--noise)."
-    )
+    notes = [
+        "The confidence intervals cover only the noise within each run.",
+        f"So a significant change must also exceed {comparison.noise:.0%}, for the noise between "
+        "runs (--noise).",
+    ]
     if whose_nms(comparison.baseline.record) != whose_nms(comparison.candidate.record):
-        caveat += "\nThe two select their boxes in different stages, so compare only the total."
-    return "\n".join(
-        [comparison.latency_verdict, table.as_text(), caveat, *comparison.timing_warnings]
-    )
+        notes.append("The two select their boxes in different stages, so compare only the total.")
+    return [comparison.latency_verdict, table, *notes, *comparison.timing_warnings]

@@ -2,11 +2,14 @@
 
 import statistics
 import textwrap
+from functools import lru_cache
 
 from detection.benchmark.statistics import median_interval
 from detection.decisions.comparability import whose_nms
 from detection.decisions.leaderboard import Entry, Leaderboard
+from detection.decisions.recommendation import Recommendation
 from detection.errors import printable
+from detection.reporting.deploying import COMMAND_TITLES, format_commands
 from detection.reporting.tables import Cell, Column, Table, as_markdown
 from detection.reporting.terminal import describe_setting, describe_verdict
 from detection.runs.summary import few_objects_caveat
@@ -37,7 +40,7 @@ _MODEL = [
     Column("NMS", "nms"),
     Column("Family", "family"),
 ]
-SHOWN = ("case", "frontier", *(column.key for column in _FIGURES))
+SHOWN = ("case", "frontier", *(column.key for column in _FIGURES), "choice")
 _FACTS = ("input_size", "parameters_millions", "file_mb", "precision", "runtime", "nms")
 _PRECISIONS = {"single": "FP32", "half": "FP16"}
 _USUAL_SCORE_CUT = 0.01  # up to here, a threshold costs next to no AP
@@ -45,16 +48,23 @@ LEGEND = (
     "A star marks the Pareto frontier: no faster case is as accurate. ms/image is the median of "
     "the total latency, with its 95 % confidence interval. It includes preprocessing and any NMS, "
     "so end-to-end models and those that need NMS are compared on equal terms. p90 is per batch "
-    "(of under ten, the longest), or in a scenario per query, with its wait."
+    "(of under ten, the longest), or in a scenario per query, with its wait. A tie is with the "
+    "recommended case: the difference is not significant by the tests of the compare command."
 )
 
 
 def leaderboard_table(leaderboard: Leaderboard) -> Table:
     """Every column, as in the CSV file."""
     frontier = {point.entry for point in leaderboard.frontier}
+    standing = _standing(recommendation_of(leaderboard))
     keys = list(dict.fromkeys(key for entry in leaderboard.entries for key in entry.settings))
     columns = [Column("Case", "case"), Column("", "frontier"), *_FIGURES, *_WHAT_RAN]
-    columns += [Column("Note", "note"), *_MODEL, *(Column(key, key) for key in keys)]
+    columns += [
+        Column("Note", "note"),
+        *_MODEL,
+        Column("Choice", "choice"),
+        *(Column(key, key) for key in keys),
+    ]
     notes = dict(remarks(leaderboard))
     rows: list[list[Cell]] = [
         [
@@ -63,11 +73,66 @@ def leaderboard_table(leaderboard: Leaderboard) -> Table:
             *_figures(entry),
             notes.get(entry.label),
             *_model(entry),
+            standing.get(entry),
             *map(entry.settings.get, keys),
         ]
         for entry in leaderboard.entries
     ]
     return Table(columns, rows)
+
+
+@lru_cache(maxsize=1)  # the terminal, the CSV file and the report all show the same one
+def recommendation_of(leaderboard: Leaderboard) -> Recommendation:
+    return Recommendation.of(leaderboard)
+
+
+def _standing(choice: Recommendation) -> dict[Entry, str]:
+    """How each case stands to the recommended one."""
+    standing = {point.entry: "tie in AP" for point in choice.tied_in_ap}
+    for point in choice.tied_in_time:
+        standing[point.entry] = "tie in both" if point.entry in standing else "tie in time"
+    return standing | ({choice.point.entry: "recommended"} if choice.point else {})
+
+
+def ties_in_words(choice: Recommendation) -> list[str]:
+    """A sentence for each group of cases that cannot be told apart."""
+    groups = list(choice.other_ties)
+    if choice.point:
+        has_ap = choice.point.ap is not None
+        equals = [x for x in choice.tied_in_time if x in choice.tied_in_ap or not has_ap]
+        groups.insert(0, [choice.point, *equals])
+    return [
+        f"A tie in {'time' if group[0].ap is None else 'AP and in time'}: "
+        f"{'; '.join(point.entry.label for point in group)}."
+        for group in groups
+        if len(group) > 1
+    ]
+
+
+def threshold_in_words(choice: Recommendation) -> str | None:
+    """The recommended case's operating point, or why it has none."""
+    if not (accuracy := choice.point and choice.point.run.record.accuracy):
+        return None
+    if (point := accuracy.operating_point) is None:
+        return accuracy.operating_point_note
+    return f"A confidence threshold of {point}."
+
+
+def _format_recommendation(choice: Recommendation, *, markdown: bool) -> str:
+    title = f"Recommended: {choice.point}" if choice.point else "No recommendation"
+    sentences = [printable(x) for x in (*choice.reasons, threshold_in_words(choice)) if x]
+    commands = choice.point.run.commands if choice.point else {}
+    if markdown:
+        blocks = [f"**{as_markdown(printable(title))}**", " ".join(map(as_markdown, sentences))]
+        for name, command in commands.items():
+            blocks += [f"{COMMAND_TITLES[name]}:", f"    {printable(command)}"]  # a block of code
+        return "\n\n".join(blocks)
+    lines = [
+        printable(title),
+        *(f"  {sentence}" for sentence in sentences),
+        format_commands(commands),
+    ]
+    return "\n".join(filter(None, lines))
 
 
 def shown_table(leaderboard: Leaderboard) -> Table:
@@ -145,28 +210,31 @@ def scope_of(leaderboard: Leaderboard) -> list[tuple[str, str]]:
     """What the ranked cases' figures are of."""
     best = (leaderboard.frontier or leaderboard.points)[-1:]
     scope = []
-    for record in (point.entry.run.record for point in best if point.entry.run):
+    for record in (point.run.record for point in best):
         scope.append(("Data", describe_setting(record)["Data"]))
         if record.accuracy and (interval := record.accuracy.ap_interval):
             scope.append(
                 ("The best AP's 95 % confidence interval", "{:.4f} to {:.4f}".format(*interval))
             )
         if record.accuracy and (caveat := few_objects_caveat(record, record.accuracy)):
-            scope.append(("Mind", caveat))
+            scope.append(("Note", caveat))
     return scope
 
 
 def format_leaderboard(leaderboard: Leaderboard, *, markdown: bool = False) -> str:
+    def item(text: str) -> str:
+        return f"- {as_markdown(printable(text))}" if markdown else printable(text)
+
     def lines(pairs: list[tuple[str, str]]) -> str:
-        texts = [printable(f"{first}: {second}") for first, second in pairs]
-        return "\n".join(f"- {as_markdown(text)}" if markdown else text for text in texts)
+        return "\n".join(item(f"{first}: {second}") for first, second in pairs)
 
     blocks = [
         lines(scope_of(leaderboard)),
         shown_table(leaderboard).as_text(markdown=True) if markdown else _for_terminal(leaderboard),
         textwrap.fill(LEGEND, 80),
         lines(remarks(leaderboard)),
-        lines(leaderboard.answers()),
+        "\n".join(map(item, ties_in_words(recommendation_of(leaderboard)))),
+        _format_recommendation(recommendation_of(leaderboard), markdown=markdown),
     ]
     return "\n\n".join(filter(None, blocks))
 

@@ -10,10 +10,18 @@ from detection._version import __version__
 from detection.decisions.leaderboard import Leaderboard
 from detection.errors import InputError, notify, printable
 from detection.files import write_text
-from detection.reporting import charts, tables, terminal
+from detection.reporting import charts, deploying, tables, terminal
 from detection.reporting.confusion_table import ConfusionTable
-from detection.reporting.leaderboard import LEGEND, narrow_tables, remarks
+from detection.reporting.leaderboard import (
+    LEGEND,
+    narrow_tables,
+    recommendation_of,
+    remarks,
+    threshold_in_words,
+    ties_in_words,
+)
 from detection.runs.analysis import Analysis, Curve
+from detection.runs.review import Review
 from detection.runs.run import Run
 
 _MOST_DETAILED = 8  # runs of a set; each adds about a second and half a megabyte
@@ -28,7 +36,9 @@ def write_leaderboard_report(
     path: Path, leaderboard: Leaderboard, title: str, command: str
 ) -> None:
     runs = {entry: entry.run for entry in leaderboard.entries if entry.run}
-    best_first = list(dict.fromkeys([*(point.entry for point in leaderboard.frontier), *runs]))
+    choice = recommendation_of(leaderboard)
+    leading = filter(None, [choice.point, *leaderboard.frontier])
+    best_first = list(dict.fromkeys([*(point.entry for point in leading), *runs]))
     detailed = [entry for entry in runs if entry in best_first[:_MOST_DETAILED]]
     analyses = {entry: _analysis(runs[entry]) for entry in detailed}
     curves = [
@@ -56,6 +66,9 @@ def write_leaderboard_report(
         legend=LEGEND,
         remarks=remarks(leaderboard),
         leaderboard=leaderboard,
+        choice=choice,
+        ties=ties_in_words(choice),
+        threshold=threshold_in_words(choice),
         analyses=analyses,
         undetailed=len(runs) - len(detailed),
         curves=curves[:_MOST_CURVES],
@@ -69,6 +82,20 @@ def _analysis(run: Run) -> Analysis | None:
         return run.analysis if run.record.accuracy else None
     except InputError as error:
         notify(f"The report lacks curves and pictures. {error}")
+        return None
+
+
+def _review(run: Run) -> Review | None:
+    """Returns None for a run of release 0.1.0, which has none stored."""
+    accuracy = run.record.accuracy
+    try:
+        return (
+            run.review
+            if accuracy and (accuracy.operating_point or accuracy.operating_point_note)
+            else None
+        )
+    except InputError as error:
+        notify(f"The report lacks the failing images and the suspected labels. {error}")
         return None
 
 
@@ -91,6 +118,11 @@ def _write(path: Path, template: str, **context: Any) -> None:
     )
     environment.filters["data_url"] = _data_url
     environment.globals.update(
-        charts=charts, tables=tables, terminal=terminal, confusion_table=ConfusionTable.of
+        charts=charts,
+        deploying=deploying,
+        review_of=_review,
+        tables=tables,
+        terminal=terminal,
+        confusion_table=ConfusionTable.of,
     )
     write_text(path, environment.get_template(template).render(context, version=__version__))

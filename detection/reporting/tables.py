@@ -1,7 +1,5 @@
 """The tables that a report shares with the terminal, CSV and Markdown."""
 
-import csv
-import io
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +11,7 @@ from detection.benchmark.rank_figures import RankFigures
 from detection.benchmark.statistics import Latency
 from detection.errors import printable
 from detection.evaluation.metrics import Accuracy
-from detection.files import write_text
+from detection.files import write_csv
 
 Cell = str | float | None
 
@@ -59,23 +57,14 @@ class Table:
         )
 
     def write_csv(self, path: Path) -> None:
-        text = io.StringIO()
-        writer = csv.writer(text, lineterminator="\n")
-        writer.writerow(column.key for column in self.columns)
-        writer.writerows(map(_as_csv, row) for row in self.rows)
-        write_text(path, text.getvalue())
-
-
-def _as_csv(cell: Cell) -> Cell:
-    """A spreadsheet would run text that begins like a formula."""
-    if not isinstance(cell, str):
-        return cell if cell is None else round(cell, 6)
-    text = printable(cell)
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+        rows = ([round(x, 6) if isinstance(x, float) else x for x in row] for row in self.rows)
+        write_csv(path, [column.key for column in self.columns], rows)
 
 
 def as_markdown(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&~$!])", r"\\\1", text)
+    """Escapes markup. A zero-width space keeps GitHub from making mentions and links of names."""
+    escaped = re.sub(r"([\\`*_\[\]<>|&~$!]|^[#+-]|(?<=^\d)[.)])", r"\\\1", text)
+    return re.sub(r"([@#](?=\w)|:(?=//|[\w\\+-]+:)|\bwww(?=\.))", r"\1&#8203;", escaped)
 
 
 def class_table(accuracy: Accuracy) -> Table:

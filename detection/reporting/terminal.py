@@ -11,6 +11,7 @@ from detection.benchmark.loadgen_log import ScenarioResult
 from detection.benchmark.statistics import Latency
 from detection.errors import labelled, listing, printable
 from detection.evaluation.metrics import STANDARD_CAP, Accuracy
+from detection.reporting.deploying import format_operating_point
 from detection.reporting.tables import class_table, latency_table, rank_table
 from detection.runs.record import ModelRecord, ProtocolRecord, Record
 from detection.runs.summary import few_objects_caveat
@@ -28,6 +29,7 @@ def format_record(record: Record, *, per_class: bool) -> str:
         blocks.append(_accuracy(record, record.accuracy))
         if per_class:
             blocks.append(_per_class(record.accuracy))
+        blocks += filter(None, [format_operating_point(record.accuracy)])
     if record.latency_ms:
         blocks.append(_latency(record, record.latency_ms))
     if record.scenario:
@@ -63,7 +65,7 @@ def format_layers(layers: Sequence["LayerSummary"], size: Size, stored: int | No
 
 
 def describe_setting(record: Record) -> dict[str, str]:
-    lines, protocol = {}, record.protocol
+    lines, protocol = {"Label": record.label} if record.label else {}, record.protocol
     if results := record.results:
         lines["Results"] = f"{results.path or 'from memory'} ({results.detections:,} detections)"
     if record.model:

@@ -38,7 +38,9 @@ class Wandb(Tracker):
         try:
             self._run = self._wandb.init(
                 project=os.environ.get("WANDB_PROJECT", "yolometer"),
-                name=os.environ.get("WANDB_NAME", folder.absolute().name),
+                name=os.environ.get(
+                    "WANDB_NAME", settings.get("report.label") or folder.absolute().name
+                ),
                 dir=str(folder),
                 config=dict(settings),
                 settings=self._wandb.Settings(silent=True, console="off", x_disable_stats=True),
@@ -128,6 +130,9 @@ def _figures(run: Run) -> dict[str, float]:
     }
     if record.accuracy:
         figures |= {f"accuracy/{name}": x for name, x in coco_figures(record.accuracy).items()}
+    if point := record.accuracy and record.accuracy.operating_point:
+        names = "threshold", "precision", "recall", "f1", "false_positives_per_image"
+        figures |= {f"operating_point/{name}": getattr(point, name) for name in names}
     for stage, latency in (record.latency_ms or {}).items():
         for name in ("mean", "p50", "p90", "p99"):
             figures[f"latency_ms/{stage}/{name}"] = getattr(latency, name)

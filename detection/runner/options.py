@@ -1,10 +1,11 @@
 """A job's options as plain values, read once from the config keys."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from detection.benchmark.passes import IMAGES_IN_MEMORY, Budget
 from detection.config.merging import Settings
 from detection.config.values import pairs_as_map
+from detection.evaluation.operating_points import Goal
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class JobOptions:
     max_detections: int  # that are scored per image and class
     report: bool
     plots: PlotOptions | None
+    goal: Goal = field(default_factory=Goal)  # of the operating point
+    label: str | None = None
 
     @classmethod
     def of(cls, settings: Settings, is_trained: bool) -> "JobOptions":
@@ -66,6 +69,8 @@ class JobOptions:
             max_detections=settings["eval.max_detections"],
             report=settings["report.html"],
             plots=plots if settings["inference.plot_output"] else None,
+            goal=Goal.of(settings),
+            label=settings["report.label"] or None,
         )
 
     @property

@@ -48,7 +48,12 @@ def evaluate_detections(job: Job, measurement: Measurement) -> Evaluation:
             warn_of_score_cut(job.model.name, results)
         warn_of_confused_classes(dataset, results)
         accuracy, matches = evaluate_with_matches(
-            dataset, results, scoring.categories.values(), options.evaluator, options.max_detections
+            dataset,
+            results,
+            scoring.categories.values(),
+            options.evaluator,
+            options.max_detections,
+            options.goal,
         )
         if job.detector.thresholds is None:
             warn_of_misplaced_boxes(job.model.name, matches)
@@ -77,6 +82,7 @@ def make_record(job: Job, evaluation: Evaluation, timing: Timing, notes: list[st
         "warmup": measurement.warmup_seconds,
     }
     return Record(
+        label=job.options.label,
         accuracy=evaluation.accuracy,
         accuracy_note=job.scoring.skipped_because,
         accuracy_from=evaluation.cached_run,

@@ -8,6 +8,7 @@ from detection.data.dataset import Dataset, Id
 from detection.errors import InputError, notify
 from detection.evaluation.class_matching import match_classes
 from detection.evaluation.metrics import STANDARD_CAP, warn_of_dense_scenes
+from detection.evaluation.operating_points import Goal
 from detection.postprocess.nms import Thresholds
 from detection.runner.options import JobOptions
 from detection.sources.components import ModelInfo, Postprocessing
@@ -34,6 +35,8 @@ def plan_scoring(options: JobOptions, model: ModelInfo, dataset: Dataset) -> Sco
         _warn_of_understated_ap(thresholds, model.postprocessing)
         if model.weights_format == "onnx":  # a library's model is given ours
             _warn_of_fixed_thresholds(model)
+    if skipped_because and options.goal != Goal():
+        notify(f"--min-precision and --min-recall have no effect, because {skipped_because}.")
     labels, captions = range(model.classes), model.captions
     if skipped_because and not dataset.names_classes:
         return Scoring(skipped_because, None, {label: label for label in labels}, labels, captions)

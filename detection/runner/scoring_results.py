@@ -15,6 +15,7 @@ from detection.data.dataset import Dataset
 from detection.errors import InputError, muted_notices
 from detection.evaluation.confusion import warn_of_confused_classes, warn_of_misplaced_boxes
 from detection.evaluation.metrics import evaluate_with_matches, warn_of_dense_scenes
+from detection.evaluation.operating_points import Goal
 from detection.evaluation.result_ids import IdOptions
 from detection.evaluation.results import Results
 from detection.evaluation.results_file import convert_results, read_results
@@ -120,7 +121,9 @@ def _score(
     table = _tabulate(source, dataset, settings, class_names, ids)
     results = table.results
     warn_of_confused_classes(dataset, results)
-    accuracy, matches = evaluate_with_matches(dataset, results, table.categories, evaluator, cap)
+    accuracy, matches = evaluate_with_matches(
+        dataset, results, table.categories, evaluator, cap, Goal.of(settings)
+    )
     if _is_by_file_name(source):
         warn_of_misplaced_boxes("The results", matches)
     if isinstance(source, Path):
@@ -129,6 +132,7 @@ def _score(
         origin = ResultsRecord(None, hashlib.sha256(results.tobytes()).hexdigest(), len(results))
     unscored = dataset.unmatched(table.categories)
     record = Record(
+        label=settings["report.label"] or None,
         accuracy=accuracy,
         peak_memory_mb=peak_memory_mb(),
         results=origin,

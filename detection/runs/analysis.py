@@ -1,23 +1,25 @@
 """What a report shows of a run's accuracy beyond its record. It is stored as analysis.json."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
 from detection.data.dataset import Dataset
-from detection.drawing import as_jpeg, draw_verdicts
+from detection.drawing import as_jpeg, draw_suspect, draw_verdicts
 from detection.errors import InputError
 from detection.evaluation.bootstrap import precision_curve
 from detection.evaluation.diagnosis import Diagnosis, Loss, Verdicts, most_mistaken
+from detection.evaluation.label_suspects import Suspect
 from detection.evaluation.matches import IOU_THRESHOLDS, Matches
 from detection.evaluation.results import Results
 from detection.files import atomic_path, read_versioned
 
 VERSION = 1
-_WORST_IMAGES, _CLASS_CURVES = 6, 6
+_WORST_IMAGES, _CLASS_CURVES, _SUSPECT_PICTURES = 6, 6, 12
 _CURVE_THRESHOLDS = (0, 5, 8)  # IoU 0.5, 0.75 and 0.9
 
 
@@ -37,6 +39,12 @@ class WorstImage:
 
 
 @dataclass(frozen=True)
+class SuspectPicture:
+    suspect: Suspect
+    jpeg: bytes
+
+
+@dataclass(frozen=True)
 class Analysis:
     schema: int
     threshold: float  # the lowest score in `confusion` and `worst`
@@ -46,12 +54,18 @@ class Analysis:
     losses: list[Loss]
     confusion: list[tuple[int, int, int]]  # category of the object and of the detection, a count
     worst: list[WorstImage]
+    suspects: list[SuspectPicture] = field(default_factory=list)
 
 
 def analyse(
-    dataset: Dataset, results: Results, matches: Matches, cap: int, threshold: float
+    dataset: Dataset,
+    results: Results,
+    matches: Matches,
+    cap: int,
+    threshold: float,
+    suspects: Sequence[Suspect] = (),
 ) -> Analysis:
-    """Works out the curves, the errors and the worst images at a score of `threshold`."""
+    """Works out the curves, errors and worst images at `threshold`, and draws the suspects."""
     names = [category.name for category in dataset.categories]
     objects = np.bincount(matches.objects[:, 1])
     commonest = [index for index in np.argsort(-objects, kind="stable").tolist() if objects[index]]
@@ -76,7 +90,17 @@ def analyse(
         losses=diagnosis.losses(),
         confusion=diagnosis.confusion(threshold),
         worst=_worst_images(dataset, diagnosis.verdicts(threshold, worst) if worst else {}, names),
+        suspects=_suspect_pictures(dataset, suspects[:_SUSPECT_PICTURES]),
     )
+
+
+def _suspect_pictures(dataset: Dataset, suspects: Sequence[Suspect]) -> list[SuspectPicture]:
+    samples, pictures = {sample.id: sample for sample in dataset.samples}, []
+    for suspect in suspects:
+        with suppress(InputError):  # a results file can be scored without the images
+            picture = draw_suspect(samples[suspect.image_id].read(), suspect)
+            pictures.append(SuspectPicture(suspect, as_jpeg(picture)))
+    return pictures
 
 
 def _worst_images(

@@ -23,8 +23,20 @@ from detection.training import history
 
 RECORD, CONFIG, DETECTIONS = "result.json", "config.yaml", "detections.json"
 MATCHES, ANALYSIS, REPORT, CLASSES = "matches.npz", "analysis.json", "report.html", "classes.csv"
+REVIEW, IMAGES, SUSPECTS = "review.json", "images.csv", "suspected_labels.csv"
 # In this order they are removed, so that no mixture of two runs ever looks finished.
-RUN_FILES = (RECORD, CONFIG, DETECTIONS, MATCHES, ANALYSIS, REPORT, CLASSES)
+RUN_FILES = (
+    RECORD,
+    CONFIG,
+    DETECTIONS,
+    MATCHES,
+    ANALYSIS,
+    REPORT,
+    CLASSES,
+    IMAGES,
+    SUSPECTS,
+    REVIEW,
+)
 
 
 def check_run_folder(
@@ -64,13 +76,18 @@ def _refuse_to_lose(
         fix = "Choose another --output"
         if is_run and (has_record or has_begun):
             fix += ", or replace that run with --force (force=True)"
-            fix += "" if has_record else ", or go on with it with --resume"
+            fix += "" if has_record else ", or resume it with --resume"
         raise InputError(f"{path} already holds {listing(taken, 3)}. {fix}.")
     lost = [x for x in taken if not (keeping and keeping.resolve() == (path / x).resolve())]
     if lost and not (has_record or has_begun):
         raise InputError(
             f"{path} holds {listing(lost, 4)}, but no run of yolometer's, and --force replaces "
             "only those. Choose another --output, or move these files away."
+        )
+    if REVIEW not in taken and (foreign := [x for x in (IMAGES, SUSPECTS) if x in lost]):
+        raise InputError(
+            f"{path} holds {listing(foreign)}, which its run did not write, and which the new "
+            "run would replace. Choose another --output, or move that away."
         )
 
 
@@ -153,7 +170,7 @@ def write_settings(folder: Path, settings: Settings, dataset: Dataset) -> None:
 
 def copy_detections(source: Path, target: Path) -> None:
     """Copies a run's detections, and what was worked out from them."""
-    _copy(source, target, [Path(name) for name in (DETECTIONS, MATCHES, ANALYSIS)])
+    _copy(source, target, map(Path, (DETECTIONS, MATCHES, ANALYSIS, REVIEW, IMAGES, SUSPECTS)))
 
 
 def copy_run(source: Path, target: Path) -> None:

@@ -151,6 +151,7 @@ class Record:
     """The content of result.json. Its field names are the file's keys."""
 
     schema: int = 1
+    label: str | None = None  # the user's name for the run
     created: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
     accuracy: Accuracy | None
     accuracy_note: str | None = None  # why accuracy is None
@@ -184,6 +185,11 @@ class Record:
     def latency_samples(self) -> dict[str, list[float]]:
         """Each stage's milliseconds per batch."""
         return {stage: latency.samples for stage, latency in (self.latency_ms or {}).items()}
+
+    @property
+    def title(self) -> str:
+        """The subject, after the label if there is one."""
+        return f"{self.label} ({self.subject})" if self.label else self.subject
 
     @property
     def subject(self) -> str:

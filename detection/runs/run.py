@@ -12,12 +12,20 @@ from typing import Any
 import numpy as np
 
 from detection.builder.dataset import dataset_from_settings
+from detection.config.keywords import keyword_settings
 from detection.config.merging import Settings, flatten
 from detection.config.reading import read_config
 from detection.data.dataset import Dataset, Id
 from detection.errors import InputError, muted_notices
 from detection.evaluation.coco_api import CocoApi
 from detection.evaluation.matches import Matches, match_detections, read_matches, write_matches
+from detection.evaluation.metrics import Accuracy
+from detection.evaluation.operating_points import (
+    Goal,
+    OperatingPoint,
+    UnreachableError,
+    operating_point,
+)
 from detection.evaluation.results import Results
 from detection.evaluation.results_file import read_results, write_results
 from detection.files import read_json, read_versioned
@@ -25,8 +33,10 @@ from detection.progress import showing_progress
 from detection.runs import folder as run_folder
 from detection.runs import summary
 from detection.runs.analysis import Analysis, analyse, read_analysis
-from detection.runs.folder import ANALYSIS, CONFIG, DETECTIONS, MATCHES, RECORD
+from detection.runs.deployment import deployment_commands
+from detection.runs.folder import ANALYSIS, CONFIG, DETECTIONS, MATCHES, RECORD, REVIEW
 from detection.runs.record import Record
+from detection.runs.review import Review
 from detection.structures import Detections
 from detection.training.history import NAME as HISTORY
 from detection.training.history import History
@@ -121,8 +131,11 @@ class Run:
         if keeping != folder / CONFIG:
             run_folder.write_settings(folder, self.contents.settings, self.contents.dataset)
         self.contents.write_detections(folder, keeping=keeping)
+        stored = Run(folder, self.record, self.contents)
+        if self.record.accuracy:
+            stored.review.write(folder)
         run_folder.write_record(folder, self.record)
-        return Run(folder, self.record, self.contents)
+        return stored
 
     def to_dict(self) -> dict[str, Any]:
         """The content of result.json. See docs/formats.md."""
@@ -137,6 +150,49 @@ class Run:
         """
         accuracy = self.record.accuracy
         return [asdict(entry) for entry in accuracy.per_class] if accuracy else []
+
+    def operating_point(
+        self, *, min_precision: float | None = None, min_recall: float | None = None
+    ) -> OperatingPoint:
+        """Returns the confidence threshold to deploy, with its precision and recall at IoU 0.5.
+
+        Without arguments it is the run's own, which by default has the best F1.
+
+        Args:
+            min_precision: Choose the best recall among the thresholds with this precision or more.
+            min_recall: Choose the best precision among those with this recall or more.
+
+        Raises:
+            InputError: If no threshold meets that. The message says what comes closest.
+        """
+        accuracy, asked = self._accuracy, {"min_precision": min_precision, "min_recall": min_recall}
+        given = keyword_settings("operating_point", asked)
+        if not given and accuracy.operating_point:
+            return accuracy.operating_point
+        if not given and accuracy.operating_point_note:
+            raise InputError(accuracy.operating_point_note)
+        try:
+            return operating_point(self.matches, Goal.of(flatten([given])))
+        except UnreachableError as error:
+            raise InputError(str(error)) from None
+
+    def per_image(self) -> list[dict[str, Any]]:
+        """Returns the rows of images.csv: each image's errors at the run's operating point.
+
+        Returns:
+            Dicts of image_id, file_name, objects, true_positives, false_positives,
+            false_negatives, precision, recall and threshold. Empty if the run was not scored.
+        """
+        return [asdict(row) for row in self.review.images] if self.record.accuracy else []
+
+    def suspected_labels(self) -> list[dict[str, Any]]:
+        """Returns the rows of suspected_labels.csv: labels that may be wrong, most suspect first.
+
+        Returns:
+            Dicts of image_id, file_name, kind, x1, y1, x2, y2, score, label, and the evidence.
+            See docs/deploying.md. Empty if the run was not scored.
+        """
+        return [asdict(row) for row in self.review.suspects] if self.record.accuracy else []
 
     def __repr__(self) -> str:
         return summary.as_text(self.record, self.folder)
@@ -156,6 +212,16 @@ class Run:
         if scenario and scenario.name != "offline":
             return scenario.query_ms["p90"]
         return (latency["total"].p90 or latency["total"].max) if latency else None
+
+    @property
+    def label(self) -> str | None:
+        """The name that the run was given with `--label` or `label=`."""
+        return self.record.label
+
+    @property
+    def commands(self) -> dict[str, str]:
+        """The `detect` and `export` commands for a saved run's model, with its threshold."""
+        return deployment_commands(self.folder, self.record) if self.folder else {}
 
     @property
     def notices(self) -> list[str]:
@@ -224,7 +290,16 @@ class Run:
             return read_analysis(self._own_folder() / ANALYSIS)
         dataset, results, _, cap = self._scored
         threshold = self.settings["inference.plot_threshold"]
-        return analyse(dataset, results, self.matches, cap, threshold)
+        return analyse(dataset, results, self.matches, cap, threshold, self.review.suspects)
+
+    @cached_property
+    def review(self) -> Review:
+        """The images' errors and the suspected labels. If not stored, it needs the dataset."""
+        if not self.contents and (self.stored_folder / REVIEW).is_file():
+            return Review.read(self._own_folder())
+        dataset, results, _, _ = self._scored
+        threshold = self.settings["inference.plot_threshold"]
+        return Review.of(dataset, results, self.matches, self._accuracy, threshold)
 
     @cached_property
     def _json(self) -> str:
@@ -243,13 +318,17 @@ class Run:
         path = self.stored_folder / RECORD
         return path.is_file() and read_json(path) == self.to_dict()
 
-    @cached_property
-    def _scored(self) -> tuple[Dataset, Results, list[int], int]:
-        accuracy, contents = self.record.accuracy, self.contents
-        if accuracy is None:
+    @property
+    def _accuracy(self) -> Accuracy:
+        if self.record.accuracy is None:
             raise InputError(
                 f"{self.folder or 'The run'} has no accuracy: {self.record.accuracy_note}."
             )
+        return self.record.accuracy
+
+    @cached_property
+    def _scored(self) -> tuple[Dataset, Results, list[int], int]:
+        accuracy, contents = self._accuracy, self.contents
         dataset, results = (contents.dataset, contents.results) if contents else self._read_again()
         ids = {entry.category_id for entry in accuracy.per_class}
         categories = [index for index, each in enumerate(dataset.categories) if each.id in ids]

@@ -36,7 +36,7 @@ def few_objects_caveat(record: Record, accuracy: Accuracy) -> str | None:
 
 
 def _rows(record: Record, folder: Path | None) -> Iterator[tuple[str, str]]:
-    yield "Run", record.subject
+    yield "Run", record.title
     data, accuracy = record.data, record.accuracy
     count = f"{data.images} of {data.total_images}" if data.subset else data.images
     yield "Data", f"{data.name} ({count} {'image' if data.total_images == 1 else 'images'})"
@@ -47,6 +47,10 @@ def _rows(record: Record, folder: Path | None) -> Iterator[tuple[str, str]]:
         if accuracy.ap_interval:
             text += " (95 % confidence interval {:.4f} to {:.4f})".format(*accuracy.ap_interval)
         yield "Accuracy", f"{text}, AP50 {accuracy.ap50:.4f}, AP75 {accuracy.ap75:.4f}"
+    if point := accuracy and accuracy.operating_point:
+        yield "Threshold", str(point)
+    if accuracy and accuracy.ap is not None and accuracy.operating_point_note:
+        yield "Note", accuracy.operating_point_note
     if record.latency_ms:
         total = record.latency_ms["total"]
         figures = {"median": total.p50 or total.mean, "p90": total.p90}

@@ -1,9 +1,10 @@
 """A sweep's cases: what each is called, where it is kept, and which of them share an accuracy."""
 
 import contextlib
+import itertools
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from detection.runner.job import load_dataset, options_of
 from detection.sweeps.models import CONFIG, MODEL, is_of_library, with_model_opened
 from detection.sweeps.sweep_file import SweepFile
 
+LABEL = "report.label"
 # Every case is timed with care, and scored if it can be.
 _DEFAULTS = {"model.mode": "test_inference", "benchmark.accuracy": True}
 # Cases that differ only in these find the same objects, up to rounding.
@@ -46,16 +48,32 @@ class Case:
 
 
 def plan_cases(sweep: SweepFile, flags: Settings, download: bool) -> list[Case]:
-    """`flags` overrule the file. Cases that they make equal are run once."""
+    """Plans each case. `flags` overrule the file, and cases that they make equal are run once.
+
+    A case that is listed twice is run twice, which shows how far timings differ by chance.
+    """
     if fixed := sorted({key for case in sweep.cases for key in case} & flags.keys()):
         notify(f"Your flags overrule the sweep's values of {', '.join(fixed)}.")
-    own = [{key: value for key, value in case.items() if key not in flags} for case in sweep.cases]
-    own = list({repr(sorted(case.items())): case for case in own}.values())
+    repeats = _occurrences([repr(sorted(case.items())) for case in sweep.cases])
+    left = [{key: value for key, value in case.items() if key not in flags} for case in sweep.cases]
+    own = list(
+        {(repr(sorted(x.items())), n): x for x, n in zip(left, repeats, strict=True)}.values()
+    )
     planner = _Planner(download)
-    return [
+    cases = [
         planner.plan(label, case, _DEFAULTS | sweep.common, flags)
         for label, case in zip(_labels(own), own, strict=True)
     ]
+    return [
+        replace(case, name=f"{case.name}-{number}") if number > 1 else case
+        for case, number in zip(cases, _occurrences([case.name for case in cases]), strict=True)
+    ]
+
+
+def _occurrences(items: Sequence[str]) -> list[int]:
+    """Numbers each item among those that equal it, from 1."""
+    counters: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
+    return [next(counters[item]) for item in items]
 
 
 def _text(value: Any) -> str:
@@ -73,6 +91,8 @@ def _label(case: Settings, depth: int = 0) -> str:
         return str(Path(*path.parts[-depth:])) if depth else path.stem
 
     words = {key: shown(Path(x)) if key in files else _text(x) for key, x in case.items()}
+    if name := words.pop(LABEL, ""):  # a matrix may make several cases of it
+        words = {MODEL: name} | {k: x for k, x in words.items() if depth and k not in files}
     parts = [f"{_WORDS.get(key, key.rpartition('.')[2])} {x}".strip() for key, x in words.items()]
     return ", ".join(dict.fromkeys(parts)) or "as given"
 
@@ -82,10 +102,11 @@ def _labels(cases: Sequence[Settings]) -> list[str]:
     labels = [_label(case) for case in cases]
     deepest = max(len(Path(str(x)).parts) for case in cases for x in ("", *case.values()))
     for depth in range(1, deepest + 1):
-        uses = Counter(labels)
-        pairs = zip(cases, labels, strict=True)
+        pairs = list(zip(cases, labels, strict=True))
+        uses = Counter(label for _, label in {(repr(case), label) for case, label in pairs})
         labels = [_label(case, depth) if uses[label] > 1 else label for case, label in pairs]
-    return labels
+    numbered = zip(labels, _occurrences(labels), strict=True)
+    return [label if number == 1 else f"{label} ({number})" for label, number in numbered]
 
 
 @dataclass
@@ -98,7 +119,10 @@ class _Planner:
     calibrations: dict[str, Any] = field(default_factory=dict)
 
     def plan(self, label: str, varied: Settings, common: Settings, flags: Settings) -> Case:
-        settings, texts = common | varied | flags, {key: _text(x) for key, x in varied.items()}
+        settings, texts = (
+            common | varied | flags,
+            {key: _text(x) for key, x in varied.items() if key != LABEL},
+        )
         try:
             with collected_notices() as notices:
                 settings = with_model_opened(settings, has_own_config=CONFIG in varied | flags)
@@ -108,7 +132,10 @@ class _Planner:
         except InputError as error:
             return Case(label, texts, None, settings, fault=str(error))
         # Not the label, which grows when a model of the same stem joins the sweep.
-        slug = re.sub(r"[^a-z0-9.]+", "-", _label(varied).lower()).strip("-.")[:60] or "case"
+        slug = (
+            re.sub(r"[^a-z0-9.]+", "-", _label(varied | {LABEL: ""}).lower()).strip("-.")[:60]
+            or "case"
+        )
         machine = {"machine": [processor_name(), usable_cores(), __version__]}
         name = f"{slug}-{Fingerprint(fingerprint.entries | machine).digest()[:8]}"
         accuracy_key, entries = fingerprint.only(~_SPEED).digest(), fingerprint.entries

@@ -1,6 +1,8 @@
 """The folder that a sweep leaves. See docs/formats.md."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
@@ -42,6 +44,23 @@ class Index:
 
     def entries(self, folder: Path) -> list[Entry]:
         return [_entry(folder, case) for case in self.cases]
+
+
+def entries_in(folders: Sequence[Path]) -> list[Entry]:
+    """Opens runs and sweeps. A run is named by its label, or else by its folder."""
+    runs = {x: None if (x / INDEX).is_file() else Run.open(x) for x in folders}
+    names = {x: (run and run.label) or x.absolute().name for x, run in runs.items()}
+    entries, uses = [], Counter(names.values())
+    for folder, run in runs.items():
+        name = names[folder]
+        if uses[name] > 1:
+            name = f"{name} ({folder})" if run and run.label else str(folder)
+        if run:
+            entries.append(Entry(name, run))
+            continue
+        own, prefix = Index.read(folder).entries(folder), f"{name}: " if len(folders) > 1 else ""
+        entries += [replace(entry, label=prefix + entry.label) for entry in own]
+    return entries
 
 
 def _entry(sweep: Path, case: IndexedCase) -> Entry:

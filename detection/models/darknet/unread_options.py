@@ -21,6 +21,7 @@ _WITHOUT_EFFECT = frozenset(
     delta_normalizer dets_for_show dets_for_track dont_update dot dropblock dropblock_size_abs
     dropblock_size_rel embedding_layer focal_loss grad_centr ignore_thresh iou_loss iou_normalizer
     iou_thresh iou_thresh_kind jitter label_smooth_eps learning_rate map max max_delta nms_kind
+    nms_threshold thresh
     obj_normalizer objectness_smooth onlyforward out_channels probability random resize reverse
     show_details sim_thresh smooth stopbackward stream track_ciou_norm track_history_size
     train_only_bn truth_thresh uc_normalizer wait_stream weights_normalization

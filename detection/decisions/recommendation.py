@@ -1,0 +1,152 @@
+"""Which run of a leaderboard to deploy, and why."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from detection.decisions.leaderboard import Leaderboard, Point, Questions
+from detection.decisions.ties import Ties
+from detection.errors import listing
+
+# From simple to involved: int8 needs calibration, and a runtime may need a library or a compiler.
+_PRECISIONS = ("single", "int16", "half", "mixed", "bfloat16", "int8")
+_RUNTIMES = ("native", "eager", "onnxruntime", "openvino", "compile")
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    """One case to deploy, or why there is none.
+
+    Attributes:
+        reasons: Sentences on why it is this case, or on which limit no case meets.
+        tied_in_ap: The other cases whose AP cannot be told from this one's.
+        tied_in_time: Likewise for the median time per image.
+        other_ties: Groups of the remaining cases that are tied in both.
+    """
+
+    point: Point | None
+    reasons: list[str]
+    tied_in_ap: list[Point] = field(default_factory=list)
+    tied_in_time: list[Point] = field(default_factory=list)
+    other_ties: list[list[Point]] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, leaderboard: Leaderboard) -> "Recommendation":
+        """Takes the fastest case that is accurate enough, and of tied cases the simplest."""
+        points, questions, ties = leaderboard.points, leaderboard.questions, Ties()
+        if not points:
+            return cls(None, ["No case has figures that can be ranked."])
+        allowed = [point for point in points if _meets(point, questions, points)]
+        if not allowed:
+            return cls(None, _shortfall(points, questions), other_ties=ties.groups(points))
+
+        best = max(allowed, key=_ap)
+        if not questions.limits & {"min_ap", "keep"}:
+            least = questions.keep * _ap(best)
+            allowed = [x for x in allowed if _ap(x) >= least or ties.in_ap(best, x)]
+        as_fast = [x for x in allowed if ties.in_time(allowed[0], x)]
+        equals = [x for x in as_fast if ties.in_ap(max(as_fast, key=_ap), x)]
+        order = list(leaderboard.entries)
+        chosen = min(equals, key=lambda x: (*_complexity(x).values(), order.index(x.entry)))
+
+        others = [point for point in points if point is not chosen]
+        in_ap = [x for x in others if chosen.ap is not None and ties.in_ap(chosen, x)]
+        in_time = [x for x in others if ties.in_time(chosen, x)]
+        reasons = [
+            _rule(questions, has_ap=chosen.ap is not None),
+            *_tie_break(chosen, [x for x in equals if x is not chosen]),
+            *_price(chosen, max(points, key=_ap), ties),
+        ]
+        rest = [x for x in others if x not in in_time or (x not in in_ap and x.ap is not None)]
+        return cls(chosen, reasons, in_ap, in_time, ties.groups(rest))
+
+
+def _ap(point: Point) -> float:
+    return point.ap or 0.0
+
+
+def _meets(point: Point, questions: Questions, points: Sequence[Point]) -> bool:
+    """Holds the user's own limits to the measured figures, as gates are."""
+    holds = {
+        "under_ms": point.p90_ms <= questions.under_ms,
+        "min_ap": point.ap is not None and point.ap >= (questions.min_ap or 0),
+        "keep": point.ap is not None and point.ap >= questions.keep * max(map(_ap, points)),
+    }
+    return all(holds[name] for name in questions.limits)
+
+
+def _limits_in_words(questions: Questions) -> str:
+    words = {
+        "under_ms": f"a p90 latency within {questions.under_ms:g} ms",
+        "min_ap": f"an AP of {questions.min_ap or 0:g} or more",
+        "keep": f"{100 * questions.keep:g} % of the best AP or more",
+    }
+    return " and ".join(text for name, text in words.items() if name in questions.limits)
+
+
+def _shortfall(points: Sequence[Point], questions: Questions) -> list[str]:
+    reasons = [f"No case has {_limits_in_words(questions)}."]
+    if "under_ms" in questions.limits:
+        reasons.append(f"The lowest p90 is that of {min(points, key=lambda x: x.p90_ms)}.")
+    if questions.limits - {"under_ms"}:
+        best = max(points, key=_ap)
+        reasons.append("No case has an AP." if best.ap is None else f"The most accurate is {best}.")
+    return reasons
+
+
+def _rule(questions: Questions, *, has_ap: bool) -> str:
+    among = (
+        f"Of the cases with {_limits_in_words(questions)}" if questions.limits else "Of all cases"
+    )
+    if not has_ap:
+        return f"{among}, none is significantly faster. Accuracy was not measured."
+    if questions.limits & {"min_ap", "keep"}:
+        return f"{among}, none is significantly faster."
+    return (
+        f"{among}, its AP is tied with the best or within {100 * (1 - questions.keep):g} % of it, "
+        "and no such case is significantly faster."
+    )
+
+
+def _complexity(point: Point) -> dict[str, float]:
+    """Lists what makes a case harder to deploy, the weightiest first, under the lesser's merit."""
+    record = point.run.record
+    runtime, model, size = record.runtime, record.model, record.protocol.image_size
+    assert runtime is not None
+    assert model is not None
+
+    def rank(name: str, known: Sequence[str]) -> int:
+        return known.index(name) if name in known else len(known)
+
+    return {
+        "it has the simpler precision": rank(runtime.precision, _PRECISIONS),
+        "its runtime needs less installed": rank(runtime.name, _RUNTIMES),
+        "it has the smaller batch": record.protocol.batch_size or 1,
+        "it takes fewer threads": runtime.threads or 0,
+        "it has fewer parameters": model.parameters or 0,
+        "it has the smaller input": size.width * size.height if size else 0,
+    }
+
+
+def _tie_break(chosen: Point, equals: Sequence[Point]) -> list[str]:
+    if not equals:
+        return []
+    own, rival = (
+        _complexity(chosen),
+        _complexity(min(equals, key=lambda x: [*_complexity(x).values()])),
+    )
+    merit = next((name for name in own if own[name] < rival[name]), "it is listed first")
+    return [f"It wins a tie with {listing([x.entry.label for x in equals], 4)}, because {merit}."]
+
+
+def _price(chosen: Point, best: Point, ties: Ties) -> list[str]:
+    """Says what is given up against the most accurate case."""
+    if round(_ap(best) - _ap(chosen), 4) <= 0:
+        return []
+    change = ties.ap_change(chosen, best)
+    doubt = "there are too few images to test that"
+    if change.interval:
+        doubt = "95 % confidence interval {:+.4f} to {:+.4f}".format(*change.interval)
+    return [
+        f"The best AP is that of {best.entry.label}: {change.value:+.4f} ({doubt}), in "
+        f"{best.ms / chosen.ms:.2f}x the time."
+    ]

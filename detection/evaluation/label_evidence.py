@@ -1,0 +1,205 @@
+"""How firmly a detector disagrees with each label, as log-odds, for four kinds of label error.
+
+The kinds are those of ObjectLab (Tkachenko et al., 2023). It and FiftyOne's mistakenness take an
+object for unlabelled only above a fixed score of 0.95, which small models hardly reach. Here a
+score counts relative to the model's own threshold, less what else could explain the detection.
+
+The weights are rounded from logistic fits to faults planted in COCO's labels, on which three
+detectors agreed. benchmarks/label_suspects.py measures the ranking on other seeds.
+"""
+
+from collections.abc import Collection
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from detection.data.dataset import Dataset
+from detection.evaluation.overlaps import Array, Boxes, Overlaps, largest
+from detection.evaluation.results import Results
+
+NO_LABEL = -1
+_NEAR, _OVERLAPPING, _SAME_OBJECT, _WELL_PLACED, _SAME_BOX = 0.1, 0.35, 0.5, 0.7, 0.85  # IoUs
+_WEAKEST = -2.3  # the least strength that is looked at: a tenth of the threshold's odds
+_SPARE_DETECTIONS = 20  # that are looked at in an image, beyond two for each label
+
+
+class Disagreements(NamedTuple):
+    """Each is of a label, or of `NO_LABEL`, with a detection or with another label."""
+
+    log_odds: Array
+    labels: Array
+    others: Array
+
+
+class Evidence:
+    """The labels, the best detections of each image, and how they overlap.
+
+    Attributes:
+        strength: The log-odds of each detection's score, minus those of the threshold.
+    """
+
+    def __init__(
+        self, dataset: Dataset, results: Results, categories: Collection[int], threshold: float
+    ) -> None:
+        self._results, self._classes = results, len(dataset.categories)
+        self._offset = _logit(min(threshold, 0.5))  # a near-perfect model has an arbitrary one
+        table = np.array([
+            (index, *each.box, each.counts, each.category)
+            for index, sample in enumerate(dataset.samples)
+            for each in sample.annotations
+        ], float).reshape(-1, 7)  # fmt: skip
+        self.labels = labels = Boxes.of(table[:, 0], table[:, 6], table[:, 1:5])
+        counts = table[:, 5] > 0  # false for crowds and difficult objects
+        self._is_judged = counts & np.isin(labels.category, list(categories))
+
+        limits = 2 * np.bincount(labels.image, minlength=len(dataset.samples)) + _SPARE_DETECTIONS
+        best = _best_by_image(results, float(sigmoid(self._offset + _WEAKEST)), limits)
+        self.found = found = Boxes.of(best[:, 0], best[:, 6], best[:, 1:5])
+        self.scores, self.strength = best[:, 5], _logit(best[:, 5]) - self._offset
+        self._smallness = _smallness(dataset, found, labels[np.flatnonzero(counts)])
+
+        self._pairs = pairs = Overlaps.of(found, labels)
+        same = pairs.is_same_class
+        self._fit = largest(pairs.iou, pairs.first, len(found), same)
+        in_crowd = largest(pairs.inside, pairs.first, len(found), same & ~counts[pairs.second])
+        self._is_ignored = in_crowd >= _SAME_OBJECT
+        self._is_unlabelled = (self._fit < _SAME_OBJECT) & ~self._is_ignored
+
+        # A weaker detection of the same box is a second guess, and no news.
+        rows = np.flatnonzero(self._is_unlabelled)
+        rivals = Overlaps.of(found[rows], found, before=rows)
+        self._second_guess = largest(
+            rivals.iou, rows[rivals.first], len(found), rivals.iou >= _SAME_OBJECT
+        )
+
+    def missing_labels(self) -> Disagreements:
+        """Finds detections that no label of their class explains."""
+        pairs, count = self._pairs, len(self.found)
+        same = pairs.is_same_class
+        part_of_object = largest(pairs.inside, pairs.first, count, same)
+        shared = pairs.inside * self.found.area[pairs.first]
+        enclosed = same & (shared > _WELL_PLACED * self.labels.area[pairs.second])
+        group_of_objects = np.bincount(pairs.first, pairs.inside * enclosed, count).clip(max=1)
+        other_class = largest(pairs.iou, pairs.first, count, ~same & (pairs.iou >= _SAME_OBJECT))
+        doubt = 2.5 * (part_of_object + group_of_objects + other_class) + 2 * self._second_guess
+        is_new = self._is_unlabelled.copy()
+        is_new[self._misfits[0]] = False
+        renamed, _, iou, _ = self._renamed
+        is_new[renamed[iou >= _SAME_BOX]] = False
+        rows = np.flatnonzero(is_new)
+        log_odds = 1.3 * self.strength - 5 * self._smallness - doubt - 1.5
+        return Disagreements(log_odds[rows], np.full(len(rows), NO_LABEL), rows)
+
+    def wrong_classes(self) -> Disagreements:
+        """Finds labels whose object is detected, but as another class.
+
+        When a detector confuses two classes, it still gives the right one some score. So the
+        evidence is strongest where the label's class has none, however low.
+        """
+        found, labels, iou, support = self._renamed
+        doubt = 4 * self._smallness[found] + 2 * self._second_guess[found] + 2 * (1 - iou)
+        return Disagreements(
+            0.8 * self.strength[found] - 0.7 * support - doubt - 2.5, labels, found
+        )
+
+    def bad_boxes(self) -> Disagreements:
+        """Finds labels whose object is detected as that class, but with a clearly different box."""
+        found, labels, iou = self._misfits
+        pairs = self._pairs
+        is_in_place = pairs.is_same_class & (pairs.iou >= _WELL_PLACED)
+        in_place = largest(self.scores[pairs.first], pairs.second, len(self.labels), is_in_place)
+        doubt = 20 * (iou - _SAME_OBJECT).clip(min=0) + 5 * in_place[labels] / self.scores[found]
+        log_odds = 1.3 * self.strength[found] - 5 * self._smallness[found] - doubt - 3.5
+        return Disagreements(log_odds, labels, found)
+
+    def duplicates(self) -> Disagreements:
+        """Finds labels with nearly the box of another. Of two classes, the less likely is meant."""
+        twins = Overlaps.of(self.labels, self.labels, before=np.arange(len(self.labels)))
+        chosen = self._is_judged[twins.first] & self._is_judged[twins.second]
+        chosen &= twins.iou >= _SAME_BOX
+        later, earlier, same = (
+            twins.first[chosen],
+            twins.second[chosen],
+            twins.is_same_class[chosen],
+        )
+        support_of_later, support = np.split(self._support(np.append(later, earlier)), 2)
+        is_swapped = ~same & (support < support_of_later)
+        log_odds = 30 * (twins.iou[chosen] - _SAME_BOX) - np.where(same, 0.5, 4)
+        return Disagreements(
+            log_odds, np.where(is_swapped, earlier, later), np.where(is_swapped, later, earlier)
+        )
+
+    @cached_property
+    def _renamed(self) -> tuple[Array, Array, Array, Array]:
+        """The pairs in which another class beats the label's, with the strength of the label's."""
+        pairs = self._pairs
+        fits_better = pairs.iou > self._fit[pairs.first].clip(min=_OVERLAPPING)
+        found, labels, iou = self._judged(fits_better & ~self._is_ignored[pairs.first])
+        support = _logit(self._support(labels)) - self._offset
+        wins = self.strength[found] > support
+        return found[wins], labels[wins], iou[wins], support[wins]
+
+    @cached_property
+    def _misfits(self) -> tuple[Array, Array, Array]:
+        """The pairs of a label and its best detection whose boxes clearly differ."""
+        pairs, scores = self._pairs, self.scores[self._pairs.first]
+        is_nearest = pairs.is_same_class & (pairs.iou == self._fit[pairs.first])
+        is_nearest &= pairs.iou >= _OVERLAPPING
+        best = largest(scores, pairs.second, len(self.labels), is_nearest)
+        chosen = is_nearest & (scores == best[pairs.second]) & (pairs.iou < _WELL_PLACED)
+        return self._judged(chosen & ~self._is_ignored[pairs.first])
+
+    def _judged(self, chosen: Array) -> tuple[Array, Array, Array]:
+        """Returns the detections, labels and IoUs of the chosen pairs whose label is judged."""
+        pairs = self._pairs
+        rows = np.flatnonzero(chosen & self._is_judged[pairs.second])
+        return pairs.first[rows], pairs.second[rows], pairs.iou[rows]
+
+    def _support(self, labels: Array) -> Array:
+        """Returns the best score of each label's class near it, among all the detections."""
+        if not (len(labels) and len(self._results)):
+            return np.zeros(len(labels))
+        # Each class of each image is treated as an image of its own, which pairs far fewer boxes.
+        results, own = self._results, self.labels[labels]
+        own_cells = own.image * self._classes + own.category
+        cells = (results[:, 0] * self._classes + results[:, 6]).astype(np.int64)
+        rows, order = np.flatnonzero(np.isin(cells, own_cells)), np.argsort(own_cells)
+        pairs = Overlaps.of(
+            Boxes.of(cells[rows], results[rows, 6], results[rows, 1:5]),
+            Boxes(own_cells, own.category, own.corners)[order],
+        )
+        scores = results[rows[pairs.first], 5]
+        best = largest(scores, order[pairs.second], len(labels), pairs.iou >= _NEAR)
+        # Of scores under the results' own cut, all that is known is that they are lower.
+        return best.clip(min=max(results[:, 5].min() / 10, 0.001))
+
+
+def sigmoid(log_odds: Array | float) -> Array:
+    return 1 / (1 + np.exp(-np.asarray(log_odds)))
+
+
+def _logit(scores: Array | float) -> Array:
+    inner = np.clip(scores, 1e-4, 1 - 1e-4)
+    return np.log(inner / (1 - inner))
+
+
+def _smallness(dataset: Dataset, found: Boxes, labels: Boxes) -> Array:
+    """From 0 for a box like the largest quarter of the objects, to 1 for one of half that area.
+
+    Small boxes are more often false alarms, and matter less.
+    """
+    pixels = np.array([max(each.size.width * each.size.height, 1) for each in dataset.samples])
+    large = np.quantile(labels.area / pixels[labels.image], 0.75) if len(labels) else 0.0
+    return -np.log2((found.area / pixels[found.image] / max(large, 1e-12)).clip(0.5, 1))
+
+
+def _best_by_image(results: Results, least: float, limits: Array) -> Results:
+    """Keeps each image's best detections, by image and then best first."""
+    rows = np.flatnonzero(results[:, 5] >= least)
+    images, scores = results[rows, 0], results[rows, 5]
+    order = np.argsort(images - scores / (2 * scores.max(initial=1)), kind="stable")
+    images = images[order].astype(np.int64)
+    counts = np.bincount(images, minlength=len(limits))
+    ranks = np.arange(len(images)) - (counts.cumsum() - counts)[images]
+    return results[rows[order[ranks < limits[images]]]]

@@ -1,0 +1,112 @@
+"""The words on a run's operating point, its worst images and its suspected labels."""
+
+from collections import Counter
+
+from detection.errors import printable
+from detection.evaluation.label_suspects import (
+    BAD_BOX,
+    DUPLICATE,
+    MISSING,
+    SHORTEST_LIST,
+    WRONG_CLASS,
+)
+from detection.evaluation.metrics import Accuracy
+from detection.evaluation.operating_points import OperatingPoint
+from detection.reporting.tables import Column, Table
+from detection.runs.deployment import SOURCE
+from detection.runs.folder import IMAGES, SUSPECTS
+from detection.runs.review import STRONG_SUSPICION, Review
+from detection.runs.run import Run
+
+_WIDE_INTERVAL = 0.1
+_KINDS = {
+    MISSING: "missing",
+    WRONG_CLASS: "of a wrong class",
+    BAD_BOX: "misplaced",
+    DUPLICATE: "duplicated",
+}
+COMMAND_TITLES = {
+    "detect": f"To run it ({SOURCE} is your images or videos)",
+    "export": "To export it as ONNX",
+}
+
+
+def format_operating_point(accuracy: Accuracy) -> str | None:
+    """Returns None for a record of release 0.1.0, which has no operating point."""
+    if (point := accuracy.operating_point) is None:
+        return accuracy.operating_point_note
+    lines = [
+        f"Operating point: confidence threshold {point.threshold} ({point.goal}, at IoU 0.5)",
+        f"  Precision {point.precision:.3f} ({interval_words(point.precision_interval)})",
+        f"  Recall    {point.recall:.3f} ({interval_words(point.recall_interval)})",
+        f"  F1        {point.f1:.3f}",
+        f"  False positives per image: {point.false_positives_per_image:.3g}",
+    ]
+    return "\n".join([*lines, *operating_point_caveats(accuracy, point)])
+
+
+def interval_words(interval: tuple[float, float]) -> str:
+    return "95 % confidence interval {:.3f} to {:.3f}".format(*interval)
+
+
+def operating_point_caveats(accuracy: Accuracy, point: OperatingPoint) -> list[str]:
+    """Says how far the threshold and its figures can be trusted."""
+    lines = []
+    if max(b - a for a, b in (point.precision_interval, point.recall_interval)) > _WIDE_INTERVAL:
+        objects = f"{point.objects} object{'' if point.objects == 1 else 's'}"
+        lines.append(f"With only {objects}, this is uncertain. Label more images to be sure.")
+    if spread := point.threshold_interval:
+        lines.append(
+            "With more images, the best threshold may lie anywhere from {:.2f} to {:.2f}.".format(
+                *spread
+            )
+        )
+    return lines + (
+        [printable(accuracy.operating_point_note)] if accuracy.operating_point_note else []
+    )
+
+
+def failing_images_words(review: Review) -> str:
+    return (
+        f"{len(review.worst_images())} of {len(review.images)} images have a false positive or a "
+        f"false negative at a threshold of {review.threshold}"
+    )
+
+
+def suspects_words(review: Review) -> str:
+    kinds = Counter(each.kind for each in review.suspects if each.score >= STRONG_SUSPICION)
+    if not kinds:
+        return "No label is strongly suspect"
+    counts = ", ".join(f"{count} {_KINDS[kind]}" for kind, count in kinds.most_common())
+    more = "at least " if kinds.total() == len(review.suspects) >= SHORTEST_LIST else ""
+    return f"Labels that may be wrong: {more}{counts}"
+
+
+def worst_images_table(review: Review, rows: int) -> Table:
+    counts = ("Objects", "True positives", "False positives", "False negatives")
+    return Table(
+        [Column("Image", "file_name"), *(Column(title, "", 0) for title in counts)],
+        [
+            [x.file_name, x.objects, x.true_positives, x.false_positives, x.false_negatives]
+            for x in review.worst_images()[:rows]
+        ],
+    )
+
+
+def format_commands(commands: dict[str, str]) -> str:
+    return "\n".join(f"{COMMAND_TITLES[name]}:\n  {printable(x)}" for name, x in commands.items())
+
+
+def format_next_steps(run: Run) -> str:
+    """What to look at after a scored run, and how to deploy its model."""
+    if run.record.accuracy is None:
+        return ""
+    review = run.review
+    worst = ", ".join(f"{x.file_name} ({x.errors})" for x in review.worst_images()[:3])
+    lines = [
+        f"{failing_images_words(review)}. See {IMAGES}.",
+        worst and printable(f"  The most errors: {worst}"),
+        f"{suspects_words(review)}. See {SUSPECTS}.",
+    ]
+    commands = format_commands(run.commands) if run.record.accuracy.operating_point else ""
+    return "\n\n".join(filter(None, ["\n".join(filter(None, lines)), commands]))

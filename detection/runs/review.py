@@ -1,0 +1,70 @@
+"""Which images fail and which labels look wrong. It is stored as review.json, and as CSV files."""
+
+from dataclasses import dataclass, fields
+from operator import attrgetter
+from pathlib import Path
+
+import msgspec
+
+from detection.data.dataset import Dataset
+from detection.evaluation.image_errors import ImageErrors, image_errors
+from detection.evaluation.label_suspects import Suspect, suspect_labels
+from detection.evaluation.matches import Matches
+from detection.evaluation.metrics import Accuracy
+from detection.evaluation.operating_points import best_f1
+from detection.evaluation.results import Results
+from detection.files import atomic_path, read_versioned, write_csv
+from detection.runs.folder import IMAGES, REVIEW, SUSPECTS
+
+VERSION = 1
+STRONG_SUSPICION = 0.5
+
+
+@dataclass(frozen=True)
+class Review:
+    """The rows of images.csv and of suspected_labels.csv."""
+
+    schema: int
+    threshold: float  # of `images`
+    images: list[ImageErrors]
+    suspects: list[Suspect]
+
+    @classmethod
+    def of(
+        cls,
+        dataset: Dataset,
+        results: Results,
+        matches: Matches,
+        accuracy: Accuracy,
+        last_resort: float,
+    ) -> "Review":
+        """Counts errors at the operating point; without one, at the best F1 or at `last_resort`."""
+        point = accuracy.operating_point
+        if point and not (point.min_precision or point.min_recall):
+            balanced: float | None = point.threshold
+        else:
+            balanced = best_f1(matches.outcomes_at_iou_50()[:, 1:], len(matches.objects)).get(
+                "threshold"
+            )
+        threshold = point.threshold if point else balanced or last_resort
+        suspects = suspect_labels(dataset, results, matches.categories.tolist(), balanced)
+        return cls(VERSION, threshold, image_errors(dataset, matches, threshold), suspects)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Review":
+        fix = "Delete it: it is worked out again from the dataset."
+        return read_versioned(folder / REVIEW, cls, VERSION, fix)
+
+    def write(self, folder: Path) -> None:
+        with atomic_path(folder / REVIEW) as partial:
+            partial.write_bytes(msgspec.json.encode(self))
+        for name, kind, rows in (
+            (IMAGES, ImageErrors, self.images),
+            (SUSPECTS, Suspect, self.suspects),
+        ):
+            header = [each.name for each in fields(kind)]
+            write_csv(folder / name, header, map(attrgetter(*header), rows))
+
+    def worst_images(self) -> list[ImageErrors]:
+        """Returns the images that have errors, those with the most first."""
+        return sorted((each for each in self.images if each.errors), key=lambda x: -x.errors)

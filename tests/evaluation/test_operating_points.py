@@ -1,0 +1,171 @@
+"""The threshold to deploy and images.csv, against a plain count from pycocotools' matches."""
+
+import csv
+import json
+import shlex
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from detection import Detector, InputError, Run, score
+from tests.support.scored import random_case, results, write_truth
+
+
+def brute_force(truth, found, cap=100):
+    """Returns the objects by image, and (score, image, is it matched) of the counted detections."""
+    coco = COCO(truth)
+    evaluation = COCOeval(coco, coco.loadRes(json.loads(json.dumps(found))), "bbox")
+    evaluation.params.iouThrs, evaluation.params.maxDets = np.array([0.5]), [cap]
+    evaluation.params.areaRng = [[0, 1e10]]
+    evaluation.evaluate()
+    objects, detections = Counter(), []
+    for cell in filter(None, evaluation.evalImgs):
+        objects[cell["image_id"]] += int(np.sum(cell["gtIgnore"] == 0))
+        rows = zip(cell["dtScores"], cell["dtMatches"][0], cell["dtIgnore"][0], strict=True)
+        detections += [(s, cell["image_id"], match > 0) for s, match, skip in rows if not skip]
+    return objects, detections
+
+
+def figures_at(threshold, objects, detections):
+    kept = [is_hit for s, _, is_hit in detections if s >= threshold]
+    hits, total = sum(kept), objects.total()
+    return dict(precision=hits / len(kept), recall=hits / total, f1=2 * hits / (len(kept) + total))
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    ("goal", "maximised"),
+    [
+        ({}, "f1"),
+        (dict(min_precision=0.75), "recall"),
+        (dict(min_recall=0.45), "precision"),
+        (dict(min_precision=0.6, min_recall=0.1), "f1"),
+    ],
+)
+def test_it_is_the_best_of_all_thresholds(seed, goal, maximised):
+    cap = 100 if seed else 2
+    truth, found = random_case(seed)
+    run = score(found, truth, eval_max_detections=cap, **goal)
+    point = run.to_dict()["accuracy"]["operating_point"]
+    objects, detections = brute_force(truth, found, cap)
+    every = [figures_at(s, objects, detections) for s, _, _ in detections]
+    allowed = [x for x in every if all(x[name[4:]] >= least for name, least in goal.items())]
+    if not allowed:
+        assert point is None
+        return
+    assert point[maximised] == pytest.approx(max(x[maximised] for x in allowed))
+    expected = figures_at(point["threshold"], objects, detections)
+    assert expected in allowed
+    assert {name: point[name] for name in expected} == pytest.approx(expected)
+    assert point["threshold"] not in [s for s, _, _ in detections]  # so > and >= agree
+
+    kept = Counter((image, bool(hit)) for s, image, hit in detections if s >= point["threshold"])
+    rows = run.per_image()
+    assert len(rows) == 25
+    for row in rows:
+        image = row["image_id"]
+        assert row["objects"] == objects[image]
+        assert row["true_positives"] == kept[image, True]
+        assert row["false_positives"] == kept[image, False]
+        assert row["false_negatives"] == objects[image] - kept[image, True]
+    assert point["false_positives_per_image"] == sum(x["false_positives"] for x in rows) / 25
+    assert score(found, truth, eval_max_detections=cap).operating_point(**goal) == run.operating_point()
+
+
+def test_a_real_detectors_point_and_its_csv(cli, reference):
+    truth = reference / "coco/annotations/instances_val2017.json"
+    file = reference / "evaluator/yolo-fastest-1.1-xl_results.json"
+    result = cli("score", file, "--data", truth)
+    point = result.record["accuracy"]["operating_point"]
+    objects, detections = brute_force(truth, json.loads(file.read_text()))
+    confident = [each for each in detections if each[0] > 0.1]
+    best = max(figures_at(s, objects, confident)["f1"] for s, _, hit in confident if hit)
+    assert point["f1"] == pytest.approx(best)
+    assert f"confidence threshold {point['threshold']} (the best F1" in result.out
+    rows = list(csv.DictReader((result.folder / "images.csv").read_text().splitlines()))
+    for column in ("true_positives", "false_positives", "false_negatives"):
+        assert sum(int(row[column]) for row in rows) == point[column]
+
+
+BOX, ELSEWHERE = [10, 10, 50, 50], [300, 300, 50, 50]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--min-precision", "90%"], "No threshold reaches a precision of 0.9. The highest is 0.666."),
+        (["--min-recall", 0.8], "a recall of 0.8. With every detection kept, the recall is 0.666."),
+        (["--min-recall", 0.5, "--min-precision", 0.7], "a precision of 0.7 with a recall of 0.5"),
+    ],
+)
+def test_a_goal_that_no_threshold_meets_gives_none(cli, words, message):
+    truth = write_truth([(n, 1, BOX) for n in (1, 2, 3)], [1, 2, 3])
+    found = results([(1, 1, ELSEWHERE, 0.9), (1, 1, BOX, 0.8), (2, 1, BOX, 0.7)])
+    Path("found.json").write_text(json.dumps(found))
+    result = cli("score", "found.json", "--data", truth, *words)
+    assert message in result.out
+    assert result.record["accuracy"]["operating_point"] is None
+    run = Run.open(result.folder)
+    assert {row["threshold"] for row in run.per_image()} == {0.7}  # that of the best F1
+    with pytest.raises(InputError, match="No threshold reaches"):
+        run.operating_point()
+
+
+def test_few_objects_are_called_uncertain_even_if_all_are_found(cli, squares):
+    result = cli(*squares.words)
+    # Wilson's lower limit for 7 of 7 is 7 / (7 + 1.96^2).
+    assert "Recall    1.000 (95 % confidence interval 0.646 to 1.000)" in result.out
+    assert "With only 7 objects, this is uncertain" in result.out
+
+
+def test_objects_that_fail_together_widen_the_interval():
+    boxes = [[50 * n, 0, 40, 40] for n in range(10)]
+    truth = write_truth([(i, 1, box) for i in range(30) for box in boxes], range(30))
+    run = score(results([(i, 1, box, 0.9) for i in range(15) for box in boxes]), truth)
+    low, high = run.operating_point().recall_interval
+    assert high - low == pytest.approx(2 * 1.96 * (0.25 / 30) ** 0.5, rel=0.2)  # 30, not 300
+
+
+def test_without_a_true_positive_there_is_no_threshold():
+    run = score(results([(1, 1, ELSEWHERE, 0.9)]), write_truth([(1, 1, BOX)], [1]))
+    assert "no detection is a true positive" in repr(run)
+    assert run.per_image()[0]["false_positives"] == 1
+    assert run.suspected_labels() == []
+
+
+def test_false_positives_of_a_class_that_is_never_labelled_are_pointed_out():
+    truth = write_truth([(n, 1, BOX) for n in range(12)], range(12))
+    found = [(n, category, BOX, 0.9) for n in range(12) for category in (1, 3)]
+    assert "12 of the 12 false positives are of classes that" in repr(score(results(found), truth))
+
+
+def test_the_printed_commands_give_the_counted_detections(cli, reference):
+    pytest.importorskip("onnxruntime")
+    net = reference / "darknet" / "yolo-fastest-1.1"
+    model = ["--config", f"{net}.cfg", "--weights", f"{net}.weights", "--image-size", 256]
+    result = cli(*model, "--data", reference / "coco", "--limit", 12, "--output", "it's here")
+    point = result.record["accuracy"]["operating_point"]
+    detect, export = (shlex.split(x)[1:] for x in result.out.splitlines() if "  yolometer " in x)
+    Path("IMAGES").mkdir()
+    names = {row["image_id"]: row["file_name"] for row in Run.open(result.folder).per_image()}
+    for name in names.values():
+        shutil.copy(reference / "coco/images/val2017" / name, "IMAGES")
+    scored = json.loads((result.folder / "detections.json").read_text())
+    expected = Counter(names[x["image_id"]] for x in scored if x["score"] >= point["threshold"])
+    files = json.loads((cli(*detect).folder / "detections.json").read_text())["files"]
+    assert +Counter({Path(x["source"]).name: len(x["detections"]) for x in files}) == expected
+    assert cli(*export).status == 0
+    deployed = Detector.load(weights=export[-1])
+    assert +Counter({name: len(deployed(f"IMAGES/{name}")) for name in names.values()}) == expected
+
+
+def test_a_users_own_images_csv_is_not_replaced(cli, squares):
+    cli(*squares.words, "--benchmark", "--iterations", 2, "--output", "run")
+    Path("run/images.csv").write_text("mine")
+    assert "which its run did not write" in cli(*squares.words, "--output", "run", "--force").err
+    assert Path("run/images.csv").read_text() == "mine"
