@@ -7,6 +7,7 @@ Each run is a scored one, whose dataset is still in place. Its labels are change
 
 import argparse
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +17,11 @@ from tabulate import tabulate
 from detection import Run
 from detection.data.dataset import Annotation, Dataset
 from detection.evaluation.coco_api import CocoApi
+from detection.evaluation.diagnosis import Diagnosis
 from detection.evaluation.label_suspects import Suspect, suspect_labels
 from detection.evaluation.matches import match_detections
 from detection.evaluation.operating_points import Goal, operating_point
+from detection.evaluation.results import Results
 
 LARGE, FIRST = 96**2, 40
 PLANS = {
@@ -29,11 +32,28 @@ PLANS = {
 Fault = tuple[int, Annotation]  # the index of an image, and the object as it was
 
 
-def plant(dataset: Dataset, plan: list[str], seed: int) -> tuple[Dataset, list[Fault]]:
-    """Changes a random large object for each word of the plan."""
+def large_objects(dataset: Dataset, results: Results | None = None) -> list[Fault]:
+    """Lists the large objects. With `results`, only those that are detected at a score of 0.25."""
+    objects = [(i, x) for i, sample in enumerate(dataset.samples) for x in sample.annotations]
+    large = [(image, x) for image, x in objects if x.counts and x.area > LARGE]
+    if results is None:
+        return large
+    confident = results[results[:, 5] > 0.25]
+    return [x for x in large if lies_on(confident[confident[:, 6] == x[1].category], x).any()]
+
+
+def lies_on(rows: Results, fault: Fault) -> np.ndarray:
+    """Tells for each row, of an image's index and x, y, width, height, whether its IoU is 0.5."""
+    overlap = np.reshape(iou(rows[:, 1:5], [list(fault[1].box)], [0]), -1)
+    return (rows[:, 0] == fault[0]) & (overlap >= 0.5)
+
+
+def plant(
+    dataset: Dataset, large: list[Fault], plan: list[str], seed: int
+) -> tuple[Dataset, list[Fault]]:
+    """Changes a random one of the large objects for each word of the plan."""
     random = np.random.default_rng(seed)
     objects = [list(sample.annotations) for sample in dataset.samples]
-    large = [(i, x) for i, own in enumerate(objects) for x in own if x.counts and x.area > LARGE]
     faults = [large[index] for index in random.choice(len(large), len(plan), replace=False)]
     for change, (image, old) in zip(plan, faults, strict=True):
         x, y, width, height = old.box
@@ -50,26 +70,29 @@ def plant(dataset: Dataset, plan: list[str], seed: int) -> tuple[Dataset, list[F
     return replace(dataset, samples=samples), faults
 
 
-def count_found(dataset: Dataset, faults: list[Fault], suspects: list[Suspect]) -> int:
-    """Counts the faults that one of the suspects lies on, at IoU 0.5."""
-
-    def is_on(suspect: Suspect, image: int, old: Annotation) -> bool:
-        boxes = [suspect.box, suspect.other_box] if suspect.kind == "bad_box" else [suspect.box]
-        return suspect.image_id == dataset.samples[image].id and any(
-            iou([[x1, y1, x2 - x1, y2 - y1]], [list(old.box)], [0])[0, 0] >= 0.5
-            for x1, y1, x2, y2 in boxes
-        )
-
-    return sum(any(is_on(suspect, *fault) for suspect in suspects) for fault in faults)
+def as_rows(dataset: Dataset, suspects: list[Suspect]) -> Results:
+    """A misplaced label is located by its detection, which is where the object really is."""
+    index = {sample.id: number for number, sample in enumerate(dataset.samples)}
+    rows = np.array([
+        (index[x.image_id], *(x.other_box if x.kind == "bad_box" else x.box)) for x in suspects
+    ])  # fmt: skip
+    rows[:, 3:] -= rows[:, 1:3]
+    return rows
 
 
-def trial(run: Run, plan: list[str], seed: int) -> int:
+def trial(run: Run, large: list[Fault], plan: list[str], seed: int) -> list[int]:
+    """Counts the faults among the first suspects, and among the most confident false positives."""
     dataset, results, categories, cap = run._scored
-    dataset, faults = plant(dataset, plan, seed)
+    dataset, faults = plant(dataset, large, plan, seed)
     matches = match_detections(dataset, results, CocoApi(dataset, categories, "hotcoco"), cap)
     threshold = operating_point(matches, Goal()).threshold
-    suspects = suspect_labels(dataset, results, categories, threshold)
-    return count_found(dataset, faults, suspects[:FIRST])
+    suspects = as_rows(dataset, suspect_labels(dataset, results, categories, threshold))
+    verdicts = Diagnosis(dataset, results, categories, cap).verdicts(
+        threshold, range(matches.images)
+    )
+    wrong = np.array([row for each in verdicts.values() for row in each.wrong])
+    rankings = suspects, wrong[np.argsort(-wrong[:, 5])]
+    return [sum(lies_on(rows[:FIRST], fault).any() for fault in faults) for rows in rankings]
 
 
 def main() -> None:
@@ -79,12 +102,16 @@ def main() -> None:
     args = parser.parse_args()
     rows = []
     for run in map(Run.open, args.runs):
-        for name, plan in PLANS.items():
-            found = np.array([trial(run, plan, seed) for seed in range(args.seeds)])
-            figures = found.mean(), found.min(), f"{(found >= 11).mean():.0%}"
-            rows.append((run.record.subject, name, *figures, " ".join(map(str, found[:5]))))
-    headers = "Run", "Faults", f"Mean in the first {FIRST}", "Least", "11 or more", "Seeds 0 to 4"
-    print(tabulate(rows, headers, "github", floatfmt=".1f"))
+        dataset, results, _, _ = run._scored
+        pools = {"any": large_objects(dataset), "detected": large_objects(dataset, results)}
+        for (name, plan), (kind, large) in product(PLANS.items(), pools.items()):
+            ours, plain = np.array([trial(run, large, plan, x) for x in range(args.seeds)]).T
+            figures = ours.mean(), f"{(ours >= 11).mean():.0%}", str(ours[:5])
+            rows.append(
+                (run.folder, name, f"{kind} ({len(large)})", *figures, plain.mean(), str(plain[:5]))
+            )
+    headers = "Run", "Faults", "Objects", "Mean", "11 or more", "Seeds 0 to 4"
+    print(tabulate(rows, [*headers, "By confidence", "Seeds 0 to 4"], "github", floatfmt=".1f"))
 
 
 if __name__ == "__main__":
