@@ -28,14 +28,14 @@ faults: $(INSTALLED)
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(KERNELS) tests/native/*.cpp
+	$(BIN)/clang-format --dry-run --Werror $(KERNELS) tests/runtimes/native/*.cpp
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
 format: $(INSTALLED)
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
-	$(BIN)/clang-format -i $(KERNELS) tests/native/*.cpp
+	$(BIN)/clang-format -i $(KERNELS) tests/runtimes/native/*.cpp
 
 docs: $(INSTALLED)
 	$(BIN)/python docs/generate_config_keys.py > docs/config-keys.md

@@ -47,7 +47,8 @@ def check(title, source, folder, runtime="native", **variables):
         shutil.rmtree(folder / "run", ignore_errors=True)
         run(yolometer, *words, "--output", "run", folder=folder)
         record = json.loads((folder / "run/result.json").read_text())
-        assert (record["runtime"]["name"], (folder / "run/report.html").exists()) == (runtime, True)
+        assert record["runtime"]["name"] == runtime
+        assert (folder / "run/report.html").exists()
         return record
 
     version = run(yolometer, "--version", folder=folder).stdout.strip()

@@ -24,8 +24,8 @@ from detection import (
     score,
 )
 from tests.conftest import ROOT
+from tests.runner.test_resuming import replace_in
 from tests.support.squares import CATEGORY_IDS
-from tests.test_resuming import replace_in
 
 QUICK = {"benchmark.settle_seconds": 0}
 TIMES = (

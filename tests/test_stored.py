@@ -25,7 +25,8 @@ def _files(tmp_path):
 
 def test_a_finished_run_is_repeated_compared_and_reported(cli):
     again = cli("--config", "finished/config.yaml", "--baseline", "finished", "--max-ap-drop", 0)
-    assert (again.status, "Accuracy on 5 images: no difference" in again.out) == (0, True)
+    assert again.status == 0
+    assert "Accuracy on 5 images: no difference" in again.out
     assert cli("report", "finished").err == ""
     assert "Precision and recall" in Path("finished/report.html").read_text()
 

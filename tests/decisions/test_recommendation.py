@@ -19,7 +19,9 @@ BOX = [10, 10, 100, 100]
 @pytest.fixture
 def case(cli, squares):
     """Makes an entry that misses the objects of some of 60 images, and takes some time."""
-    timed = Run.open(cli(*squares.words, "--benchmark", "--iterations", 2, "--runtime", "eager").folder).record
+    timed = Run.open(
+        cli(*squares.words, "--benchmark", "--iterations", 2, "--runtime", "eager").folder
+    ).record
 
     def make(label, missed, ms, batches=30, images=60, **runtime):
         truth = write_truth([(n, 1, BOX) for n in range(images)], range(images))

@@ -85,7 +85,11 @@ def test_faults_planted_in_coco_come_first(cli, reference):
     confident = [x for x in json.loads(file.read_text()) if x["score"] > 0.5]
 
     def is_found(label):
-        own = [x["bbox"] for x in confident if all(x[key] == label[key] for key in ("image_id", "category_id"))]
+        own = [
+            x["bbox"]
+            for x in confident
+            if all(x[key] == label[key] for key in ("image_id", "category_id"))
+        ]
         return own and iou(own, [label["bbox"]], [0]).max() > 0.6
 
     large = [x for x in content["annotations"] if x["area"] > 96**2 and is_found(x)]

@@ -74,7 +74,10 @@ def test_it_is_the_best_of_all_thresholds(seed, goal, maximised):
         assert row["false_positives"] == kept[image, False]
         assert row["false_negatives"] == objects[image] - kept[image, True]
     assert point["false_positives_per_image"] == sum(x["false_positives"] for x in rows) / 25
-    assert score(found, truth, eval_max_detections=cap).operating_point(**goal) == run.operating_point()
+    assert (
+        score(found, truth, eval_max_detections=cap).operating_point(**goal)
+        == run.operating_point()
+    )
 
 
 def test_a_real_detectors_point_and_its_csv(cli, reference):
@@ -98,7 +101,10 @@ BOX, ELSEWHERE = [10, 10, 50, 50], [300, 300, 50, 50]
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["--min-precision", "90%"], "No threshold reaches a precision of 0.9. The highest is 0.666."),
+        (
+            ["--min-precision", "90%"],
+            "No threshold reaches a precision of 0.9. The highest is 0.666.",
+        ),
         (["--min-recall", 0.8], "a recall of 0.8. With every detection kept, the recall is 0.666."),
         (["--min-recall", 0.5, "--min-precision", 0.7], "a precision of 0.7 with a recall of 0.5"),
     ],

@@ -16,11 +16,11 @@ from detection.export import darknet_files as writing
 from detection.models.darknet.cfg import parse_sections
 from detection.models.darknet.from_stage_table import spell_out
 from detection.structures import Size
+from tests.checkpoints.test_darknet_ports import IMAGE, save_port
 from tests.conftest import ROOT
 from tests.support import plain_darknet, plain_scaled
 from tests.support.checks import NARROW_WORDS, assert_same_candidates, noise
 from tests.support.darknet_networks import NETWORKS, STEM, conv, head, pool
-from tests.test_darknet_ports import IMAGE, save_port
 
 OUT = ["out.cfg", "out.names", "out.weights"]
 FOLD = "model.fuse_batch_norm", "true"

@@ -80,7 +80,8 @@ def test_after_a_fork_a_detector_is_right_or_refuses(built_engine, name, outcome
     process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
     process.start()
     process.join(timeout=60)
-    assert (process.exitcode, len(expected) > 0) == (outcome, True)
+    assert process.exitcode == outcome
+    assert len(expected) > 0
 
 
 def test_two_builds_serve_every_shape():
@@ -120,7 +121,9 @@ def test_providers_keep_single_precision_single():
     options = RuntimeOptions(precision="single", device="cuda:1", provider="TensorRT")
     (first, tensorrt), (second, cuda) = choose_providers(options, installed)
     assert [first, second] == installed[:2]
-    assert (tensorrt["trt_fp16_enable"], cuda["use_tf32"], cuda["device_id"]) == (False, 0, 1)
+    assert tensorrt["trt_fp16_enable"] is False
+    assert cuda["use_tf32"] == 0
+    assert cuda["device_id"] == 1
 
 
 @pytest.mark.filterwarnings("ignore:Specified provider")
@@ -129,7 +132,8 @@ def test_a_provider_that_does_not_start_is_an_error(squares, cli, monkeypatch):
         pytest.skip("this build has CUDA")
     monkeypatch.setattr(ort, "get_available_providers", lambda: ["CUDAExecutionProvider"])
     result = cli(*squares.words, "--runtime", "onnxruntime", "--device", "cuda")
-    assert (result.status, "CUDA provider did not start" in result.err) == (2, True)
+    assert result.status == 2
+    assert "CUDA provider did not start" in result.err
 
 
 @pytest.mark.parametrize(("precision", "mark"), [("bfloat16", "BF16"), ("half", "FP16")])
@@ -138,10 +142,8 @@ def test_openvino_computes_in_what_it_says_or_refuses(squares, cli, precision, m
     result = cli(*squares.words, "--runtime", "openvino", "--precision", precision)
     if result.status == 0:
         runtime = result.record["runtime"]
-        assert (runtime["precision"], "emulated" in runtime["details"]) == (
-            precision,
-            not has_hardware,
-        )
+        assert runtime["precision"] == precision
+        assert ("emulated" in runtime["details"]) == (not has_hardware)
         assert ("no hardware" in result.err) != has_hardware
     else:
         assert f"no hardware for {precision}" in result.err
@@ -162,7 +164,8 @@ def test_openvino_computes_in_what_it_says_or_refuses(squares, cli, precision, m
 )
 def test_what_cannot_really_be_done_is_refused(cli, squares, words, message):
     result = cli(*squares.words, *words.split())
-    assert (result.status, Path("runs").exists()) == (2, False)
+    assert result.status == 2
+    assert not Path("runs").exists()
     assert message in result.err
 
 

@@ -15,7 +15,8 @@ def entries():
 @pytest.mark.parametrize("name", ["onnxruntime", "openvino"])
 def test_compile_only_fills_it_and_damage_is_rebuilt(cli, squares, monkeypatch, name):
     words = [*squares.words, "--runtime", name]
-    assert (cli(*words, "--compile-only").status, Path("runs").exists()) == (0, False)
+    assert cli(*words, "--compile-only").status == 0
+    assert not Path("runs").exists()
     (entry,) = entries()
     with monkeypatch.context() as patch:
         patch.delattr(onnx_source.OnnxSource, "graph")
@@ -24,7 +25,8 @@ def test_compile_only_fills_it_and_damage_is_rebuilt(cli, squares, monkeypatch, 
     data = entry.read_bytes()
     entry.write_bytes(data[: len(data) // 2] + bytes(4000) + data[len(data) // 2 + 4000 :])
     result = cli(*words)
-    assert (result.record["accuracy"]["ap"], "is damaged" in result.err) == (pytest.approx(1), True)
+    assert result.record["accuracy"]["ap"] == pytest.approx(1)
+    assert "is damaged" in result.err
     assert cli(*words).err == ""
 
 

@@ -112,7 +112,8 @@ def test_a_failure_to_compile_is_never_silent(pretend_gpu, monkeypatch, caplog, 
     batch = torch.from_numpy(noise(1, 32, 32, 3))
     if may_fall_back:
         assert_same_maps(runtime(batch), plain(batch))
-        assert (runtime.info.name, "Fell back" in caplog.text) == ("eager", True)
+        assert runtime.info.name == "eager"
+        assert "Fell back" in caplog.text
     else:
         with pytest.raises(InputError, match="no Triton"):
             runtime(batch)
@@ -175,4 +176,5 @@ def test_a_batch_too_large_for_the_gpu(cli):
         result = cli("--benchmark", "--runtime", "eager", "--micro-batch-size", 64)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert (result.status, "--micro-batch-size 32" in result.err) == (2, True)
+    assert result.status == 2
+    assert "--micro-batch-size 32" in result.err

@@ -174,7 +174,8 @@ def test_each_image_of_a_batch_gets_its_own_detections(name, form):
     planted = Planted(feed(PHOTO), classes)
     detector = load(write("m.onnx", planted, **{"dynamic": []} | form))
     found = detector([BLACK, PHOTO, BLACK, BLACK, PHOTO])  # an empty batch, and a short one
-    assert [len(each.boxes) > 0 for each in found] == [False, True, False, False, True]
+    assert [index for index, each in enumerate(found) if len(each.boxes)] == [1, 4]
+    assert len(found) == 5
     assert_finds(found[1], planted, has_nms)
     assert_finds(found[4], planted, has_nms)
 
@@ -393,7 +394,9 @@ def test_thresholds_in_the_graph_are_recorded_and_warned_of(
     keys = "class_conf_threshold", "iou_threshold", "nms_max_detections"
     assert tuple(record["protocol"][key] for key in keys) == recorded
     warnings = [notice for notice in record["notices"] if "understated" in notice]
-    assert [warning in notice for notice in warnings] == [True] * bool(warning)
+    assert len(warnings) == (1 if warning else 0)
+    for notice in warnings:
+        assert warning in notice
 
 
 def test_an_end_to_end_file_has_a_limit_and_no_thresholds():

@@ -13,8 +13,8 @@ from onnx import helper, numpy_helper
 from detection import Detector, evaluate, measure_latency
 from detection.data.scenes import generated_scenes
 from detection.errors import InputError
+from tests.runner.test_resuming import RUN, stopped  # noqa: F401
 from tests.support.ranks import run_ranks
-from tests.test_resuming import RUN, stopped  # noqa: F401
 
 LIBRARIES = ["onnxruntime", "openvino"]
 RUNTIMES = ["native", *LIBRARIES]

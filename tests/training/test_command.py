@@ -80,7 +80,8 @@ def test_it_learns_from_scratch_and_reports_what_the_saved_weights_score(cli, sq
     assert again["accuracy"]["ap"] == max(each["ap"] or 0 for each in epochs())
     assert again["model"]["weights_sha256"] == result.record["model"]["weights_sha256"]
     page = (RUN / "report.html").read_text()
-    assert ("Chart: Loss" in page, "yolometer train --config" in page) == (True, True)
+    assert "Chart: Loss" in page
+    assert "yolometer train --config" in page
     assert b"loss/box" in next((RUN / "tensorboard").iterdir()).read_bytes()
 
 
@@ -152,10 +153,8 @@ def test_folded_norms_are_unfolded_without_changing_the_outputs(cli, brief, star
 
 def test_a_dataset_without_splits_has_images_held_out_and_its_config_repeats_it(cli, squares):
     first = cli("train", *squares.words, "--epochs", 2, "--num-workers", 0, "--output", RUN)
-    assert ("1 of its 5 are held out" in first.err, "Train     4 images" in first.out) == (
-        True,
-        True,
-    )
+    assert "1 of its 5 are held out" in first.err
+    assert "Train     4 images" in first.out
     assert "also trained on" not in first.err
     later = cli("--weights", BEST, "--data", squares.data, "--limit", 1)
     assert later.record["data"]["images_sha256"] == first.record["data"]["images_sha256"]
@@ -247,7 +246,8 @@ def test_a_resumed_training_ends_as_an_unbroken_one(cli, brief, failing, words, 
     failing(step, interrupt)
     assert cli(*words, "--output", RUN).status == 130
     result = cli("train", "--resume", RUN)
-    assert (result.status, "differ" in result.err) == (0, False)
+    assert result.status == 0
+    assert "differ" not in result.err
     assert_identical(whole.folder / LAST.name, LAST)
     assert [each["losses"] for each in epochs()] == [
         each["losses"] for each in epochs(whole.folder)
@@ -264,7 +264,8 @@ def test_after_kill(cli, brief):
         while process.poll() is None and not LAST.exists():
             time.sleep(0.002)
         process.kill()
-    assert (process.returncode, (RUN / "result.json").exists()) == (-signal.SIGKILL, False)
+    assert process.returncode == -signal.SIGKILL
+    assert not (RUN / "result.json").exists()
     cli("train", "--resume", RUN)
     assert_identical(cli(*words).folder / LAST.name, LAST)
 
@@ -274,7 +275,8 @@ def test_a_resume_names_what_differs_and_needs_no_starting_weights(cli, brief, s
     cli(*brief, "--weights", "mine.safetensors", "--epochs", 1, "--output", RUN)
     Path("mine.safetensors").unlink()
     refused = cli("train", "--resume", RUN, "--optimizer", "adamw")
-    assert (refused.status, "training.optimizer was sgd and is adamw" in refused.err) == (2, True)
+    assert refused.status == 2
+    assert "training.optimizer was sgd and is adamw" in refused.err
     result = cli("train", "--resume", RUN, "--epochs", 2, "training.flip", 0)
     assert "training.epochs was 1 and is 2; training.flip was 0.5 and is 0.0" in result.err
     assert [each["steps"] for each in epochs()] == [2, 4]
@@ -293,7 +295,8 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(cli, brief, f
 
     failing(2, poison)
     result = cli(*brief, "--epochs", 3, "--output", RUN)
-    assert (result.status, "not finite in step 3" in result.err) == (2, True)
+    assert result.status == 2
+    assert "not finite in step 3" in result.err
     assert [LAST.read_bytes()] == good
 
 
@@ -311,7 +314,9 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(cli, brief, f
 )
 def test_bad_input_leaves_no_folder(cli, brief, words, message):
     result = cli(*brief, *words)
-    assert (result.status, message in result.err, Path("runs").exists()) == (2, True, False)
+    assert result.status == 2
+    assert message in result.err
+    assert not Path("runs").exists()
 
 
 def test_average(cli, brief, squares):
@@ -327,7 +332,8 @@ def test_average(cli, brief, squares):
 
     cli("export", *squares.model, "--output", "other.safetensors")
     refused = cli("average", LAST, "other.safetensors", "--output", "mixed.safetensors")
-    assert (refused.status, "has other layers" in refused.err) == (2, True)
+    assert refused.status == 2
+    assert "has other layers" in refused.err
 
 
 @pytest.mark.thorough

@@ -104,4 +104,5 @@ def test_extreme_outputs_and_empty_images_give_finite_gradients(sizes, objects):
     targets = torch.tensor([[0, 1, 1.0, 0.3, 0.1, 0.1]])[:objects]
     terms = loss_of(Loss((Head(((8, 8),), 8, 2.0, sizes),)), [raw], targets)
     terms.sum().backward()
-    assert (raw.grad.isfinite().all(), bool(terms[0] > 0)) == (True, bool(objects))
+    assert raw.grad.isfinite().all()
+    assert bool(terms[0] > 0) == bool(objects)

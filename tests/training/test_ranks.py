@@ -110,10 +110,8 @@ def test_a_training_from_different_weights_is_refused(cli, squares):
             squares.weights.read_bytes().replace(b"\x20\xc1", bias)
         )
     result = run_ranks(2, "train", *squares.words, "--weights", "w", before=use_other_images)
-    assert (result.statuses, "differs from rank 0 in the weights" in result.err[0]) == (
-        [2, 2],
-        True,
-    )
+    assert result.statuses == [2, 2]
+    assert "differs from rank 0 in the weights" in result.err[0]
 
 
 def test_replicas_add_their_throughput_up(squares):
@@ -124,7 +122,8 @@ def test_replicas_add_their_throughput_up(squares):
     assert 2 * ranks[0]["threads"] <= max(len(os.sched_getaffinity(0)), 2)
     longest = max(sum(each["latency_ms"]["samples"]) for each in ranks)
     assert record("run")["images_per_second"] == pytest.approx(12_000 / longest, rel=1e-3)
-    assert (len(record("run")["batch_sizes"]), "in all" in result.out[0]) == (12, True)
+    assert len(record("run")["batch_sizes"]) == 12
+    assert "in all" in result.out[0]
 
 
 @pytest.mark.parametrize(
@@ -160,7 +159,8 @@ def test_a_pipeline_finds_what_the_whole_model_does(cli, scenes, ranks, splits):
 )
 def test_what_a_pipeline_cannot_do(scenes, words, message):
     result = run_ranks(2, *scenes, *words)
-    assert (result.statuses, message in result.err[0]) == ([2, 2], True)
+    assert result.statuses == [2, 2]
+    assert message in result.err[0]
 
 
 ONE_STEP = [
@@ -291,4 +291,5 @@ def test_torchrun_across_two_network_namespaces(cli, scenes, two_namespaces):
         for node in nodes:
             node.terminate()
     assert detections("node0") == detections(cli(*words).folder)
-    assert (len(record("node0")["ranks"]), Path("node1").exists()) == (2, False)
+    assert len(record("node0")["ranks"]) == 2
+    assert not Path("node1").exists()

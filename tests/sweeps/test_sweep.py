@@ -107,7 +107,8 @@ def test_a_killed_sweep_goes_on_and_failures_are_rows(cli, squares):
     assert "not a multiple" in rows["size 100"]["note"]
     assert "int8 needs images" in rows["int8"]["note"]
     second = json.loads(Path(rows["batch 2"]["folder"], "result.json").read_text())
-    assert (second["accuracy_from"].startswith("batch-1"), second["batch_sizes"]) == (True, [2] * 3)
+    assert second["accuracy_from"].startswith("batch-1")
+    assert second["batch_sizes"] == [2] * 3
     assert "| batch 2" in Path("out/sweep.md").read_text()
 
     again = cli(*words[:-1], "report.html", True)
@@ -118,7 +119,8 @@ def test_a_killed_sweep_goes_on_and_failures_are_rows(cli, squares):
 def test_a_case_is_stopped_at_the_time_limit(cli, squares):
     Path("mine.yaml").write_text("matrix: {threads: [1]}")
     result = cli("sweep", "mine.yaml", *squares.words, "--time-limit", 0.1)
-    assert (result.status, "passed the time limit of 0.1 s" in result.out) == (2, True)
+    assert result.status == 2
+    assert "passed the time limit of 0.1 s" in result.out
 
 
 @pytest.mark.parametrize("model", ["squares.weights", "squares.cfg"])
@@ -247,7 +249,8 @@ def test_families_side_by_side(cli, squares):
     for text in (result.out, page, markdown):
         assert text.count("FP32") >= 2
         assert "total latency" in " ".join(text.split())
-    assert (name in page, name in markdown) == (False, False)
+    assert name not in page
+    assert name not in markdown
     compared = cli("compare", source["folder"], export["folder"]).out
     assert "The protocols differ: NMS by yolometer and in the model." in compared
     assert "images: no difference" in compared

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from detection import Detector, InputError, evaluate
 from detection.runtimes.native.engine import load_engine, usable_instruction_sets
 from detection.runtimes.native.operations import Stage
-from tests.native.test_kernels import run, view_of
+from tests.runtimes.native.test_kernels import run, view_of
 from tests.support.checks import NARROW_WORDS, noise
 
 KERNELS = [

@@ -187,7 +187,8 @@ def test_a_pickle_that_would_write_a_file_is_refused(cli, payload, form):
     else:
         save(dict(model=Model(), note=payload), PATH, stream=form == "stream")
     result = cli("--weights", PATH)
-    assert (result.status, Path("written").exists()) == (2, False)
+    assert result.status == 2
+    assert not Path("written").exists()
     assert "is refused" in result.err
     if form != "bare":
         torch.load(save(payload, "proof.pt"), weights_only=False)

@@ -15,8 +15,8 @@ from pathlib import Path
 import pytest
 
 from tests.conftest import ROOT
+from tests.runner.test_resuming import replace_in
 from tests.support.checks import NARROW_WORDS
-from tests.test_resuming import replace_in
 
 SWEEP = "settings: {iterations: 2, benchmark.settle_seconds: 0, report.html: false}\n"
 

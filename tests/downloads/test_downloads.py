@@ -129,7 +129,8 @@ def test_download_is_the_whole_way_to_a_score(cli, server, published, tmp_path, 
     assert result.record["accuracy"]["ap"] == pytest.approx(1)
     assert len(list(Path("data").rglob("*.jpg"))) == 2
     result = cli(*published)
-    assert (result.status, "--download fetches them" in result.err) == (2, True)
+    assert result.status == 2
+    assert "--download fetches them" in result.err
 
     monkeypatch.setattr(coco, "MOST_SINGLE_IMAGES", 2)
     assert cli(*published, "--download").record["accuracy"]["images"] == 5

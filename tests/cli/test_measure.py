@@ -156,7 +156,8 @@ def test_an_earlier_run_is_not_overwritten(cli, squares):
 )
 def test_bad_input_leaves_no_run_folder(cli, squares, tmp_path, words, message):
     result = cli(*squares.words, *words)
-    assert (result.status, (tmp_path / "runs").exists()) == (2, False)
+    assert result.status == 2
+    assert not (tmp_path / "runs").exists()
     assert message in result.err
 
 

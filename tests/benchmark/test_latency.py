@@ -140,7 +140,8 @@ def test_drift_is_told_from_scatter():
     scatter = np.random.default_rng(0).uniform(1, 2, 90)
     assert not drift_of(scatter.tolist())[1]
     drift, is_large = drift_of((scatter * np.linspace(1, 2, 90)).tolist())
-    assert (is_large, drift) == (True, pytest.approx(0.55, abs=0.2))
+    assert is_large
+    assert drift == pytest.approx(0.55, abs=0.2)
 
 
 @pytest.mark.parametrize(("others", "is_busy"), [(1.0, False), (9.0, True)])

@@ -32,7 +32,8 @@ def faulty(squares, edit):
 def test_all_faults_are_reported_at_once(cli, faulty, edit, tmp_path):
     edit(lambda own: own.extend(own[5] | {"bbox": [9, 9, width, 9]} for width in (0, -1, 400)))
     result = cli(*faulty.words)
-    assert (result.status, (tmp_path / "runs").exists()) == (2, False)
+    assert result.status == 2
+    assert not (tmp_path / "runs").exists()
     for line in (
         "missing images: 1", "0.png", "unreadable images: 1", "3.png is not an image",
         "4.png is 9 x 9, but its annotation says 128 x 128", "category_id 77 in 2.png",
@@ -47,7 +48,8 @@ def test_skipped_images_count_as_missed_and_are_recorded(cli, faulty):
     assert (green["recall"], red["recall"]) == pytest.approx((1 / 3, 3 / 4))
     assert list(result.record["data"]["skipped_images"]) == ["0.png", "3.png", "4.png"]
     assert "Scored as no detections: 3 bad images" in result.out
-    assert (result.record["data"]["images"], result.record["data"]["subset"]) == (5, False)
+    assert result.record["data"]["images"] == 5
+    assert result.record["data"]["subset"] is False
 
 
 def test_doubtful_boxes_are_scored_as_they_are_with_a_notice(cli, squares, edit):
@@ -70,7 +72,8 @@ def test_labels_that_count_classes_from_1_are_an_error(cli, squares, tmp_path, s
     label = next((tmp_path / "d").rglob("2.txt"))
     label.write_text("2 0.5 0.5 0.1 0.1")
     result = cli(*squares.words, "--data", data)
-    assert (result.status, "objects of unknown classes: 1" in result.err) == (2, True)
+    assert result.status == 2
+    assert "objects of unknown classes: 1" in result.err
 
 
 def test_names_that_cannot_be_matched_can_be_mapped(cli, squares):

@@ -37,10 +37,8 @@ def test_thresholds_that_understate_ap_get_a_warning(cli, squares):
 def test_half_without_hardware_gets_a_warning(cli, squares, monkeypatch, has_hardware):
     monkeypatch.setattr(network_selection, "_cpu_has_arithmetic_for", lambda _: has_hardware)
     result = cli(*squares.words, "--precision", "half", "--cpu")
-    assert ("it will be slow" not in result.err, result.record["runtime"]["precision"]) == (
-        has_hardware,
-        "half",
-    )
+    assert ("it will be slow" not in result.err) == has_hardware
+    assert result.record["runtime"]["precision"] == "half"
 
 
 @pytest.mark.parametrize(

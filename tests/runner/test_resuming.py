@@ -36,7 +36,8 @@ def stopped(cli, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(Measurement, "run", run)
             result = cli(*words, "--output", RUN)
-        assert (result.status, "--resume run" in result.err) == (130, True)
+        assert result.status == 130
+        assert "--resume run" in result.err
 
     return start
 
@@ -87,7 +88,8 @@ def test_after_kill_and_a_full_disk(cli):
         process.send_signal(signal.SIGSTOP)
         refused = cli("--resume", RUN)
         process.kill()
-    assert (process.returncode, "still running" in refused.err) == (-signal.SIGKILL, True)
+    assert process.returncode == -signal.SIGKILL
+    assert "still running" in refused.err
 
     room = JOURNAL.stat().st_size + 20_000
     full = subprocess.run(
@@ -96,7 +98,8 @@ def test_after_kill_and_a_full_disk(cli):
         capture_output=True,
         text=True,
     )
-    assert (full.returncode, "Cannot write" in full.stderr) == (2, True)
+    assert full.returncode == 2
+    assert "Cannot write" in full.stderr
     assert detections(cli("--resume", RUN).folder) == detections(cli(*words).folder)
 
 
@@ -121,7 +124,8 @@ def replace_in(path, old, new):
 def test_a_change_is_refused(cli, squares, stopped, change, message):
     stopped(*squares.words, "--threads", 1)
     result = cli("--resume", RUN, *(change(squares) or ()))
-    assert (result.status, (RUN / "result.json").exists()) == (2, False)
+    assert result.status == 2
+    assert not (RUN / "result.json").exists()
     assert message in result.err
 
 

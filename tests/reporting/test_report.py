@@ -85,5 +85,6 @@ def test_wandb_offline(run, monkeypatch, tmp_path):
     wandb.teardown()
     (folder,) = result.folder.glob("wandb/offline-run-*")
     logged = next(folder.glob("*.wandb")).read_bytes()
-    assert (b"accuracy/AP50" in logged, b"inference.iou_threshold" in logged) == (True, True)
+    assert b"accuracy/AP50" in logged
+    assert b"inference.iou_threshold" in logged
     assert len(list(folder.glob("files/media/images/**/*.*"))) == 1

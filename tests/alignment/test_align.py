@@ -182,7 +182,8 @@ def test_makers_files_agree_on_both_runtimes(cli, reference, name, data):
 def test_backward_passes_and_names_a_disturbed_parameter(cli, model):
     words = [*MODEL, "--backward", "--steps", 2]
     result = cli(*words)
-    assert (result.status, "recomputation;" in result.out) == (0, True), result.out
+    assert result.status == 0, result.out
+    assert "recomputation;" in result.out, result.out
     model.get_submodule("model.31.m.1").weight.data *= 1.5
     plain_scaled.save(dict(model=model), "disturbed.pt")
     assert cli(*words, "--against", "weights=disturbed.pt").status == 1
@@ -199,7 +200,8 @@ def test_backward_passes_and_names_a_disturbed_parameter(cli, model):
 )
 def test_bad_input_is_2_and_not_1(cli, model, words, message):
     result = cli(*MODEL, *words.split())
-    assert (result.status, message in result.err) == (2, True)
+    assert result.status == 2
+    assert message in result.err
 
 
 STYLE = blocks.Style(join_norm=True)

@@ -51,7 +51,8 @@ def test_grey_and_16_bit_images(name, channels, bits):
 def test_12_bits_in_16_are_noticed():
     for name, factor in (("dim.png", 16), ("full.png", 257)):
         cv2.imwrite(name, PIXELS[:, :, 0].astype(np.uint16) * factor)
-    assert [inspect_image(Path(name)).is_dim for name in ("dim.png", "full.png")] == [True, False]
+    assert inspect_image(Path("dim.png")).is_dim
+    assert not inspect_image(Path("full.png")).is_dim
 
 
 def test_a_pil_image_is_read_as_its_file_would_be():

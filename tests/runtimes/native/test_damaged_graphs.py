@@ -28,7 +28,7 @@ def mutate(seeds, *engine, limit=None, **variables):
             [
                 sys.executable,
                 "-m",
-                "tests.native.mutating",
+                "tests.runtimes.native.mutating",
                 str(rest.start),
                 str(rest.stop),
                 *engine,

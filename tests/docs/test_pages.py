@@ -26,7 +26,8 @@ OTHER_PROGRAMS_FLAGS = {
 
 def test_the_demo_does_what_the_readme_says(cli):
     accuracy = cli("--config", "demo.yaml").record["accuracy"]
-    assert (accuracy["ap50"] >= 0.9, accuracy["ap"] >= 0.6) == (True, True)
+    assert accuracy["ap50"] >= 0.9
+    assert accuracy["ap"] >= 0.6
     printed = re.search(r"AP +([0-9.]+) +AP50 +([0-9.]+)", PAGES[0].read_text()).groups()
     assert [accuracy["ap"], accuracy["ap50"]] == pytest.approx(list(map(float, printed)), abs=0.003)
     assert (ROOT / "weights" / "demo.safetensors").stat().st_size < 5e6

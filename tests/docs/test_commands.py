@@ -11,10 +11,10 @@ from pathlib import Path
 import cv2
 import pytest
 
+from tests.checkpoints.test_darknet_ports import save_port
+from tests.docs.test_pages import PAGES
 from tests.support import plain_scaled
 from tests.support.squares import IMAGES
-from tests.test_darknet_ports import save_port
-from tests.test_docs import PAGES
 
 _SMALL = ["model.image_size", 64, "benchmark.seconds", 0.1, "benchmark.settle_seconds", 0]
 _SMALL += [

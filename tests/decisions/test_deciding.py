@@ -10,7 +10,7 @@ import pytest
 from detection import Detector, Run, compare, evaluate
 from detection.decisions.leaderboard import Entry, Leaderboard, Questions
 from detection.reporting.charts import pareto_frontier
-from tests.test_docs_commands import write_yolo
+from tests.docs.test_commands import write_yolo
 
 
 @pytest.fixture
@@ -125,7 +125,8 @@ def test_gates_on_a_run_keep_its_results(cli, squares):
         (["--baseline", first.folder, "--output", first.folder, "--force"], "would be lost"),
     ]:
         refused = cli(*squares.words, *words)
-        assert (refused.status, message in refused.err) == (2, True)
+        assert refused.status == 2
+        assert message in refused.err
 
 
 def test_the_frontier_and_the_recommendation(cli, runs):

@@ -53,7 +53,8 @@ def test_right_boxes_under_wrong_classes_get_a_notice(cli):
         dict(images=[dict(id=1, file_name="a")], categories=categories, annotations=boxes),
     )
     result = cli("score", write(RESULTS, boxes), "--data", truth)
-    assert ("another class" in result.err, "no score is below 0.50" in result.err) == (False, True)
+    assert "another class" not in result.err
+    assert "no score is below 0.50" in result.err
     shifted = [box | {"category_id": (box["category_id"] + 1) % 3} for box in boxes]
     assert (
         "60 get another class (a as b" in cli("score", write(RESULTS, shifted), "--data", truth).err
@@ -78,7 +79,8 @@ def test_an_empty_file_scores_zero(cli, squares):
 )
 def test_a_file_that_means_something_else_is_refused(cli, squares, perfect, change, message):
     result = cli("score", write(RESULTS, [*map(change, perfect)]), "--data", squares.data)
-    assert (result.status, Path("runs").exists()) == (2, False)
+    assert result.status == 2
+    assert not Path("runs").exists()
     assert re.search(message, result.err)
 
 
@@ -95,5 +97,7 @@ def test_dense_scenes(cli, backend):
     raised = cli(*words, "--eval-max-detections", 300)
     accuracy = raised.record["accuracy"]
     figures = [accuracy[name] for name in ("ap", "ar_small", "ar_max", "ar100", "max_detections")]
-    assert (figures, "cap" in raised.err) == (pytest.approx([1, 1, 1, 2 / 3, 300]), False)
-    assert (accuracy["per_class"][0]["recall"], "AR300 1.0000" in raised.out) == (1, True)
+    assert figures == pytest.approx([1, 1, 1, 2 / 3, 300])
+    assert "cap" not in raised.err
+    assert accuracy["per_class"][0]["recall"] == 1
+    assert "AR300 1.0000" in raised.out

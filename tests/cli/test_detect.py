@@ -32,7 +32,9 @@ def test_an_image_gets_its_boxes_drawn_and_listed(detect, squares):
     assert boxes(entry["detections"]) == [("red", 96, 192, 192, 288)]
     assert "2.png: 1 red" in result.out
     changed = (read_image(result.folder / "2.png") != read_image(squares.images / "2.png")).any(2)
-    assert (changed[240, 96], changed[240, 140], changed[184, 110]) == (True, False, True)
+    assert changed[240, 96]
+    assert not changed[240, 140]
+    assert changed[184, 110]
 
 
 def test_folders_and_patterns_give_each_file_once_under_its_own_name(detect, squares):
