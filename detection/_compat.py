@@ -374,7 +374,6 @@ _TABLE: Mapping[str, Mapping[str, Any]] = {
         "Setup.is_benchmark": lambda setup: _options(setup).is_benchmark,
     },
     "builder.training": {"parts_with_weights": parts_with_weights},
-    "data.formats.label_files": {"image_folder_for": "data.formats.label_places:image_folder_for"},
     "checkpoints.safetensors_file": {"is_safetensors": "checkpoints.first_bytes:is_safetensors"},
     "cli.by_products": {
         "*": "runner.artifacts",
@@ -430,10 +429,14 @@ _TABLE: Mapping[str, Mapping[str, Any]] = {
         "resolve_start": "builder.training_setup:resolve_start",
     },
     "config.merging": {"as_yaml": as_yaml},
+    "data.formats.label_files": {"image_folder_for": "data.formats.label_places:image_folder_for"},
     "data.loader": {"resize_on_one_thread": resize_on_one_thread},
     "decisions.comparison": {"format_comparison": "reporting.comparison:format_comparison"},
     "detector": {"Detector.heads": "decoder.heads", "Detector.resizer": "preprocessor"},
+    "distributed": {"Group.leads": "is_main"},
+    "export.quantization": {"Judge": "export.quantization:QuantizationEvaluator"},
     "files": {"lock_file": "locking:lock_file", "locked_folder": "locking:locked_folder"},
+    "models.blocks": {"Pair": "models.blocks:Bottleneck", "Unit": "models.blocks:ConvBlock"},
     "models.network": {"check_input_size": "data.resizing:check_input_size"},
     "postprocess.nms": {
         "select_detections": "postprocess.selecting:select_detections",
@@ -473,6 +476,8 @@ _TABLE: Mapping[str, Mapping[str, Any]] = {
     "sweeps.sweep_folder": {
         "write_tables": _Lazy(_taking_standings, "sweeps.sweep_folder:write_leaderboard")
     },
+    "training.loop": {"Course": "training.loop:Schedule"},
+    "training.saving": {"Position": "training.saving:TrainState"},
 }
 
 

@@ -34,7 +34,7 @@ class Group:
         return len(self.ranks)
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.place == 0
 
     def gather(self, value: _Value) -> list[_Value]:

@@ -72,18 +72,22 @@ def accuracy_pass(
     own_so_far = []
     first = len(measurement.found) + len(measurement.skipped)
     with progress_bar(
-        hidden=not replicas.leads, desc="Detecting", initial=first, total=len(samples), unit="image"
+        hidden=not replicas.is_main,
+        desc="Detecting",
+        initial=first,
+        total=len(samples),
+        unit="image",
     ) as bar:
         for _ in plan[:: len(replicas)]:
             own_so_far.append(next(own, Outcome()))
             for outcome in replicas.gather(own_so_far[-1]):
                 _keep(outcome, journal, skip_bad)
-                if replicas.leads:
+                if replicas.is_main:
                     measurement.add(outcome)
                 bar.update(len(outcome.indices) + len(outcome.skipped))
     measurement.end(batches_are_alike=detector.preprocessor.mode not in (*VARYING_RESIZES, None))
     measurement.join(replicas, own_so_far)
-    if replicas.leads and not measurement.found:
+    if replicas.is_main and not measurement.found:
         raise InputError(f"No image can be read. {next(iter(measurement.skipped.values()))}")
     return measurement
 
@@ -177,7 +181,7 @@ def latency_pass(
     total = budget.iterations or budget.seconds
     replicas.gather(None)  # so that they start together
     own: list[Outcome] = []
-    with progress_bar(hidden=not replicas.leads, total=total, bar_format=layout) as bar:
+    with progress_bar(hidden=not replicas.is_main, total=total, bar_format=layout) as bar:
         measurement.begin()
         start, elapsed = time.perf_counter(), 0.0
         while not budget.is_spent(len(measurement.batch_sizes), elapsed):

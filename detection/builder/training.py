@@ -31,7 +31,7 @@ from detection.training.backward import Backward, PipelinedBackward, WholeBackwa
 from detection.training.batches import Batching
 from detection.training.examples import Examples
 from detection.training.learner import Learner, freeze
-from detection.training.loop import Course
+from detection.training.loop import Schedule
 from detection.training.loss import Loss
 from detection.training.optimizing import Recipe
 
@@ -76,10 +76,10 @@ def check_training(setup: Setup) -> None:
             raise InputError(message)
 
 
-def build_course(config: CfgNode) -> Course:
+def build_course(config: CfgNode) -> Schedule:
     wanted = config.training
     return _by_name(
-        Course,
+        Schedule,
         wanted,
         image_sizes=[as_size(size) for size in wanted.image_sizes] or [input_size(config)],
         augmentation=_by_name(Augmentation, wanted, hsv=tuple(wanted.hsv)),
@@ -91,7 +91,7 @@ def build_course(config: CfgNode) -> Course:
     )
 
 
-def build_examples(setup: Setup, dataset: Dataset, course: Course) -> Examples:
+def build_examples(setup: Setup, dataset: Dataset, course: Schedule) -> Examples:
     model, class_map = setup.config.model, pairs_as_map(setup.config.dataset.class_map)
     match = match_classes(model.class_names or None, model.n_classes, dataset, class_map)
     largest = max(course.image_sizes, key=lambda size: size.width * size.height)
@@ -112,7 +112,7 @@ def training_precision(config: CfgNode, device: torch.device) -> str:
     return {"auto": automatic, "half": "mixed"}.get(config.model.precision, config.model.precision)
 
 
-def build_learner(config: CfgNode, network: Network, course: Course, images: int) -> Learner:
+def build_learner(config: CfgNode, network: Network, course: Schedule, images: int) -> Learner:
     wanted, batching = config.training, course.batching
     device = torch_device(own_device(config.system.device))
     precision = training_precision(config, device)

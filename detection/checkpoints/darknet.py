@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from detection.checkpoints.checkpoint import not_finite
 from detection.errors import InputError
-from detection.models.blocks import Unit
+from detection.models.blocks import ConvBlock
 from detection.models.network import Network
 
 _MEND = "Give --config the cfg or config that these weights were trained with"
@@ -69,7 +69,7 @@ def load_darknet_weights(network: Network, path: Path, units: int | None = None)
 
 
 @torch.no_grad()
-def write_darknet_weights(path: Path, units: Iterable[Unit]) -> None:
+def write_darknet_weights(path: Path, units: Iterable[ConvBlock]) -> None:
     """Writes conv blocks in the order given. Each has either a batch norm or a bias."""
     with path.open("wb") as file:
         file.write(_HEADER)

@@ -90,7 +90,7 @@ class GraphInterface:
         )
 
 
-class Judge:
+class QuantizationEvaluator:
     """A graph's accuracy on the calibration images.
 
     That is AP against their labels, or without any, AP50 against the float graph's own detections.
@@ -167,7 +167,7 @@ def quantize(
     with _quiet():
         if calibration.max_loss is None:
             return make_portable(nncf.quantize(model, advanced_parameters=seven_bits, **settings))
-        judge = Judge(model, network, calibration)
+        judge = QuantizationEvaluator(model, network, calibration)
         if not judge.has_objects:
             raise InputError(
                 "The model finds nothing in the calibration images, so no loss of accuracy can "

@@ -20,7 +20,7 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 SPP_POOLS = (13, 9, 5)
 
 
-class Unit(nn.Sequential):
+class ConvBlock(nn.Sequential):
     """Convolution, normalisation, activation."""
 
     conv: nn.Conv2d
@@ -42,10 +42,10 @@ class Style:
 
     def unit(
         self, inputs: int, outputs: int, size: int = 1, stride: int = 1, *, joins: bool = False
-    ) -> Unit:
+    ) -> ConvBlock:
         """`joins` marks a unit whose norm is, in Scaled-YOLOv4, half of the norm over a join."""
         conv = nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
-        return Unit(conv, self._norm(outputs, joins), ACTIVATIONS[self.activation]())
+        return ConvBlock(conv, self._norm(outputs, joins), ACTIVATIONS[self.activation]())
 
     def long_branch_end(self, width: int) -> nn.Module:
         """The other half of that norm, after a branch that already ends in a whole unit."""
@@ -61,7 +61,7 @@ class Style:
         return nn.GroupNorm(1 if joins and self.join_norm else 2, width, eps=1e-3)
 
 
-class Pair(nn.Module):
+class Bottleneck(nn.Module):
     """A 1x1 and a 3x3 unit, with or without the sum with their input."""
 
     def __init__(self, width: int, hidden: int, style: Style, *, residual: bool) -> None:
@@ -76,7 +76,9 @@ class Pair(nn.Module):
 
 
 def pairs(count: int, width: int, hidden: int, style: Style, *, residual: bool) -> nn.Sequential:
-    return nn.Sequential(*(Pair(width, hidden, style, residual=residual) for _ in range(count)))
+    return nn.Sequential(
+        *(Bottleneck(width, hidden, style, residual=residual) for _ in range(count))
+    )
 
 
 class BackboneBlock(nn.Module):

@@ -3,7 +3,7 @@
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from detection.models.blocks import Unit
+from detection.models.blocks import ConvBlock
 
 
 def fuse_batch_norms(network: nn.Module) -> int:
@@ -14,7 +14,7 @@ def fuse_batch_norms(network: nn.Module) -> int:
     """
     folded = 0
     for unit in list(network.modules()):
-        if isinstance(unit, Unit) and isinstance(norm := unit.norm, nn.BatchNorm2d):
+        if isinstance(unit, ConvBlock) and isinstance(norm := unit.norm, nn.BatchNorm2d):
             conv = unit.conv
             mean, variance = norm.get_buffer("running_mean"), norm.get_buffer("running_var")
             conv.weight, conv.bias = fuse_conv_bn_weights(

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor, nn
 
-from detection.models.blocks import Unit
+from detection.models.blocks import ConvBlock
 from detection.models.gaussian_head import GaussianHead
 from detection.structures import Head
 
@@ -21,7 +21,7 @@ class Network(nn.Module, ABC):
     def forward(self, images: Tensor) -> list[Tensor]: ...
 
     @abstractmethod
-    def output_units(self) -> list[Unit]:
+    def output_units(self) -> list[ConvBlock]:
         """The unit that produces each head's map."""
 
     def output_unit_names(self) -> list[str]:
@@ -32,12 +32,12 @@ class Network(nn.Module, ABC):
     def head_channels(self) -> list[int]:
         return [len(head.anchors) * (5 + self.classes) for head in self.heads]
 
-    def darknet_order(self) -> list[Unit]:
+    def darknet_order(self) -> list[ConvBlock]:
         """All units, in the order in which a Darknet weights file holds them."""
-        return [module for module in self.modules() if isinstance(module, Unit)]
+        return [module for module in self.modules() if isinstance(module, ConvBlock)]
 
 
-def head_rows(unit: Unit, classes: int) -> tuple[list[int], list[int]]:
+def head_rows(unit: ConvBlock, classes: int) -> tuple[list[int], list[int]]:
     """Says what each of an anchor's rows is in the convolution of an output unit.
 
     Returns:

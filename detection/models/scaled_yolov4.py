@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from detection.models.blocks import BackboneBlock, NeckBlock, SPPBlock, Style, Unit, pairs
+from detection.models.blocks import BackboneBlock, ConvBlock, NeckBlock, SPPBlock, Style, pairs
 from detection.models.network import Network
 from detection.models.stage_table import StageTable
 from detection.structures import Head
@@ -109,7 +109,7 @@ class DetectionHead(nn.Module):
         for level, name in enumerate(level_names(table)):
             width = table.head_widths[level]
             widen = style.unit(table.neck_widths[level], width, 3)
-            predict = Unit(nn.Conv2d(width, outputs[level], 1), nn.Identity(), nn.Identity())
+            predict = ConvBlock(nn.Conv2d(width, outputs[level], 1), nn.Identity(), nn.Identity())
             self.add_module(name, nn.Sequential(OrderedDict(widen=widen, predict=predict)))
 
     def forward(self, levels: list[Tensor]) -> list[Tensor]:
@@ -140,10 +140,10 @@ class ScaledYOLOv4(Network):
     def forward(self, images: Tensor) -> list[Tensor]:
         return self.head(self.neck(self.backbone(images)))
 
-    def output_units(self) -> list[Unit]:
+    def output_units(self) -> list[ConvBlock]:
         return [_units(level)[-1] for level in self.head.children()]
 
-    def darknet_order(self) -> list[Unit]:
+    def darknet_order(self) -> list[ConvBlock]:
         if not self.table.plain_first_stage:
             return super().darknet_order()
         # YOLOv4-CSP's cfg has each head right after its level, where the others have them last.
@@ -154,5 +154,5 @@ class ScaledYOLOv4(Network):
         return [unit for part in parts for unit in _units(part)]
 
 
-def _units(part: nn.Module) -> list[Unit]:
-    return [module for module in part.modules() if isinstance(module, Unit)]
+def _units(part: nn.Module) -> list[ConvBlock]:
+    return [module for module in part.modules() if isinstance(module, ConvBlock)]

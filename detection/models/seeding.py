@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from detection.models.blocks import Unit
+from detection.models.blocks import ConvBlock
 from detection.models.network import Network, head_rows
 
 # (mean, standard deviation) of the raw outputs. About 2 % of boxes then pass an objectness of
@@ -53,7 +53,9 @@ def _take_statistics(norm: nn.Module, inputs: tuple[Tensor]) -> None:
     norm.get_buffer("running_var").copy_(variance + 0.1 * variance.mean() + 1e-6)
 
 
-def _spread_head(classes: int, unit: Unit, _: nn.Module, __: tuple[Tensor], output: Tensor) -> None:
+def _spread_head(
+    classes: int, unit: ConvBlock, _: nn.Module, __: tuple[Tensor], output: Tensor
+) -> None:
     rows, uncertainties = head_rows(unit, classes)
     logits = [_BOX_LOGITS] * 4 + [_OBJECTNESS_LOGITS] + [_CLASS_LOGITS] * classes
     by_row = dict(zip(rows, logits, strict=True)) | dict.fromkeys(

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from detection.models.blocks import Unit
+from detection.models.blocks import ConvBlock
 from detection.models.network import Network
 from detection.structures import LayerSummary, Size
 
@@ -17,7 +17,7 @@ def summarize(network: Network, size: Size) -> list[LayerSummary]:
     def record(name: str, module: nn.Module, _: object, output: Tensor) -> None:
         parameters = sum(parameter.numel() for parameter in module.parameters())
         shape = output.shape[1:]
-        weights = module.conv.weight.numel() if isinstance(module, Unit) else 0
+        weights = module.conv.weight.numel() if isinstance(module, ConvBlock) else 0
         flops = 2 * shape[1:].numel() * weights
         rows.append(LayerSummary(name, _kind(module), tuple(shape), parameters, flops))
 
@@ -52,7 +52,7 @@ def head_sizes(network: Network, size: Size) -> list[Size]:
 def _layers(parent: nn.Module, prefix: str = "") -> list[tuple[str, nn.Module]]:
     found = []
     for name, module in parent.named_children():
-        if not isinstance(module, Unit) and any(True for _ in module.children()):
+        if not isinstance(module, ConvBlock) and any(True for _ in module.children()):
             found += _layers(module, f"{prefix}{name}.")
         elif not isinstance(module, nn.Identity):
             found.append((f"{prefix}{name}", module))
@@ -60,7 +60,7 @@ def _layers(parent: nn.Module, prefix: str = "") -> list[tuple[str, nn.Module]]:
 
 
 def _kind(module: nn.Module) -> str:
-    if not isinstance(module, Unit):
+    if not isinstance(module, ConvBlock):
         return type(module).__name__
     conv = module.conv
     kind = "Conv {}x{}".format(*conv.kernel_size)

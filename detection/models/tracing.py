@@ -6,7 +6,7 @@ from collections import Counter
 import torch
 from torch import fx, nn
 
-from detection.models.blocks import Unit
+from detection.models.blocks import ConvBlock
 from detection.models.darknet.layers import LocalAvgPool, MaxPool, SpaceToDepth
 from detection.models.gaussian_head import GaussianHead
 from detection.models.mish import WrittenOutMish
@@ -38,7 +38,7 @@ def layer_nodes(network: nn.Module, graph: fx.Graph) -> dict[str, fx.Node]:
     for node in graph.nodes:
         if node.op == "call_module":
             parent = str(node.target).rpartition(".")[0]
-            is_in_unit = isinstance(network.get_submodule(parent), Unit)
+            is_in_unit = isinstance(network.get_submodule(parent), ConvBlock)
             layers[parent if is_in_unit else str(node.target)] = node
         elif node.op == "call_function":
             owners = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]

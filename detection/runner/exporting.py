@@ -296,10 +296,10 @@ def _export_onnx(setup: Setup, path: Path, options: OnnxOptions) -> list[str]:
 
 def _judge_int8(quantized: Any, network: Network, calibration: Any) -> str:
     from detection.export.onnx_network import network_model
-    from detection.export.quantization import Judge
+    from detection.export.quantization import QuantizationEvaluator
 
     source = network_model(network)
-    judge = Judge(source, network, calibration)
+    judge = QuantizationEvaluator(source, network, calibration)
     if not judge.has_objects:
         return "Its accuracy is NOT checked: its source finds nothing in the calibration images."
     before, after = (judge(model, judge.samples) for model in (source, quantized))

@@ -58,12 +58,12 @@ def measure(
         with ranks.joined_for(setup) as world:
             weights = model_info(setup).weights_sha256
             world.pipeline.require_agreement({"the weights": weights})
-            if not world.pipeline.leads:
+            if not world.pipeline.is_main:
                 ranks.serve_pipeline(setup)
                 return None
             job = job_from_setup(setup, request.download)
             with ranks.working_together(job):
-                if not world.everyone.leads:
+                if not world.everyone.is_main:
                     take_part(job)
                     return None
                 run = run_job(job, folder(), notes, resume=request.resume)

@@ -75,7 +75,7 @@ def train(
         stack.enter_context(using_threads(start))
         plan = plan_training(start, output if resume else None, download)
         folder, loggers = output or Path(), []
-        if everyone.leads:
+        if everyone.is_main:
             name = f"train-{start.name}"
             folder = output or stack.enter_context(run_folder.claimed_new_folder(name))
             _begin(folder, plan, is_new=not resume)
@@ -117,7 +117,7 @@ def _run_epochs(
     def validate(weights: Mapping[str, Tensor]) -> Accuracy | None:
         job = plan.job_for(Detector(components_with_weights(plan.validation, weights)))
         found = detect_in_dataset(job, everyone).found
-        if not everyone.leads:
+        if not everyone.is_main:
             return None
         categories, options = plan.scoring.categories, job.options
         results = tabulate_results(found, categories)
@@ -142,14 +142,14 @@ def _run_epochs(
     try:
         if plan.start.knows_classes:
             training.score_start()
-        if (before := plan.position.history.starting_ap) is not None and everyone.leads:
+        if (before := plan.position.history.starting_ap) is not None and everyone.is_main:
             callbacks.on_starting_ap(before)
         training.run()
     except (InputError, KeyboardInterrupt) as stop:
         resume = f"yolometer train --resume {shlex.quote(str(folder))}"
         if isinstance(stop, NotFiniteError):
             stop.add_note("Lower --lr, or set training.max_gradient_norm.")
-        if everyone.leads and (folder / LAST).is_file():
+        if everyone.is_main and (folder / LAST).is_file():
             stop.add_note(f"The last good checkpoint is kept. To resume: {resume}")
         raise
 
@@ -164,7 +164,7 @@ def _measure_best(
 ) -> Run | None:
     """Measures the best weights, as they are read back from their file, into the same folder."""
     start, weights = time.perf_counter(), {}
-    if everyone.leads:
+    if everyone.is_main:
         plan.position.history.write(folder)
         checkpoint = open_checkpoint(folder / BEST)
         weights = load_file(checkpoint.path)
@@ -172,7 +172,7 @@ def _measure_best(
     detector.load_seconds = time.perf_counter() - start
     job = plan.job_for(detector)
     measurement = detect_in_dataset(job, everyone)
-    if not everyone.leads:
+    if not everyone.is_main:
         return None
     best = plan.validation.with_settings({"model.weights": str(checkpoint.path.absolute())})
     detector.model = model_info(replace(best, checkpoint=checkpoint))

@@ -31,9 +31,9 @@ from detection.training.batches import Batching
 from detection.training.examples import Examples
 from detection.training.history import History
 from detection.training.learner import Learner
-from detection.training.loop import Course
+from detection.training.loop import Schedule
 from detection.training.progress import Tally
-from detection.training.saving import LAST, Position, read_last
+from detection.training.saving import LAST, TrainState, read_last
 
 _SETTLING_IMAGES = 8
 _FIXED = {"training.optimizer", "training.class_names", *DESCRIBING_KEYS, *STAGE_TABLE_KEYS}
@@ -52,9 +52,9 @@ class Plan:
     start: Start
     data: TrainingData
     examples: Examples
-    course: Course
+    course: Schedule
     learner: Learner
-    position: Position
+    position: TrainState
     scoring: Scoring
 
     def job_for(self, detector: Detector) -> Job:
@@ -92,7 +92,7 @@ def plan_training(start: Setup, resumed: Path | None, download: bool) -> Plan:
     model = replace(model_info(replace(validation, checkpoint=None)), is_trained=True)
     scoring = plan_scoring(options_of(validation), model, data.validation)
 
-    position = Position(_fingerprint(target, data, course, examples), target.name)
+    position = TrainState(_fingerprint(target, data, course, examples), target.name)
     shared = {key: value for key, value in position.facts.items() if key != "system.device"}
     if len(world().everyone) > 1:  # on a resume, this also finds a stale copy of the folder
         weights = start.checkpoint and start.checkpoint.sha256
@@ -122,14 +122,14 @@ def _with_checked_anchors(setup: Setup, examples: Examples) -> Setup:
     return with_classes(setup, settings["model.n_classes"], settings["model.class_names"], anchors)
 
 
-def _some_images(examples: Examples, course: Course) -> torch.Tensor:
+def _some_images(examples: Examples, course: Schedule) -> torch.Tensor:
     few = replace(course, batching=Batching(_SETTLING_IMAGES))
     batch = next(few.epoch(0, examples).load(0, workers=0))[0]
     return batch.images.permute(0, 3, 1, 2) / 255
 
 
 def _fingerprint(
-    setup: Setup, data: TrainingData, course: Course, examples: Examples
+    setup: Setup, data: TrainingData, course: Schedule, examples: Examples
 ) -> dict[str, Any]:
     settings = Fingerprint.of_settings(setup.settings)
     return settings.only(~(Effect.TIMING | Effect.WORKERS | Effect.PLOTS)).entries | {
@@ -140,7 +140,7 @@ def _fingerprint(
     }
 
 
-def _resumed(earlier: Position, now: dict[str, Any], folder: Path) -> Position:
+def _resumed(earlier: TrainState, now: dict[str, Any], folder: Path) -> TrainState:
     changes = Fingerprint(now).changes_since(earlier.facts)
     if fixed := [changes[key] for key in changes if key in _FIXED]:
         raise InputError(

@@ -62,7 +62,7 @@ class PipelinedBackward:
         from torch.distributed.pipelining import Schedule1F1B, ScheduleGPipe
 
         self.own: nn.Module = stage.part
-        self._is_first = world.pipeline.leads
+        self._is_first = world.pipeline.is_main
         self._objective: Objective
         # 1F1B holds fewer activations at once, and needs a micro-batch for each stage.
         kind = Schedule1F1B if micro_batches >= len(world.pipeline) else ScheduleGPipe

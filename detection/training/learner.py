@@ -137,7 +137,7 @@ class Learner:
             own[_SCALE] = torch.tensor(scaler["scale"])
             own[_GOOD_STEPS] = torch.tensor(scaler["_growth_tracker"])
         own = {name: each.cpu().contiguous() for name, each in own.items()}
-        parts = self._world.pipeline.gather(own) if self._world.replicas.leads else []
+        parts = self._world.pipeline.gather(own) if self._world.replicas.is_main else []
         return {name: each for part in parts for name, each in part.items()}
 
     @torch.no_grad()

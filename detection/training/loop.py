@@ -18,14 +18,14 @@ from detection.training.examples import Examples
 from detection.training.history import EpochRecord
 from detection.training.learner import Learner
 from detection.training.progress import Progress, Tally
-from detection.training.saving import BEST, KEPT, Position, Saver, require_finite, weights_in
+from detection.training.saving import BEST, KEPT, Saver, TrainState, require_finite, weights_in
 
 Validate = Callable[[Mapping[str, Tensor]], Accuracy | None]
 """All ranks call it with the weights. The leader gets their scores."""
 
 
 @dataclass(frozen=True)
-class Course:
+class Schedule:
     """The config keys of the same names explain them."""
 
     epochs: int
@@ -51,9 +51,9 @@ class Course:
 class Training:
     learner: Learner
     examples: Examples
-    course: Course
+    course: Schedule
     saver: Saver
-    position: Position
+    position: TrainState
     everyone: Group
     validate: Validate | None
     on_epoch: Callable[[EpochRecord], None]  # called on the leader
@@ -63,7 +63,7 @@ class Training:
         history, state = self.position.history, self._state()
         accuracy = self._accuracy(state)
         history.starting_ap = accuracy.ap if accuracy else None
-        if history.starting_ap is not None and self.everyone.leads:
+        if history.starting_ap is not None and self.everyone.is_main:
             self.saver.save_weights(BEST, state)
             history.start_was_saved = True
 
@@ -72,7 +72,7 @@ class Training:
         epochs, done = self.course.epochs, self.position.history.epochs
         steps = self.course.batching.steps_for(len(self.examples))
         so_far = len(done) * steps + self.position.tally.steps
-        progress = Progress(so_far, epochs * steps, epochs, is_shown=self.everyone.leads)
+        progress = Progress(so_far, epochs * steps, epochs, is_shown=self.everyone.is_main)
         with closing(progress):
             while len(done) < epochs:
                 epoch = self.course.epoch(len(done), self.examples)
@@ -91,7 +91,7 @@ class Training:
             progress.step(report, *seconds, self._memory_mb())
             if _is_due(tally.steps, self.course.save_steps) and tally.steps < len(epoch):
                 state = self._state()
-                if self.everyone.leads:
+                if self.everyone.is_main:
                     self.saver.save_last(state, position)
             asked = time.perf_counter()
 
@@ -104,7 +104,7 @@ class Training:
             record = replace(record, ap=accuracy.ap, ap50=accuracy.ap50)
         position.history.epochs.append(record)
         position.tally = Tally()
-        if not self.everyone.leads:
+        if not self.everyone.is_main:
             return
         is_best = position.history.best is record and not position.history.start_is_best
         # `last` comes last: if it is missed, the epoch is repeated and writes the others again.

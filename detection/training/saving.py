@@ -25,7 +25,7 @@ _KEY = "yolometer_training"
 
 
 @dataclass
-class Position:
+class TrainState:
     """How far a training has come. With the seed, that is its random state too."""
 
     facts: dict[str, Any]  # its settings and data, to tell what differs on a resume
@@ -48,7 +48,7 @@ class Saver:
     def save_weights(self, name: str, state: Mapping[str, Tensor]) -> None:
         self._save(name, weights_in(state), {})
 
-    def save_last(self, state: Mapping[str, Tensor], position: Position) -> None:
+    def save_last(self, state: Mapping[str, Tensor], position: TrainState) -> None:
         self._save(LAST, state, {_KEY: msgspec.json.encode(position).decode()})
         position.history.write(self.folder)
 
@@ -63,13 +63,13 @@ def require_finite(state: Mapping[str, Tensor]) -> None:
             raise NotFiniteError(f"{name} is no longer finite.")
 
 
-def read_last(path: Path) -> tuple[dict[str, Tensor], Position]:
+def read_last(path: Path) -> tuple[dict[str, Tensor], TrainState]:
     try:
         with safe_open(path, "pt") as file:
             content = json.loads(file.metadata()[_KEY])
         if content["version"] > VERSION:
             raise InputError(f"{path} was written by a later release. Upgrade yolometer.")
-        return load_file(path), msgspec.convert(content, Position)
+        return load_file(path), msgspec.convert(content, TrainState)
     except (SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(
             f"{path} is damaged, or holds no state of a training ({str(error)[:100]}). Start a "

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from detection.models.blocks import Unit
+from detection.models.blocks import ConvBlock
 from detection.models.network import Network, head_rows
 from detection.structures import Size
 
@@ -70,25 +70,25 @@ def _kept_rows(first_class: int, old_classes: Sequence[int | None]) -> tuple[lis
     )
 
 
-def unfolded_units(network: Network, source: Network) -> list[Unit]:
+def unfolded_units(network: Network, source: Network) -> list[ConvBlock]:
     """The network's, whose norms the source has folded."""
     return [
         unit
         for name, unit in network.named_modules()
-        if isinstance(unit, Unit) and _lost_its_norm(source.get_submodule(name), unit)
+        if isinstance(unit, ConvBlock) and _lost_its_norm(source.get_submodule(name), unit)
     ]
 
 
 def _lost_its_norm(theirs: nn.Module, ours: nn.Module) -> bool:
     return (
-        isinstance(theirs, Unit)
+        isinstance(theirs, ConvBlock)
         and isinstance(theirs.norm, nn.Identity)
         and isinstance(ours.norm, nn.BatchNorm2d)
     )
 
 
 @torch.no_grad()
-def settle_norms(network: Network, units: Sequence[Unit], images: Tensor) -> None:
+def settle_norms(network: Network, units: Sequence[ConvBlock], images: Tensor) -> None:
     """Gives the units' norms the statistics of these images, and scales that undo them.
 
     The network then computes what the folded one did, in training as in evaluation.

@@ -208,7 +208,7 @@ STYLE = blocks.Style(join_norm=True)
 BLOCKS = {
     "unit": (lambda: STYLE.unit(8, 6, 3, 2), [(8, 16)]),
     "group norm": (lambda: blocks.Style("swish", "group").unit(8, 6, 3), [(8, 16)]),
-    "pair": (lambda: blocks.Pair(8, 4, STYLE, residual=True), [(8, 16)]),
+    "pair": (lambda: blocks.Bottleneck(8, 4, STYLE, residual=True), [(8, 16)]),
     "backbone block": (lambda: blocks.BackboneBlock(8, 2, STYLE), [(8, 16)]),
     "spp": (lambda: blocks.SPPBlock(8, 4, STYLE), [(8, 16)]),
     "neck block": (lambda: blocks.NeckBlock(4, 2, STYLE), [(8, 16)]),

@@ -4,7 +4,7 @@ import torch
 
 from detection import Detector
 from detection.data.scenes import generated_scenes
-from detection.models.blocks import Unit
+from detection.models.blocks import ConvBlock
 from tests.support.checks import NARROW, narrow_p5
 
 
@@ -18,7 +18,7 @@ def test_activations_neither_fade_nor_explode_at_full_depth():
     network = narrow_p5(depth_multiple=1)
     spreads = []
     for unit in network.modules():
-        if isinstance(unit, Unit) and unit not in network.output_units():
+        if isinstance(unit, ConvBlock) and unit not in network.output_units():
             unit.register_forward_hook(lambda _, __, y: spreads.append(y.std(dim=(2, 3)).mean()))
     image = generated_scenes(1, seed=9).samples[0].read()[:352, :352]
     with torch.no_grad():

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from detection.checkpoints.checkpoint import check_tensors
 from detection.checkpoints.scaled_yolov4.numbering import Numbering
 from detection.errors import InputError
-from detection.models.blocks import BackboneBlock, NeckBlock, Pair, SPPBlock, Unit
+from detection.models.blocks import BackboneBlock, Bottleneck, ConvBlock, NeckBlock, SPPBlock
 from detection.models.network import Network
 from detection.models.scaled_yolov4 import ScaledYOLOv4
 
@@ -72,7 +72,7 @@ def _numbered_modules(network: Network, layers: Numbering) -> Iterator[tuple[int
 
 # From the original's name for a part of a block to ours. `bn` is over [long, short].
 _PARTS: dict[type[nn.Module], dict[str, str]] = {
-    Pair: {"cv1": "first", "cv2": "second"},
+    Bottleneck: {"cv1": "first", "cv2": "second"},
     BackboneBlock: {
         "cv1": "enter", "m": "pairs", "cv3": "leave.conv", "cv2": "short.conv", "cv4": "out",
         "bn": "leave.norm short.norm",
@@ -89,7 +89,7 @@ _PARTS: dict[type[nn.Module], dict[str, str]] = {
 
 
 def _targets(module: nn.Module, prefix: str, stored: dict[str, Tensor]) -> Targets:
-    if isinstance(module, Unit):
+    if isinstance(module, ConvBlock):
         return _unit_targets(module, prefix, stored)
     if isinstance(module, nn.Sequential):
         parts = {name: name for name, _ in module.named_children()}
@@ -107,7 +107,7 @@ def _targets(module: nn.Module, prefix: str, stored: dict[str, Tensor]) -> Targe
     return targets
 
 
-def _unit_targets(unit: Unit, prefix: str, stored: dict[str, Tensor]) -> Targets:
+def _unit_targets(unit: ConvBlock, prefix: str, stored: dict[str, Tensor]) -> Targets:
     targets = _targets(unit.conv, f"{prefix}.conv", stored)
     norm = _targets(unit.norm, f"{prefix}.bn", stored)
     has_norm = any(name in stored for name in norm)

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from detection.models.blocks import ACTIVATIONS, SPP_POOLS, Unit
+from detection.models.blocks import ACTIVATIONS, SPP_POOLS, ConvBlock
 from detection.models.darknet.sections import IMAGE
 from detection.models.scaled_yolov4 import ScaledYOLOv4
 from detection.structures import Size
@@ -12,7 +12,7 @@ from detection.structures import Size
 _ACTIVATION_NAMES = {type(make()): name for name, make in ACTIVATIONS.items()}
 
 
-def spell_out(network: ScaledYOLOv4, size: Size) -> tuple[str, list[Unit]]:
+def spell_out(network: ScaledYOLOv4, size: Size) -> tuple[str, list[ConvBlock]]:
     """Returns a cfg, and the conv block of each [convolutional]. Group norms are not supported."""
     cfg = _CfgWriter(network, size)
     backbone: Any = network.backbone
@@ -49,7 +49,7 @@ class _CfgWriter:
 
     def __init__(self, network: ScaledYOLOv4, size: Size) -> None:
         self.network = network
-        self.units: list[Unit] = []
+        self.units: list[ConvBlock] = []
         self.sections: list[str] = []
         channels = network.input_channels
         self._append("net", batch=1, subdivisions=1, **size._asdict(), channels=channels)
@@ -67,7 +67,7 @@ class _CfgWriter:
         offsets = [layer - (self.last + 1) for layer in layers]
         return self._append("route", layers=",".join(map(str, offsets)))
 
-    def convolve(self, x: int, *units: Unit, activation: str | None = None) -> int:
+    def convolve(self, x: int, *units: ConvBlock, activation: str | None = None) -> int:
         for unit in units:
             conv = unit.conv
             options: dict[str, object] = {"batch_normalize": 1} if conv.bias is None else {}
@@ -133,12 +133,12 @@ class _CfgWriter:
         return self.last
 
 
-def _as_conv_block(norm: nn.BatchNorm2d, activation: nn.Module) -> Unit:
+def _as_conv_block(norm: nn.BatchNorm2d, activation: nn.Module) -> ConvBlock:
     """Puts a convolution that changes nothing before a batch norm, as OpenCV 4 needs one."""
     width = norm.num_features
     conv = nn.utils.skip_init(nn.Conv2d, width, width, 1, groups=width, bias=False)
     nn.init.ones_(conv.weight)
-    return Unit(conv, norm, activation)
+    return ConvBlock(conv, norm, activation)
 
 
 def _in_full(number: float) -> str:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from detection.errors import InputError
-from detection.models.blocks import Unit
+from detection.models.blocks import ConvBlock
 from detection.models.darknet.cfg import Section
 from detection.models.darknet.sections import BOX_CHANNELS, IMAGE, Layer, Map, build_layer
 from detection.models.darknet.unread_options import check_unread_options
@@ -95,8 +95,10 @@ class DarknetNetwork(Network):
                     del alive[source]
         return [alive[index] for index in self._outputs]
 
-    def output_units(self) -> list[Unit]:
-        return [unit for index in self._outputs if isinstance(unit := self.layers[index], Unit)]
+    def output_units(self) -> list[ConvBlock]:
+        return [
+            unit for index in self._outputs if isinstance(unit := self.layers[index], ConvBlock)
+        ]
 
 
 def _inputs_of_needed_layers(
@@ -111,7 +113,7 @@ def _inputs_of_needed_layers(
 
 
 def _head(section: Section, section_before: Section, before: Layer | None, classes: int) -> Head:
-    if before is None or not isinstance(unit := before.module, Unit):
+    if before is None or not isinstance(unit := before.module, ConvBlock):
         raise section.error(f"[{section.kind}] must follow a [convolutional].")
     sides = section.numbers("anchors")
     if not sides or len(sides) % 2 or min(sides) <= 0:

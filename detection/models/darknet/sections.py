@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from torch import nn
 
 from detection.errors import suggestion
-from detection.models.blocks import ACTIVATIONS, Unit
+from detection.models.blocks import ACTIVATIONS, ConvBlock
 from detection.models.darknet.cfg import Section
 from detection.models.darknet.layers import (
     LocalAvgPool,
@@ -88,7 +88,7 @@ def _convolutional(section: Section, index: int, maps: Maps) -> Layer:
     )
     norm = nn.BatchNorm2d(filters, eps=1e-5, momentum=0.03) if normalized else nn.Identity()
     output = replace(_slide(section, source, size, stride, 2 * padding), channels=filters)
-    return Layer(Unit(conv, norm, _activation(section, "logistic")), (index - 1,), output)
+    return Layer(ConvBlock(conv, norm, _activation(section, "logistic")), (index - 1,), output)
 
 
 def _pool(section: Section, index: int, maps: Maps) -> Layer:
