@@ -111,6 +111,11 @@ def suggestion(word: str, known: Iterable[str], count: int = 1) -> str:
     return f" Did you mean {' or '.join(near)}?" if near else ""
 
 
+def counted(number: int, singular: str, plural: str | None = None) -> str:
+    """Returns "1 image" or "2 images". `plural` is for words that do not just add an s."""
+    return f"{number:,} {singular if number == 1 else plural or singular + 's'}"
+
+
 def listing(items: Sequence[object], limit: int = 8) -> str:
     """The first few items, separated by commas, and how many were left out."""
     shown = ", ".join(str(item) for item in items[:limit])
