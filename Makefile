@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+RUNNABLE := .venv/runnable
 INSTALLED := .venv/installed
 OPENCV4 := .venv-opencv4/installed
 KERNELS := $(wildcard detection/runtimes/native/kernels/* detection/postprocess/*.[ch]pp)
@@ -8,7 +9,7 @@ KERNELS := $(wildcard detection/runtimes/native/kernels/* detection/postprocess/
 
 install: $(INSTALLED)
 
-run: $(INSTALLED)
+run: $(RUNNABLE)
 	$(BIN)/python run.py --config demo.yaml
 
 test: $(INSTALLED)
@@ -39,6 +40,7 @@ format: $(INSTALLED)
 
 docs: $(INSTALLED)
 	$(BIN)/python docs/generate_config_keys.py > docs/config-keys.md
+	$(BIN)/python docs/generate_python_reference.py > docs/python-reference.md
 
 peers: $(INSTALLED) $(OPENCV4)
 	$(BIN)/pip install --quiet --editable '.[peers]'
@@ -55,6 +57,11 @@ $(OPENCV4):
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
+# Only what the demo needs. The tests add the optional runtimes and the development tools.
+$(RUNNABLE): pyproject.toml CMakeLists.txt $(KERNELS) | $(BIN)/pip
+	$(BIN)/pip install --editable .
+	touch $@
+
 $(INSTALLED): pyproject.toml CMakeLists.txt $(KERNELS) | $(BIN)/pip
 	$(BIN)/pip install --editable '.[dev]'
-	touch $@
+	touch $@ $(RUNNABLE)

@@ -50,7 +50,7 @@ def test_matches_and_analysis_are_read_without_the_dataset(cli):
     assert "Accuracy on 5 images: no difference" in cli("compare", "analysed", "scored").out
     for folder in ("analysed", "scored", "scenario"):
         assert cli("report", folder).status == 0
-    assert "What the lost AP is made of" in Path("analysed/report.html").read_text()
+    assert "AP lost to each error type" in Path("analysed/report.html").read_text()
     assert "Scenario single-stream" in Path("scenario/report.html").read_text()
 
 

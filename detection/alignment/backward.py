@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from detection.alignment.difference import Difference
+from detection.config.options import precision_name
 from detection.models.recomputation import recompute_in_backward
 from detection.runtimes.torch_network import DTYPES, on_device
 
@@ -28,8 +29,11 @@ class TorchSetting:
     recomputation: Sequence[str] = ()
 
     def __str__(self) -> str:
-        extras = ["compiled"] * self.compiled + ["recomputation"] * bool(self.recomputation)
-        return ", ".join([f"{self.precision} precision", self.device, *extras])
+        extras = {"compiled": self.compiled, "recomputation": self.recomputation}
+        precision = "FP64" if self.precision == "double" else precision_name(self.precision)
+        return ", ".join(
+            [precision, self.device, *(name for name, is_on in extras.items() if is_on)]
+        )
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,21 @@
 """The command line's flags. Most are short for a config key."""
 
 import argparse
+import difflib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NoReturn
 
+from detection.cli import graphcore
+from detection.config.keywords import refuse_height_first
 from detection.config.options import OPTIONS
 from detection.config.values import OneOf, Parser
 from detection.errors import InputError, suggestion
 
 COMMAND_LINE = "On the command line"  # how a message names the origin of a flag or pair
+_LEAST_LIKENESS = 0.8
 
 
 @dataclass(frozen=True)
@@ -37,15 +42,15 @@ MODEL_FLAGS = (
         "--config",
         "config",
         "FILE",
-        help="A YACS file, the name of a bundled one, or a Darknet cfg. "
-        "Default: what the weights say of themselves, or else yolov4_p5.yaml.",
+        help="A YAML config file, the name of a bundled one, or a Darknet cfg. Not needed for ONNX "
+        "files and for checkpoints that describe their network. Default: yolov4_p5.yaml.",
     ),
     Flag("--weights", "model.weights", "FILE"),
     Flag(
         "--download",
         "download",
         sets=True,
-        help="Fetch the published weights, and COCO val2017 where it is needed, if missing.",
+        help="Download published weights, a --model or COCO val2017, if needed and missing.",
     ),
     Flag("--class-name-path", "model.class_name_path", "FILE"),
     Flag("--num-classes", "model.n_classes", "N"),
@@ -69,7 +74,7 @@ RUNTIME_FLAGS = (
 )
 INT8_FLAGS = (
     Flag("--calibration", "int8.calibration", "DIR"),
-    Flag("--int8-max-loss", "int8.max_loss", "SHARE"),
+    Flag("--int8-max-loss", "int8.max_loss", "FRACTION"),
 )
 DETECTION_FLAGS = (
     Flag("--resize", "inference.resize"),
@@ -102,23 +107,34 @@ class CommandParser(argparse.ArgumentParser):
         return group
 
     def parse(self, argv: Sequence[str]) -> argparse.Namespace:
-        for word in argv:
+        for word, following in zip_longest(argv, argv[1:], fillvalue=""):
             flag = word.partition("=")[0]
             if word.startswith("--") and flag not in self._option_string_actions:
-                hint = suggestion(flag, self._option_string_actions) or " --help lists the flags."
-                raise InputError(f"There is no flag {flag}.{hint}")
+                raise InputError(f"There is no flag {flag}.{self._hint_for(flag)}")
+            if flag == "--imgsz":
+                refuse_height_first(word.partition("=")[2] or following)
         args = self.parse_intermixed_args(argv)
-        args.overrides = {
+        args.overrides = graphcore.settings_of(vars(args)) | {
             key: value for key, value in vars(args).items() if key in OPTIONS and value is not None
         }
         return args
+
+    def _hint_for(self, unknown: str) -> str:
+        """Suggests a flag only if it is spelt nearly alike, or one is the start of the other."""
+        actions = self._option_string_actions.items()
+        known = [x[2:] for x, action in actions if x[1] == "-" and action.help != argparse.SUPPRESS]
+        name = unknown[2:].lower().replace("_", "-")
+        near = difflib.get_close_matches(name, known, n=1, cutoff=_LEAST_LIKENESS) or [
+            x for x in known if len(name) > 2 and (x.startswith(name) or name.startswith(x))
+        ]
+        return f" Did you mean --{near[0]}?" if near else f" `{self.prog} --help` lists the flags."
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See --help.")
 
 
 def flag_value(args: argparse.Namespace, name: str, parse: Parser, default: Any = None) -> Any:
-    """Of a flag that stands for no config key."""
+    """Parses the value of a flag that does not stand for a config key."""
     if (given := getattr(args, name, None)) is None:
         return default
     try:
@@ -131,12 +147,12 @@ def output_and_resume(args: argparse.Namespace) -> tuple[Path | None, Path | Non
     """The folder to write to, and the one to resume. If both are given, they are the same."""
     output, resumed = (Path(x).expanduser() if x else None for x in (args.output, args.resume))
     if resumed and output and output.resolve() != resumed.resolve():
-        raise InputError("--resume goes on in the run's folder. Leave out --output.")
+        raise InputError("--resume writes to the run's own folder. Leave out --output.")
     return resumed or output, resumed
 
 
 def key_value_pairs(words: Sequence[str]) -> dict[str, str]:
-    """From `KEY VALUE ...`; `KEY=VALUE` means the same."""
+    """Reads `KEY VALUE ...`. `KEY=VALUE` means the same."""
     pairs = {}
     remaining = iter(words)
     for word in remaining:

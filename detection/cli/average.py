@@ -27,4 +27,4 @@ def run(args: argparse.Namespace) -> None:
     average_checkpoints(setups, factors, target)
     for word, factor in zip(args.words, factors, strict=True):
         print(f"{factor:.4f}  {printable(word)}")
-    print(f"Wrote {target}. It opens with --weights alone.")
+    print(f"Wrote {target}. Load it with --weights; it needs no config.")

@@ -18,6 +18,7 @@ from detection.errors import (
     printable,
     printed_notices,
 )
+from detection.progress import logging_progress
 
 GATE_FAILED = 1
 BAD_INPUT = 2
@@ -61,7 +62,7 @@ def _status_of(argv: list[str]) -> int:
 
 def _report_unexpected(error: BaseException) -> int:
     if isinstance(error, MemoryError) or "can't allocate memory" in str(error):  # torch's words
-        _tell("error: Memory ran out. Use a smaller --image-size or --micro-batch-size.", error)
+        _tell("error: Out of memory. Use a smaller --image-size or --batch-size.", error)
         return BAD_INPUT
     if isinstance(error, OSError) and error.errno:  # a full disk, or a missing permission
         _tell(f"error: The system refused an operation: {error}.", error)
@@ -90,8 +91,8 @@ def _dispatch(argv: list[str]) -> None:
     """A command's module is slow to import, so it is loaded only after its flags are parsed."""
     command = argv[0] if argv and argv[0] in parsers.COMMANDS else None
     parser = parsers.COMMANDS.get(command or "", parsers.measure_parser)()
-    args = parser.parse(argv[1:] if command else argv)
-    args.argv = argv
     os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")  # its failures get our own messages
-    with printed_notices(), collected_notices() as args.notices:
+    with logging_progress(), printed_notices(), collected_notices() as notices:
+        args = parser.parse(argv[1:] if command else argv)
+        args.argv, args.notices = argv, notices
         import_module(f"detection.cli.{command or 'measure'}").run(args)

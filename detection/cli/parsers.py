@@ -1,7 +1,7 @@
 """Each command's parser and help. Nothing here imports torch, so --help is immediate."""
 
 from detection._version import __version__
-from detection.cli import flags
+from detection.cli import flags, graphcore
 from detection.cli.arguments import (
     DETECTION_FLAGS,
     INT8_FLAGS,
@@ -17,18 +17,20 @@ def measure_parser() -> CommandParser:
     parser = CommandParser(
         "yolometer",
         "[flags] [KEY VALUE ...]",
-        "Measure a detector's COCO accuracy and its latency on this machine.\n"
+        "Measure an object detector's accuracy and its latency on this machine.\n"
+        "Accuracy is COCO AP: mean average precision over IoU 0.5 to 0.95 (mAP50-95).\n"
+        "One measurement is called a run. Its results and its HTML report go into a folder.\n"
         "Any config key can be set after the flags; --show-config lists them.",
         """other commands, each with its own --help:
-  detect    draw and list what a model finds in images and videos
-  score     evaluate any detector's COCO results file
-  sweep     run a matrix of models and settings, and say what to deploy
-  compare   tell whether a run is more accurate or faster than another
-  report    write one HTML report for any runs
-  align     find where two runtimes or precisions part ways
+  sweep     measure several models or settings, and recommend one
+  compare   test whether one run is more accurate or faster than another
+  score     evaluate a COCO results file from any detector
+  detect    draw and list a model's detections in images and videos
   export    write a model as ONNX, safetensors or Darknet files
-  train     adapt a model to your own classes, or train one from scratch
-  average   merge checkpoints of one training
+  report    write one HTML report for any runs
+  align     find the layer at which two runtimes or precisions start to differ
+  train     fine-tune a YOLOv4 network on your own classes, or train it from scratch
+  average   average the checkpoints of one training
 
 examples:
   yolometer --config yolov4_p5.yaml --download
@@ -48,6 +50,7 @@ examples:
     parser.add_flags("with --benchmark", flags.BENCHMARK)
     parser.add_flags(flags.GATES_TITLE, (*flags.AP_GATES, *flags.SPEED_GATES, flags.BASELINE))
     parser.add_flags("output", flags.OUTPUT + flags.REPORT + flags.PLOT)
+    graphcore.add_flags(parser)
     return parser
 
 
@@ -55,9 +58,9 @@ def detect_parser() -> CommandParser:
     parser = CommandParser(
         "yolometer detect",
         "SOURCE... [flags] [KEY VALUE ...]",
-        "Write annotated pictures or videos, and their detections as JSON.\n"
+        "Write annotated images or videos, and their detections as JSON.\n"
         "A SOURCE is an image, a video, a folder, or a glob pattern in quotes.\n"
-        "For a readable picture, NMS runs at IoU 0.45 unless you set another.",
+        "The defaults suit viewing: --conf 0.25 and --iou 0.45.",
         """examples:
   yolometer detect photo.jpg --weights best.pt
   yolometer detect 'photos/**/*.jpg' street.mp4 --config net.cfg --weights net.weights""",
@@ -73,12 +76,14 @@ def score_parser() -> CommandParser:
     parser = CommandParser(
         "yolometer score",
         "RESULTS --data PATH [flags] [KEY VALUE ...]",
-        "Evaluate any detector's COCO results file into a run folder.",
+        "Compute AP from a COCO results file that any detector has written.",
         """examples:
   yolometer score predictions.json --data annotations/instances_val2017.json
   yolometer score runs/dense/detections.json --data shelves --eval-max-detections 300""",
     )
-    config = Flag("--config", "config", "FILE", help="A YACS file, for its dataset and eval keys.")
+    config = Flag(
+        "--config", "config", "FILE", help="A config file. Its dataset and eval keys apply."
+    )
     parser.add_flags("data", (*flags.DATA, *flags.RESULT_IDS, config))
     parser.add_flags(flags.THRESHOLD_TITLE, flags.THRESHOLD)
     parser.add_flags(flags.GATES_TITLE, (*flags.AP_GATES, flags.BASELINE))
@@ -90,8 +95,9 @@ def sweep_parser() -> CommandParser:
     parser = CommandParser(
         "yolometer sweep",
         "[FILE] [--models MODEL...] [flags] [KEY VALUE ...]",
-        "Score and time some models, or each case of a YAML matrix, and rank them.\n"
-        "Each case runs in a process of its own. Flags and keys apply to every case.\n"
+        "Measure the AP and latency of several models or settings, and recommend one.\n"
+        "A case is one model with one set of settings. List models after --models, or\n"
+        "cases in a YAML FILE. Flags and config keys apply to every case.\n"
         "Bundled files: runtimes.yaml, graphcore_p5.yaml.",
         """examples:
   yolometer sweep --models a.onnx b.onnx best.pt net.weights --data data.yaml
@@ -127,13 +133,15 @@ def compare_parser() -> CommandParser:
     parser = CommandParser(
         "yolometer compare",
         "A B [flags]",
-        "Tell how the run B differs from the baseline A in AP and latency, and how sure that is.",
+        "Compare the run B with the baseline run A in AP and latency, with confidence intervals.\n"
+        "A and B are result folders, as written by `yolometer --weights ... --output FOLDER`.\n"
+        "To compare latency, make both on the same machine with --benchmark --with-accuracy.",
         """examples:
-  yolometer compare runs/single runs/int8
+  yolometer compare runs/fp32 runs/int8
   yolometer compare runs/main runs/branch --max-ap-drop 0.005 --max-slowdown 10%
   yolometer compare runs/main runs/branch --format markdown > comparison.md""",
     )
-    noise = "How far apart two runs of one thing may be timed on this machine. Default: 10%."
+    noise = "Differences in latency below this count as timing noise. Default: 10%."
     parser.add_flags("comparison", [Flag("--noise", "noise", "FRACTION", help=noise)]).add_argument(
         "--format",
         choices=("text", "json", "markdown"),
@@ -150,7 +158,7 @@ def report_parser() -> CommandParser:
         "RUN... [flags]",
         "Write one self-contained HTML file for a run, a sweep, or any set of them.",
         """examples:
-  yolometer report runs/single runs/int8 --output int8.html
+  yolometer report runs/fp32 runs/int8 --output int8.html
   yolometer report runs/runtimes --under-ms 20""",
     )
     where = "Default: report.html in the one folder that is given, or else in a new one."
@@ -164,8 +172,9 @@ def align_parser() -> CommandParser:
     parser = CommandParser(
         "yolometer align",
         "[flags] [--against SETTINGS] [KEY VALUE ...]",
-        "Compare the model as the flags would run it with a reference: its outputs, its\n"
-        "detections and each layer. The exit status is 1 if they differ beyond the tolerance.",
+        "Check that a runtime or precision gives the same results as a reference.\n"
+        "It compares the outputs, the detections and each layer.\n"
+        "The exit status is 1 if they differ by more than the tolerance.",
         """examples:
   yolometer align --weights best.pt --data photos --runtime openvino
   yolometer align --weights best.pt --data photos --runtime native --against fused=false
@@ -196,7 +205,8 @@ def export_parser() -> CommandParser:
     parser.add_flags("ONNX", flags.ONNX).add_argument(
         "--outputs",
         choices=("raw", "decoded", "nms"),
-        help="Raw head maps, every box decoded (the default), or detections after NMS.",
+        help="raw: the heads' feature maps. decoded (default): all boxes before NMS. nms: the "
+        "final detections, with the thresholds built in.",
     )
     parser.add_flags("detection, for --outputs nms", DETECTION_FLAGS)
     return parser
@@ -206,8 +216,8 @@ def train_parser() -> CommandParser:
     parser = CommandParser(
         "yolometer train",
         "--data PATH [flags] [KEY VALUE ...]",
-        "Train a detector, from any checkpoint or from scratch, and measure the best epoch.\n"
-        "The keys under training: in --show-config set the recipe.",
+        "Fine-tune or train a YOLOv4-family network, and measure its best epoch.\n"
+        "--show-config lists the hyperparameters, under `training:`.",
         """examples:
   yolometer train --weights best.pt --data data.yaml --image-size 640 --epochs 50
   yolometer train --config net.cfg --weights net.conv.29 --data obj.data --auto-anchors
@@ -218,7 +228,9 @@ def train_parser() -> CommandParser:
     parser.add_flags("data", flags.TRAINING_DATA)
     parser.add_flags("model", flags.START)
     parser.add_flags("runtime", flags.TRAINING_RUNTIME)
+    parser.add_flags("validation", flags.VALIDATION)
     parser.add_flags("output", flags.OUTPUT + flags.REPORT)
+    graphcore.add_flags(parser)
     return parser
 
 

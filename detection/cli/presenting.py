@@ -45,7 +45,7 @@ def show_artifacts(setup: Setup, run: Run, profile_dir: str | None = None) -> No
     paths = Artifacts.of(options_of(setup), run.stored_folder, profile_dir)
     places = {
         "The report is": paths.report,
-        "Pictures are in": paths.plots,
+        "Annotated images are in": paths.plots,
         "The profile is in": paths.profile,
     }
     for words, path in places.items():

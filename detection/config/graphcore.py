@@ -1,5 +1,6 @@
 """The keys of Graphcore's YOLOv4-P5 application that differ from ours."""
 
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 from typing import Any
@@ -27,8 +28,14 @@ _FOR_IPUS = (
 _FOR_TRAINING = ("training.*", "dataset.train.*", "dataset.test.data_aug")
 
 
-def translate_keys(given: dict[str, Any], known: set[str], source: str) -> dict[str, Any]:
-    """Renames what has a counterpart, and drops with a notice what has none."""
+def translate_keys(
+    given: dict[str, Any], known: set[str], source: str, flags: Mapping[str, str] | None = None
+) -> dict[str, Any]:
+    """Renames the keys that have a counterpart here, and drops the others with a notice.
+
+    Args:
+        flags: The flag that each key came from, if that is what the user typed.
+    """
     result = {_RENAMED.get(key, key): value for key, value in given.items()}
     if result.pop("inference.nms", True) is not True:
         raise InputError(f"{source}: NMS cannot be switched off. Remove inference.nms.")
@@ -50,7 +57,12 @@ def translate_keys(given: dict[str, Any], known: set[str], source: str) -> dict[
             for key in result
             if key not in known and any(fnmatchcase(key, pattern) for pattern in patterns)
         ]
-        if ignored:
+        if ignored and flags:
+            notify(
+                f"These flags {reason}, and are ignored: "
+                f"{', '.join(map(flags.__getitem__, ignored))}."
+            )
+        elif ignored:
             hint = suggestion(ignored[0], known) if patterns is _FOR_TRAINING else ""
             notify(f"{source}: these keys {reason}, and are ignored: {', '.join(ignored)}.{hint}")
         result = {key: value for key, value in result.items() if key not in ignored}

@@ -1,6 +1,7 @@
 """The keyword arguments of the Python interface. Each is short for a config key."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -55,6 +56,16 @@ def keyword_settings(
     if not isinstance(settings, Mapping | None):
         raise InputError(f"{function}: settings must be a dict of config keys and their values.")
     return merged | checked({key: _plain(x) for key, x in (settings or {}).items()}, function)
+
+
+def refuse_height_first(imgsz: Any) -> None:
+    """Refuses a list of two sides, since Ultralytics has the height first and we the width."""
+    sides = re.findall(r"\d+", str(imgsz))
+    if "," in str(imgsz) and len(sides) == len(set(sides)) == 2:
+        raise InputError(
+            f"imgsz {imgsz} is ambiguous: Ultralytics lists the height first, and yolometer the "
+            f"width. Write it as WIDTHxHEIGHT, such as {sides[1]}x{sides[0]}."
+        )
 
 
 def _plain(value: Any) -> Any:

@@ -39,7 +39,7 @@ def _nearest_key(key: str) -> str:
 
 
 def flatten(layers: Iterable[Settings]) -> Settings:
-    """The defaults, overruled by each layer in turn."""
+    """Merges the layers over the defaults. Later layers win."""
     merged = {key: option.default for key, option in OPTIONS.items()}
     for layer in layers:
         # Names from an earlier layer yield to new names, and to another number of classes.

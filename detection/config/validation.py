@@ -30,17 +30,19 @@ def validate_scenario(config: CfgNode) -> None:
     if settings.streams > 1 and settings.scenario not in ("offline", "server"):
         raise InputError("--streams needs --scenario offline or --scenario server.")
     if 0 < config.system.threads < settings.streams:
-        raise InputError("The streams share the threads out. Give at least one for each.")
+        raise InputError(
+            "The threads are divided between the streams. Give at least one thread for each stream."
+        )
     for key, flag in (("rate", "--rate"), ("latency_bound_ms", "--latency-bound-ms")):
         if settings[key] != OPTIONS[f"benchmark.{key}"].default and settings.scenario != "server":
             raise InputError(f"{flag} needs --scenario server.")
     if settings.scenario == "single-stream" and batch_size > 1:
-        raise InputError("single-stream sends one image at a time. Give --micro-batch-size 1.")
+        raise InputError("single-stream sends one image at a time. Give --batch-size 1.")
     resize = config.inference.resize
     if settings.scenario != "none" and resize in VARYING_RESIZES and batch_size > 1:
         raise InputError(
             f"A scenario batches images as they arrive, and --resize {resize} gives them different "
-            "shapes. Give --micro-batch-size 1, or --resize letterbox."
+            "shapes. Give --batch-size 1, or --resize letterbox."
         )
 
 

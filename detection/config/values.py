@@ -73,7 +73,7 @@ def slowdown(value: str) -> float:
     text = value.strip().lower()
     number = _number(text[:-1] if text.endswith(("%", "x")) else text)
     if not 0 <= number < math.inf:
-        raise ValueError("a share such as 10%, or a ratio such as 1.1x")
+        raise ValueError("a percentage such as 10%, or a ratio such as 1.1x")
     if text.endswith("%"):
         return 1 + number / 100
     return number if text.endswith("x") or number >= 1 else 1 + number

@@ -34,7 +34,7 @@ class Verdict:
 
 
 def judge(gates: Gates, run: Run, baseline: Run | None = None) -> list[Verdict]:
-    """By the measured figures, not their intervals. What cannot be judged is an InputError."""
+    """Checks the measured figures, not their confidence intervals, or raises InputError."""
     verdicts = []
     if gates.min_ap is not None:
         verdicts.append(_ap(run, gates.min_ap))
@@ -52,24 +52,25 @@ def judge(gates: Gates, run: Run, baseline: Run | None = None) -> list[Verdict]:
 def _ap(run: Run, least: float) -> Verdict:
     if run.ap is None:
         reason = run.record.accuracy_note or "the images hold no object of the model's classes"
-        raise InputError(f"--min-ap cannot be judged, because {run.folder} has no AP: {reason}.")
-    return Verdict(run.ap >= least, f"AP is {run.ap:.4f}; --min-ap asks for {least:g}")
+        raise InputError(f"--min-ap cannot be checked, because {run.folder} has no AP: {reason}.")
+    return Verdict(run.ap >= least, f"AP is {run.ap:.4f}. The minimum is {least:g} (--min-ap).")
 
 
 def _p90(run: Run, most: float) -> Verdict:
     if run.p90_ms is None:
-        raise InputError(f"--max-p90-ms cannot be judged: {run.folder} was scored, not timed.")
+        raise InputError(f"--max-p90-ms cannot be checked: {run.folder} was scored, not timed.")
     is_few = len(run.record.batch_sizes) < 10 and not run.record.scenario
-    what = "The longest batch (of too few for p90)" if is_few else "p90"
+    what = "The slowest batch (there are too few for p90)" if is_few else "The p90 latency"
     return Verdict(
-        run.p90_ms <= most, f"{what} is {run.p90_ms:.2f} ms; --max-p90-ms allows {most:g}"
+        run.p90_ms <= most,
+        f"{what} is {run.p90_ms:.2f} ms. The maximum is {most:g} ms (--max-p90-ms).",
     )
 
 
 def _ap_drop(baseline: Run, run: Run, most: float) -> Verdict:
     if obstacle := accuracy_obstacle(baseline.record, run.record):
         raise InputError(
-            f"--max-ap-drop cannot be judged, because {obstacle}. Score both on the same data."
+            f"--max-ap-drop cannot be checked, because {obstacle}. Score both on the same data."
         )
     before, after = baseline.ap or 0.0, run.ap or 0.0
     if most >= before:
@@ -77,19 +78,22 @@ def _ap_drop(baseline: Run, run: Run, most: float) -> Verdict:
             f"--max-ap-drop {most:g} can never fail, since the baseline's AP is {before:.4f}. "
             "One point of AP is 0.01."
         )
-    text = f"AP went from {before:.4f} to {after:.4f}; --max-ap-drop allows {before - most:.4f}"
+    text = (
+        f"AP went from {before:.4f} to {after:.4f}. The minimum AP is {before - most:.4f} "
+        f"(baseline {before:.4f} minus {most:g})."
+    )
     return Verdict(before - after <= most, text)
 
 
 def _slowdown(baseline: Run, run: Run, most: float) -> Verdict:
     if obstacle := latency_obstacle(baseline.record, run.record):
         raise InputError(
-            f"--max-slowdown cannot be judged, because {obstacle}. Measure the baseline on this "
+            f"--max-slowdown cannot be checked, because {obstacle}. Measure the baseline on this "
             "machine in the same way: its config.yaml repeats it."
         )
     ratio = Ratio.of(baseline, run)
     return Verdict(
         ratio.value <= most,
-        f"The median went from {ratio.before:.2f} to {ratio.after:.2f} ms per image, "
-        f"{ratio.value:.2f}x; --max-slowdown allows {most:g}x",
+        f"The median latency went from {ratio.before:.2f} to {ratio.after:.2f} ms per image, "
+        f"{ratio.value:.2f}x. The maximum is {most:g}x (--max-slowdown).",
     )

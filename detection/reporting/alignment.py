@@ -7,7 +7,7 @@ from detection.alignment.forward import Alignment
 from detection.errors import listing
 from detection.reporting.terminal import table
 
-_KINDS = {"outputs": "Outputs", "gradients": "Gradients", "changes": "Weights' changes"}
+_KINDS = {"outputs": "Outputs", "gradients": "Gradients", "changes": "Weight updates"}
 
 
 def format_alignment(result: Alignment, *, all_layers: bool) -> str:
@@ -20,7 +20,7 @@ def format_alignment(result: Alignment, *, all_layers: bool) -> str:
         f"side only), {found['different']} different.",
     ]
     if result.is_mostly_tied:
-        blocks.append("So many ties are no chance: the boxes or their scores differ.")
+        blocks.append("That is too many ties to be rounding: the boxes or their scores differ.")
     if all_layers and result.layers:
         blocks.append(_differences("Layer", result.layers))
     if not result.layers:
@@ -28,13 +28,14 @@ def format_alignment(result: Alignment, *, all_layers: bool) -> str:
     elif first := result.first_layer_past:
         hidden = result.hidden[first]
         blocks.append(
-            f"First layer past the tolerance: {first}, at {result.layers[first].relative:.1e}."
+            f"First layer over the tolerance: {first}, at {result.layers[first].relative:.1e}."
             + (f" It is computed together with {listing(hidden)}." if hidden else "")
         )
     else:
         name = max(result.layers, key=lambda name: result.layers[name].relative)
         blocks.append(
-            f"All {len(result.layers)} layers are within the tolerance. The furthest is {name}, "
+            f"All {len(result.layers)} layers are within the tolerance. The largest error is in "
+            f"{name}, "
             f"at {result.layers[name].relative:.1e}."
         )
     return "\n\n".join(blocks)
@@ -50,7 +51,7 @@ def format_backward(
         rows.append(
             (_KINDS[kind], order[0], f"{own[order[0]].relative:.1e}", f"{past} of {len(own)}")
         )
-    blocks = [table(("", "Furthest", "Relative", "Past the tolerance"), rows, left=2)]
+    blocks = [table(("", "Largest error in", "Relative error", "Over the tolerance"), rows, left=2)]
     if all_tensors:
         blocks += [_differences(_KINDS[kind], own) for kind, own in result.items()]
     return "\n\n".join(blocks)

@@ -13,6 +13,7 @@ from detection.decisions.leaderboard import Leaderboard, Point
 from detection.errors import printable, quiet_logger
 from detection.evaluation.bootstrap import RECALLS
 from detection.evaluation.diagnosis import Loss
+from detection.reporting.error_types import error_name
 from detection.runs.analysis import Curve
 
 with quiet_logger("matplotlib"):  # it announces its font cache
@@ -206,8 +207,8 @@ def losses(axes: Axes, kinds: Sequence[Loss]) -> None:
     gains = [each.ap50 for each in kinds]
     bars = axes.barh(range(len(kinds)), gains, 0.6)
     axes.bar_label(bars, [f"{gain:.3f}" for gain in gains], padding=3)
-    _rows(axes, [each.kind for each in kinds])
-    axes.set(xlabel="AP50 that mending it would gain", xlim=(0, 1.18 * max(0.01, *gains)))
+    _rows(axes, [error_name(each.kind) for each in kinds])
+    axes.set(xlabel="Gain in AP50 if these errors were fixed", xlim=(0, 1.18 * max(0.01, *gains)))
 
 
 @_chart

@@ -19,7 +19,7 @@ class Count:
 
 @dataclass(frozen=True)
 class ConfusionTable:
-    """A row per class of object, a column per class of detection. The last of each is nothing."""
+    """A row per true class and a column per predicted class. The last of each is background."""
 
     names: list[str]
     rows: list[list[Count]]
@@ -35,7 +35,7 @@ class ConfusionTable:
         del sizes[NOTHING]
         shown = [category for category, _ in sizes.most_common(_MOST_CLASSES)]
         others = len(sizes) - len(shown)
-        order = [*shown, *[_OTHER] * bool(others), NOTHING]
+        order = [*shown, *([_OTHER] if others else []), NOTHING]
 
         cells: Counter[tuple[int, int]] = Counter()
         for truth, found, count in analysis.confusion:
@@ -49,6 +49,9 @@ class ConfusionTable:
             cell for cell in analysis.confusion if NOTHING not in cell[:2] and cell[0] != cell[1]
         ]
         confused.sort(key=lambda cell: -cell[2])
-        names = dict(enumerate(analysis.names)) | {_OTHER: f"{others} others", NOTHING: "nothing"}
+        names = dict(enumerate(analysis.names)) | {
+            _OTHER: f"{others} others",
+            NOTHING: "background",
+        }
         pairs = [(names[a], names[b], count) for a, b, count in confused[:_MOST_PAIRS]]
         return cls([names[category] for category in order], rows, others, pairs)

@@ -5,6 +5,7 @@ import textwrap
 from functools import lru_cache
 
 from detection.benchmark.statistics import median_interval
+from detection.config.options import precision_name
 from detection.decisions.comparability import whose_nms
 from detection.decisions.leaderboard import Entry, Leaderboard
 from detection.decisions.recommendation import Recommendation
@@ -18,8 +19,8 @@ _FIGURES = [
     Column("AP", "ap", 4),
     Column("AP50", "ap50", 4),
     Column("ms/image", "ms_per_image", 2),
-    Column("from", "ms_per_image_low", 2),
-    Column("to", "ms_per_image_high", 2),
+    Column("CI low", "ms_per_image_low", 2),
+    Column("CI high", "ms_per_image_high", 2),
     Column("p90 ms", "p90_ms", 2),
     Column("Images/s", "images_per_second", 1),
     Column("Peak MB", "peak_memory_mb", 0),
@@ -42,14 +43,13 @@ _MODEL = [
 ]
 SHOWN = ("case", "frontier", *(column.key for column in _FIGURES), "choice")
 _FACTS = ("input_size", "parameters_millions", "file_mb", "precision", "runtime", "nms")
-_PRECISIONS = {"single": "FP32", "half": "FP16"}
 _USUAL_SCORE_CUT = 0.01  # up to here, a threshold costs next to no AP
 LEGEND = (
-    "A star marks the Pareto frontier: no faster case is as accurate. ms/image is the median of "
-    "the total latency, with its 95 % confidence interval. It includes preprocessing and any NMS, "
-    "so end-to-end models and those that need NMS are compared on equal terms. p90 is per batch "
-    "(of under ten, the longest), or in a scenario per query, with its wait. A tie is with the "
-    "recommended case: the difference is not significant by the tests of the compare command."
+    "A star marks the Pareto frontier: no faster case is as accurate. ms/image is the median "
+    "total latency, including preprocessing and NMS. CI is its 95 % confidence interval. p90 is "
+    "the 90th "
+    "percentile per batch (the maximum, with under 10 batches), or per query in a scenario. "
+    "A tie means no significant difference from the recommended case."
 )
 
 
@@ -141,7 +141,7 @@ def shown_table(leaderboard: Leaderboard) -> Table:
     keys = [column.key for column in table.columns]
     for row in table.rows:
         precision = row[position := keys.index("precision")]
-        row[position] = _PRECISIONS.get(str(precision), precision)
+        row[position] = precision and precision_name(str(precision))
     order = [keys.index(key) for key in (*SHOWN, *_FACTS)]
     return Table([table.columns[i] for i in order], [[row[i] for i in order] for row in table.rows])
 
@@ -189,20 +189,22 @@ def remarks(leaderboard: Leaderboard) -> list[tuple[str, str]]:
     """For each case that failed, is not ranked, or has figures that are in doubt."""
     listed = []
     for entry in leaderboard.entries:
-        own = [f"Failed: {entry.failure}"] if entry.failure else []
+        notes = [f"Failed: {entry.failure}"] if entry.failure else []
         if reason := leaderboard.unranked.get(entry):
-            own.append(f"Not ranked with the others, because {reason}.")
+            notes.append(f"Not ranked with the others, because {reason}.")
         if entry.run and entry.run.ap is not None and whose_nms(entry.run.record) == "model":
             cut = entry.run.record.protocol.class_conf_threshold
             if cut and cut > _USUAL_SCORE_CUT:
-                own.append(f"It drops scores under {cut:g}, which lowers its AP.")
+                notes.append(f"It drops scores under {cut:g}, which lowers its AP.")
         if scenario := entry.run and entry.run.record.scenario:
-            own += [f"{line}." for line in describe_verdict(scenario)]
+            notes += [f"{line}." for line in describe_verdict(scenario)]
         if conditions := entry.run and entry.run.record.conditions:
-            own += ["The machine was busy."] * conditions.busy
-            own += [f"Its times drifted by {conditions.drift or 0:+.0%}."] * conditions.drifted
-        if own:
-            listed.append((entry.label, " ".join(own)))
+            if conditions.busy:
+                notes.append("The machine was busy.")
+            if conditions.drifted:
+                notes.append(f"Its latency drifted by {conditions.drift or 0:+.0%} during the run.")
+        if notes:
+            listed.append((entry.label, " ".join(notes)))
     return listed
 
 

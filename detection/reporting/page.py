@@ -12,6 +12,7 @@ from detection.errors import InputError, notify, printable
 from detection.files import write_text
 from detection.reporting import charts, deploying, tables, terminal
 from detection.reporting.confusion_table import ConfusionTable
+from detection.reporting.error_types import ERROR_TYPES
 from detection.reporting.leaderboard import (
     LEGEND,
     narrow_tables,
@@ -81,7 +82,7 @@ def _analysis(run: Run) -> Analysis | None:
     try:
         return run.analysis if run.record.accuracy else None
     except InputError as error:
-        notify(f"The report lacks curves and pictures. {error}")
+        notify(f"The report lacks curves and example images. {error}")
         return None
 
 
@@ -118,6 +119,7 @@ def _write(path: Path, template: str, **context: Any) -> None:
     )
     environment.filters["data_url"] = _data_url
     environment.globals.update(
+        ERROR_TYPES=ERROR_TYPES,
         charts=charts,
         deploying=deploying,
         review_of=_review,

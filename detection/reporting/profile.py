@@ -1,7 +1,5 @@
 """A profile: a Chrome trace, and a table of time and arithmetic per layer."""
 
-import csv
-import io
 import json
 import re
 import statistics
@@ -10,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from detection.errors import InputError
-from detection.files import write_text
+from detection.files import write_csv, write_text
 from detection.reporting.terminal import table
 from detection.runtimes.protocol import Span
 from detection.structures import LayerSummary
@@ -40,8 +38,7 @@ def write_profile(
 
     rows = _rows(runs, {layer.name: layer for layer in layers}, batch_size)
     write_text(folder / "layers.txt", table(_HEADERS, rows, left=2) + "\n")
-    csv.writer(text := io.StringIO(), lineterminator="\n").writerows([_HEADERS, *rows])
-    write_text(folder / "layers.csv", text.getvalue())
+    write_csv(folder / "layers.csv", _HEADERS, rows)
 
 
 def _rows(

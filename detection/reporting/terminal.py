@@ -9,7 +9,7 @@ from tabulate import tabulate
 
 from detection.benchmark.loadgen_log import ScenarioResult
 from detection.benchmark.statistics import Latency
-from detection.errors import labelled, listing, printable
+from detection.errors import counted, labelled, listing, printable
 from detection.evaluation.metrics import STANDARD_CAP, Accuracy
 from detection.reporting.deploying import format_operating_point
 from detection.reporting.tables import class_table, latency_table, rank_table
@@ -34,6 +34,12 @@ def format_record(record: Record, *, per_class: bool) -> str:
         blocks.append(_latency(record, record.latency_ms))
     if record.scenario:
         blocks.append("\n".join(describe_scenario(record.scenario)))
+    if record.latency_ms and record.protocol.mode == "benchmark":
+        # Scripts that were written for Graphcore's application search for these two lines.
+        blocks.append(
+            f"throughput: {record.images_per_second:.3f} samples/sec\n"
+            f"latency avg: {record.latency_ms['total'].mean:.3f} ms"
+        )
     return "\n\n".join(blocks)
 
 
@@ -96,7 +102,7 @@ def _describe_model(model: ModelRecord, is_callable: bool) -> dict[str, str]:
     lines = {"Model": ", ".join(fact for fact in facts if fact)}
     if not is_callable:
         lines["Weights"] = (
-            Path(model.weights).name if model.weights else "seeded (they detect nothing)"
+            Path(model.weights).name if model.weights else "random (they detect nothing)"
         )
     return lines
 
@@ -115,7 +121,7 @@ def _describe_protocol(protocol: ProtocolRecord) -> str:
         {"none": "no NMS", "model": f"the model's own NMS{at_iou}"}.get(
             str(protocol.nms), f"NMS{at_iou}"
         ),
-        protocol.nms_max_detections and f"best {protocol.nms_max_detections}",
+        protocol.nms_max_detections and f"up to {protocol.nms_max_detections} detections",
     ]
     return ", ".join(part for part in parts if part)
 
@@ -130,7 +136,7 @@ def describe_provenance(record: Record) -> dict[str, str]:
     }
     if batches := record.protocol.warmup_batches:
         until = ", until the times settled" if record.protocol.warmup_settled else ""
-        lines["Warm-up"] = _count(batches, "batch", "batches") + until
+        lines["Warm-up"] = counted(batches, "batch", "batches") + until
     if conditions and conditions.other_load is not None:
         drift = (
             "" if conditions.drift is None else f"; the times drifted by {conditions.drift:+.1%}"
@@ -145,8 +151,8 @@ def describe_provenance(record: Record) -> dict[str, str]:
 
 
 def describe_scenario(scenario: ScenarioResult) -> list[str]:
-    streams = f" on {scenario.streams} streams" * (scenario.streams > 1)
-    queries = _count(scenario.queries, "query", "queries")
+    streams = f" on {scenario.streams} streams" if scenario.streams > 1 else ""
+    queries = counted(scenario.queries, "query", "queries")
     lines = [f"Scenario {scenario.name}, by MLCommons' LoadGen: {queries}{streams}"]
     if scenario.name != "offline":
         times = ", ".join(f"{name} {value:.2f} ms" for name, value in scenario.query_ms.items())
@@ -171,7 +177,7 @@ def describe_verdict(scenario: ScenarioResult) -> list[str]:
                 f"Of {len(scenario.trials)} rates tried, the highest within {bound}: {rate}"
             )
         else:
-            lines.append(f"No rate holds {bound}, down to {rate}")
+            lines.append(f"No rate meets {bound}, down to {rate}")
     reasons = f" ({'; '.join(scenario.reasons)})" if scenario.reasons else ""
     return [*lines, f"LoadGen's verdict: {scenario.verdict}{reasons}"]
 
@@ -186,7 +192,7 @@ def coco_figures(accuracy: Accuracy) -> dict[str, float | None]:
 
 
 def _accuracy(record: Record, accuracy: Accuracy) -> str:
-    title = f"Accuracy on {_count(accuracy.images, 'image', 'images')}"
+    title = f"Accuracy on {counted(accuracy.images, 'image')}"
     title += ", a subset" if record.data.subset else ""
     title += ", generated scenes" if record.data.format == "generated" else ""
     figures = coco_figures(accuracy)
@@ -194,7 +200,9 @@ def _accuracy(record: Record, accuracy: Accuracy) -> str:
     lines = [f"{title} (COCO metrics by {record.protocol.evaluator})"]
     lines += ["  " + "   ".join(cells[start : start + 3]) for start in range(0, len(cells), 3)]
     if accuracy.ap_interval:
-        lines.append("  AP's 95 % interval: {:.4f} to {:.4f}".format(*accuracy.ap_interval))
+        lines.append(
+            "  95 % confidence interval of AP: {:.4f} to {:.4f}".format(*accuracy.ap_interval)
+        )
     return "\n".join(lines + accuracy_caveats(record, accuracy))
 
 
@@ -208,18 +216,21 @@ def accuracy_caveats(record: Record, accuracy: Accuracy) -> list[str]:
     if caveat := few_objects_caveat(record, accuracy):
         lines.append(caveat)
     if skipped := len(record.data.skipped_images):
-        lines.append(f"Scored as no detections: {_count(skipped, 'bad image', 'bad images')}")
+        lines.append(f"Counted as having no detections: {counted(skipped, 'bad image')}")
     if unscored := record.data.unscored_categories:
         lines.append(
-            f"Not scored, for want of a class in the model: {printable(listing(unscored))}"
+            f"Not scored, because the model lacks these classes: {printable(listing(unscored))}"
         )
     if record.accuracy_from:
-        lines.append(f"The detections are those of {record.accuracy_from}: they cannot differ.")
+        lines.append(
+            f"The detections are reused from {record.accuracy_from}, which differs only in speed "
+            "settings."
+        )
     return lines
 
 
 def _per_class(accuracy: Accuracy) -> str:
-    note = "Precision and recall are at IoU 0.5 and at the score threshold with the best F1."
+    note = "Precision and recall are at IoU 0.5 and at each class's confidence threshold with the best F1."
     return f"{class_table(accuracy).as_text()}\n{note}"
 
 
@@ -227,15 +238,19 @@ def _latency(record: Record, stages: dict[str, Latency]) -> str:
     sizes = record.batch_sizes
     size = f"{min(sizes)} to {max(sizes)}" if min(sizes) < max(sizes) else sizes[0]
     lines = [
-        f"Latency in ms per batch ({_count(len(sizes), 'batch', 'batches')} of {size})",
+        f"Latency in ms per batch ({counted(len(sizes), 'batch', 'batches')} of {size})",
         latency_table(stages).as_text(),
     ]
     if record.latency_note:
         lines.append(record.latency_note)
     if stages["total"].p99 is None:
-        lines.append("A dash: too few batches for that percentile.")
+        lines.append(
+            "A dash means too few batches for that percentile: p90 needs 10, and p99 needs 100."
+        )
     if interval := stages["total"].p50_interval:
-        lines.append("95 % interval of the total's p50: {:.2f} to {:.2f}".format(*interval))
+        lines.append(
+            "95 % confidence interval of the total p50: {:.2f} to {:.2f}".format(*interval)
+        )
     memory = f"; peak memory {record.peak_memory_mb:,.0f} MB" if record.peak_memory_mb else ""
     if record.peak_device_memory_mb:
         memory += f", and {record.peak_device_memory_mb:,.0f} MB on the device"
@@ -248,7 +263,7 @@ def _latency(record: Record, stages: dict[str, Latency]) -> str:
         f"{each.joules_per_image:.3g} J per image at {each.watts:.0f} W, by {each.source.upper()}"
         for each in record.energy or ()
     ]
-    lines.append(f"Timed apart: {startup}")
+    lines.append(f"Not included in the latency: {startup}")
     return "\n".join([*lines, record.speed_hint] if record.speed_hint else lines)
 
 
@@ -261,7 +276,3 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) 
 
 def _figure(value: float | None, decimals: int) -> str:
     return "-" if value is None else f"{value:.{decimals}f}"
-
-
-def _count(number: int, singular: str, plural: str) -> str:
-    return f"{number} {singular if number == 1 else plural}"

@@ -146,5 +146,5 @@ def _pictures(run: Run) -> dict[str, PIL.Image.Image]:
     try:
         return {each.name: PIL.Image.open(io.BytesIO(each.jpeg)) for each in run.analysis.worst}
     except InputError as error:
-        notify(f"No pictures are logged. {error}")
+        notify(f"No example images are logged. {error}")
         return {}

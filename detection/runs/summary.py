@@ -30,9 +30,7 @@ def few_objects_caveat(record: Record, accuracy: Accuracy) -> str | None:
     counts = [each.objects for each in accuracy.per_class if each.objects]
     if not record.data.subset or 2 * sum(count < _FEW_OBJECTS for count in counts) <= len(counts):
         return None
-    return (
-        f"Most classes have under {_FEW_OBJECTS} objects in this subset, so AP tends to run high."
-    )
+    return f"Most classes have under {_FEW_OBJECTS} objects in this subset, so AP is biased upward."
 
 
 def _rows(record: Record, folder: Path | None) -> Iterator[tuple[str, str]]:

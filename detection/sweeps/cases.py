@@ -53,7 +53,7 @@ def plan_cases(sweep: SweepFile, flags: Settings, download: bool) -> list[Case]:
     A case that is listed twice is run twice, which shows how far timings differ by chance.
     """
     if fixed := sorted({key for case in sweep.cases for key in case} & flags.keys()):
-        notify(f"Your flags overrule the sweep's values of {', '.join(fixed)}.")
+        notify(f"Your flags override the sweep's values of {', '.join(fixed)}.")
     repeats = _occurrences([repr(sorted(case.items())) for case in sweep.cases])
     left = [{key: value for key, value in case.items() if key not in flags} for case in sweep.cases]
     own = list(

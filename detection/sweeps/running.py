@@ -10,6 +10,7 @@ from detection.decisions.leaderboard import Entry, Leaderboard
 from detection.errors import InputError, notify, printable
 from detection.files import write_text
 from detection.locking import locked_folder
+from detection.progress import heartbeat
 from detection.reporting.trackers import track_run
 from detection.runner.children import InputsChangedError, Request, run_in_child
 from detection.runs import folder as run_folder
@@ -93,7 +94,7 @@ class Sweep:
             return "failed before (--retry tries it again)"
         (folder / FAILURE).unlink(missing_ok=True)
         try:
-            with locked_folder(folder):
+            with locked_folder(folder), heartbeat(printable(case.label)):
                 self._start(case, folder)
         except InputsChangedError as error:  # no fault of the case's, so it is not kept as failed
             self.stale[case.label] = str(error)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from detection.config.keywords import refuse_height_first
 from detection.config.merging import Settings, checked
 from detection.config.reading import dotted, find_config, locate, with_located_paths
 from detection.errors import InputError, notify, suggestion
@@ -30,7 +31,7 @@ class SweepFile:
 
 
 def read_sweep(name: str, short_names: Mapping[str, str]) -> SweepFile:
-    """`short_names` leads from flags, without their dashes, to config keys."""
+    """Reads a sweep file. `short_names` maps flags, without their dashes, to config keys."""
     path = _find(name)
     tree = read_yaml(path)
     if not isinstance(tree, dict) or not (tree.get("matrix") or tree.get("cases")):
@@ -90,7 +91,7 @@ def with_models(
         The sweep, and the flags that still overrule it. A model's own settings overrule the others.
     """
     if any(_NAMING_A_MODEL & settings.keys() for settings in (sweep.common, *sweep.cases)):
-        notify(f"--models overrules the models that {sweep.path} names.")
+        notify(f"--models overrides the models that {sweep.path} names.")
     if "model.family" in flags and len(models) > 1:
         notify("--family applies to every model. For one alone, write --models FILE,family=NAME.")
     shared = {k: x for k, x in flags.items() if k == CONFIG or any(k in m for m in models)}
@@ -141,6 +142,8 @@ class _Reader:
         pairs = {}
         for name, value in dotted(section):
             key = self.short_names.get(name.lstrip("-").replace("_", "-"), name)
+            if name == "imgsz" and what != "matrix":
+                refuse_height_first(value)
             if key in pairs:
                 raise InputError(f"{self.origin}: {key} is given twice in {what}. Remove one.")
             pairs[key] = value

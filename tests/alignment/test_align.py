@@ -50,7 +50,7 @@ def test_a_disturbed_layer_is_named(cli, built_engine, model, name, theirs, ours
     plain_scaled.save(dict(model=model), "disturbed.pt")
     result = cli(*MODEL, "--runtime", name, "--against", "weights=disturbed.pt")
     assert result.status == 1
-    assert f"First layer past the tolerance: {ours}," in result.out
+    assert f"First layer over the tolerance: {ours}," in result.out
 
 
 def test_the_tolerance_follows_the_precision(cli, model):
@@ -126,7 +126,7 @@ def test_a_disturbed_onnx_file_is_found(cli, export, outputs):
     onnx.save(model, "b.onnx")
     result = cli(*words, "--against", "weights=b.onnx")
     assert result.status == 1
-    assert "First layer past the tolerance: layers.0" in result.out
+    assert "First layer over the tolerance: layers.0" in result.out
     assert ": 0 the same" in result.out
 
 
