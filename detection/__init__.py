@@ -1,4 +1,8 @@
-"""How accurate and how fast is this detector, on this machine?"""
+"""Measures the accuracy and the latency of object detectors.
+
+Load a model with `Detector.load`, or wrap your own with `Detector.from_callable`. Then pass it to
+`evaluate` or `measure_latency`. The guide is docs/python.md.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

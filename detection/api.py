@@ -1,7 +1,7 @@
-"""The Python interface: evaluate, time, score and compare. The commands run the same code.
+"""The Python interface: evaluate, time, score and compare. The command line runs the same code.
 
-A call prints nothing without `progress=True`, and writes nothing without `output=`. Its warnings
-are in `Run.notices`, and go to the logger `yolometer`. Bad input raises `InputError`.
+A call prints nothing without `progress=True`, and saves nothing without `output=`. Its warnings
+are in `Run.notices`, and also go to the logger `yolometer`. Bad input raises `InputError`.
 """
 
 import os
@@ -46,29 +46,49 @@ def evaluate(
     progress: bool = False,
     settings: Mapping[str, Any] | None = None,
 ) -> Run:
-    """Runs a detector on each image of a dataset, and returns its COCO accuracy and its latency.
+    """Runs a detector on a dataset, and measures its COCO accuracy and its latency.
 
     Args:
-        detector: From `Detector.load` or `Detector.from_callable`.
-        data: A dataset as `--data` takes it: a folder, a COCO annotation file, a data.yaml, and so
-            on. Default: the one that the detector's config names.
-        split: The part of the dataset to use. Default: its validation split.
-        limit: Use a seeded sample of this many images. 0 is all.
-        batch_size: Images per batch. Default: the detector's.
-        class_map: From the dataset's class names to the model's, where they differ.
-        skip_bad: Score an unreadable image as no detections, instead of stopping.
-        eval_max_detections: Detections that are scored per image and class. Default: 100.
-        min_precision: Choose the operating point with the best recall at this precision or more.
-        min_recall: Choose the one with the best precision at this recall or more. With neither,
-            it has the best F1.
-        workers: Threads that read and resize images. 0 does that on the calling thread.
-        download: Fetch what is missing of COCO val2017.
+        detector: A detector from `Detector.load` or `Detector.from_callable`.
+        data: The dataset: a folder, a COCO annotation file, a YOLO data.yaml, or any other
+            format in docs/datasets.md. Default: the dataset in the detector's config.
+        split: The split of the dataset, such as "test". Default: its validation split.
+        limit: Use a random sample of this many images. The seed is fixed, so the sample is
+            reproducible. Default: all images, as with 0.
+        batch_size: Images per batch. Default: the detector's batch size. A detector from
+            `Detector.from_callable` takes only one image at a time.
+        class_map: Maps the dataset's class names to the model's, where they differ, as in
+            `{"pedestrian": "person"}`.
+        skip_bad: Continue after bad data instead of raising an error. A missing or unreadable
+            image counts as having no detections, and objects of unknown classes are left out.
+        eval_max_detections: The maximum number of detections that are scored per image and class
+            (COCO's maxDets). Default: 100.
+        min_precision: From 0 to 1. Choose the confidence threshold with the best recall among
+            those with at least this precision. See `Run.operating_point`.
+        min_recall: From 0 to 1. Choose the confidence threshold with the best precision among
+            those with at least this recall. With both minimums or neither, F1 is maximised.
+        workers: The number of threads that read and resize images. With 0, the calling thread
+            does it.
+        download: Download any missing files of COCO val2017.
         label: A name for the run in tables, comparisons and reports.
-        output: A folder for the run, its report, and a journal until it has finished.
-        force: Replace an earlier run in `output`.
-        resume: Continue the stopped run in `output`.
-        progress: Show progress bars and warnings on standard error.
-        settings: Any other config keys of the dataset, the evaluation or the report.
+        output: A folder to save the run and its HTML report in. Progress is saved there too, so
+            that an interrupted run can be resumed. Default: nothing is saved.
+        force: Overwrite an earlier run in `output`.
+        resume: Resume the interrupted run in `output`.
+        progress: Print progress bars and warnings to standard error.
+        settings: Other config keys of the dataset, the evaluation or the report, as in
+            `{"eval.backend": "pycocotools"}`. See docs/config-keys.md.
+
+    Returns:
+        A `Run` with the accuracy (AP, from 0 to 1), the latency (in milliseconds), and any
+        warnings.
+
+    Raises:
+        InputError: If an argument, the dataset or the detector's output is invalid.
+
+    Example:
+        run = evaluate(Detector.load("demo.yaml"), limit=50)
+        print(run.ap, run.p90_ms, run.notices)
     """
     keywords = {
         "data": data, "split": split, "limit": limit, "batch_size": batch_size,
@@ -96,22 +116,38 @@ def measure_latency(
     progress: bool = False,
     settings: Mapping[str, Any] | None = None,
 ) -> Run:
-    """Warms a detector up and times it on a few images in memory, as `--benchmark` does.
+    """Benchmarks the latency of a detector, as `--benchmark` does on the command line.
+
+    It warms the detector up, and then times it repeatedly on a few images that are held in
+    memory. Reading image files is not timed.
 
     Args:
-        detector: From `Detector.load` or `Detector.from_callable`.
-        data: A dataset to take the images from. Default: the config's, or generated scenes.
-        seconds: Measure for this long, and for at least 5 batches. Default: 60.
-        iterations: Measure this many batches instead.
-        batch_size: Images per batch. Default: the detector's.
+        detector: A detector from `Detector.load` or `Detector.from_callable`.
+        data: A dataset to take the images from. Default: the dataset in the detector's config,
+            or else synthetic images.
+        seconds: How long to measure, after the warm-up. At least 5 batches are always measured.
+            Default: 60.
+        iterations: The number of batches to measure. Pass this or `seconds`, not both.
+        batch_size: Images per batch. Default: the detector's batch size.
         label: A name for the run in tables, comparisons and reports.
-        output: A folder for the run and its report.
-        force: Replace an earlier run in `output`.
-        progress: Show progress bars and warnings on standard error.
-        settings: Any other config keys of the benchmark, the dataset or the report.
+        output: A folder to save the run and its HTML report in. Default: nothing is saved.
+        force: Overwrite an earlier run in `output`.
+        progress: Print progress bars and warnings to standard error.
+        settings: Other config keys of the benchmark, the dataset or the report, as in
+            `{"benchmark.warmup": 10}`. See docs/config-keys.md.
+
+    Returns:
+        A `Run` with the latency (in milliseconds) and the throughput. Its `ap` is None.
+
+    Raises:
+        InputError: If an argument, the dataset or the detector's output is invalid.
+
+    Example:
+        run = measure_latency(Detector.load("demo.yaml"), iterations=20)
+        print(run.p90_ms, run.to_dict()["images_per_second"])
     """
     if seconds is not None and iterations is not None:
-        raise InputError("measure_latency takes seconds or iterations. Give one of them.")
+        raise InputError("measure_latency got both seconds and iterations. Give one of them.")
     keywords = {
         "data": data, "seconds": seconds, "iterations": iterations if seconds is None else 0,
         "batch_size": batch_size, "workers": 0, "label": label,
@@ -144,18 +180,50 @@ def score(
     progress: bool = False,
     settings: Mapping[str, Any] | None = None,
 ) -> Run:
-    """Scores detections that were made elsewhere. The run has accuracy, and no latency.
+    """Computes the COCO accuracy of detections that you already have, without running a model.
 
     Args:
-        results: A COCO results file; the list of dicts that such a file holds; or a dict from each
-            image's file name to its `Detections` or (boxes, scores, labels).
-        data: A dataset as `--data` takes it.
-        class_names: For such a dict, the names of its labels, unless its `Detections` carry them.
-            Without any names, the labels are taken in the order of the dataset's categories.
-        image_ids: What `image_id` is in COCO results: auto, ids or names.
-        category_ids: What `category_id` is: auto, ids, from-0, from-1, coco, coco-80 or names.
+        results: The detections, in one of three forms. (1) The path of a COCO results file.
+            (2) The list of dicts that such a file holds, where each `bbox` is x, y, width, height
+            in pixels. (3) A dict from each image's file name to its `Detections` or to a tuple
+            `(boxes, scores, labels)`, where boxes are (N, 4) as x1, y1, x2, y2 in pixels.
+        data: The dataset with the ground truth, in any format in docs/datasets.md.
+        class_names: For form (3) only: the name of each label, as a list, a dict from labels to
+            names, or a file. Not needed if the `Detections` have class names. Without any names,
+            label 0 is the dataset's first category, and so on, with a warning.
+        image_ids: How to read `image_id` in COCO results: "ids" for the dataset's image ids,
+            "names" for file names, or "auto" to detect which.
+        category_ids: How to read `category_id` in COCO results: "ids" for the dataset's category
+            ids, "from-0" or "from-1" for class indices, "coco" for COCO's category ids, "coco-80"
+            for indices into COCO's 80 classes, "names" for class names, or "auto" to detect which.
+        split: The split of the dataset, such as "test". Default: its validation split.
+        limit: Use a random sample of this many images. The seed is fixed, so the sample is
+            reproducible. Default: all images, as with 0.
+        class_map: Maps the dataset's class names to the model's, where they differ, as in
+            `{"pedestrian": "person"}`.
+        skip_bad: Continue after bad data instead of raising an error, as in `evaluate`.
+        eval_max_detections: The maximum number of detections that are scored per image and class
+            (COCO's maxDets). Default: 100.
+        min_precision: From 0 to 1. Choose the confidence threshold with the best recall among
+            those with at least this precision. See `Run.operating_point`.
+        min_recall: From 0 to 1. Choose the confidence threshold with the best precision among
+            those with at least this recall. With both minimums or neither, F1 is maximised.
+        label: A name for the run in tables, comparisons and reports.
+        output: A folder to save the run and its HTML report in. Default: nothing is saved.
+        force: Overwrite an earlier run in `output`.
+        progress: Print progress bars and warnings to standard error.
+        settings: Other config keys of the dataset, the evaluation or the report. See
+            docs/config-keys.md.
 
-    The other arguments are those of `evaluate`.
+    Returns:
+        A `Run` with the accuracy and no latency.
+
+    Raises:
+        InputError: If an argument is invalid, or the detections do not match the dataset.
+
+    Example:
+        run = score("results.json", "annotations.json")
+        run = score({"photo.jpg": ([[10, 20, 110, 220]], [0.9], [0])}, "data.yaml")
     """
     keywords = {
         "data": data, "split": split, "limit": limit, "class_map": class_map, "skip_bad": skip_bad,
@@ -174,12 +242,27 @@ def score(
 def compare(
     baseline: Run | PathLike, candidate: Run | PathLike, *, noise: float = NOISE_BETWEEN_RUNS
 ) -> Comparison:
-    """Tells how a run differs from a baseline in AP and latency, with confidence intervals.
+    """Compares the AP and the latency of two runs, and tests whether they differ significantly.
+
+    The method is in docs/comparing.md.
 
     Args:
-        baseline: A run, or its folder.
-        candidate: Likewise.
-        noise: The fraction by which two timings of one thing may differ on this machine.
+        baseline: The run to compare against, or its folder. The output calls it A.
+        candidate: The new run, or its folder. The output calls it B.
+        noise: How much the latency varies between identical runs on your machine, as a fraction:
+            0.1 is 10 %. A change in latency is significant only if its whole confidence interval
+            lies beyond this margin.
+
+    Returns:
+        A `Comparison` with the change in AP and the latency ratio, each with a 95 % confidence
+        interval. If the runs used different data or machines, it says what is not comparable.
+
+    Raises:
+        InputError: If a folder holds no finished run, or `noise` is not from 0 to 1.
+
+    Example:
+        comparison = compare("runs/main", "runs/branch")
+        print(comparison.accuracy_verdict, comparison.latency_verdict)
     """
     try:
         noise = fraction(noise)
@@ -208,5 +291,8 @@ def _path(output: PathLike | None) -> Path | None:
 
 def _as_run(run: Run | PathLike) -> Run:
     if not isinstance(run, Run | str | os.PathLike):
-        raise InputError(f"compare takes runs or their folders, not {type(run).__name__}.")
+        raise InputError(
+            f"compare takes runs or their folders, not {type(run).__name__}. Pass the Run that "
+            "evaluate, measure_latency or score returns."
+        )
     return run if isinstance(run, Run) else Run.open(run)

@@ -1,4 +1,4 @@
-"""A detector: a preprocessor, a runtime and a decoder. It is the only thing that is timed."""
+"""The detector: preprocessing, a runtime for the network, and decoding. Only these are timed."""
 
 import copy
 import os
@@ -40,23 +40,28 @@ if TYPE_CHECKING:  # an ONNX file runs without it
 PathLike = str | os.PathLike[str]
 ImageSource = PathLike | bytes | Image | PIL.Image.Image
 
-# A list's batches, unless a size was set. The pixels bound the memory: 4 images at 896 x 896.
+# Limits on a batch when no batch size was set. The pixels bound the memory: 4 images at 896 x 896.
 _MOST_IMAGES, _MOST_PIXELS = 8, 4_000_000
 
 
 class Detector:
-    """Finds objects in images. Make one with `load` or `from_callable`.
+    """An object detector: a model together with its preprocessing and postprocessing.
 
-    Calls from several threads take turns.
+    Create one with `Detector.load` or `Detector.from_callable`, and call it on an image. It is
+    thread-safe: calls from several threads run one at a time. It cannot be pickled.
 
     Attributes:
-        model: What is known of the model: its name, classes and weights.
-        notices: The warnings that were given while it was loaded.
+        model: Information about the model, such as `name`, `weights` (the file's path) and
+            `is_trained` (False for random weights). It is not a `torch.nn.Module`.
+        notices: The warnings from loading the model, as a list of strings.
     """
 
     def __init__(self, parts: Components) -> None:
         if not hasattr(parts, "runtime"):
-            raise InputError("Make a detector with Detector.load(weights=FILE) or from_callable.")
+            raise InputError(
+                "Detector cannot be constructed directly. Make a detector with "
+                "Detector.load(weights=FILE) or Detector.from_callable(function, class_names)."
+            )
         self.preprocessor, self.runtime = parts.preprocessor, parts.runtime
         self.decoder, self.model, self.calibration = parts.decoder, parts.model, parts.calibration
         self.notices: list[str] = []
@@ -89,30 +94,53 @@ class Detector:
         download: bool = False,
         settings: Mapping[str, Any] | None = None,
     ) -> "Detector":
-        """Loads a YOLOv4 network, an ONNX file or a library's detector, as the flags would.
+        """Loads a YOLOv4 network, an ONNX file, or a Hugging Face or torchvision detector.
+
+        An argument that you leave out takes its value from the config or the checkpoint, or else
+        has the default in docs/config-keys.md.
 
         Args:
-            config: A YACS file, the name of a bundled one, or a Darknet cfg.
-            weights: Any supported checkpoint, or an ONNX file. Without one, the weights are random.
-            runtime: native, eager, compile, onnxruntime or openvino.
-            model: "hf:NAME_OR_FOLDER" or "torchvision:NAME".
-            family: How to feed and read an ONNX file, where that cannot be recognised.
-            precision: The number format, as for `--precision`.
-            device: Such as "cpu" or "cuda:0".
-            threads: CPU threads for the network. They apply only during its calls.
-            image_size: One side, or (width, height).
-            resize: letterbox, rect, stretch, short-side or none.
-            batch_size: Images per batch, in a list and in `evaluate`.
-            class_names: The names, or a file of them, for weights that hold none.
-            confidence: The lowest score that is kept. The default, 0.001, is what AP needs.
-            iou: The IoU above which NMS drops the weaker box. Default: 0.65.
-            max_detections: Detections kept per image. Default: 300.
-            calibration: Images to calibrate int8 on.
-            download: Fetch the published weights if they are missing.
-            settings: Any other config keys, as in {"system.hint": "throughput"}.
+            config: A YAML config file, the name of a bundled one such as "demo.yaml", or a
+                Darknet cfg file.
+            weights: A checkpoint (see docs/models.md) or an ONNX file. If there is no weights
+                file, the model may get random weights, and then detects nothing.
+            runtime: The inference backend: "native" (yolometer's CPU engine), "eager" (PyTorch),
+                "compile" (`torch.compile`), "onnxruntime" or "openvino". Default: chosen for the
+                model and the device. See docs/runtimes.md.
+            model: A library's model, as "hf:NAME_OR_FOLDER" or "torchvision:NAME". See
+                docs/libraries.md.
+            family: The model family of an ONNX file, such as "yolov5". It selects the
+                preprocessing and the decoding. Default: detected from the file. See docs/onnx.md.
+            precision: The number format: "fp32", "fp16", "bf16", "mixed", "int16" or "int8".
+            device: The device, such as "cpu" or "cuda:0". Default: CUDA if it is available.
+            threads: The number of CPU threads for the network. It applies only while this
+                detector runs. Default: one per core.
+            image_size: The network's input size in pixels: one number for a square, or
+                `(width, height)`.
+            resize: How images are resized to the input size: "letterbox", "rect", "stretch",
+                "short-side" or "none". See docs/measuring.md.
+            batch_size: Images per batch, for a call on a list of images and for `evaluate`.
+            class_names: The name of each label, for weights that hold no names: a list, a dict
+                from labels to names, or a file with one name per line.
+            confidence: The confidence threshold, from 0 to 1. Default: 0.001. A higher one lowers
+                the measured AP.
+            iou: The IoU threshold of NMS. Of two boxes of one class that overlap by more than
+                this, the one with the lower score is removed. Default: 0.65.
+            max_detections: The maximum number of detections per image. Default: 300.
+            calibration: A folder of images, or a dataset, for INT8 calibration.
+            download: Download the published weights if they are missing.
+            settings: Other config keys, as in `{"system.hint": "throughput"}`.
+
+        Returns:
+            The detector. Any warnings from loading are in its `notices`.
 
         Raises:
-            InputError: A file or value cannot be used.
+            InputError: If a file is missing or unsupported, or an argument is invalid.
+
+        Example:
+            detector = Detector.load(weights="best.pt", image_size=640, threads=2)
+            detector = Detector.load("yolov4-tiny.cfg", "yolov4-tiny.weights")
+            detector = Detector.load(weights="yolov8n.onnx", runtime="onnxruntime")
         """
         keywords = {
             "weights": weights, "runtime": runtime, "precision": precision, "threads": threads,
@@ -139,14 +167,32 @@ class Detector:
         *,
         name: str | None = None,
     ) -> "Detector":
-        """Wraps any detector, so that it can be evaluated and timed. It is timed as one stage.
+        """Wraps your own detection function, so that it can be evaluated and timed.
+
+        The function does its own preprocessing and NMS. It is called on one image at a time, and
+        only its total latency is measured.
 
         Args:
-            function: Takes one uint8 RGB array (height, width, 3). Returns `Detections`,
-                (boxes, scores, labels), or a dict with those keys, as arrays, tensors or lists.
-                Boxes are x1, y1, x2, y2 in the image's pixels.
-            class_names: A name for each label: a list, a dict from labels to names, or a file.
-            name: What reports call the model. Default: the function's name.
+            function: Takes one image at its original size, as a uint8 RGB array (H, W, 3).
+                Returns `Detections`, a tuple `(boxes, scores, labels)`, or a dict with those
+                three keys. Boxes are (N, 4) as x1, y1, x2, y2 in the pixels of that image, scores
+                are (N,) from 0 to 1, and labels are (N,) indices into `class_names`. Each may be
+                a NumPy array, a tensor on any device, or a list.
+            class_names: The name of each label: a list, a dict from labels to names, or a file
+                with one name per line. They are matched to the dataset's classes by name.
+            name: The model's name in reports. Default: the function's name.
+
+        Returns:
+            A detector for `evaluate` and `measure_latency`.
+
+        Raises:
+            InputError: If `function` is not callable, or `class_names` is invalid.
+
+        Example:
+            def predict(image):
+                return [[10, 20, 110, 220]], [0.9], [0]  # one cat
+
+            detector = Detector.from_callable(predict, ["cat", "dog"])
         """
         if not callable(function):
             raise InputError(f"from_callable needs a function, not {type(function).__name__}.")
@@ -160,7 +206,7 @@ class Detector:
 
     @property
     def class_names(self) -> tuple[str, ...] | None:
-        """A name for each label, or None if the model has none."""
+        """The name of each label, or None if the model has no names. You can assign a list."""
         return self.model.class_names
 
     @class_names.setter
@@ -169,18 +215,25 @@ class Detector:
 
     @property
     def thresholds(self) -> Thresholds | None:
-        """Those that apply by default, or None where the model applies its own."""
+        """The default thresholds, or None if the model applies its own.
+
+        The fields are `objectness`, `score` (the confidence threshold), `iou`, `max_boxes` (before
+        NMS) and `max_detections`. To change one, assign a copy from `dataclasses.replace`.
+        """
         return self.decoder.thresholds
 
     @thresholds.setter
     def thresholds(self, thresholds: Thresholds) -> None:
         if self.decoder.thresholds is None:
-            raise InputError("This model applies its own thresholds. Set them there.")
+            raise InputError(
+                "This model applies its own thresholds, so they cannot be set on the detector. "
+                "Change them in the model."
+            )
         self.decoder.thresholds = thresholds  # type: ignore[misc]
 
     @property
     def settings(self) -> Settings:
-        """Every config key, with the value that holds for this detector now."""
+        """A dict of every config key, with its current value for this detector."""
         names = {"model.n_classes": self.classes, "model.class_names": list(self.class_names or ())}
         thresholds = self.thresholds.as_settings() if self.thresholds else {}
         return flatten([dict(self.model.settings)]) | names | thresholds
@@ -209,21 +262,34 @@ class Detector:
         confidence: float | None = None,
         iou: float | None = None,
     ) -> Detections | list[Detections]:
-        """Detects objects in an image, or in a list of images, which runs as batches.
+        """Detects objects in one image, or in a list of images.
+
+        A list runs in batches of the detector's `batch_size`. If that was not set, a batch has up
+        to 8 images or 4 megapixels of network input.
 
         Args:
-            images: A path, an encoded image in bytes, a PIL image, or a uint8 RGB array
-                (height, width, 3); or a list of them.
-            confidence: The lowest score that is kept. `detect` uses 0.25.
-            iou: The IoU above which NMS drops the weaker box. `detect` uses 0.45.
+            images: A path, an encoded image (such as a JPEG) in bytes, a PIL image, or a uint8
+                RGB array (H, W, 3); or a list of these. Images may have any size.
+            confidence: The confidence threshold for this call, from 0 to 1. Default: the
+                detector's, normally 0.001. The `detect` command uses 0.25.
+            iou: The IoU threshold of NMS for this call. Default: the detector's, normally 0.65.
+                The `detect` command uses 0.45.
 
         Returns:
-            `Detections` in the image's own pixels, or a list of them in the images' order.
-            Without `confidence` and `iou`, the detector's own thresholds apply.
+            `Detections`, sorted by descending score. Boxes are (N, 4) as x1, y1, x2, y2 in the
+            pixels of the original image. For a list of images, a list in the same order.
+
+        Raises:
+            InputError: If an image cannot be read or has the wrong shape or dtype, or a threshold
+                is invalid.
+
+        Example:
+            found = detector("photo.jpg", confidence=0.25, iou=0.45)
+            print(found.names, found.boxes, found.scores)
         """
         decoder = self.decoder
         if confidence is not None or iou is not None:
-            given = keyword_settings("A detector's call", {"confidence": confidence, "iou": iou})
+            given = keyword_settings("detector(...)", {"confidence": confidence, "iou": iou})
             keys = "inference.class_conf_threshold", "inference.iou_threshold"
             decoder = decoder.with_thresholds(*map(given.get, keys))
         if isinstance(images, list | tuple):
@@ -231,19 +297,26 @@ class Detector:
         return self._detect([images], decoder)[0]
 
     def candidates(self, batch: NDArray[np.uint8]) -> NDArray[np.float32]:
-        """Decodes every box of a YOLOv4 model, before thresholds and NMS.
+        """Returns all the decoded boxes of a YOLOv4 network, before thresholds and NMS.
 
         Args:
-            batch: uint8 RGB (B, H, W, 3), which is fed as it is. Its sides must be multiples of
-                the coarsest stride.
+            batch: uint8 RGB images (B, H, W, 3). They are not resized, so H and W must be
+                multiples of the network's largest stride, such as 32.
 
         Returns:
-            (B, N, 5 + classes): centre x, centre y, width and height in pixels, objectness, and
-            class probabilities not multiplied by it. Rows run by head, anchor, row, column.
+            An FP32 array (B, N, 5 + classes). Each row is centre x, centre y, width and height in
+            input pixels, then objectness, then the class probabilities, which are not multiplied
+            by objectness. Rows are ordered by head, then anchor, then grid row, then grid column.
+
+        Raises:
+            InputError: If the model is not a YOLOv4 network, or the batch has the wrong shape.
         """
         decoder, resizer = self.decoder, self.preprocessor
         if not (isinstance(decoder, YoloDecoder) and isinstance(resizer, Resizer)):
-            raise InputError("This model gives only its final detections. Call it on an image.")
+            raise InputError(
+                "candidates() needs a YOLOv4 network, and this model is of another kind. "
+                "Call detector(image) to get its final detections."
+            )
         batch = np.asarray(batch)
         if batch.ndim != 4 or not len(batch):
             raise InputError(f"A batch must have the shape (B, H, W, 3), not {batch.shape}.")
@@ -259,10 +332,10 @@ class Detector:
 
     @contextmanager
     def running(self, batch_size: int | None = None) -> Iterator[None]:
-        """Keeps other callers out, and gives torch the detector's threads, within the block.
+        """Locks the detector, and sets torch's thread count to the detector's, within the block.
 
         Args:
-            batch_size: The size of a full batch, for a runtime that compiles for one.
+            batch_size: The size of a full batch, for a runtime that compiles for a fixed shape.
         """
         if self._process != os.getpid():
             self._adapt_to_fork()
@@ -274,7 +347,7 @@ class Detector:
 
     @contextmanager
     def being_timed(self, batch_size: int | None = None) -> Iterator[None]:
-        """Does what `running` does, and keeps OpenCV's threads out of the network's time."""
+        """Like `running`, and also turns off OpenCV's threads, which would disturb the timing."""
         with self.running(batch_size), without_opencv_threads() if self._threads else nullcontext():
             yield
 

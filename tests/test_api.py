@@ -127,7 +127,7 @@ def test_an_interrupted_evaluation_is_resumed_by_either_side(cli, detector, squa
     assert run.notices == ["Resumed after 2 of 5 images."]
     assert Path("a/detections.json").read_text() == Path("b/detections.json").read_text()
     assert evaluate(detector, squares.data, output="b", resume=True).to_dict() == run.to_dict()
-    with pytest.raises(InputError, match="figures are of another job"):
+    with pytest.raises(InputError, match="measured with different settings or files"):
         evaluate(detector, squares.data, output="b", resume=True, limit=2)
 
 
@@ -185,17 +185,20 @@ ONE = ([[0, 0, 32, 32]], [0.9], [0])
 @pytest.mark.parametrize(
     ("results", "message"),
     [
-        ({"7.png": ONE}, r"has no image 7\.png\. The keys are its file names: 0\.png"),
+        (
+            {"7.png": ONE},
+            r"has no image 7\.png\. The keys must be the dataset's file names: 0\.png",
+        ),
         ({100: ONE}, "has no image 100"),
         ({"0.png": ONE, "val/0.png": ONE}, "are the same image"),
-        ({"0.png": ([[0, 0, 32, 32]], [0.9], [8])}, r"0\.png are wrong: the label 8"),
-        ({"0.png": ([[0, 0, 0.2, 0.2]], [0.9], [0])}, "fractions of the image"),
+        ({"0.png": ([[0, 0, 32, 32]], [0.9], [8])}, r"0\.png are invalid: the label 8"),
+        ({"0.png": ([[0, 0, 0.2, 0.2]], [0.9], [0])}, "seem to be normalised"),
         ([dict(image_id=100, category_id=CATEGORY_IDS["red"], score=1)], "bbox"),
         ([Detections(*map(np.array, ONE))], "not a COCO results list"),
         ("absent.json", "Cannot read absent.json"),
     ],
 )
-def test_faulty_results_are_refused(squares, results, message):
+def test_invalid_results_are_refused(squares, results, message):
     with pytest.raises(InputError, match=message):
         score(results, squares.data)
 
@@ -223,11 +226,11 @@ def test_compare_says_what_the_command_says(cli):
         (lambda d, s: evaluate(d, "absent"), "no dataset at"),
         (lambda d, s: evaluate(d, s.data, limit=-1), "limit=: dataset.limit must be a whole"),
         (lambda d, s: evaluate(s.weights, s.data), "Expected a Detector"),
-        (lambda d, s: evaluate(d, s.data, settings={"model.image_size": 64}), "Give it to Detector.load"),
-        (lambda d, s: evaluate(d, s.data, resume=True), "resume needs output="),
+        (lambda d, s: evaluate(d, s.data, settings={"model.image_size": 64}), "Pass it to Detector.load"),
+        (lambda d, s: evaluate(d, s.data, resume=True), "resume=True needs output="),
         (lambda d, s: measure_latency(d, seconds=1, iterations=2), "Give one of them"),
         (lambda d, s: measure_latency(d, iterations=0), "1 or more"),
-        (lambda d, s: measure_latency(d, settings={"benchmark.scenario": "offline"}), "process of its own"),
+        (lambda d, s: measure_latency(d, settings={"benchmark.scenario": "offline"}), "in a separate process"),
         (lambda d, s: score([], s.data, class_names=["red"]), "Leave out class_names"),
         (lambda d, s: Detector("demo.yaml"), "Make a detector with Detector.load"),
         (lambda d, s: d(None), "not None"),
@@ -316,6 +319,9 @@ def test_the_manuals_examples_run(page, squares, capsys):
     names = {}
     for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
         small = block.replace('"best.pt"', repr(str(ROOT / "weights" / "demo.safetensors")))
+        small = small.replace(
+            "weights=weights", "weights=None, weights_backbone=None"
+        )  # no download
         exec(
             small.replace('"data.yaml"', '"generated"').replace("seconds=10", "seconds=0.1"), names
         )

@@ -121,7 +121,7 @@ def test_keywords_are_config_keys(squares):
         squares.cfg, squares.weights, "eager", precision="bfloat16", device=torch.device("cpu"),
         threads=np.int64(1), image_size=(96, 64), resize="stretch", class_names=("a", "b"), max_detections=2,
     )  # fmt: skip
-    assert str(detector.runtime.info) == "eager, bfloat16 precision, cpu, 1 thread"
+    assert str(detector.runtime.info) == "eager, BF16, cpu, 1 thread"
     assert detector.preprocessor.size == (96, 64)
     assert (detector.class_names, detector.thresholds.max_detections) == (("a", "b"), 2)
     with pytest.raises(InputError, match=r"confidence=: .* from 0 to 1, not 25"):
@@ -142,5 +142,5 @@ def test_detections_are_indexed_sliced_and_masked(index, rows):
     assert found[index].boxes.tolist() == [boxes[row].tolist() for row in rows]
     assert found[index].names == ["abc"[row] for row in rows]
     assert [each.names for each in found] == [["a"], ["b"], ["c"]]
-    with pytest.raises(TypeError, match="a value per detection"):
+    with pytest.raises(TypeError, match="one value per detection"):
         found[found.names == "a"]

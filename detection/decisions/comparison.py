@@ -1,4 +1,4 @@
-"""How a run differs from a baseline, and how sure that is."""
+"""Compares a run with a baseline, and tests whether the differences are significant."""
 
 import json
 import statistics
@@ -11,18 +11,25 @@ from detection.decisions.comparability import (
     latency_obstacle,
     protocol_differences,
 )
-from detection.errors import printable
+from detection.errors import counted, printable
 from detection.evaluation.bootstrap import FEWEST_IMAGES, Change, Interval, paired_change
 from detection.runs.run import Run
 
-# Two runs are taken at different times, and their intervals know only of the noise within each.
+# A confidence interval covers the noise within a run, but not the drift between two runs.
 NOISE_BETWEEN_RUNS = 0.1
 LEAST_AP_CHANGE = 5e-5  # below the last decimal that is shown
 
 
 @dataclass(frozen=True)
 class Ratio:
-    """The ratio of two runs' median times per image, with its 95 % confidence interval."""
+    """The ratio of two runs' median latencies per image: the candidate's over the baseline's.
+
+    Attributes:
+        before: The baseline's median latency per image, in milliseconds.
+        after: The candidate's median latency per image, in milliseconds.
+        interval: The 95 % confidence interval of the ratio, as (low, high). None if too few
+            batches were timed.
+    """
 
     before: float
     after: float
@@ -36,23 +43,44 @@ class Ratio:
 
     @property
     def value(self) -> float:
+        """The ratio `after / before`. Above 1, the candidate is slower."""
         return self.after / self.before
 
     def is_significant(self, noise: float) -> bool:
+        """Tests whether the latency has changed by more than the noise between runs.
+
+        Args:
+            noise: How much the latency varies between identical runs, as a fraction: 0.1 is 10 %.
+
+        Returns:
+            True if the whole confidence interval is above `1 + noise` or below `1 / (1 + noise)`.
+        """
         low, high = self.interval or (1.0, 1.0)
         return low > 1 + noise or high < 1 / (1 + noise)
 
 
 @dataclass(frozen=True)
 class ApChange:
-    """The change in AP of one class, or of all."""
+    """The change in AP from the baseline to the candidate, for one class or for all classes.
+
+    Attributes:
+        name: The name of the class, or "all classes".
+        objects: The number of ground-truth boxes.
+        baseline: The baseline's AP, from 0 to 1.
+        candidate: The candidate's AP, from 0 to 1.
+        change: The candidate's AP minus the baseline's. Above 0, the candidate is more accurate.
+        interval: The 95 % confidence interval of the change, as (low, high). None if fewer than
+            20 images have objects.
+        significant: True if the confidence interval excludes 0, and the change is at least
+            0.00005.
+    """
 
     name: str
     objects: int
     baseline: float | None
     candidate: float | None
     change: float
-    interval: Interval | None  # 95 %; None with too few images
+    interval: Interval | None
     significant: bool
 
     @classmethod
@@ -65,14 +93,24 @@ class ApChange:
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """How a candidate run differs from a baseline. `to_dict` gives it as plain data.
+    """The differences in accuracy and latency between two runs, as returned by `compare`.
+
+    Print it for a summary, in which A is the baseline and B is the candidate.
 
     Attributes:
-        ap: The change in AP, or None if `accuracy_obstacle` says why it cannot be compared.
-        per_class: The same for each class.
-        latency: The ratio for each stage that both runs have. Empty if `latency_obstacle` says why
-            they cannot be compared.
-        protocol_differences: Settings that differ, and may be the very thing that is compared.
+        baseline: Run A.
+        candidate: Run B.
+        noise: The `noise` that was passed to `compare`.
+        protocol_differences: The evaluation settings that differ, such as the input size or a
+            threshold. They do not prevent the comparison, since they may be what you are testing.
+        accuracy_obstacle: Why the accuracy cannot be compared (for example, the images differ),
+            or None if it can.
+        ap: The change in AP over all classes, or None if the accuracy cannot be compared.
+        per_class: The change in AP of each class.
+        latency_obstacle: Why the latency cannot be compared (for example, the machines differ),
+            or None if it can.
+        latency: The latency ratio of each stage that both runs timed: "preprocess", "network",
+            "postprocess" and "total". Empty if the latency cannot be compared.
     """
 
     baseline: Run
@@ -105,26 +143,28 @@ class Comparison:
 
     @property
     def accuracy_verdict(self) -> str:
-        """One sentence, in which A is the baseline and B the candidate."""
+        """One sentence that says whether B is significantly more or less accurate than A."""
         if self.ap is None:
             return f"Accuracy is not comparable: {printable(self.accuracy_obstacle or '')}."
         if abs(self.ap.change) < LEAST_AP_CHANGE:
             verdict = "no difference"
         elif self.ap.interval is None:
-            verdict = f"too few to tell whether the change is chance (it takes {FEWEST_IMAGES})"
+            verdict = (
+                f"too few images for a significance test, which needs {FEWEST_IMAGES} with objects"
+            )
         elif not self.ap.significant:
             verdict = "no significant difference"
         else:
             verdict = f"B is significantly {'more' if self.ap.interval[0] > 0 else 'less'} accurate"
-        return f"Accuracy on {self.baseline.matches.images} images: {verdict}."
+        return f"Accuracy on {counted(self.baseline.matches.images, 'image')}: {verdict}."
 
     @property
     def latency_verdict(self) -> str:
-        """One sentence, in which A is the baseline and B the candidate."""
+        """One sentence that says whether B is significantly faster or slower than A."""
         if (total := self.latency.get("total")) is None:
             return f"Latency is not comparable: {printable(self.latency_obstacle or '')}."
         if total.interval is None:
-            return "Latency: too few batches to tell whether the change is chance."
+            return "Latency: too few batches for a significance test."
         if not total.is_significant(self.noise):
             return "Latency: no significant difference."
         if total.value > 1:
@@ -133,7 +173,7 @@ class Comparison:
 
     @property
     def timing_warnings(self) -> list[str]:
-        """What was doubtful about the conditions in which each run was timed."""
+        """Warnings that a run's timing may be unreliable, for example because the CPU was busy."""
         return [
             f"In {name}: {text}"
             for name, run in (("A", self.baseline), ("B", self.candidate))
@@ -141,7 +181,11 @@ class Comparison:
         ]
 
     def to_dict(self) -> dict[str, Any]:
-        """The comparison as plain data. See docs/formats.md."""
+        """Returns the comparison as a JSON-serialisable dict.
+
+        Returns:
+            The fields that are listed under "A comparison" in docs/formats.md.
+        """
         stages = {
             stage: {
                 "baseline_ms": ratio.before,
@@ -201,7 +245,7 @@ def _described(run: Run) -> dict[str, Any]:
 
 
 def _ap_changes(a: Run, b: Run) -> list[ApChange]:
-    """Of all classes together, and then of each."""
+    """Returns the change in AP over all classes, followed by that of each class."""
     overall, by_category = paired_change(a.matches, b.matches)
     before, after = (
         dict(zip(run.matches.categories.tolist(), accuracy.per_class, strict=True))

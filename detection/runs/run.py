@@ -44,7 +44,7 @@ from detection.training.history import History
 
 @dataclass(frozen=True)
 class Contents:
-    """What a run that was made in this process holds beside its record."""
+    """The data that a run from this process keeps in memory, in addition to its record."""
 
     settings: Settings  # those that its config.yaml gets
     dataset: Dataset
@@ -65,11 +65,15 @@ class Contents:
 
 @dataclass(eq=False, repr=False)
 class Run:
-    """The result of `evaluate`, `measure_latency`, `score` or a command.
+    """The result of one evaluation or benchmark: its metrics, its detections and its settings.
+
+    `evaluate`, `measure_latency` and `score` return one, and `Run.open` loads a saved one. Print
+    it for a summary; a notebook shows that as a table. A run can be pickled.
 
     Attributes:
-        folder: Where it is stored, or None until it has been saved.
-        record: Every figure, with how it was obtained. `to_dict` gives it as plain data.
+        folder: The folder that it is saved in, or None if it is only in memory.
+        record: All metrics, and how they were measured, as in `run.record.accuracy.ap50`. It has
+            the fields of result.json (see docs/formats.md). `to_dict` returns them as a dict.
     """
 
     folder: Path | None
@@ -79,31 +83,55 @@ class Run:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Run":
-        """Reads a run from its folder, or from the result.json in it."""
+        """Loads a run that was saved from Python or by the command line.
+
+        Args:
+            path: The run's folder, or the result.json in it.
+
+        Returns:
+            The run. Its other files are read when they are needed, so keep the folder.
+
+        Raises:
+            InputError: If the folder holds no finished run, or its result.json is damaged.
+        """
         if not isinstance(path, str | os.PathLike):
             raise InputError(
-                f"Run.open needs a folder, not {path!r}. A run has one once it is saved."
+                f"Run.open needs the path of a run's folder, not {path!r}. A run has a folder "
+                "only after run.save(FOLDER), or if it was made with output=."
             )
         path = Path(path).expanduser()
         folder = path.parent if path.name == RECORD else path
         if not (folder / RECORD).is_file():
             if (folder / "sweep.json").is_file():
-                raise InputError(f"{path} holds a sweep. Give one of the runs in {path / 'cases'}.")
+                raise InputError(
+                    f"{path} holds a sweep, not a single run. "
+                    f"Give one of the runs in {path / 'cases'}."
+                )
             is_stopped = (folder / "journal.jsonl").is_file()
-            fix = f"Finish it with --resume {path}." if is_stopped else "Give a run's folder."
+            fix = (
+                f"It was interrupted. Resume it with --resume {path}."
+                if is_stopped
+                else "Give the folder that a run was saved in."
+            )
             raise InputError(f"{path} holds no finished run: it has no result.json. {fix}")
-        fix = "Restore it, or repeat the run from its config.yaml."
+        fix = "Restore the file, or repeat the run from its config.yaml."
         run = cls(folder, read_versioned(folder / RECORD, Record, Record.schema, fix))
         run._json = json.dumps(read_json(folder / RECORD))  # with its own release's fields
         run._was_opened = True
         return run
 
     def save(self, folder: str | os.PathLike[str], *, force: bool = False) -> Path:
-        """Writes the run as a command would have, with its report, and returns the folder.
+        """Saves the run and its HTML report, in the same files that the command line writes.
 
         Args:
-            folder: Where to write. It is made if it does not exist.
-            force: Replace an earlier run in that folder.
+            folder: The folder to save in. It is created if it does not exist.
+            force: Overwrite an earlier run in that folder.
+
+        Returns:
+            The path of the folder.
+
+        Raises:
+            InputError: If the folder already holds another run, and `force` is False.
         """
         target = Path(folder).expanduser()
         if self.folder and self.folder.resolve() == target.resolve() and self._is_stored():
@@ -138,15 +166,29 @@ class Run:
         return stored
 
     def to_dict(self) -> dict[str, Any]:
-        """The content of result.json. See docs/formats.md."""
+        """Returns all metrics, and how they were measured, as a JSON-serialisable dict.
+
+        Returns:
+            The content of result.json. Its fields are listed in docs/formats.md.
+
+        Example:
+            result = run.to_dict()
+            print(result["accuracy"]["ap50"], result["latency_ms"]["total"]["mean"])
+        """
         return json.loads(self._json)
 
     def per_class(self) -> list[dict[str, Any]]:
-        """A row for each class, ready for `pandas.DataFrame`. Empty if the run was not scored.
+        """Returns the accuracy of each class.
 
         Returns:
-            Dicts of name, category_id, objects, ap and ap50; and of precision, recall and f1 at
-            IoU 0.5, at the score `threshold` that gives the class its best F1.
+            One dict per class, or an empty list if the run has no accuracy. The keys are `name`,
+            `category_id`, `objects` (the number of ground-truth boxes), `ap`, `ap50`,
+            `precision`, `recall`, `f1` and `threshold`. Precision, recall and F1 are at IoU 0.5
+            and at `threshold`, the confidence threshold with the best F1 for that class. Metrics
+            are from 0 to 1, or None where they are undefined.
+
+        Example:
+            pandas.DataFrame(run.per_class()).sort_values("ap")
         """
         accuracy = self.record.accuracy
         return [asdict(entry) for entry in accuracy.per_class] if accuracy else []
@@ -156,14 +198,26 @@ class Run:
     ) -> OperatingPoint:
         """Returns the confidence threshold to deploy, with its precision and recall at IoU 0.5.
 
-        Without arguments it is the run's own, which by default has the best F1.
+        Without arguments, it returns the threshold that was chosen during the run. By default,
+        that is the one with the best F1. With arguments, it chooses again from the stored
+        detections, without running the model. See docs/deploying.md.
 
         Args:
-            min_precision: Choose the best recall among the thresholds with this precision or more.
-            min_recall: Choose the best precision among those with this recall or more.
+            min_precision: From 0 to 1. Choose the threshold with the best recall among those
+                with at least this precision.
+            min_recall: From 0 to 1. Choose the threshold with the best precision among those
+                with at least this recall. With both minimums, F1 is maximised.
+
+        Returns:
+            An `OperatingPoint`: one threshold for all classes, and the metrics at that threshold.
 
         Raises:
-            InputError: If no threshold meets that. The message says what comes closest.
+            InputError: If the run has no accuracy, or no threshold reaches the minimum. The
+                message then gives the best value that can be reached.
+
+        Example:
+            point = run.operating_point(min_precision=0.9)
+            found = detector("photo.jpg", confidence=point.threshold)
         """
         accuracy, asked = self._accuracy, {"min_precision": min_precision, "min_recall": min_recall}
         given = keyword_settings("operating_point", asked)
@@ -177,20 +231,30 @@ class Run:
             raise InputError(str(error)) from None
 
     def per_image(self) -> list[dict[str, Any]]:
-        """Returns the rows of images.csv: each image's errors at the run's operating point.
+        """Returns the true positives, false positives and false negatives of each image.
+
+        They are counted at IoU 0.5 and at the confidence threshold of `operating_point`. These
+        are the rows of images.csv. See docs/deploying.md.
 
         Returns:
-            Dicts of image_id, file_name, objects, true_positives, false_positives,
-            false_negatives, precision, recall and threshold. Empty if the run was not scored.
+            One dict per image, or an empty list if the run has no accuracy. The keys are
+            `image_id`, `file_name`, `objects` (the number of ground-truth boxes),
+            `true_positives`, `false_positives`, `false_negatives`, `precision`, `recall` and
+            `threshold`.
         """
         return [asdict(row) for row in self.review.images] if self.record.accuracy else []
 
     def suspected_labels(self) -> list[dict[str, Any]]:
-        """Returns the rows of suspected_labels.csv: labels that may be wrong, most suspect first.
+        """Returns the ground-truth labels that may be wrong or missing, most suspect first.
+
+        These are the rows of suspected_labels.csv. See docs/deploying.md.
 
         Returns:
-            Dicts of image_id, file_name, kind, x1, y1, x2, y2, score, label, and the evidence.
-            See docs/deploying.md. Empty if the run was not scored.
+            One dict per suspected label, or an empty list if the run has no accuracy. The keys
+            are `image_id`, `file_name`, `kind` (missing_label, wrong_class, bad_box or
+            duplicate), the box `x1`, `y1`, `x2`, `y2` in pixels, `score` (how suspect it is, from
+            0 to 1) and `label` (the labelled class). `other_class`, `other_x1` to `other_y2` and
+            `confidence` describe the detection, or the duplicate label, that is the evidence.
         """
         return [asdict(row) for row in self.review.suspects] if self.record.accuracy else []
 
@@ -202,12 +266,16 @@ class Run:
 
     @property
     def ap(self) -> float | None:
-        """COCO AP at IoU 0.5 to 0.95, or None if the run was not scored."""
+        """COCO AP (mAP at IoU 0.50:0.95), from 0 to 1. None if the run has no accuracy."""
         return self.record.accuracy.ap if self.record.accuracy else None
 
     @property
     def p90_ms(self) -> float | None:
-        """How long a batch or a query waits for its answer. Of under ten batches, the longest."""
+        """The 90th percentile of the total latency per batch, in milliseconds.
+
+        With fewer than 10 batches, it is the maximum. In an MLPerf scenario other than offline,
+        it is the latency per query. None if the run was not timed.
+        """
         scenario, latency = self.record.scenario, self.record.latency_ms
         if scenario and scenario.name != "offline":
             return scenario.query_ms["p90"]
@@ -215,23 +283,33 @@ class Run:
 
     @property
     def label(self) -> str | None:
-        """The name that the run was given with `--label` or `label=`."""
+        """The name that the run was given with `label=` or `--label`, or None."""
         return self.record.label
 
     @property
     def commands(self) -> dict[str, str]:
-        """The `detect` and `export` commands for a saved run's model, with its threshold."""
+        """The `detect` and `export` command lines that deploy this model with its threshold.
+
+        The keys are the names of the commands that apply. Empty until the run is saved, and for a
+        run from `score` or of a callable.
+        """
         return deployment_commands(self.folder, self.record) if self.folder else {}
 
     @property
     def notices(self) -> list[str]:
-        """The warnings that a command would have printed."""
+        """The run's warnings. Read them: they say, for example, when AP is underestimated."""
         return list(self.record.notices)
 
     def ms_per_image(self, stage: str = "total") -> list[float]:
-        """The time per image of each batch, or nothing if that stage was not timed.
+        """Returns the latency per image of each timed batch, in milliseconds.
 
-        Streams that work side by side share their time.
+        Args:
+            stage: "preprocess", "network", "postprocess" or "total". A detector from
+                `Detector.from_callable` has only "total".
+
+        Returns:
+            One value per batch: its latency divided by its number of images, and by the number
+            of parallel streams in an MLPerf scenario. Empty if that stage was not timed.
         """
         record = self.record
         if not record.latency_ms or stage not in record.latency_ms:
@@ -241,14 +319,14 @@ class Run:
 
     @property
     def stored_folder(self) -> Path:
-        """The folder, for what only a saved run can do."""
+        """The run's folder. Raises `InputError` if the run has not been saved."""
         if self.folder is None:
             raise InputError("This run is only in memory. Save it first, with run.save(FOLDER).")
         return self.folder
 
     @property
     def command(self) -> str | None:
-        """The command that repeats the run, or None if only Python can."""
+        """The command line that repeats the run. None if it is not saved, or ran a callable."""
         if self.folder is None or self.record.is_of_callable:
             return None
         config = ["--config", str(self.folder / CONFIG)]
@@ -260,7 +338,7 @@ class Run:
 
     @cached_property
     def settings(self) -> Settings:
-        """Every config key, with the value that the run had."""
+        """A dict of every config key, with the value that it had in this run."""
         if self.contents:
             return flatten(
                 [run_folder.stored_settings(self.contents.settings, self.contents.dataset)]
@@ -269,13 +347,13 @@ class Run:
 
     @cached_property
     def history(self) -> History | None:
-        """The epochs of the training whose best weights the run measured."""
+        """The training history, if the run evaluated the best weights of a training."""
         has_history = self.folder and (self.folder / HISTORY).is_file()
         return History.read(self.stored_folder) if has_history else None
 
     @cached_property
     def matches(self) -> Matches:
-        """Which detections are true positives. If not stored, it is worked out from the dataset."""
+        """Which detections are true positives. If not saved, it is computed from the dataset."""
         if self.contents and self.contents.matches:
             return self.contents.matches
         if self.folder and (self.folder / MATCHES).is_file():
@@ -285,7 +363,7 @@ class Run:
 
     @cached_property
     def analysis(self) -> Analysis:
-        """The report's curves and errors. If not stored, it is worked out from the dataset."""
+        """The report's curves and errors. If not saved, they are computed from the dataset."""
         if not self.contents and (self.stored_folder / ANALYSIS).is_file():
             return read_analysis(self._own_folder() / ANALYSIS)
         dataset, results, _, cap = self._scored
@@ -294,7 +372,7 @@ class Run:
 
     @cached_property
     def review(self) -> Review:
-        """The images' errors and the suspected labels. If not stored, it needs the dataset."""
+        """Each image's errors and the suspected labels. If not saved, they need the dataset."""
         if not self.contents and (self.stored_folder / REVIEW).is_file():
             return Review.read(self._own_folder())
         dataset, results, _, _ = self._scored
@@ -306,7 +384,7 @@ class Run:
         return json.dumps(asdict(self.record), allow_nan=False)
 
     def _own_folder(self) -> Path:
-        """Files are read on use, and by then another run may have replaced them."""
+        """Returns the folder, after checking that no other run has replaced this one in it."""
         if self._was_opened and not self._is_stored():
             raise InputError(
                 f"{self.folder} no longer holds this run: it was replaced or removed after it was "
@@ -349,6 +427,6 @@ class Run:
                 return dataset, read_results(folder / DETECTIONS, dataset)
         except InputError as error:
             raise InputError(
-                f"{self.folder} needs its dataset for this. {error} Set dataset.path in its "
-                "config.yaml to the data that it ran on."
+                f"The run in {self.folder} needs its dataset for this, but cannot use it. {error} "
+                "Set dataset.path in the run's config.yaml to the dataset that it was run on."
             ) from None
