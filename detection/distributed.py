@@ -24,7 +24,10 @@ _LOST = re.compile(r"gloo|NCCL|Connection (reset|closed)|Timed out|Broken pipe")
 
 @dataclass(frozen=True)
 class Group:
-    """All members must call the same methods in the same order. The default is one process."""
+    """A group of ranks. The default is a single process.
+
+    All members must call the same methods in the same order.
+    """
 
     ranks: tuple[int, ...] = (0,)
     place: int = 0  # of this process among them
@@ -38,7 +41,7 @@ class Group:
         return self.place == 0
 
     def gather(self, value: _Value) -> list[_Value]:
-        """Every member's, for every member."""
+        """Returns every member's value to every member (all-gather)."""
         values = [value] * len(self)
         if len(self) > 1:
             import torch.distributed as dist
@@ -47,7 +50,7 @@ class Group:
         return values
 
     def broadcast(self, value: _Value) -> _Value:
-        """The leader's."""
+        """Returns the main process's value to every member."""
         box = [value]
         if len(self) > 1:
             import torch
@@ -57,7 +60,7 @@ class Group:
         return box[0]
 
     def sum(self, tensor: "Tensor") -> "Tensor":
-        """In place."""
+        """Sums a tensor over all members, in place (all-reduce)."""
         if len(self) > 1:
             import torch.distributed as dist
 
@@ -65,10 +68,13 @@ class Group:
         return tensor
 
     def require_agreement(self, facts: dict[str, Any]) -> None:
-        """Machines that hold different files would give a plausible, wrong result."""
+        """Raises InputError if the members' fingerprints differ.
+
+        Machines that hold different files would give a plausible but wrong result.
+        """
         first, *others = self.gather(facts)
-        for rank, theirs in zip(self.ranks[1:], others, strict=True):
-            if differing := [name for name in first if first[name] != theirs.get(name)]:
+        for rank, fingerprint in zip(self.ranks[1:], others, strict=True):
+            if differing := [name for name in first if first[name] != fingerprint.get(name)]:
                 raise InputError(
                     f"Rank {rank} differs from rank {self.ranks[0]} in {listing(differing, 4)}. "
                     "Give every machine the same files and the same command."
@@ -91,7 +97,10 @@ _world = World()
 
 
 def world() -> World:
-    """One process outside `joined`, so that a user's own torchrun job is left alone."""
+    """Returns the current process groups.
+
+    Outside `joined` that is a single process, so that a user's own torchrun job is left alone.
+    """
     return _world
 
 
@@ -113,30 +122,31 @@ def muted_unless_leading() -> Iterator[None]:
 
 @contextmanager
 def joined(stages: int, timeout_seconds: float, device: str) -> Iterator[World]:
-    """Meets the other ranks, if there are any. Losing one is an InputError."""
+    """Joins the other ranks, if any, for the block. Losing a rank raises InputError."""
     global _world
     if (size := launched_ranks()) == 1:
         yield _world
         return
     if size % stages:
         raise InputError(
-            f"model.pipeline_splits makes {stages} stages, which cannot be shared out among "
-            f"{size} ranks. Start a multiple of {stages}."
+            f"model.pipeline_splits makes {stages} stages, which cannot be divided evenly among "
+            f"{size} ranks. The number of ranks must be a multiple of {stages}."
         )
     import torch.distributed as dist
 
     try:
         _world = _meet(size, stages, timedelta(seconds=timeout_seconds), device)
         yield _world
-        _world.everyone.gather(None)  # the leader may hold the store that the others still use
+        _world.everyone.gather(None)  # rank 0 may hold the store that the others still use
     except RuntimeError as error:
         if not (isinstance(error, dist.DistError) or _LOST.search(str(error))):
             raise
         cause = re.sub(r"\[.*?\] ?", "", str(error)).strip().partition(". ")[0][:160]
         raise InputError(
-            f"Rank {os.environ['RANK']} lost touch with another rank ({cause}). That one has "
-            f"stopped, or was silent for system.timeout_seconds ({timeout_seconds:g}): see its "
-            "output. Then start all again, with --resume if the run had begun."
+            f"Rank {os.environ['RANK']} lost its connection to another rank ({cause}). The other "
+            "rank has stopped, or did not respond within system.timeout_seconds "
+            f"({timeout_seconds:g}): see its output. Then restart all ranks, with --resume if the "
+            "run had begun."
         ) from None
     finally:
         _world = World()
@@ -155,19 +165,19 @@ def _meet(size: int, stages: int, timeout: timedelta, device: str) -> World:
     if on_cuda and local_size > torch.cuda.device_count():
         raise InputError(
             f"{local_size} ranks need a GPU each, and this machine has "
-            f"{torch.cuda.device_count()}. Start fewer, or give --cpu."
+            f"{torch.cuda.device_count()}. Start fewer ranks, or use --cpu."
         )
     if on_cuda:
         torch.cuda.set_device(local_rank)
     dist.init_process_group("cpu:gloo,cuda:nccl" if on_cuda else "gloo", timeout=timeout)
 
     def own_among(partition: list[range]) -> Group:
-        """Every rank must take part in making every group."""
+        """Makes a group for each part, and returns this rank's. All ranks must call it."""
         if len(partition[0]) == 1:
             return Group((rank,))
         made = {ranks: dist.new_group(list(ranks), timeout) for ranks in partition}
-        own = next(ranks for ranks in partition if rank in ranks)
-        return Group(tuple(own), own.index(rank), made[own])
+        members = next(ranks for ranks in partition if rank in ranks)
+        return Group(tuple(members), members.index(rank), made[members])
 
     return World(
         everyone=Group(tuple(range(size)), rank),

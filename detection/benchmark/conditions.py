@@ -18,7 +18,7 @@ _MOST_DRIFT = 0.1
 
 @dataclass(frozen=True)
 class Conditions:
-    """While batches were measured. A figure is None where the run was too short to tell."""
+    """The machine's load and drift during a run. None means that the run was too short."""
 
     seconds: float
     other_load: float | None  # in cores: other processes, and other guests of a virtual machine
@@ -27,19 +27,24 @@ class Conditions:
     drifted: bool
 
     def warnings(self) -> list[str]:
-        busy = (
-            f"The machine was busy: other work took {self.other_load or 0:.1f} of its cores during "
-            "the run, so the times are too long. Measure again when it is idle."
-        )
-        drifted = (
-            f"The times drifted by {self.drift or 0:+.0%} from the first third of the run to the "
-            "last. Heat or other work may be the cause. Measure again, or for longer."
-        )
-        return [busy] * self.busy + [drifted] * self.drifted
+        warnings = []
+        if self.busy:
+            warnings.append(
+                f"The machine was busy: other work used {self.other_load or 0:.1f} of its cores "
+                "during the run, so the measured latency is too high. Measure again when it is "
+                "idle."
+            )
+        if self.drifted:
+            warnings.append(
+                f"The latency drifted by {self.drift or 0:+.0%} from the first third of the run to "
+                "the last. Thermal throttling or other work may be the cause. Measure again, or "
+                "for longer."
+            )
+        return warnings
 
 
 class Watch:
-    """Begins when it is made."""
+    """Monitors background load and energy, from the moment that it is created."""
 
     def __init__(self, meters: Sequence[Meter] = ()) -> None:
         self._process, self._meters = psutil.Process(), meters
@@ -55,10 +60,13 @@ class Watch:
 
     def energy(self) -> list[Energy] | None:
         readings = [meter.energy(self._images) for meter in self._meters if self._images]
-        return [each for each in readings if each] or None
+        return [reading for reading in readings if reading] or None
 
     def conditions(self, network_seconds: Sequence[float], threads: int) -> Conditions:
-        """`network_seconds` are in the order of the run, and empty if they cannot be compared."""
+        """Returns the load and drift so far.
+
+        `network_seconds` are in run order. Pass none if the batches cannot be compared.
+        """
         seconds = time.monotonic() - self._start
         if seconds < _SHORTEST_SECONDS:
             return Conditions(seconds, None, False, None, False)
@@ -77,14 +85,17 @@ class Watch:
             for kind in kinds
             if self._cores is None or core in self._cores or max(self._cores) >= len(per_core)
         )
-        for own in (self._process, *self._process.children(recursive=True)):
+        for process in (self._process, *self._process.children(recursive=True)):
             with contextlib.suppress(psutil.Error):
-                busy -= sum(own.cpu_times()[:4])  # with its children that have ended
+                busy -= sum(process.cpu_times()[:4])  # with its children that have ended
         return busy
 
 
 def drift_of(samples: Sequence[float]) -> tuple[float | None, bool]:
-    """Also whether it is large, and more than the scatter within the thirds explains."""
+    """Returns the median's drift from the first third to the last, and its significance.
+
+    It is significant if it is large, and the two thirds' confidence intervals do not overlap.
+    """
     third = len(samples) // 3
     first, last = samples[:third], samples[len(samples) - third :]
     early, late = median_interval(first), median_interval(last)

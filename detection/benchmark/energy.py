@@ -14,7 +14,7 @@ _SHORTEST_SECONDS = 1.0  # NVML's counter moves about ten times a second
 
 @dataclass(frozen=True)
 class Energy:
-    """Of the whole processor or card, with its idle power and any other work on it."""
+    """The energy use of the whole processor or GPU, including idle power and other work."""
 
     source: str  # rapl or nvml
     joules_per_image: float
@@ -28,7 +28,7 @@ class Counter:
 
 
 class Meter:
-    """Begins when it is made."""
+    """Sums energy counters, from the moment that it is created."""
 
     def __init__(self, source: str, counters: Sequence[Counter]) -> None:
         self._source, self._counters = source, counters
@@ -58,13 +58,13 @@ class Meter:
 
 
 def open_meters(device: str) -> list[Meter]:
-    """Those that can be read."""
+    """Opens the energy meters that can be read on this machine."""
     meters = [_rapl(), _nvml(device) if device.startswith("cuda") else None]
     return [meter for meter in meters if meter]
 
 
 def _rapl() -> Meter | None:
-    """Most systems let only root read it."""
+    """Opens the processor's RAPL meter, which most systems let only root read."""
     try:
         # Not psys, which holds the packages, nor their subzones, which are parts of them.
         zones = [

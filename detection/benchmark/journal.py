@@ -23,13 +23,13 @@ _SYNC_SECONDS = 5.0  # what a power cut can cost
 
 
 def create_journal(folder: Path, identity: dict[str, Any]) -> None:
-    """`identity` is what must be the same for the run to go on."""
+    """Creates a journal. `identity` is the fingerprint that must match to resume the run."""
     with atomic_path(folder / NAME) as partial:
         partial.write_bytes(_line({"version": VERSION, "identity": identity}))
 
 
 class Journal:
-    """Holds what was there when it was opened. Only one process can have it open."""
+    """An open journal, with the entries that it had when opened. One process can open it."""
 
     def __init__(self, folder: Path) -> None:
         self._path, self._synced = folder / NAME, time.monotonic()
@@ -43,14 +43,14 @@ class Journal:
             raise
         self.identity: dict[str, Any] = header["identity"]
         self.outcomes = [_outcome(entry) for entry in entries if "indices" in entry]
-        self.unreadable: set[int] = {each["unreadable"] for each in entries if "unreadable" in each}
+        self.unreadable: set[int] = {line["unreadable"] for line in entries if "unreadable" in line}
 
     def add(self, outcome: Outcome) -> None:
         found = [[a.tolist() for a in (d.boxes, d.scores, d.labels)] for d in outcome.found]
         self._append(vars(outcome) | {"found": found})
 
     def add_unreadable(self, index: int) -> None:
-        """Lets the user replace that image before the run goes on."""
+        """Records an unreadable image, so that the user may replace it before resuming."""
         self._append({"unreadable": index})
 
     def close(self) -> None:
@@ -66,9 +66,14 @@ class Journal:
                 entries.append(entry)
                 length += len(line)
         if not entries or "version" not in entries[0]:
-            raise InputError(f"{self._path} is damaged at its start. Start the run again.")
+            raise InputError(
+                f"{self._path} is damaged in its first line, so the run cannot be resumed. Start "
+                "the run again."
+            )
         if entries[0]["version"] > VERSION:
-            raise InputError(f"{self._path} was written by a later release. Upgrade yolometer.")
+            raise InputError(
+                f"{self._path} was written by a newer version of yolometer. Upgrade yolometer."
+            )
         with self._writing():
             self._file.seek(length)
             self._file.truncate()

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from detection.errors import counted
+
 RULE_SECONDS = 600
 RULE_OFFLINE_IMAGES = 24_576
 _PERCENTILES = (50, 90, 99)
@@ -37,35 +39,37 @@ class ScenarioResult:
 
 
 def read_log(folder: Path, name: str, images: int, seconds: float) -> ScenarioResult:
-    """`images` were answered in `seconds`."""
-    facts = _facts(folder / "mlperf_log_detail.txt")
+    """Reads LoadGen's logs of a test that processed `images` in `seconds`."""
+    entries = _log_entries(folder / "mlperf_log_detail.txt")
     kind = "_per_query" if name == "multi-stream" else ""
     query_ms = {
-        f"p{percent}": facts[f"result_{percent}.00_percentile{kind}_latency_ns"] / 1e6
+        f"p{percent}": entries[f"result_{percent}.00_percentile{kind}_latency_ns"] / 1e6
         for percent in _PERCENTILES
     }
-    rate = facts.get("result_samples_per_second", facts.get("result_completed_samples_per_sec"))
+    rate = entries.get("result_samples_per_second", entries.get("result_completed_samples_per_sec"))
     gaps = []
     if seconds < RULE_SECONDS:
-        gaps.append(f"it ran for {seconds:.0f} s, and they ask for {RULE_SECONDS}")
+        gaps.append(f"it ran for {seconds:.0f} s, but the rules require {RULE_SECONDS} s")
     if name == "offline" and images < RULE_OFFLINE_IMAGES:
-        gaps.append(f"it took {images:,} images, and they ask for {RULE_OFFLINE_IMAGES:,}")
-    is_valid = facts["result_validity"] == "VALID"
+        gaps.append(
+            f"it ran {counted(images, 'image')}, but the rules require {RULE_OFFLINE_IMAGES:,}"
+        )
+    is_valid = entries["result_validity"] == "VALID"
     return ScenarioResult(
         name=name,
-        verdict=facts["result_validity"],
+        verdict=entries["result_validity"],
         reasons=[] if is_valid else _reasons(folder / "mlperf_log_summary.txt"),
         rule_gaps=gaps,
         queries=int(
-            facts["generated_query_count"] if name == "offline" else facts["result_query_count"]
+            entries["generated_query_count"] if name == "offline" else entries["result_query_count"]
         ),
         images_per_second=float(rate or images / seconds),
         query_ms=query_ms,
-        holds=bool(facts["result_perf_constraints_met"]) if name == "server" else None,
+        holds=bool(entries["result_perf_constraints_met"]) if name == "server" else None,
     )
 
 
-def _facts(path: Path) -> dict[str, Any]:
+def _log_entries(path: Path) -> dict[str, Any]:
     lines = re.findall(r'^:::MLLOG (\{"key": "(?:result|generated)_.*)$', path.read_text(), re.M)
     return {entry["key"]: entry["value"] for entry in (json.loads(x, strict=False) for x in lines)}
 

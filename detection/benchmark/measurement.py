@@ -40,7 +40,7 @@ class Measurement:
         self.seconds = self.seconds or {name: [] for name in stages}
 
     def afresh(self) -> "Measurement":
-        """With the same warm-up, and no batches."""
+        """Returns a new measurement with the same warm-up figures, and no batches."""
         kept = "compile_seconds", "warmup_seconds", "warmup_batches", "warmup_settled"
         return Measurement(self.detector, **{name: getattr(self, name) for name in kept})
 
@@ -94,13 +94,13 @@ class Measurement:
             self._watch.count(len(outcome.indices))
 
     def join(self, replicas: Group, own: Sequence[Outcome]) -> None:
-        """Lists each replica's figures. Load and energy, being a machine's, are dropped."""
+        """Gathers each replica's figures. Load and energy are per machine, so they are dropped."""
         if len(replicas) == 1:
             return
-        runs = [(len(each.indices), sum(each.seconds)) for each in own if each.indices]
+        runs = [(len(batch.indices), sum(batch.seconds)) for batch in own if batch.indices]
         rank = replicas.ranks[replicas.place]
         figures = RankFigures.of(rank, self.detector.runtime.info, runs) if runs else None
-        self.ranks = [each for each in replicas.gather(figures) if each]
+        self.ranks = list(filter(None, replicas.gather(figures)))
         self.conditions = self.energy = None
 
     def _prepare(self, batch: Batch) -> None:
@@ -115,5 +115,5 @@ class Measurement:
     @property
     def images_per_second(self) -> float:
         if self.ranks:  # they work at once, and the job lasts as long as the slowest
-            return sum(each.images for each in self.ranks) / max(x.seconds for x in self.ranks)
+            return sum(rank.images for rank in self.ranks) / max(x.seconds for x in self.ranks)
         return sum(self.batch_sizes) / sum(self.seconds["total"])

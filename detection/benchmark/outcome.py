@@ -8,7 +8,7 @@ from detection.structures import Detections
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of one batch."""
+    """The detections and times of one batch."""
 
     indices: Sequence[int] = ()  # of the images that were run
     found: Sequence[Detections] = ()  # empty where only the times are kept

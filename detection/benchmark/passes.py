@@ -55,21 +55,24 @@ def accuracy_pass(
 ) -> Measurement:
     """Runs and times each image once. What the journal holds is taken from there.
 
-    Replicas take the batches in turn, with no padding. Their leader has the journal and the result.
+    Replicas take the batches in turn, with no padding. The main process has the journal and the
+    result.
     """
     measurement = Measurement(detector)
     for outcome in journal.outcomes if journal else ():
         measurement.add(outcome)
     done = replicas.broadcast(measurement.found.keys() | measurement.skipped.keys())
     plan = [
-        own
-        for own in plan_batches(samples, detector.preprocessor, batch_size)
-        if own[0] not in done
+        indices
+        for indices in plan_batches(samples, detector.preprocessor, batch_size)
+        if indices[0] not in done
     ]
-    measurement.skipped |= {index: each.fault for index, each in enumerate(samples) if each.fault}
+    measurement.skipped |= {
+        index: sample.fault for index, sample in enumerate(samples) if sample.fault
+    }
 
-    own = _outcomes(measurement, samples, plan[replicas.place :: len(replicas)], workers)
-    own_so_far = []
+    local_batches = _outcomes(measurement, samples, plan[replicas.place :: len(replicas)], workers)
+    local_outcomes = []
     first = len(measurement.found) + len(measurement.skipped)
     with progress_bar(
         hidden=not replicas.is_main,
@@ -79,14 +82,14 @@ def accuracy_pass(
         unit="image",
     ) as bar:
         for _ in plan[:: len(replicas)]:
-            own_so_far.append(next(own, Outcome()))
-            for outcome in replicas.gather(own_so_far[-1]):
+            local_outcomes.append(next(local_batches, Outcome()))
+            for outcome in replicas.gather(local_outcomes[-1]):
                 _keep(outcome, journal, skip_bad)
                 if replicas.is_main:
                     measurement.add(outcome)
                 bar.update(len(outcome.indices) + len(outcome.skipped))
     measurement.end(batches_are_alike=detector.preprocessor.mode not in (*VARYING_RESIZES, None))
-    measurement.join(replicas, own_so_far)
+    measurement.join(replicas, local_outcomes)
     if replicas.is_main and not measurement.found:
         raise InputError(f"No image can be read. {next(iter(measurement.skipped.values()))}")
     return measurement
@@ -123,7 +126,9 @@ def _keep(outcome: Outcome, journal: Journal | None, skip_bad: bool) -> None:
         index, fault = next(iter(outcome.skipped.items()))
         if journal:
             journal.add_unreadable(index)
-        raise InputError(f"{fault} Or add --skip-bad, to score it as no detections.")
+        raise InputError(
+            f"{fault} Or add --skip-bad, which scores it as an image with no detections."
+        )
     if journal and (outcome.indices or outcome.skipped):
         journal.add(outcome)
 
@@ -133,7 +138,7 @@ def _naming(batch: Batch, samples: Sequence[Sample]) -> AbstractContextManager[N
 
 
 def images_in_memory(samples: Sequence[Sample], batch_size: int) -> dict[int, Image]:
-    """The first few that can be read, by their index."""
+    """Reads the first few readable images, and returns them by index."""
     few = samples[: max(IMAGES_IN_MEMORY, batch_size)]
     return {index: sample.read() for index, sample in enumerate(few) if not sample.fault}
 
@@ -141,7 +146,7 @@ def images_in_memory(samples: Sequence[Sample], batch_size: int) -> dict[int, Im
 def warmed_up(
     detector: Detector, samples: Sequence[Sample], batch_size: int, budget: Budget
 ) -> tuple[Measurement, Iterator[Batch]]:
-    """Also endless full batches of images that were read beforehand."""
+    """Warms a detector up. Returns the measurement, and endless batches of preloaded images."""
     images = images_in_memory(samples, batch_size)
     samples = samples[: max(images) + 1]
     plan = [
@@ -180,7 +185,7 @@ def latency_pass(
     layout = "Measuring: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
     total = budget.iterations or budget.seconds
     replicas.gather(None)  # so that they start together
-    own: list[Outcome] = []
+    local_outcomes: list[Outcome] = []
     with progress_bar(hidden=not replicas.is_main, total=total, bar_format=layout) as bar:
         measurement.begin()
         start, elapsed = time.perf_counter(), 0.0
@@ -188,12 +193,12 @@ def latency_pass(
             with _naming(batch := next(batches), samples):
                 outcome = measurement.run(batch)
             measurement.add(outcome)
-            own.append(replace(outcome, found=()))
+            local_outcomes.append(replace(outcome, found=()))
             elapsed = time.perf_counter() - start
             bar.update(1 if budget.iterations else min(elapsed, total) - bar.n)
         measurement.end()
-    for place, theirs in enumerate(replicas.gather(own)):
-        for outcome in theirs if place != replicas.place else ():
+    for place, rank_outcomes in enumerate(replicas.gather(local_outcomes)):
+        for outcome in rank_outcomes if place != replicas.place else ():
             measurement.add_times(outcome)
-    measurement.join(replicas, own)
+    measurement.join(replicas, local_outcomes)
     return measurement

@@ -24,7 +24,7 @@ class RankFigures:
     def of(
         cls, rank: int, runtime: RuntimeInfo, batches: Sequence[tuple[int, float]]
     ) -> "RankFigures":
-        """From each batch's number of images and seconds."""
+        """Summarises a rank's batches, each given as its number of images and its seconds."""
         images, seconds = zip(*batches, strict=True)
         place = platform.node(), runtime.device, runtime.threads
         return cls(rank, *place, sum(images), sum(seconds), Latency.of(seconds), peak_memory_mb())

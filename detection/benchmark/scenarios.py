@@ -46,7 +46,10 @@ def run_scenario(
     logs: Path,
     give_up: Callable[[Exception], NoReturn],
 ) -> tuple[Measurement, ScenarioResult]:
-    """A detector per stream. `give_up` ends the process: a test cannot be stopped from within."""
+    """Runs a LoadGen scenario, with one detector for each stream.
+
+    On an error, `give_up` must end the process, because a callback cannot stop a test.
+    """
     queued = scenario.name in ("offline", "server")
     with Streams(detectors, samples, batch_size, budget, _complete, give_up, queued) as streams:
         if scenario.name != "server" or scenario.rate:
@@ -55,13 +58,16 @@ def run_scenario(
 
 
 def _complete(queries: Sequence[Any]) -> None:
-    loadgen.QuerySamplesComplete([loadgen.QuerySampleResponse(each.id, 0, 0) for each in queries])
+    loadgen.QuerySamplesComplete([loadgen.QuerySampleResponse(query.id, 0, 0) for query in queries])
 
 
 def _search(
     scenario: Scenario, streams: Streams, budget: Budget, logs: Path
 ) -> tuple[Measurement, ScenarioResult]:
-    """By bisection. LoadGen's own search takes every test that is too short for a failure."""
+    """Finds the highest query rate that meets the latency bound, by bisection.
+
+    LoadGen's own search counts every test that is too short as a failure.
+    """
     low, high = 0.0, streams.images_per_second
     tests = []
     for number in range(1, _TRIALS + 1):
@@ -69,7 +75,9 @@ def _search(
         tests.append(_test(replace(scenario, rate=rate), streams, budget, logs / f"trial{number}"))
         low, high = (rate, high) if tests[-1][1].holds else (low, rate)
     measurement, best = [tests[-1], *(test for test in tests if test[1].holds)][-1]
-    trials = [Trial(each.rate or 0, each.query_ms["p99"], bool(each.holds)) for _, each in tests]
+    trials = [
+        Trial(result.rate or 0, result.query_ms["p99"], bool(result.holds)) for _, result in tests
+    ]
     return measurement, replace(best, trials=trials)
 
 

@@ -12,7 +12,7 @@ _STRETCHES, _T_OF_STRETCHES = 6, 2.571  # Student's t at 97.5 % with 5 degrees o
 
 @dataclass(frozen=True)
 class Latency:
-    """In milliseconds per batch. No sample is dropped."""
+    """Latency statistics, in milliseconds per batch. No sample is dropped as an outlier."""
 
     count: int
     min: float
@@ -22,7 +22,7 @@ class Latency:
     p99: float | None
     max: float
     samples: list[float]
-    p50_interval: tuple[float, float] | None = None  # 95 %
+    p50_interval: tuple[float, float] | None = None  # the 95 % confidence interval
 
     @classmethod
     def of(cls, seconds: Sequence[float]) -> "Latency":
@@ -41,11 +41,11 @@ class Latency:
 
 
 def median_interval(samples: Sequence[float]) -> tuple[float, float] | None:
-    """95 %, between two of the samples, which are in the order of the run.
+    """Returns the 95 % confidence interval of the median. `samples` are in run order.
 
-    The binomial distribution gives their ranks if the samples are independent. But slow batches
-    come in spells, so the ranks are moved further out if the share of samples below the median
-    varies more than that between stretches of the run.
+    Its ends are two of the samples. For independent samples, the binomial distribution gives their
+    ranks. Consecutive latencies are often correlated, so the interval is widened if the fraction of
+    samples below the median varies between parts of the run more than chance explains.
     """
     count = len(samples)
     if count < _FEWEST_FOR_INTERVAL:
@@ -53,8 +53,8 @@ def median_interval(samples: Sequence[float]) -> tuple[float, float] | None:
     outside = _binomial_tail(count)
     if count >= 3 * _STRETCHES:
         below = (np.sign(np.median(samples) - np.asarray(samples)) + 1) / 2
-        shares = [stretch.mean() for stretch in np.array_split(below, _STRETCHES)]
-        margin = _T_OF_STRETCHES * np.std(shares, ddof=1) / math.sqrt(_STRETCHES)
+        fractions = [stretch.mean() for stretch in np.array_split(below, _STRETCHES)]
+        margin = _T_OF_STRETCHES * np.std(fractions, ddof=1) / math.sqrt(_STRETCHES)
         outside = min(outside, max(math.floor(count * (0.5 - margin)), 0))
     ordered = sorted(samples)
     return ordered[outside], ordered[-1 - outside]
@@ -70,7 +70,7 @@ def _binomial_tail(count: int) -> int:
 def median_ratio(
     first: Sequence[float], second: Sequence[float]
 ) -> tuple[float, tuple[float, float] | None]:
-    """The second median over the first, with a 95 % interval from the two medians' own."""
+    """Returns the second median divided by the first, with its 95 % confidence interval."""
     before, after = float(np.median(first)), float(np.median(second))
     a, b = median_interval(first), median_interval(second)
     if a is None or b is None:
@@ -81,7 +81,7 @@ def median_ratio(
 
 
 def _percentile(samples: list[float], percent: int) -> float | None:
-    """None unless a whole sample lies beyond it: p50 needs 2 samples, p90 10 and p99 100."""
+    """Returns a percentile, or None with too few samples: p50 needs 2, p90 10 and p99 100."""
     if len(samples) * (100 - percent) < 100:
         return None
     return float(np.percentile(samples, percent))

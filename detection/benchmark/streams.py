@@ -23,7 +23,10 @@ _PACE_SECONDS = 1.0
 
 
 class Streams:
-    """A query has an `index` among the images. Without `queued`, it is answered within `issue`."""
+    """Answers LoadGen's queries, with one detector for each stream.
+
+    A query's `index` selects an image. Without `queued`, it is answered within `issue`.
+    """
 
     def __init__(
         self,
@@ -63,7 +66,7 @@ class Streams:
 
     @property
     def images_per_second(self) -> float:
-        """Expected of all streams together, with full batches."""
+        """The expected throughput of all streams together, with full batches."""
         return sum(self._paces)
 
     def begin(self) -> None:
@@ -73,19 +76,19 @@ class Streams:
         self._last = 0.0
 
     def end(self) -> tuple[Measurement, float]:
-        """Also the seconds from the first query to the last answer."""
+        """Returns the measurement, and the seconds from the first query to the last answer."""
         self._measurement.end(streams=self.count)
         return self._measurement, self._last - (self._first or 0.0)
 
     def issue(self, queries: Sequence[Any]) -> None:
         self._first = self._first or time.perf_counter()
         if self._queued:
-            for each in queries:
-                self._queue.put(each)
+            for query in queries:
+                self._queue.put(query)
             return
         for start in range(0, len(queries), self._batch_size):
-            own = queries[start : start + self._batch_size]
-            self._guarded(self._answer, self._detectors[0], own)
+            batch = queries[start : start + self._batch_size]
+            self._guarded(self._answer, self._detectors[0], batch)
 
     def _guarded(self, work: Callable[..., None], *arguments: Any) -> None:
         try:
@@ -118,8 +121,8 @@ class Streams:
         self._queue.put(None)  # for the next stream
 
     def _answer(self, detector: Detector, queries: Sequence[Any]) -> None:
-        """A short batch is filled up with repeats, since another shape may have to be compiled."""
-        chosen = itertools.cycle([self._images[each.index] for each in queries])
+        """Runs a batch of queries. A short one is padded, to avoid compiling another shape."""
+        chosen = itertools.cycle([self._images[query.index] for query in queries])
         indices, images = zip(*itertools.islice(chosen, self._batch_size), strict=True)
         outcome = self._warm[detector].run(make_batch(images, indices, detector.preprocessor))
         real = slice(len(queries))

@@ -66,8 +66,8 @@ def name_lines(names: Sequence[str], classes: int) -> list[str]:
         notify(
             assuming_coco(classes)
             if assumed
-            else 'The model does not name its classes, so the names file numbers them from "class '
-            '0". To name them, give --class-name-path.'
+            else "The model does not name its classes, so the names file lists "
+            '"class 0", "class 1" and so on. To name them, give --class-name-path.'
         )
         return list(assumed or (f"class {number}" for number in range(classes)))
     lines = [
@@ -75,5 +75,8 @@ def name_lines(names: Sequence[str], classes: int) -> list[str]:
         for number, name in enumerate(names)
     ]
     if changed := [f"{a!r} as {b!r}" for a, b in zip(names, lines, strict=True) if a.strip() != b]:
-        notify(f"A names file has one line for each class, so it lists {listing(changed, 3)}.")
+        notify(
+            "A names file needs exactly one line for each class, so it lists "
+            f"{listing(changed, 3)}."
+        )
     return lines

@@ -24,7 +24,8 @@ def atomic_paths(paths: Sequence[Path]) -> Iterator[list[Path]]:
         _replace_all(partials, paths)
     except OSError as error:
         raise InputError(
-            f"Cannot write {paths[0]}: {error.strerror}. Make room, or choose another place."
+            f"Cannot write {paths[0]}: {error.strerror}. Free some disk space, or choose another "
+            "--output."
         ) from None
     finally:
         for partial in partials:

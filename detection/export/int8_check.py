@@ -36,7 +36,10 @@ def opencv_verdict(
     """Runs an int8 export in the installed OpenCV. Returns a sentence on whether it is correct."""
     name = f"OpenCV {cv2.__version__}"
     if int(cv2.__version__.partition(".")[0]) < 5:
-        return f"It is NOT checked in OpenCV: that needs OpenCV 5, and this is {name}."
+        return (
+            f"The model was NOT checked in OpenCV: the check needs OpenCV 5, but {name} is "
+            "installed."
+        )
     model = onnx.ModelProto()
     model.CopyFrom(exported)
     heads = [f"head{index}" for index in range(len(network.heads))]
@@ -51,8 +54,8 @@ def opencv_verdict(
         maps = reader.forward(heads + others)[: len(heads)]
     except cv2.error as error:
         cause = str(error).strip().rpartition("error: ")[2].partition("\n")[0][:120]
-        return f"It does NOT run in {name} ({cause}). For OpenCV, export in FP32."
+        return f"The model does NOT run in {name} ({cause}). For OpenCV, export in FP32."
     errors = int8_errors(maps, images, network, quantized)
     if not errors.is_acceptable:
-        return f"It gives WRONG results in {name}: {errors}. For OpenCV, export in FP32."
+        return f"The model gives WRONG results in {name}: {errors}. For OpenCV, export in FP32."
     return f"Checked in {name}: {errors}."

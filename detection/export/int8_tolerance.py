@@ -29,14 +29,14 @@ class Int8Errors:
     def __str__(self) -> str:
         return (
             f"its outputs differ from FP32 by {self.subject:.1%}, "
-            f"and ONNX Runtime's by {self.onnxruntime:.1%}"
+            f"and ONNX Runtime's differ by {self.onnxruntime:.1%}"
         )
 
 
 def relative_error(maps: Sequence[Array], reference: Sequence[Array]) -> float:
     """The norm of all the differences, over that of the reference."""
-    ours, theirs = (
+    actual, expected = (
         np.concatenate([raw.ravel() for raw in side], dtype=np.float64)
         for side in (maps, reference)
     )
-    return float(np.linalg.norm(ours - theirs)) / max(float(np.linalg.norm(theirs)), 1e-12)
+    return float(np.linalg.norm(actual - expected)) / max(float(np.linalg.norm(expected)), 1e-12)

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from detection.data.scenes import sample_batch
-from detection.errors import InputError
+from detection.errors import InputError, counted
 from detection.export.onnx_model import OnnxForm
 from detection.export.onnx_network import INPUT
 from detection.export.onnx_postprocess import CANDIDATES, DETECTIONS
@@ -65,14 +65,16 @@ def check_onnx(
             actual = outputs[CANDIDATES]
         differences.append(_compare_candidates(actual, expected))
         if form.outputs == "nms":
-            for own in zip(actual, *(outputs[name] for name in DETECTIONS), strict=True):
-                _compare_nms(form.thresholds, *own)
+            for image_outputs in zip(actual, *(outputs[name] for name in DETECTIONS), strict=True):
+                _compare_nms(form.thresholds, *image_outputs)
     boxes, probabilities = np.max(differences, axis=0).tolist()
     return boxes, probabilities
 
 
 def _decode_batch(maps: list[torch.Tensor], network: Network, size: Size) -> Array:
-    return np.stack([decode(own, network.heads, size).numpy() for own in zip(*maps, strict=True)])
+    return np.stack(
+        [decode(image_maps, network.heads, size).numpy() for image_maps in zip(*maps, strict=True)]
+    )
 
 
 def _compare_candidates(actual: Array, expected: Array) -> tuple[float, float]:
@@ -101,7 +103,8 @@ def _compare_nms(
     expected = select_detections(torch.from_numpy(candidates), thresholds)
     if count != len(expected) or not np.allclose(scores[:count], expected.scores, rtol=1e-5):
         raise _disagreement(
-            f"its NMS keeps {count} detections that are not the expected {len(expected)}"
+            "its NMS output differs from the expected one in number or in scores "
+            f"({counted(int(count), 'detection')}, expected {len(expected)})"
         )
     # Equal scores may come in either order, and at the limit either may be cut off.
     cut = expected.scores[-1] if count == thresholds.max_detections else 0
@@ -113,7 +116,7 @@ def _compare_nms(
 
 def _disagreement(how: str) -> InputError:
     return InputError(
-        "The exported model does not agree with its source in ONNX Runtime "
-        f"{onnxruntime.__version__}: {how}. It was not kept. Check the weights, or try another "
-        "release of onnxruntime."
+        "The exported model does not agree with the original model in ONNX Runtime "
+        f"{onnxruntime.__version__}: {how}. The file was not kept. Check the weights, or try "
+        "another release of onnxruntime."
     )

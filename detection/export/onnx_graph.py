@@ -21,14 +21,14 @@ Dimension = int | str
 
 class GraphBuilder:
     def __init__(self, graph: onnx.GraphProto | None = None) -> None:
-        """Adds to `graph`, if one is given."""
+        """Adds nodes to `graph`, or to a new graph if it is None."""
         self._graph = onnx.GraphProto(name="detector") if graph is None else graph
         self.float_type: type[np.generic] = np.float32  # of the constants that are added
         self._mark = "" if graph is None else "outer"  # keeps new names apart from the graph's
         self._uses: Counter[str] = Counter()
 
     def node(self, kind: str, *inputs: Any, name: str = "", **attributes: Any) -> str:
-        """Returns its output's name. An input is a name, or a constant."""
+        """Adds a node, and returns its output's name. An input is a name or a constant."""
         return self.nodes(kind, *inputs, outputs=[name or self.new_name(kind)], **attributes)[0]
 
     def nodes(self, kind: str, *inputs: Any, outputs: list[str], **attributes: Any) -> list[str]:

@@ -30,9 +30,12 @@ class OnnxForm:
 def build_onnx(
     raw_model: onnx.ModelProto, network: Network, form: OnnxForm, class_names: Sequence[str]
 ) -> onnx.ModelProto:
-    """Around the graph of `network_model`, quantised or not, which it takes over."""
+    """Builds the model to export around the graph from `network_model`, which it modifies."""
     if form.outputs == "nms" and form.thresholds.max_boxes:
-        raise InputError("An exported NMS has no cap on its input. Set --pre-nms-topk-k 0.")
+        raise InputError(
+            "An exported NMS cannot limit the number of boxes that go into it. Set "
+            "--pre-nms-topk-k 0."
+        )
     size, grids = form.resizer.size, head_sizes(network, form.resizer.size)
     batch: Dimension = "batch" if form.dynamic_batch else form.batch_size
     sides: Sequence[Dimension] = ("height", "width") if form.dynamic_size else size[::-1]

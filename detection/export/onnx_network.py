@@ -24,9 +24,10 @@ _END = 2**31 - 1  # of a slice, beyond any map; some runtimes hold it in 32 bits
 
 
 def network_model(network: Network, precision: str = "single") -> onnx.ModelProto:
-    """From float32 `images` to float32 `head0`, `head1`, ... with dynamic batch and size.
+    """Converts a network to ONNX, from float32 `images` to `head0`, `head1`, and so on.
 
-    The metadata entry `layers` leads from each layer's name to its value.
+    The batch and image size are dynamic. The metadata entry `layers` maps each layer's name to
+    the name of its output value.
     """
     graph, traced = GraphBuilder(), trace(network)
     graph.declare_input(INPUT, ["batch", network.input_channels, "height", "width"])
@@ -97,7 +98,7 @@ def _function(graph: GraphBuilder, function: Any, args: Any) -> str:
 
 
 def _module(graph: GraphBuilder, module: nn.Module, x: str, name: str) -> str:
-    """The node that gives the module's output has the module's name, and the others begin so."""
+    """Adds a module's nodes. The last has the module's name; the others use it as a prefix."""
 
     def part(kind: str, *inputs: Any, **attributes: Any) -> str:
         return graph.node(kind, *inputs, name=graph.new_name(f"{name}/{kind}"), **attributes)

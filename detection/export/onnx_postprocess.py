@@ -53,7 +53,7 @@ def _fixed_grid(image: Size, grid: Size) -> tuple[object, object]:
 
 
 def _grid(graph: GraphBuilder, images: str, raw: str) -> tuple[str, str]:
-    """The same, from the shapes at run time."""
+    """Like `_fixed_grid`, but computed from the shapes at run time."""
     image, grid = (
         graph.node("Gather", graph.node("Shape", value), [3, 2]) for value in (images, raw)
     )

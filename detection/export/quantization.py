@@ -14,7 +14,7 @@ import torch
 
 from detection.data.dataset import Annotation, Category, Dataset, Sample
 from detection.data.resizing import Placement, Preprocessor
-from detection.errors import InputError, notify, quiet_logger
+from detection.errors import InputError, counted, notify, quiet_logger
 from detection.evaluation.metrics import evaluate
 from detection.evaluation.results import Results, tabulate_results
 from detection.export.onnx_network import INPUT
@@ -35,7 +35,7 @@ class Calibration:
     dataset: Dataset
     resizer: Preprocessor
     categories: dict[int, int] | None = None  # from a class to the dataset's; None if unlabelled
-    max_loss: float | None = None  # as a share of the float model's accuracy
+    max_loss: float | None = None  # as a fraction of the float model's accuracy
 
     @property
     def samples(self) -> list[Sample]:
@@ -43,7 +43,7 @@ class Calibration:
 
     @property
     def facts(self) -> dict[str, Any]:
-        """All that the quantised graph depends on, beside the network."""
+        """The fingerprint of everything but the network that the quantised graph depends on."""
         labels = (
             [self.dataset.annotations_digest(), str(self.categories)] if self.max_loss else None
         )
@@ -75,7 +75,7 @@ class GraphInterface:
     def of(
         cls, model: onnx.ModelProto, network: "Network | GraphInterface", calibration: Calibration
     ) -> "GraphInterface":
-        """That of a network of ours, whose graph `model` is."""
+        """Returns the interface of a YOLOv4 network whose ONNX graph is `model`."""
         if isinstance(network, GraphInterface):
             return network
         heads = tuple(f"{name}." for name in network.output_unit_names())
@@ -91,7 +91,7 @@ class GraphInterface:
 
 
 class QuantizationEvaluator:
-    """A graph's accuracy on the calibration images.
+    """Measures a graph's accuracy on the calibration images.
 
     That is AP against their labels, or without any, AP50 against the float graph's own detections.
     """
@@ -103,7 +103,9 @@ class QuantizationEvaluator:
         self._calibration = calibration
         self._dataset = replace(calibration.dataset, samples=tuple(calibration.samples))
         self._categories = calibration.categories or {n: n for n in range(network.classes)}
-        self.measure = "AP" if calibration.categories else "AP50 against its source's detections"
+        self.measure = (
+            "AP" if calibration.categories else "AP50 against the original model's detections"
+        )
         if calibration.categories is None:
             self._dataset = self._model_labelled(self._detect(source, self._dataset.samples))
 
@@ -141,7 +143,7 @@ class QuantizationEvaluator:
         pairs = zip(self.samples, objects, strict=True)
         return replace(
             self._dataset,
-            samples=tuple(replace(sample, annotations=tuple(own)) for sample, own in pairs),
+            samples=tuple(replace(sample, annotations=tuple(boxes)) for sample, boxes in pairs),
             categories=tuple(Category(label, str(label)) for label in self._categories),
         )
 
@@ -149,13 +151,19 @@ class QuantizationEvaluator:
 def quantize(
     model: onnx.ModelProto, network: Network | GraphInterface, calibration: Calibration
 ) -> onnx.ModelProto:
-    """Weights per channel, and activations asymmetric: symmetric ones lose a fifth of the AP.
+    """Quantises a graph to int8 with NNCF, and returns the quantised graph.
+
+    Weights are quantised per channel. Activations are asymmetric, since symmetric ones lose a fifth
+    of the AP.
 
     The heads stay in floating point, where 256 levels would wipe out the small scores. Weights get
     7 bits: without VNNI, an x86 processor adds two products in 16 bits, which 8 would overflow.
     """
     nncf, samples = optional("nncf"), calibration.samples
-    notify(f"Quantising on {len(samples)} images of {calibration.dataset.source}.")
+    notify(
+        f"Quantising to int8, calibrating on {counted(len(samples), 'image')} of "
+        f"{calibration.dataset.source}."
+    )
     interface = GraphInterface.of(model, network, calibration)
     settings = {
         "calibration_dataset": nncf.Dataset(samples, interface.feed),
@@ -167,16 +175,17 @@ def quantize(
     with _quiet():
         if calibration.max_loss is None:
             return make_portable(nncf.quantize(model, advanced_parameters=seven_bits, **settings))
-        judge = QuantizationEvaluator(model, network, calibration)
-        if not judge.has_objects:
+        evaluator = QuantizationEvaluator(model, network, calibration)
+        if not evaluator.has_objects:
             raise InputError(
-                "The model finds nothing in the calibration images, so no loss of accuracy can "
-                "be measured. Give --calibration images like those that it is meant for."
+                "The model detects nothing in the calibration images, so the accuracy loss cannot "
+                "be measured. Pass --calibration with images like those that the model is meant "
+                "for."
             )
         quantized = nncf.quantize_with_accuracy_control(
             model,
-            validation_dataset=nncf.Dataset(judge.samples, interface.feed),
-            validation_fn=lambda candidate, own: (judge(candidate, own), None),
+            validation_dataset=nncf.Dataset(evaluator.samples, interface.feed),
+            validation_fn=lambda candidate, subset: (evaluator(candidate, subset), None),
             max_drop=calibration.max_loss,
             drop_type=nncf.DropType.RELATIVE,
             advanced_quantization_parameters=seven_bits,
@@ -186,11 +195,11 @@ def quantize(
             **settings,
         )
     make_portable(quantized)
-    before, after = (judge(each, judge.samples) for each in (model, quantized))
-    verdict = "within" if after >= before * (1 - calibration.max_loss) else "which is NOT within"
+    before, after = (evaluator(graph, evaluator.samples) for graph in (model, quantized))
+    verdict = "within" if after >= before * (1 - calibration.max_loss) else "NOT within"
     notify(
-        f"On the calibration images, {judge.measure} is {after:.4f} in int8 and {before:.4f} in "
-        f"single precision, {verdict} the allowed loss of {calibration.max_loss:.1%}."
+        f"On the calibration images, {evaluator.measure} is {after:.4f} in int8 and {before:.4f} "
+        f"in FP32. That is {verdict} the allowed loss of {calibration.max_loss:.1%}."
     )
     return quantized
 

@@ -59,7 +59,7 @@ class NmsSettings:
 
 
 class Graph:
-    """A model, indexed for questions about it."""
+    """An ONNX model, indexed for looking up its nodes, constants and thresholds."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self.model = model
@@ -74,7 +74,7 @@ class Graph:
 
     @cached_property
     def precision(self) -> str:
-        """int8 if it is quantised at all, and else the format of most of its weights."""
+        """The stored precision: int8 if anything is quantised, else that of most weights."""
         if self.operators & _QUANTIZING:
             return "int8"
         elements: Counter[str] = Counter()
@@ -167,7 +167,10 @@ class Graph:
         return [node for node in self.tail() if self._is_learned_convolution(node)]
 
     def _is_learned_convolution(self, node: onnx.NodeProto) -> bool:
-        """Ultralytics averages a box's bins by a convolution whose weights are 0, 1, 2..."""
+        """Returns whether a node is a convolution with trained weights.
+
+        Ultralytics averages a box's bins by a convolution whose weights are fixed at 0, 1, 2...
+        """
         if node.op_type != "Conv":
             return node.op_type in CONVOLUTIONS
         weights = self.array(node.input[1])
@@ -175,6 +178,6 @@ class Graph:
 
 
 def inputs_of(node: onnx.NodeProto) -> Iterable[str]:
-    """A branch or a loop also reads values from around it."""
+    """Lists a node's inputs, including the outer values that its branches or loops read."""
     inner = (part for attribute in node.attribute for part in nodes_of(attribute.g))
     return [*node.input, *(value for part in inner for value in part.input)]

@@ -20,15 +20,15 @@ _FEW_VALUES = 64  # a constant up to this size may decide a shape
 
 
 def count_parameters(graph: Graph) -> int:
-    """Weights and biases, without the grids, anchors and scales that the graph also stores."""
+    """Counts weights and biases, but not the grids, anchors and scales in the graph."""
     return sum(dict(pair for node in graph.nodes for pair in _parameters(graph, node)).values())
 
 
 def convolutions_share(graph: Graph) -> float:
     """The fraction of the parameters that belong to plain convolutions."""
     nodes = (node for node in graph.model.graph.node if node.op_type == "Conv")
-    own = dict(pair for node in nodes for pair in _parameters(graph, node))
-    return sum(own.values()) / max(count_parameters(graph), 1)
+    counts = dict(pair for node in nodes for pair in _parameters(graph, node))
+    return sum(counts.values()) / max(count_parameters(graph), 1)
 
 
 def _parameters(graph: Graph, node: onnx.NodeProto) -> Iterator[tuple[str, int]]:

@@ -16,7 +16,7 @@ _MOST_BYTES = 2**31 - 1  # of one protocol buffer, which is how runtimes are giv
 
 @dataclass(frozen=True)
 class StoredModel:
-    """A model that needs no other file any more, with the digest and size of all that it did."""
+    """A model with its external data loaded, and the digest and size of all its files."""
 
     model: onnx.ModelProto
     sha256: str
@@ -24,20 +24,20 @@ class StoredModel:
 
 
 def read_onnx(path: Path) -> StoredModel:
-    """Reads a model. Its weights are no inputs, and each of its nodes has a name of its own."""
+    """Reads a model, removes its weights from its inputs, and makes node names unique."""
     content = _read(path, f"the ONNX file {path}")
     try:
         model = onnx.load_model_from_string(content)
     except DecodeError:
         model = onnx.ModelProto()
     if not (model.graph.node and model.opset_import):  # the opsets are stored after the graph
-        raise InputError(f"{path} is cut short or damaged. Download, copy or export it again.")
+        raise InputError(f"{path} is truncated or damaged. Download, copy or export it again.")
     digest, size = hashlib.sha256(content), len(content)
     for data in _take_in_external_data(model, path):
         digest.update(data)
         size += len(data)
     if size > _MOST_BYTES:
-        raise InputError(f"{path} holds over 2 GB, which is too much. Export it in FP16.")
+        raise InputError(f"{path} is larger than the limit of 2 GB. Export it in FP16.")
     _tidy(model)
     return StoredModel(model, digest.hexdigest(), size)
 
@@ -78,8 +78,8 @@ def _take_in_external_data(model: onnx.ModelProto, path: Path) -> list[bytes]:
         start, length = (int(x) if x.isdecimal() else len(content) + 1 for x in numbers)
         if start + max(length, 1) > len(content):
             raise InputError(
-                f"{path.parent / location}, which holds {path.name}'s weights, is cut short or is "
-                "another export's. Copy both files again."
+                f"{path.parent / location}, which holds {path.name}'s weights, is truncated or "
+                "belongs to a different export. Copy both files again."
             )
         tensor.raw_data = content[start : start + length] if length else content[start:]
         tensor.ClearField("data_location")
@@ -88,7 +88,11 @@ def _take_in_external_data(model: onnx.ModelProto, path: Path) -> list[bytes]:
 
 
 def _beside(path: Path, location: str) -> Path:
-    """A model may not direct the program to other files. Hugging Face's cache links both away."""
+    """Returns the path of an external data file, which must be in the model's folder.
+
+    A model may not make the program read other files. Hugging Face's cache is allowed: there, both
+    files are symbolic links into the same other folder.
+    """
     target = path.parent / location.replace("\0", "")
     is_inside = target.resolve().is_relative_to(path.parent.resolve())
     is_linked_alike = (
@@ -96,8 +100,8 @@ def _beside(path: Path, location: str) -> Path:
     )
     if not (is_inside or is_linked_alike):
         raise InputError(
-            f"{path} is refused: its external data, {location}, lies outside its folder. Export "
-            "it again, with the data beside it."
+            f"{path} cannot be loaded: its external data, {location}, lies outside its folder. "
+            "Export it again, with the data in the same folder."
         )
     if not target.is_file():
         raise InputError(
@@ -132,7 +136,10 @@ def _tidy(model: onnx.ModelProto) -> None:
 
 
 def _compute_empty_constants(graph: onnx.GraphProto) -> None:
-    """OpenVINO would give them one element, which in torchvision's NMS is a made-up detection."""
+    """Replaces empty constants with nodes that compute them.
+
+    OpenVINO would give them one element, which in torchvision's NMS is a made-up detection.
+    """
     for index, node in reversed(list(enumerate(graph.node))):
         if node.op_type == "Constant" and node.attribute and node.attribute[0].t.dims == [0]:
             shape = f"{node.output[0]}/shape"

@@ -12,7 +12,7 @@ from detection.graphs.inspection import Port
 
 @dataclass(frozen=True)
 class Signature:
-    """The images are floating point (batch, channels, height, width), or one such image."""
+    """A graph's inputs. Images are float (batch, channels, height, width), or one image."""
 
     images: Port
     sizes: Port | None = None  # (batch, 2): the width and height that boxes are scaled to
@@ -20,7 +20,7 @@ class Signature:
 
     @classmethod
     def of(cls, inputs: Sequence[Port]) -> "Signature | None":
-        """None if there is an input that no family has."""
+        """Assigns a role to each input. Returns None if an input belongs to no known family."""
         roles = {_role(port): port for port in inputs}
         is_known = len(roles) == len(inputs) and "images" in roles and "" not in roles
         return cls(**roles) if is_known else None
@@ -48,7 +48,7 @@ class Signature:
             shapes[self.sizes.name] = (whole[0], 2)
         if self.mask:
             pairs = zip(self.mask.shape or (), (whole[0], height, width), strict=True)
-            shapes[self.mask.name] = tuple(fixed or own for fixed, own in pairs)
+            shapes[self.mask.name] = tuple(fixed or actual for fixed, actual in pairs)
         return shapes
 
     def feed(self, images: NDArray[Any]) -> dict[str, NDArray[Any]]:

@@ -24,11 +24,17 @@ def postprocess(
         from detection.postprocess.selecting import detect_by_torch
 
         images = zip(placements, *map(as_tensor, maps), strict=True)
-        return [detect_by_torch(own, heads, placement, thresholds) for placement, *own in images]
+        return [
+            detect_by_torch(image_maps, heads, placement, thresholds)
+            for placement, *image_maps in images
+        ]
     # Converted once, since the network has emptied the caches and each call into torch is slow.
     arrays = [_in_fp32(raw) for raw in maps]
     images = zip(placements, *arrays, strict=True)
-    return [_by_compiled_code(own, heads, placement, thresholds) for placement, *own in images]
+    return [
+        _by_compiled_code(image_maps, heads, placement, thresholds)
+        for placement, *image_maps in images
+    ]
 
 
 def _in_fp32(raw: ArrayOrTensor) -> NDArray[np.float32]:

@@ -1,4 +1,4 @@
-"""Raw head maps to boxes and probabilities, in single precision whatever the network's."""
+"""Decoding raw head maps to boxes and probabilities, always in FP32."""
 
 from collections.abc import Sequence
 
@@ -43,7 +43,10 @@ def _decode_head(raw: Tensor, head: Head, size: Size, min_objectness: float | No
 
 
 def box_terms(logits: Tensor, sigmoids: Tensor, head: Head) -> tuple[Tensor, Tensor]:
-    """From (N, 4 or more): centres from their cell's corner in cells, and sizes in anchors."""
+    """Decodes (N, 4 or more) logits to box centres and sizes.
+
+    A centre is an offset from its cell's corner, in cells. A size is a multiple of its anchor.
+    """
     offsets = head.scale_xy * sigmoids[:, :2] - (head.scale_xy - 1) / 2
     if head.sizes == "squared":
         return offsets, (2 * sigmoids[:, 2:4]).square()

@@ -41,7 +41,7 @@ class Layout:
             the background, and a row gives only its best class.
         is_transposed: The outputs are (batch, columns, rows).
         nms: "yolometer" for raw boxes, "model" if it has applied its own, or "none".
-        best: The most detections that the model's makers keep.
+        best: The most detections that the model's reference code keeps.
     """
 
     boxes: Field
@@ -67,12 +67,12 @@ class LayoutDecoder:
     thresholds: Thresholds
 
     def __call__(self, outputs: Sequence[Any], placements: Sequence[Placement]) -> list[Detections]:
-        """The outputs may go on beyond the placements, where a batch was padded."""
+        """Decodes a batch. Outputs beyond the placements are padding, and are ignored."""
         arrays = [as_array(output) for output in outputs]
         if self.layout.has_batch_axis and (count := min(map(len, arrays))) < len(placements):
             raise InputError(
-                f"The model answered for {count} of a batch's {len(placements)} images. Give "
-                f"--micro-batch-size {count}."
+                f"The model returned outputs for only {count} of the {len(placements)} images in a "
+                f"batch. Use --batch-size {count}."
             )
         return [
             self._decode(self._tables(arrays, index), placement)
@@ -88,8 +88,8 @@ class LayoutDecoder:
         parts = [output[index] if layout.has_batch_axis else output for output in outputs]
         tables = [part.reshape(*part.shape[:1], math.prod(part.shape[1:])) for part in parts]
         if layout.image:
-            is_own = _columns(tables, layout.image)[:, 0] == index
-            return [table[is_own] for table in tables]
+            in_image = _columns(tables, layout.image)[:, 0] == index
+            return [table[in_image] for table in tables]
         return [table.T for table in tables] if layout.is_transposed else tables
 
     def _decode(self, tables: Sequence[Array], placement: Placement) -> Detections:
@@ -113,14 +113,14 @@ class LayoutDecoder:
         labels = _columns(tables, self.layout.labels)[rows, 0]
         if len(wrong := labels[(labels % 1 != 0) | (labels < 0) | (labels >= self.classes)]):
             raise InputError(
-                f"The model gave the label {wrong[0]:g}, but its classes were taken to be 0 to "
-                f"{self.classes - 1}. Give its class names with --class-name-path, or check "
+                f"The model returned the label {wrong[0]:g}, but its classes were assumed to be 0 "
+                f"to {self.classes - 1}. Give its class names with --class-name-path, or check "
                 "--family."
             )
         return rows, scores[rows], labels.astype(np.int64)
 
     def _by_class(self, tables: Sequence[Array]) -> tuple[Array, Array, Array]:
-        """The same from a score for each class. A row may be listed for several classes."""
+        """Like `_listed`, from a score for each class. A row may be kept for several classes."""
         layout, thresholds = self.layout, self.thresholds
         table = _columns(tables, layout.scores, self.classes + (layout.activation == "softmax"))
         if layout.activation != "none":
@@ -185,21 +185,21 @@ def _columns(tables: Sequence[Array], field: Field, count: int = 1) -> Array:
 def _activated(logits: Array, activation: str) -> Array:
     if activation == "sigmoid":
         return 1 / (1 + np.exp(np.minimum(-logits, 80)))
-    shares = np.exp(logits - logits.max(axis=1, keepdims=True))
-    objects = (shares / shares.sum(axis=1, keepdims=True))[:, :-1]
+    exponentials = np.exp(logits - logits.max(axis=1, keepdims=True))
+    objects = (exponentials / exponentials.sum(axis=1, keepdims=True))[:, :-1]
     return objects * (np.arange(objects.shape[1]) == objects.argmax(axis=1)[:, None])
 
 
 def _probabilities(values: Array) -> Array:
-    """Copies scores as FP32. One that is no probability shows that the outputs are misread."""
+    """Copies scores as FP32. Raises InputError outside 0 to 1: the outputs are misread."""
     values = values.astype(np.float32, order="C")
     least, most = values.min(initial=0), values.max(initial=0)
     if not np.isfinite([least, most]).all():
         raise not_finite()
     if least < -_ROUNDING or most > 1 + _ROUNDING:
         raise InputError(
-            f"The model gave the score {most if most > 1 else least:g}, which is no probability, "
-            "so its outputs do not mean what its family's do. Check --family, or decode them "
-            "yourself with Detector.from_callable."
+            f"The model returned the score {most if most > 1 else least:g}, which is not between 0 "
+            "and 1, so its outputs do not match the family that it is read as. Check --family, or "
+            "decode them yourself with Detector.from_callable."
         )
     return values

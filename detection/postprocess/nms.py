@@ -21,7 +21,7 @@ _KEYS = {
 
 @dataclass(frozen=True)
 class Thresholds:
-    """The defaults are the published protocol."""
+    """The confidence and NMS thresholds. The defaults are those used for published AP."""
 
     objectness: float = 0.001
     score: float = 0.001  # on objectness x class probability
@@ -31,7 +31,7 @@ class Thresholds:
 
     @property
     def min_objectness(self) -> float:
-        """No class of a box can score above the box's objectness."""
+        """The lowest objectness that can pass, since a class score never exceeds objectness."""
         return max(self.objectness, self.score)
 
     @classmethod

@@ -24,7 +24,10 @@ def detect_by_torch(
 
 
 def select_detections(candidates: Tensor, thresholds: Thresholds) -> Detections:
-    """`candidates` is what `decode` returns. A box may be kept for several classes."""
+    """Applies the thresholds and NMS to the candidates that `decode` returns.
+
+    A box may be kept for several classes.
+    """
     candidates = candidates[candidates[:, 4] > thresholds.objectness]
     if thresholds.max_boxes is not None:
         best = candidates[:, 4].argsort(descending=True, stable=True)

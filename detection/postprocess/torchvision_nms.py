@@ -23,7 +23,10 @@ def nms_by_torchvision(
 
 
 def _survivors(boxes: Tensor, scores: Tensor, labels: Tensor, iou: float) -> Tensor:
-    """A mask. torchvision's batched_nms shifts boxes by class, which rounds their corners."""
+    """Returns a mask of the boxes that NMS keeps.
+
+    It avoids torchvision's batched_nms, which shifts boxes by class and so rounds their corners.
+    """
     from torchvision.ops import nms  # importing it takes seconds and 150 MB
 
     if boxes.device.type == "cuda":
@@ -37,7 +40,10 @@ def _survivors(boxes: Tensor, scores: Tensor, labels: Tensor, iou: float) -> Ten
 
 
 def survivors_in_one_call(boxes: Tensor, scores: Tensor, labels: Tensor, iou: float) -> Tensor:
-    """For a GPU, where each call costs a wait. In double precision the shift rounds nothing."""
+    """Returns the mask of kept boxes with one NMS call, as each call waits for the GPU.
+
+    Boxes are shifted by class in FP64, so that their corners are not rounded.
+    """
     from torchvision.ops import nms
 
     mask = torch.zeros_like(labels, dtype=torch.bool)

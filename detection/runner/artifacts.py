@@ -1,4 +1,4 @@
-"""What a job can make beside its figures: a report, pictures, a profile and a filled cache."""
+"""A job's optional outputs: a report, annotated images, a profile and a filled cache."""
 
 import time
 from collections.abc import Mapping
@@ -41,7 +41,7 @@ class Artifacts:
 
 
 def write_artifacts(job: Job, run: Run, profile_dir: str | None = None) -> Artifacts:
-    """Writes those that the job asks for. Call it once the run's record is safe."""
+    """Writes the artifacts that the job asks for. Call it after the record is written."""
     artifacts = Artifacts.of(job.options, run.stored_folder, profile_dir)
     if artifacts.report:
         write_report(run)

@@ -19,7 +19,8 @@ def average_checkpoints(setups: Sequence[Setup], factors: Sequence[float], targe
     is_fused = averaged.keys() != build_skeleton(setups[-1]).state_dict().keys()
     if is_fused:
         notify(
-            "The batch norms are folded, so this is not quite the average of the trained weights."
+            "The checkpoints' batch norms are folded into their convolutions, so the result only "
+            "approximates the average of the trained weights."
         )
     with atomic_path(target) as partial:
         write_tensors(partial, averaged, description_of(setups[-1], fused=is_fused))
@@ -30,7 +31,7 @@ def _states(setups: Sequence[Setup]) -> Iterator[dict[str, Tensor]]:
     for setup in setups:
         require_network(setup)
         if setup.checkpoint is None:
-            raise InputError("Seeded weights cannot be averaged. Give files.")
+            raise InputError("Random weights (`seeded`) cannot be averaged. Pass checkpoint files.")
         network = blank_network(setup)
         setup.checkpoint.load_into(network)
         traits = {
@@ -41,7 +42,7 @@ def _states(setups: Sequence[Setup]) -> Iterator[dict[str, Tensor]]:
         first = first or traits
         if differing := [name for name in traits if traits[name] != first[name]]:
             raise InputError(
-                f"{setup.checkpoint.path} has other {' and '.join(differing)} than the first "
-                "checkpoint. Average checkpoints of one training."
+                f"{setup.checkpoint.path} differs from the first checkpoint in its "
+                f"{' and '.join(differing)}. Average only checkpoints from the same training run."
             )
         yield network.state_dict()

@@ -26,12 +26,14 @@ def serve(scratch: str) -> NoReturn:
     request = Request(**json.loads(Path(scratch, "request").read_text()))
 
     def give_up(error: Exception) -> NoReturn:
-        is_ours = isinstance(error, InputError)
-        if not is_ours:
+        is_input_error = isinstance(error, InputError)
+        if not is_input_error:
             sys.excepthook(type(error), error, error.__traceback__)
         first_line = str(error).strip().partition("\n")[0][:300]
-        reason = str(error) if is_ours else f"It crashed: {type(error).__name__}: {first_line}"
-        failure = reason, type(error).__name__ if is_ours else ChildCrashError.__name__
+        reason = (
+            str(error) if is_input_error else f"It crashed: {type(error).__name__}: {first_line}"
+        )
+        failure = reason, type(error).__name__ if is_input_error else ChildCrashError.__name__
         Path(scratch, "reason").write_text(json.dumps(failure))
         _leave(2)
 
@@ -72,7 +74,7 @@ def _leave(status: int) -> NoReturn:
 
 
 def _die_with_parent() -> None:
-    """The pipe ends when the parent does, however it was killed."""
+    """Kills this process and its workers when the parent's pipe closes, however it died."""
     while os.read(sys.stdin.fileno(), 1):
         pass
     kill_with_helpers(os.getpid())

@@ -58,7 +58,7 @@ def run_in_child(
                 status = child.wait(seconds)
             except subprocess.TimeoutExpired:
                 raise InputError(
-                    f"It passed the time limit of {seconds:g} s. Raise --time-limit."
+                    f"It exceeded the time limit of {seconds:g} s. Raise --time-limit."
                 ) from None
             finally:
                 kill_with_helpers(child.pid)
@@ -70,7 +70,7 @@ def run_in_child(
             kinds = {kind.__name__: kind for kind in (InputsChangedError, ChildCrashError)}
             raise kinds.get(name, InputError)(message)
     if status < 0:
-        cause = ", most likely for want of memory" if -status == signal.SIGKILL else ""
+        cause = ", most likely because it ran out of memory" if -status == signal.SIGKILL else ""
         raise InputError(f"Its process was ended by {signal.Signals(-status).name}{cause}.")
     if status:
         raise ChildCrashError(f"Its process ended with status {status}.")

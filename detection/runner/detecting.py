@@ -1,4 +1,4 @@
-"""Annotating pictures and videos, and listing their detections as JSON."""
+"""Annotating images and videos, and listing their detections as JSON."""
 
 import json
 from collections import Counter
@@ -16,7 +16,7 @@ from detection.data.images import is_image_name, read_image, size_of
 from detection.data.media import Video, is_video
 from detection.detector import Detector
 from detection.drawing import draw_detections, write_picture
-from detection.errors import InputError, notify
+from detection.errors import InputError, counted, notify
 from detection.files import write_text
 from detection.postprocess.nms import Thresholds
 from detection.progress import progress_bar
@@ -45,7 +45,9 @@ def annotate_files(
         on_file: Called with each source that is done, and a few words on what it holds.
     """
     if output and (is_video(output) or is_image_name(output.name)):
-        raise InputError(f"--output is a folder, and {output} reads like a file. Give a folder.")
+        raise InputError(
+            f"--output must be a folder, but {output} looks like a file name. Pass a folder."
+        )
     names, failures = _output_names(sources), []
     with ExitStack() as stack:
         if output:
@@ -55,7 +57,7 @@ def annotate_files(
         thresholds = _for_display(setup.settings, given_keys)
         annotator = _Annotator(load_detector(setup.with_settings(thresholds.as_settings())))
         folder = output or stack.enter_context(run_folder.claimed_new_folder("detect"))
-        own, done = annotator.detector.model.postprocessing, 0
+        built_in, done = annotator.detector.model.postprocessing, 0
         try:
             for source, name in zip(progress_bar(sources, unit="file"), names, strict=True):
                 try:
@@ -64,20 +66,20 @@ def annotate_files(
                     failures.append(str(error))
                 done += 1
         except KeyboardInterrupt as stop:
-            failures.append(f"It was stopped after {done} of {len(sources)} files.")
-            stop.add_note(f"What was found so far is in {folder / _RESULTS}.")
+            failures.append(f"The run was stopped after {done} of {counted(len(sources), 'file')}.")
+            stop.add_note(f"The detections so far are in {folder / _RESULTS}.")
             if done < len(sources):
                 stop.add_note(
-                    f"For the rest, run detect on the files from {sources[done]} on, with another "
-                    "--output."
+                    f"To process the rest, run detect on {sources[done]} and the files after it, "
+                    "with another --output."
                 )
             raise
         finally:  # an interrupted run keeps what it has found
             results = {
                 "schema": 1,
                 "model": setup.name,
-                "threshold": max(thresholds.score, own.score or 0),
-                "iou_threshold": thresholds.iou if own.nms == "yolometer" else own.iou,
+                "threshold": max(thresholds.score, built_in.score or 0),
+                "iou_threshold": thresholds.iou if built_in.nms == "yolometer" else built_in.iou,
                 "files": annotator.files,
                 "failures": failures,
             }
@@ -86,7 +88,7 @@ def annotate_files(
 
 
 def _for_display(settings: Settings, given_keys: Collection[str]) -> Thresholds:
-    """The published protocol keeps weak and overlapping boxes, which help AP and hide a picture."""
+    """Returns thresholds for drawing. Those for AP keep weak boxes that clutter an image."""
     chosen, published = Thresholds.from_settings(settings), Thresholds()
     if "inference.class_conf_threshold" not in given_keys:
         chosen = replace(chosen, score=settings["inference.plot_threshold"])
@@ -98,7 +100,7 @@ def _for_display(settings: Settings, given_keys: Collection[str]) -> Thresholds:
 
 
 def _output_names(sources: Sequence[Path]) -> list[str]:
-    """After their sources, with a number where two would be the same."""
+    """Names each output after its source, and numbers those that would clash."""
     taken: dict[str, str] = {}
     for source in sources:
         suffix = (
@@ -128,9 +130,11 @@ class _Annotator:
         entry = {"source": str(source), "output": target.name}
         if is_video(source):
             frames = self._video(source, target, entry)
-            found = f"{len(frames)} frames, {sum(map(len, frames))} detections"
+            found = (
+                f"{counted(len(frames), 'frame')}, {counted(sum(map(len, frames)), 'detection')}"
+            )
         else:
-            tally = Counter(each["name"] for each in self._image(source, target, entry))
+            tally = Counter(detection["name"] for detection in self._image(source, target, entry))
             found = ", ".join(f"{number} {name}" for name, number in tally.most_common())
         return found
 
@@ -156,9 +160,9 @@ class _Annotator:
                 frames.append(self._describe(found))
         if video.is_cut_short:
             raise InputError(
-                f"{source} announces {video.announced_frames} frames, but only {len(frames)} "
-                "could be read: it is cut short or damaged. The detections in those are kept. "
-                "Copy or record it again."
+                f"{source} should have {video.announced_frames} frames, but only {len(frames)} "
+                "could be read: it is truncated or damaged. The detections in those frames are "
+                "kept. Copy or record it again."
             )
         return frames
 

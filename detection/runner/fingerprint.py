@@ -133,7 +133,7 @@ class Fingerprint:
 
 def dataset_digest(dataset: Dataset) -> str:
     """A short entry for a dataset's labels and images together, as a training stores it."""
-    contents = dataset.annotations_digest() + "".join(each.digest for each in dataset.samples)
+    contents = dataset.annotations_digest() + "".join(sample.digest for sample in dataset.samples)
     return f"{len(dataset.samples)} ({hashlib.sha256(contents.encode()).hexdigest()[:8]})"
 
 

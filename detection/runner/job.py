@@ -59,8 +59,9 @@ def job_from_setup(setup: Setup, download: bool) -> Job:
     """Prepares the job that a command line describes."""
     if setup.settings["model.mode"] == "train":
         raise InputError(
-            "model.mode is train: put `train` before the flags to train. To measure this model, "
-            "add `model.mode test` or --benchmark."
+            "model.mode is train, but this command does not train. To train, run `yolometer "
+            "train` with the same flags. To measure this model, add `model.mode test` or "
+            "--benchmark."
         )
     model = model_info(setup)
     require_memory(model)  # before a large dataset is checked
@@ -89,7 +90,7 @@ def prepare_job(
         seen = {sample.digest for sample in detector.calibration.samples}
         if shared := sum(sample.digest in seen for sample in dataset.samples):
             notify(
-                f"{shared} of the images that are scored were also calibrated on, so the int8 "
-                "accuracy may be too good. Give --calibration other images."
+                f"The calibration set includes {shared} of the images that are scored, so the int8 "
+                "accuracy may be too high. Pass different images to --calibration."
             )
     return Job(options, record, dataset, scoring, detector, load)

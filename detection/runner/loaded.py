@@ -33,10 +33,11 @@ def job_settings(detector: Detector, given: Settings, *, is_benchmark: bool) -> 
             "Detector.load(weights=FILE) or Detector.from_callable(function, class_names)."
         )
     if settled := [key for key in given if not key.startswith(_JOB_KEYS)]:
-        raise InputError(f"{settled[0]} belongs to the detector. Give it to Detector.load.")
+        raise InputError(f"{settled[0]} is a setting of the detector. Pass it to Detector.load.")
     if any(key in given for key in _SCENARIO_KEYS):
         raise InputError(
-            "A scenario needs a process of its own. Run it with yolometer --benchmark --scenario."
+            "A scenario must run in a separate process. Run it with yolometer --benchmark "
+            "--scenario."
         )
     plain = {key: OPTIONS[key].default for key in (*_SCENARIO_KEYS, "benchmark.accuracy")}
     mode: Settings = {"model.mode": "test_inference" if is_benchmark else "test"}
@@ -60,10 +61,14 @@ def measure_loaded(
 ) -> Run:
     """Runs the job that `settings` describe. `notes` is the list that collects its notices."""
     if resume and (output is None or force):
-        raise InputError("resume needs output=, the folder of the stopped run, without force.")
+        raise InputError(
+            "resume=True needs output= set to the folder of the stopped run, and cannot be "
+            "combined with force=True."
+        )
     if resume and detector.runtime.is_whole_detector:
         raise InputError(
-            "A callable's run cannot be resumed: nothing tells if it is still the same."
+            "A callable's run cannot be resumed, because there is no way to check that the "
+            "callable is unchanged. Start a new run."
         )
     is_finished = bool(resume and output and resuming.is_finished(output))
     claim = run_folder.claimed_run_folder(output, replace=force, resume=resume) if output else None

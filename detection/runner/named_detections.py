@@ -23,7 +23,7 @@ def names_in(predictions: Mapping[Any, Any]) -> list[str] | None:
         if isinstance(found, Detections) and found.class_names
     }
     if len(carried) > 1:
-        raise InputError("The detections carry different class names. Score one model at a time.")
+        raise InputError("The detections have different class names. Score one model at a time.")
     return list(carried.pop()) if carried else None
 
 
@@ -43,7 +43,7 @@ def tabulate_by_name(
     indices = {sample.id: index for index, sample in enumerate(dataset.samples)}
     found = {}
     for name, sample in _samples_named(list(predictions), whole).items():
-        checked = as_detections(predictions[name], classes, f"The results for {name} are wrong:")
+        checked = as_detections(predictions[name], classes, f"The results for {name} are invalid:")
         if sample.id in indices:
             found[indices[sample.id]] = checked
     results = tabulate_results(found, match.categories)
@@ -52,7 +52,7 @@ def tabulate_by_name(
 
 
 def _samples_named(names: Sequence[Any], dataset: Dataset) -> dict[Any, Sample]:
-    """A name may have more folders before it than the dataset's has, or fewer."""
+    """Finds each name's sample. A name may have more or fewer leading folders than it."""
     by_file_name: dict[str, list[Sample]] = defaultdict(list)
     for sample in dataset.samples:
         by_file_name[_parts(sample.name)[-1]].append(sample)
@@ -64,11 +64,12 @@ def _samples_named(names: Sequence[Any], dataset: Dataset) -> dict[Any, Sample]:
         if not fitting:
             examples = listing([sample.name for sample in dataset.samples], 3)
             raise InputError(
-                f"{dataset.source} has no image {name}. The keys are its file names: {examples}."
+                f"{dataset.source} has no image {name}. The keys must be the dataset's file names: "
+                f"{examples}."
             )
         if len(fitting) > 1:
             choices = listing([sample.name for sample in fitting], 3)
-            raise InputError(f"{name} could be any of {choices}. Give it with its folder.")
+            raise InputError(f"{name} could be any of {choices}. Include its folder in the key.")
         if (other := taken.setdefault(fitting[0].id, name)) != name:
             raise InputError(f"{other} and {name} are the same image. Remove one.")
         named[name] = fitting[0]
@@ -76,7 +77,7 @@ def _samples_named(names: Sequence[Any], dataset: Dataset) -> dict[Any, Sample]:
 
 
 def _best_fitting(parts: tuple[str, ...], namesakes: Sequence[Sample]) -> list[Sample]:
-    """Those whose own name ends as `parts` does for longest. An exact name wins."""
+    """Returns the samples whose path shares the longest suffix. An exact match wins."""
     fits = []
     for sample in namesakes:
         known = _parts(sample.name)

@@ -1,4 +1,4 @@
-"""A job under torchrun: meeting the other ranks, and what those do that write no result."""
+"""A job under torchrun: joining the other ranks, and the work of the non-main ranks."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -32,9 +32,14 @@ def check_with_ranks(setup: Setup, profile_dir: str | None) -> None:
     if launched_ranks() == 1:
         return
     if options_of(setup).scenario:
-        raise InputError("--scenario runs in one process, with --streams. Start without torchrun.")
+        raise InputError(
+            "--scenario runs in one process. Start it without torchrun, and use --streams to run "
+            "queries in parallel."
+        )
     if profile_dir and setup.stages > 1:
-        raise InputError("A pipeline cannot be profiled. Give --profile-dir to one process.")
+        raise InputError(
+            "A pipeline cannot be profiled. To use --profile-dir, run in a single process."
+        )
 
 
 def serve_pipeline(setup: Setup) -> None:

@@ -1,11 +1,11 @@
-"""From what was measured to a run's scores and record."""
+"""Scoring a job's detections, and building the run's record."""
 
 import copy
 from dataclasses import dataclass, replace
 
 from detection.benchmark.measurement import Measurement
 from detection.data.dataset import Dataset
-from detection.errors import listing, notify
+from detection.errors import counted, listing, notify
 from detection.evaluation.confusion import warn_of_confused_classes, warn_of_misplaced_boxes
 from detection.evaluation.metrics import Accuracy, evaluate_with_matches
 from detection.evaluation.results import tabulate_results
@@ -34,17 +34,22 @@ class Evaluation:
 
 
 def evaluate_detections(job: Job, measurement: Measurement) -> Evaluation:
-    """Scores what was found, unless the job's plan says why not."""
+    """Scores the detections, unless the job's plan skips scoring."""
     options, dataset, scoring = job.options, job.dataset, job.scoring
     samples = dataset.samples
     if late := [samples[i].name for i in measurement.skipped if not samples[i].fault]:
-        notify(f"Unreadable, and scored as no detections: {listing(late)}.")
+        notify(
+            f"Could not read {counted(len(late), 'image')}, scored as having no detections: "
+            f"{listing(late)}."
+        )
     results = tabulate_results(measurement.found, scoring.categories)
     accuracy = matches = None
     if scoring.skipped_because is None:
         if job.detector.thresholds is None:  # nothing but its output tells how it is set
             refuse_fractions(job.model.name, results)
-        if (own := job.detector.model.postprocessing).nms == "model" and own.score is None:
+        if (
+            built_in := job.detector.model.postprocessing
+        ).nms == "model" and built_in.score is None:
             warn_of_score_cut(job.model.name, results)
         warn_of_confused_classes(dataset, results)
         accuracy, matches = evaluate_with_matches(
@@ -75,7 +80,7 @@ def make_record(job: Job, evaluation: Evaluation, timing: Timing, notes: list[st
     for warning in measurement.conditions.warnings() if measurement.conditions else ():
         notify(warning)
     if measurement.warmup_settled is False:
-        notify("Times were still falling after the warm-up. Raise benchmark.settle_seconds.")
+        notify("The latency was still falling after the warm-up. Raise benchmark.settle_seconds.")
     startup = {
         "load": job.detector.load_seconds,
         "compile": measurement.compile_seconds,
@@ -137,13 +142,13 @@ def describe_protocol(
     )
     if thresholds is None:
         return protocol
-    own, limit = model.postprocessing, thresholds.max_detections
-    is_ours = own.nms == "yolometer"
+    built_in, limit = model.postprocessing, thresholds.max_detections
+    uses_our_nms = built_in.nms == "yolometer"
     return replace(
         protocol,
-        obj_threshold=thresholds.objectness if is_ours and own.has_objectness else None,
-        class_conf_threshold=max(thresholds.score, own.score or 0),
-        iou_threshold=thresholds.iou if is_ours else own.iou,
-        pre_nms_topk_k=thresholds.max_boxes if is_ours else None,
-        nms_max_detections=min(limit, own.max_detections or limit),
+        obj_threshold=thresholds.objectness if uses_our_nms and built_in.has_objectness else None,
+        class_conf_threshold=max(thresholds.score, built_in.score or 0),
+        iou_threshold=thresholds.iou if uses_our_nms else built_in.iou,
+        pre_nms_topk_k=thresholds.max_boxes if uses_our_nms else None,
+        nms_max_detections=min(limit, built_in.max_detections or limit),
     )

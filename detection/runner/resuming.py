@@ -27,7 +27,7 @@ _IDLE_KEYS = "report.", "download.", "eval.verbose", "system.timeout_seconds", "
 
 
 def journal_header(job: Job) -> dict[str, Any]:
-    """What a journal stores to recognise its run: the fingerprint, with what really runs."""
+    """Returns the journal's header: the job's fingerprint, and the runtime actually used."""
     entries = job.fingerprint.only(Effect.DETECTIONS | Effect.BATCHING).entries
     runtime = asdict(job.detector.runtime_as_loaded)
     header = {
@@ -59,14 +59,14 @@ def require_same_run(
     if not changes:
         pairs = zip(dataset.samples, earlier.identity["images"], now["images"], strict=True)
         changes = [
-            f"the image {sample.name} is another"
+            f"the image {sample.name} is different"
             for index, (sample, before, after) in enumerate(pairs)
             if before != after and index not in earlier.unreadable
         ]
     if changes:
         raise InputError(
-            f"{folder} cannot be resumed, because things have changed: {listing(changes, 4)}. "
-            "Undo that, or start a new run."
+            f"{folder} cannot be resumed, because its settings or files have changed: "
+            f"{listing(changes, 4)}. Undo the changes, or start a new run."
         )
 
 
@@ -75,7 +75,7 @@ def is_finished(folder: Path) -> bool:
     if (folder / RECORD).is_file():
         return True
     if (folder / history.NAME).is_file():
-        raise InputError(f"{folder} is a training. Resume it with `train --resume {folder}`.")
+        raise InputError(f"{folder} is a training run. Resume it with `train --resume {folder}`.")
     if not all((folder / name).is_file() for name in (journal.NAME, CONFIG)):
         raise InputError(
             f"{folder} holds no run that can be resumed: it lacks {journal.NAME} or config.yaml. "
@@ -94,8 +94,8 @@ def open_finished(folder: Path, config: str | None, overrides: Settings, origin:
     if run.history or run.record.results or run.record.is_of_callable:
         if is_overridden:
             raise InputError(
-                f"{folder} has finished, and is not a run that these settings could repeat. "
-                "Leave them out, or start a new run."
+                f"{folder} has finished, and this kind of run cannot be repeated with other "
+                "settings. Leave out the settings, or start a new run."
             )
         return run
     try:
@@ -104,14 +104,17 @@ def open_finished(folder: Path, config: str | None, overrides: Settings, origin:
     except InputError as error:
         if is_overridden:
             raise
-        notify(f"The run's files cannot be compared with those that it measured. {error}")
+        notify(
+            "Cannot check whether the run's input files have changed since it was measured. "
+            f"{error}"
+        )
         return run
     require_same_figures(run, now)
     return run
 
 
 def require_same_figures(run: Run, now: Fingerprint) -> None:
-    """Refuses a finished run whose figures are not those of the job with this fingerprint."""
+    """Raises InputError if a finished run was measured with a different fingerprint."""
     stored, runtime = run.record.fingerprint, run.record.runtime
     earlier = _derived_fingerprint(run) if stored is None else Fingerprint.of_compact(stored)
     changes = now.only(FIGURES).changes_since(earlier.entries)
@@ -124,8 +127,8 @@ def require_same_figures(run: Run, now: Fingerprint) -> None:
             changes.pop(key, None)
     if changes:
         raise InputError(
-            f"{run.folder} has finished, and its figures are of another job: "
-            f"{listing(list(changes.values()), 4)}. Undo that, or start a new run."
+            f"{run.folder} has finished, but it was measured with different settings or files: "
+            f"{listing(list(changes.values()), 4)}. Undo the changes, or start a new run."
         )
 
 
@@ -142,7 +145,7 @@ def offering_to_resume(folder: Path) -> Iterator[None]:
 
 
 def _can_change_figures(key: str) -> bool:
-    """A key without an effect of its own may still name other files."""
+    """Returns whether a key can change the results, either itself or by naming other files."""
     is_idle = key.startswith(_IDLE_KEYS)
     effect = fingerprint.effect_of(key)
     return effect in FIGURES if effect else not is_idle
@@ -155,7 +158,10 @@ def _fingerprint_of(setup: Setup) -> Fingerprint:
 
 
 def _derived_fingerprint(run: Run) -> Fingerprint:
-    """Of a record from before they held one. Its cfg and calibration are taken as they are now."""
+    """Derives the fingerprint of an older record that stores none.
+
+    Its cfg and calibration are assumed to be unchanged.
+    """
     entries = Fingerprint.of_settings(run.settings).entries
     with contextlib.suppress(InputError), muted_notices():
         entries = _fingerprint_of(resolve_setup(run.stored_folder / CONFIG, {}, CONFIG)).entries

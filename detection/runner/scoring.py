@@ -59,36 +59,38 @@ def plan_scoring(options: JobOptions, model: ModelInfo, dataset: Dataset) -> Sco
     return Scoring(skipped_because, match.method, match.categories, category_ids, captions)
 
 
-def _warn_of_understated_ap(thresholds: Thresholds, own: Postprocessing) -> None:
-    published, is_ours = Thresholds(), own.nms == "yolometer"
+def _warn_of_understated_ap(thresholds: Thresholds, built_in: Postprocessing) -> None:
+    published, uses_our_nms = Thresholds(), built_in.nms == "yolometer"
     stricter = {
-        "inference.obj_threshold": own.has_objectness
+        "inference.obj_threshold": built_in.has_objectness
         and thresholds.objectness > published.objectness,
         "inference.class_conf_threshold": thresholds.score > published.score,
-        "inference.iou_threshold": is_ours and thresholds.iou < _LEAST_USUAL_IOU,
-        "inference.pre_nms_topk_k": is_ours and thresholds.max_boxes is not None,
+        "inference.iou_threshold": uses_our_nms and thresholds.iou < _LEAST_USUAL_IOU,
+        "inference.pre_nms_topk_k": uses_our_nms and thresholds.max_boxes is not None,
         "inference.nms_max_detections": thresholds.max_detections < published.max_detections,
     }
     if keys := [f"{key} {x}" for key, x in thresholds.as_settings().items() if stricter[key]]:
         notify(
-            f"AP will be understated by {', '.join(keys)}. Published figures use thresholds of "
-            f"{published.score}, NMS at IoU {published.iou}, no cap before it and "
-            f"{published.max_detections} detections."
+            f"AP will be understated because of {', '.join(keys)}. Published results use "
+            f"confidence thresholds of {published.score}, NMS at IoU {published.iou}, no limit on "
+            f"the boxes before NMS, and up to {published.max_detections} detections per image."
         )
 
 
 def _warn_of_fixed_thresholds(model: ModelInfo) -> None:
-    own, usual = model.postprocessing, Thresholds()
+    built_in, usual = model.postprocessing, Thresholds()
     stricter = [
-        (own.score or 0) > usual.score and f"a score threshold of {own.score:g}",
-        own.iou is not None and own.iou < _LEAST_USUAL_IOU and f"NMS at IoU {own.iou:g}",
-        (own.max_detections or STANDARD_CAP) < STANDARD_CAP
-        and f"a limit of {own.max_detections} detections",
+        (built_in.score or 0) > usual.score and f"a confidence threshold of {built_in.score:g}",
+        built_in.iou is not None
+        and built_in.iou < _LEAST_USUAL_IOU
+        and f"NMS at IoU {built_in.iou:g}",
+        (built_in.max_detections or STANDARD_CAP) < STANDARD_CAP
+        and f"a limit of {built_in.max_detections} detections",
     ]
-    if fixed := [each for each in stricter if each]:
+    if fixed := [threshold for threshold in stricter if threshold]:
         notify(
             f"AP will be understated: {model.name} has {' and '.join(fixed)} built in. For the "
-            f"full AP, export it without NMS, or with a score threshold of {usual.score}, IoU "
+            f"full AP, export it without NMS, or with a confidence threshold of {usual.score}, IoU "
             f"{usual.iou} and {usual.max_detections} detections."
         )
 
@@ -96,13 +98,13 @@ def _warn_of_fixed_thresholds(model: ModelInfo) -> None:
 def _reason_not_to_score(options: JobOptions, model: ModelInfo, dataset: Dataset) -> str | None:
     if not model.is_trained:
         ways = "--weights FILE or --download" if model.family else "--weights FILE"
-        return f"the weights are seeded; give trained ones with {ways}"
+        return f"the weights are random; give trained ones with {ways}"
     if options.is_benchmark and not options.settings["benchmark.accuracy"]:
         return "this is a latency benchmark"
     if not options.scores:
         return "scoring is switched off (--no-eval)"
     if dataset.format == GENERATED and not model.class_names:
-        return "nothing says that the model was trained on generated scenes; give --data"
+        return "the model is not known to be trained on generated scenes; give --data"
     if not any(sample.annotations for sample in dataset.samples):
         return "the images have no annotations"
     return None

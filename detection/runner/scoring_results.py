@@ -42,7 +42,9 @@ def scoring_settings(base: Settings, overrides: Settings) -> Settings:
         key: x for key, x in flatten([base, overrides]).items() if key.startswith(_SECTIONS)
     }
     if not settings["dataset.path"]:
-        raise InputError("Give score the dataset that the results were made on, with --data.")
+        raise InputError(
+            "score needs the dataset that the results were made on. Pass it with --data."
+        )
     return settings
 
 
@@ -105,7 +107,10 @@ def _score(
     if _is_by_file_name(source):
         class_names = class_names or names_in(source)
     elif class_names:
-        raise InputError("COCO results carry the dataset's own ids. Leave out class_names.")
+        raise InputError(
+            "COCO results use the dataset's category ids, so class_names has no effect. Leave out "
+            "class_names."
+        )
     if class_names:  # they also name the classes of a dataset that does not
         settings = settings | {
             "model.n_classes": len(class_names),

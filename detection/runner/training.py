@@ -92,10 +92,13 @@ def _earlier_files(folder: Path) -> list[Path]:
 
 def _check_output(output: Path | None, weights: str, force: bool) -> None:
     if output and Path(weights).resolve() in map(Path.resolve, _earlier_files(output)):
-        raise InputError(f"{weights} would be lost in that folder. Choose another --output.")
+        raise InputError(
+            f"Training into that folder would overwrite the starting weights, {weights}. Choose "
+            "another --output."
+        )
     if output and not force and (output / LAST).exists():
         raise InputError(
-            f"{output} holds an earlier training. Go on with it with --resume, replace it with "
+            f"{output} holds an earlier training run. Resume it with --resume, replace it with "
             "--force, or choose another --output."
         )
     kept = [path.name for path in output.glob(KEPT_PATTERN)] if output else []
@@ -148,7 +151,9 @@ def _run_epochs(
     except (InputError, KeyboardInterrupt) as stop:
         resume = f"yolometer train --resume {shlex.quote(str(folder))}"
         if isinstance(stop, NotFiniteError):
-            stop.add_note("Lower --lr, or set training.max_gradient_norm.")
+            stop.add_note(
+                "Lower the learning rate (--lr), or clip gradients with training.max_gradient_norm."
+            )
         if everyone.is_main and (folder / LAST).is_file():
             stop.add_note(f"The last good checkpoint is kept. To resume: {resume}")
         raise
@@ -194,12 +199,12 @@ def _warn_unless_improved(epochs: history.History) -> None:
     if before is None or best is None or best.ap is None or best.ap >= before:
         return
     outcome = (
-        f"{BEST} holds the starting weights, and the figures below are theirs"
+        f"{BEST} holds the starting weights, and the results below are for those weights"
         if epochs.start_is_best
-        else "those are the better model"
+        else "the starting weights are the better model"
     )
     notify(
         f"No epoch reached the starting weights' AP of {before:.4f} (epoch {best.epoch} came "
-        f"closest, with {best.ap:.4f}), so {outcome}. Train on more images. On few, "
-        "`--optimizer adamw --lr 0.0001 training.frozen_norms true` does the least harm."
+        f"closest, with {best.ap:.4f}), so {outcome}. Train on more images. With a small dataset, "
+        "`--optimizer adamw --lr 0.0001 training.frozen_norms true` loses the least accuracy."
     )

@@ -20,11 +20,12 @@ from detection.config.options import DESCRIBING_KEYS, STAGE_TABLE_KEYS
 from detection.data.dataset import Dataset
 from detection.detector import Detector
 from detection.distributed import world
-from detection.errors import InputError, listing, notify
+from detection.errors import InputError, counted, listing, notify
 from detection.runner.fingerprint import Effect, Fingerprint, dataset_digest
 from detection.runner.job import Job, options_of
 from detection.runner.scoring import Scoring, plan_scoring
 from detection.runs.record import ModelRecord
+from detection.runtimes.protocol import describe_precision
 from detection.structures import as_size
 from detection.training.anchors import checked_anchors
 from detection.training.batches import Batching
@@ -67,10 +68,10 @@ def plan_training(start: Setup, resumed: Path | None, download: bool) -> Plan:
     """Reads the data, and builds the network and its optimiser, from `resumed` if given."""
     last = resumed / LAST if resumed and (resumed / LAST).is_file() else None
     builder.check_training(start)
-    course = builder.build_course(start.config)
-    largest = max(course.image_sizes, key=math.prod)
+    schedule = builder.build_course(start.config)
+    largest = max(schedule.image_sizes, key=math.prod)
     untrained = model_info(replace(start, checkpoint=None))
-    require_training_memory(untrained, largest, course.batching.micro_batch_size)
+    require_training_memory(untrained, largest, schedule.batching.micro_batch_size)
     data = build_training_data(start.config, download)
     start = start.with_settings(data.settings)
 
@@ -80,33 +81,33 @@ def plan_training(start: Setup, resumed: Path | None, download: bool) -> Plan:
         else classes_to_learn(start.config, data.training)
     )
     target = with_classes(start, len(names) or start.settings["model.n_classes"], names)
-    examples = builder.build_examples(target, data.training, course)
+    examples = builder.build_examples(target, data.training, schedule)
     if last:
         state, earlier = read_last(last)
         target = replace(target, name=earlier.name)
         begin = Start(blank_network(target), f"from {last}")
     else:
         target = _with_checked_anchors(target, examples)
-        begin = starting_network(start, target, _some_images(examples, course))
+        begin = starting_network(start, target, _some_images(examples, schedule))
     validation = builder.for_validation(target)
     model = replace(model_info(replace(validation, checkpoint=None)), is_trained=True)
     scoring = plan_scoring(options_of(validation), model, data.validation)
 
-    position = TrainState(_fingerprint(target, data, course, examples), target.name)
-    shared = {key: value for key, value in position.facts.items() if key != "system.device"}
+    train_state = TrainState(_fingerprint(target, data, schedule, examples), target.name)
+    shared = {key: value for key, value in train_state.facts.items() if key != "system.device"}
     if len(world().everyone) > 1:  # on a resume, this also finds a stale copy of the folder
         weights = start.checkpoint and start.checkpoint.sha256
         world().everyone.require_agreement(shared | {"the weights": weights})
-    learner = builder.build_learner(target.config, begin.network, course, len(examples))
+    learner = builder.build_learner(target.config, begin.network, schedule, len(examples))
     stored = start.settings
     if last:
-        position = _resumed(earlier, position.facts, last.parent)
+        train_state = _resumed(earlier, train_state.facts, last.parent)
         learner.restore(state)
         stored = as_first_stored(start.settings, last.parent)
-    if len(position.history.epochs) < course.epochs:
+    if len(train_state.history.epochs) < schedule.epochs:
         examples.keep_in_memory(start.settings["training.cache_mb"])
     return Plan(
-        target, validation, stored, begin, data, examples, course, learner, position, scoring
+        target, validation, stored, begin, data, examples, schedule, learner, train_state, scoring
     )
 
 
@@ -122,21 +123,21 @@ def _with_checked_anchors(setup: Setup, examples: Examples) -> Setup:
     return with_classes(setup, settings["model.n_classes"], settings["model.class_names"], anchors)
 
 
-def _some_images(examples: Examples, course: Schedule) -> torch.Tensor:
-    few = replace(course, batching=Batching(_SETTLING_IMAGES))
+def _some_images(examples: Examples, schedule: Schedule) -> torch.Tensor:
+    few = replace(schedule, batching=Batching(_SETTLING_IMAGES))
     batch = next(few.epoch(0, examples).load(0, workers=0))[0]
     return batch.images.permute(0, 3, 1, 2) / 255
 
 
 def _fingerprint(
-    setup: Setup, data: TrainingData, course: Schedule, examples: Examples
+    setup: Setup, data: TrainingData, schedule: Schedule, examples: Examples
 ) -> dict[str, Any]:
     settings = Fingerprint.of_settings(setup.settings)
     return settings.only(~(Effect.TIMING | Effect.WORKERS | Effect.PLOTS)).entries | {
         "the training images": dataset_digest(data.training),
         _VALIDATION: dataset_digest(data.validation),
-        "the number of replicas": course.batching.replicas,
-        _STEPS: course.batching.steps_for(len(examples)),
+        "the number of replicas": schedule.batching.replicas,
+        _STEPS: schedule.batching.steps_for(len(examples)),
     }
 
 
@@ -144,38 +145,44 @@ def _resumed(earlier: TrainState, now: dict[str, Any], folder: Path) -> TrainSta
     changes = Fingerprint(now).changes_since(earlier.facts)
     if fixed := [changes[key] for key in changes if key in _FIXED]:
         raise InputError(
-            f"{folder} cannot be resumed, because {listing(fixed, 4)}. Undo that, or start a new "
-            f"training from --weights {folder / LAST}."
+            f"{folder} cannot be resumed, because {listing(fixed, 4)}. Undo the changes, or start "
+            f"a new training from --weights {folder / LAST}."
         )
     if (done := len(earlier.history.epochs)) > now["training.epochs"]:
-        raise InputError(f"{folder} has had {done} epochs already. Give --epochs {done} or more.")
+        raise InputError(
+            f"{folder} has already trained for {counted(done, 'epoch')}. Use --epochs {done} or "
+            "more."
+        )
     if done == now["training.epochs"]:
-        notify(f"All {done} epochs are done. For more, raise --epochs.")
+        notify(
+            f"Training has already finished its {counted(done, 'epoch')}. To train for longer, "
+            "raise --epochs."
+        )
     if changes:
         notify(f"Settings differ from before: {'; '.join(changes.values())}.")
-    position = replace(earlier, facts=now)
+    train_state = replace(earlier, facts=now)
     if _STEPS in changes:  # its steps no longer mean the same images
-        position.tally = Tally()
+        train_state.tally = Tally()
     if any(key.startswith(_SCORING) for key in changes):  # old and new scores cannot be compared
-        unscored = [replace(each, ap=None, ap50=None) for each in position.history.epochs]
-        position.history = History(epochs=unscored)
-    return position
+        unscored = [replace(record, ap=None, ap50=None) for record in train_state.history.epochs]
+        train_state.history = History(epochs=unscored)
+    return train_state
 
 
 def describe_plan(plan: Plan) -> dict[str, str]:
     """Describes the training in a few labelled lines."""
     settings, learner, batching = plan.target.settings, plan.learner, plan.course.batching
     parameters = count_parameters(build_skeleton(plan.target)) / 1e6
-    factors = {"accumulated": batching.accumulation, "replicas": batching.replicas}
-    split = f"{batching.micro_batch_size} at once"
+    factors = {"accumulation steps": batching.accumulation, "replicas": batching.replicas}
+    split = f"batch size {batching.micro_batch_size}"
     split += "".join(f" x {count} {name}" for name, count in factors.items() if count > 1)
     stages, threads = len(world().pipeline), torch.get_num_threads()
     runtime = [
         "compiled" if settings["system.runtime"] == "compile" else "eager",
         *([f"{stages} stages"] if stages > 1 else []),
-        f"{builder.training_precision(plan.target.config, learner.device)} precision",
+        describe_precision(builder.training_precision(plan.target.config, learner.device)),
         str(learner.device),
-        f"{threads} {'thread' if threads == 1 else 'threads'}",
+        counted(threads, "thread"),
     ]
     return {
         "Model": f"{plan.target.name}, {parameters:.2f} M parameters, {plan.start.origin}",
@@ -183,8 +190,9 @@ def describe_plan(plan: Plan) -> dict[str, str]:
         "Train": _described(plan.data.training),
         "Validate": _described(plan.data.validation),
         "Steps": (
-            f"{learner.recipe.total_steps:,}, each on {batching.images_per_step} images "
-            f"({split}); {settings['training.optimizer']} at {learner.recipe.initial_lr:g}"
+            f"{learner.recipe.total_steps:,}, each on {counted(batching.images_per_step, 'image')} "
+            f"({split}); {settings['training.optimizer']} with learning rate "
+            f"{learner.recipe.initial_lr:g}"
         ),
         "Runtime": ", ".join(runtime),
     }
@@ -193,4 +201,4 @@ def describe_plan(plan: Plan) -> dict[str, str]:
 def _described(dataset: Dataset) -> str:
     source = "generated scenes" if dataset.format == "generated" else dataset.source
     split = f", split {dataset.split}" if dataset.split else ""
-    return f"{len(dataset.samples):,} images of {source}{split}"
+    return f"{counted(len(dataset.samples), 'image')} of {source}{split}"

@@ -11,11 +11,14 @@ Build = Callable[[ArrayOrTensor], list[ArrayOrTensor]]
 
 
 class Builds:
-    """The first shape gets a build of its own, unless shapes are known to vary. A shorter batch is
-    padded to fit it. All other shapes share one build with dynamic axes."""
+    """Keeps at most two compiled models: one with a fixed shape and one with dynamic axes.
+
+    The first shape gets the fixed build, unless shapes are known to vary. A shorter batch is padded
+    to fit it. All other shapes share the dynamic build.
+    """
 
     def __init__(self, build: Callable[[BatchShape | None], Build], shapes_vary: bool) -> None:
-        """`build` gets None for dynamic axes."""
+        """`build` compiles the model for a shape, or with dynamic axes if it is given None."""
         self._build, self._shapes_vary = build, shapes_vary
         self._builds: dict[BatchShape | None, Build] = {}
         self._batch_size: int | None = None
@@ -35,10 +38,10 @@ class Builds:
         return is_stale
 
     def prepare(self, shape: BatchShape) -> BatchShape | None:
-        """Returns the shape of the build that serves it."""
+        """Compiles for a shape if needed. Returns the shape of the build that will run it."""
         is_usual = not self._shapes_vary and shape[0] <= (self._batch_size or shape[0])
-        own = next(filter(None, self._builds), shape if is_usual else None)
-        chosen = own if own and own[1:] == shape[1:] and own[0] >= shape[0] else None
+        fixed = next(filter(None, self._builds), shape if is_usual else None)
+        chosen = fixed if fixed and fixed[1:] == shape[1:] and fixed[0] >= shape[0] else None
         if chosen not in self._builds:
             self._builds[chosen] = self._build(chosen)
         return chosen

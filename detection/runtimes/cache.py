@@ -29,7 +29,7 @@ def cached(
     build: Callable[[Path], object],
     load: Callable[[Path], _Loaded],
 ) -> _Loaded:
-    """Loads the entry with these facts, which `build` writes first unless it is there and intact.
+    """Loads the cache entry whose fingerprint is `facts`. Builds it if missing or damaged.
 
     An entry is a file, and beside it a description with its checksum.
     """
@@ -45,7 +45,7 @@ def cached(
             raise
         except Exception:  # each library fails in its own way
             pass
-        notify(f"{path} is damaged, and is built again.")
+        notify(f"The cached file {path} is damaged, so it is being built again.")
     with atomic_path(path) as partial:
         build(partial)
         write_text(description, json.dumps({"crc32": _checksum(partial), "facts": facts}, indent=1))
@@ -79,7 +79,7 @@ def _usable(folder: Path) -> Path:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         notify(
-            f"Cannot write to {folder} ({error.strerror}), so nothing compiled is kept. "
+            f"Cannot write to {folder} ({error.strerror}), so compiled models are not cached. "
             "Set YOLOMETER_HOME to another folder."
         )
         folder = Path(tempfile.mkdtemp())

@@ -1,7 +1,7 @@
 """The `compile` runtime on a GPU: Inductor's kernels, replayed as CUDA graphs.
 
-It uses `torch.compile`, which unlike AOTInductor needs no CUDA toolkit. The norms are folded
-already, so freezing would gain nothing, and without it Inductor's own cache works.
+It uses `torch.compile`, which unlike AOTInductor needs no CUDA toolkit. The batch norms are
+already folded, so freezing would gain nothing, and without it Inductor's own cache works.
 """
 
 import os
@@ -47,7 +47,7 @@ class _Graph:
 
 
 class _Uploader:
-    """Sends images from pinned memory on a stream of its own, so that the network can run on."""
+    """Uploads images from pinned memory on a separate CUDA stream, while the network runs."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
@@ -60,7 +60,7 @@ class _Uploader:
             self._sent = images, pinned.to(self._device, non_blocking=True)
 
     def deliver(self, images: Tensor, target: Tensor) -> None:
-        """On the current stream. Images that were not sent ahead are sent now."""
+        """Copies images into `target` on the current stream, uploading them unless prefetched."""
         if self._sent is None or self._sent[0] is not images:
             self.send(images)
         assert self._sent is not None
@@ -73,7 +73,7 @@ class _Uploader:
 
 class CudaRuntime(Runtime):
     def __init__(self, network: Network, options: RuntimeOptions, may_fall_back: bool) -> None:
-        """With `may_fall_back`, a failure to compile leaves CUDA graphs of eager kernels."""
+        """If compiling fails and `may_fall_back` is set, CUDA graphs of eager kernels are used."""
         self._options, self._may_fall_back = options, may_fall_back
         self._device = torch.device(options.device)
         write_out_mish(network)
@@ -169,7 +169,9 @@ class CudaRuntime(Runtime):
     def _fall_back(self, error: Exception) -> None:
         cause = f"Inductor cannot compile this network ({str(error).strip()[:200]})"
         if not self._may_fall_back:
-            raise InputError(f"{cause}. It needs Triton and a C compiler. Or use --runtime eager.")
+            raise InputError(
+                f"{cause}. It needs Triton and a C compiler. Install them, or use --runtime eager."
+            )
         notify(f"{cause}. Fell back to the slower eager kernels.")
         restore_mish(self._network)
         self._run = self._network

@@ -16,23 +16,25 @@ from detection.runtimes.protocol import (
     RuntimeOptions,
     Span,
     also_for_arrays,
+    describe_precision,
+    precision_choices,
 )
 from detection.runtimes.selection import refuse_others_keys
 
-_EXPORT = "export the model to ONNX with its library, and give that file as --weights"
+_EXPORT = "export the model to ONNX with its library, and pass that file as --weights"
 
 
 def require_eager(runtime: str, precision: str, precisions: Sequence[str]) -> None:
     """Refuses the runtimes that need a graph, and a precision that is not among a model's."""
     if runtime not in ("auto", "eager"):
         raise InputError(
-            f"A --model runs on the eager runtime, not on {runtime}. Leave out --runtime. For "
-            f"ONNX Runtime or OpenVINO, {_EXPORT}."
+            f"A model loaded with --model runs only on the eager runtime, not on {runtime}. Leave "
+            f"out --runtime. For ONNX Runtime or OpenVINO, {_EXPORT}."
         )
     if precision not in ("auto", *precisions):
         raise InputError(
-            f"This model cannot run in {precision} precision. Give --precision "
-            f"{' or '.join(precisions)}."
+            f"This model cannot run in {describe_precision(precision)}. Use --precision "
+            f"{precision_choices(precisions)}."
             + (f" For int8, {_EXPORT}." if precision == "int8" else "")
         )
 
@@ -46,7 +48,7 @@ class EagerModuleRuntime(Runtime):
     def __init__(
         self, load: Callable[[], nn.Module], options: RuntimeOptions, precisions: Sequence[str]
     ) -> None:
-        """`precisions` are those that the module works in. It is loaded once all is checked."""
+        """Checks the options against the supported `precisions`, and then calls `load`."""
         require_eager(options.name, options.precision, precisions)
         refuse_others_keys(replace(options, name="eager"))
         self._precision = "single" if options.precision == "auto" else options.precision
@@ -83,8 +85,9 @@ class EagerModuleRuntime(Runtime):
             cause = str(error).partition("\n")[0][:160]
             raise InputError(
                 f"The model failed on an input of {images.shape[3]} x {images.shape[2]} in "
-                f"{self._precision} precision ({cause}). Try it without --image-size, --resize "
-                "and --precision. Many models need sides that are multiples of 32."
+                f"{describe_precision(self._precision)} ({cause}). Try it without --image-size, "
+                "--resize and --precision. Many models need a width and height that are multiples "
+                "of 32."
             ) from None
         return [output.to("cpu", torch.float32) for output in outputs]  # which waits for a GPU
 

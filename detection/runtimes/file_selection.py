@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from detection.config.options import precision_name
 from detection.errors import InputError
 from detection.extras import is_installed, require
 from detection.graphs.inspection import Graph
@@ -22,11 +23,15 @@ from detection.runtimes.selection import onnx_reader, prefers_cuda, refuse_other
 _RUNTIMES = ("native", "onnxruntime", "openvino")
 _FASTER_WITH = ("avx512", "avx2")  # ONNX files were timed with AVX2, and YOLOv4 networks with both
 _ANY_SIZE = ("short-side", "none")  # nearly every image would need a plan of its own
-_LEAST_SHARE = 0.4
+_MIN_CONV_FRACTION = 0.4
 
 
 def choose_runtime(path: Path, graph: Graph, given: Mapping[str, Any], resize: str) -> str:
-    """Names the runtime. `given` has the keys that the user set, with `auto` for the file's own."""
+    """Chooses the runtime for an ONNX file, and returns its name.
+
+    `given` holds the config keys that the user set. Its precision is `auto` for the precision that
+    the file is stored in.
+    """
     wanted, precision = given.get("system.runtime", "auto"), given["model.precision"]
     if wanted not in ("auto", *_RUNTIMES):
         raise InputError(
@@ -34,7 +39,7 @@ def choose_runtime(path: Path, graph: Graph, given: Mapping[str, Any], resize: s
             f"{', '.join(_RUNTIMES[:-1])} or {_RUNTIMES[-1]}."
         )
     if precision == "int16" and wanted not in ("auto", "native"):
-        raise InputError(f"{wanted} has no int16. Use --runtime native.")
+        raise InputError(f"The {wanted} runtime does not support int16. Use --runtime native.")
     if wanted not in ("auto", "native"):
         return wanted
     if (
@@ -57,13 +62,13 @@ def _refuse_what_native_lacks(precision: str, device: str) -> None:
         )
     if precision not in ("auto", "single", "int16"):
         raise InputError(
-            f"The native engine computes in single precision or int16. For {precision}, use "
-            "--runtime openvino."
+            f"The native engine supports only FP32 and int16. For {precision_name(precision)}, "
+            "use --runtime openvino."
         )
 
 
 def _is_faster_natively(graph: Graph, given: Mapping[str, Any], resize: str) -> bool:
-    """By the measurements in docs/performance.md."""
+    """Predicts whether the native engine beats ONNX Runtime, from docs/performance.md."""
     device = given.get("system.device", "auto").lower()
     is_plain = (
         given["model.precision"] in ("auto", "single")
@@ -72,7 +77,11 @@ def _is_faster_natively(graph: Graph, given: Mapping[str, Any], resize: str) -> 
         and resize not in _ANY_SIZE
         and is_installed("onnxruntime")
     )
-    if not is_plain or convolutions_share(graph) < _LEAST_SHARE or device not in ("auto", "cpu"):
+    if (
+        not is_plain
+        or convolutions_share(graph) < _MIN_CONV_FRACTION
+        or device not in ("auto", "cpu")
+    ):
         return False
     if device == "auto" and prefers_cuda("onnxruntime", "single", "auto") and cuda_is_available():
         return False
@@ -97,7 +106,7 @@ def start_runtime(source: GraphSource, options: RuntimeOptions) -> Runtime:
         runtime = NativeFileRuntime(source, actual)
     except EngineUnavailableError as error:
         raise InputError(
-            f"The native engine cannot be used: {error}. Or use --runtime onnxruntime."
+            f"The native engine cannot be used: {error}. You can also use --runtime onnxruntime."
         ) from None
     runtime.suggests_int16 = not is_chosen
     return runtime

@@ -18,18 +18,21 @@ Compile = Callable[[onnx.ModelProto | None], Callable[[NDArray[Any]], list[NDArr
 
 
 def describe_int8(in_int8: int, convolutions: int) -> str:
-    """From what a runtime reports of the graph that it really executes."""
+    """Describes how many convolutions run in int8, and warns if that is fewer than half."""
     description = f"{in_int8} of {convolutions} convolutions in int8"
     if 2 * in_int8 < convolutions:
         notify(
-            f"This runtime has only {description}. It computes the others in single precision, "
-            "so int8 may be the slower."
+            f"This runtime runs only {description}. It runs the others in FP32, so int8 may be "
+            "slower than FP32."
         )
     return description
 
 
 class GraphSource(ABC):
-    """Nothing is converted or quantised until a runtime finds its own cache entry missing."""
+    """Supplies an ONNX graph and its inputs to a runtime.
+
+    Nothing is converted or quantised until a runtime finds its cache entry missing.
+    """
 
     precision: str | None = None  # of a graph that is stored in one, whatever computes it
     outputs: list[str] | None = None  # the names of those that are wanted, or None for all
@@ -40,7 +43,7 @@ class GraphSource(ABC):
     @cached_property
     @abstractmethod
     def facts(self) -> dict[str, Any]:
-        """All that decides the graph, for a cache's key."""
+        """The fingerprint of everything that determines the graph, for use as a cache key."""
 
     @abstractmethod
     def runnable(self, *, with_layers: bool = False) -> onnx.ModelProto:

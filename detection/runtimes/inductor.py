@@ -33,7 +33,7 @@ class InductorRuntime(Runtime):
     def __init__(self, network: Network, options: RuntimeOptions) -> None:
         write_out_mish(network)
         self._options = options
-        self._facts = {
+        self._fingerprint = {
             "network": fingerprint(network),
             "torch": torch.__version__,
             "capability": torch.backends.cpu.get_cpu_capability(),
@@ -63,7 +63,7 @@ class InductorRuntime(Runtime):
         return self._builds(images)
 
     def profile(self, images: Tensor, runs: int) -> list[list[Span]]:
-        """Generated loops have no names, so they are what is left of the whole."""
+        """Profiles a batch. Generated loops have no names, so they get the remaining time."""
 
         def run() -> None:
             start = time.perf_counter()
@@ -84,7 +84,7 @@ class InductorRuntime(Runtime):
             torch.inference_mode(False),
         ):
             return cached(
-                self._facts | {"shape": shape},
+                self._fingerprint | {"shape": shape},
                 ".pt2",
                 lambda path: self._compile(shape, path),
                 lambda path: torch._inductor.aoti_load_package(str(path)),
@@ -92,7 +92,10 @@ class InductorRuntime(Runtime):
 
     @torch.no_grad()
     def _compile(self, shape: BatchShape | None, path: Path) -> None:
-        notify("Compiling with Inductor. That takes minutes, once for these settings.")
+        notify(
+            "Compiling with Inductor. This takes minutes, and the result is cached for these "
+            "settings."
+        )
         # Sizes of 1, and sizes that are equal, would be taken for constants.
         example = shape or (2, 20 * self._stride, 21 * self._stride, self._channels)
         batch, rows, columns = torch.export.dims("batch", "rows", "columns", min=1, max=4096)

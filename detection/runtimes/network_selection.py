@@ -4,23 +4,27 @@ from dataclasses import replace
 
 import torch
 
+from detection.config.options import precision_name
 from detection.errors import InputError, notify
 from detection.models.network import Network
 from detection.runtimes.eager import EagerRuntime
 from detection.runtimes.native.engine import EngineUnavailableError
 from detection.runtimes.native.runtime import NativeRuntime
-from detection.runtimes.protocol import Runtime, RuntimeOptions
+from detection.runtimes.protocol import Runtime, RuntimeOptions, describe_precision
 from detection.runtimes.selection import onnx_reader, refuse_others_keys
 
 
 def create_runtime(network: Network, options: RuntimeOptions) -> Runtime:
-    """Takes the network over."""
+    """Chooses and starts the runtime for a network. The network is modified in place."""
     name = options.name
     if options.precision == "int8" and name == "auto":
         name = "openvino"
     if options.precision == "int16":
         if name not in ("auto", "native"):
-            raise InputError(f"{name} has no int16. Use --runtime native, or leave --runtime out.")
+            raise InputError(
+                f"The {name} runtime does not support int16. Use --runtime native, or leave "
+                "--runtime out."
+            )
         options = replace(options, name=(name := "native"))
     refuse_others_keys(replace(options, name=name))
     if name in ("onnxruntime", "openvino"):
@@ -29,7 +33,10 @@ def create_runtime(network: Network, options: RuntimeOptions) -> Runtime:
         precision = automatic if options.precision == "auto" else options.precision
         return onnx_reader(network, replace(options, name=name, precision=precision))
     if options.precision == "int8":
-        raise InputError(f"{name} has no int8. Use --runtime openvino or --runtime onnxruntime.")
+        raise InputError(
+            f"The {name} runtime does not support int8. Use --runtime openvino or --runtime "
+            "onnxruntime."
+        )
 
     device = torch_device("cpu" if (name, options.device) == ("native", "auto") else options.device)
     precision = options.precision
@@ -48,21 +55,23 @@ def create_runtime(network: Network, options: RuntimeOptions) -> Runtime:
     if name != "compile":
         return EagerRuntime(network, precision, device)
     if device.type != "cpu":
-        raise InputError(f"compile runs on a CPU or on CUDA. For {device}, use --runtime eager.")
+        raise InputError(
+            f"The compile runtime runs only on a CPU or on CUDA. For {device}, use --runtime eager."
+        )
     from detection.runtimes.inductor import InductorRuntime
 
     return InductorRuntime(network, options)
 
 
 def _native(network: Network, options: RuntimeOptions) -> NativeRuntime | None:
-    """None where `auto` should go on to another runtime."""
+    """Starts the native runtime. Returns None if `auto` should fall back to another one."""
     if options.device != "cpu" or options.precision not in ("single", "int16"):
         if options.name == "auto":
             return None
         raise InputError(
-            f"The native engine runs in int16 or single precision on the CPU, not in "
-            f"{options.precision} on {options.device}. "
-            "Use --runtime eager, or --precision single with --cpu."
+            "The native engine runs only in FP32 or int16 on the CPU, not in "
+            f"{precision_name(options.precision)} on {options.device}. Use --runtime eager, or "
+            "--precision fp32 with --cpu."
         )
     try:
         return NativeRuntime(network, options.instruction_set, options.precision)
@@ -77,8 +86,8 @@ def warn_of_slow_precision(device: torch.device, precision: str) -> None:
     """Warns where a CPU has to emulate the number format."""
     if device.type == "cpu" and not _cpu_has_arithmetic_for(precision):
         notify(
-            f"This processor has no hardware for {precision} precision, so it will be slow: "
-            "slower than single precision. Use --precision single."
+            f"This processor has no hardware support for {describe_precision(precision)}, so it "
+            "will be slower than FP32. Use --precision fp32."
         )
 
 

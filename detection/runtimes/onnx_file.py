@@ -29,10 +29,10 @@ _MOST_INT8_DIFFERENCE = 0.3  # rounding alone parts correct runtimes by 0.05, an
 
 
 class FileSource(GraphSource):
-    """The graph runs as it is stored, unless a `calibration` asks for int8.
+    """An ONNX file's graph, run as it is stored unless a `calibration` asks for int8.
 
     Args:
-        facts: What tells this graph from all others, for a cache's key.
+        facts: The graph's fingerprint, for use as a cache key.
         outputs: The names of the outputs that the decoder reads, in its order.
         decode: The decoder, with which quantisation measures accuracy.
     """
@@ -50,7 +50,7 @@ class FileSource(GraphSource):
         decode: Decode,
         calibration: Any = None,
     ) -> None:
-        self._name, self._graph, self._signature, self._facts = name, graph, signature, facts
+        self._name, self._graph, self._signature, self._fingerprint = name, graph, signature, facts
         self._classes, self._decode, self._calibration = classes, decode, calibration
         self.outputs, self.is_batched = list(outputs), is_batched
         self.precision = "int8" if calibration else graph.precision
@@ -58,10 +58,10 @@ class FileSource(GraphSource):
 
     @cached_property
     def facts(self) -> dict[str, Any]:
-        facts = {**self._facts, "precision": self.precision}
+        entries = {**self._fingerprint, "precision": self.precision}
         if self._calibration:
-            facts |= self._calibration.facts | {"nncf": optional("nncf").__version__}
-        return facts
+            entries |= self._calibration.facts | {"nncf": optional("nncf").__version__}
+        return entries
 
     def runnable(self, *, with_layers: bool = False) -> onnx.ModelProto:
         model = self._graph.model
@@ -103,13 +103,13 @@ class FileSource(GraphSource):
             return [outputs[name] for name in last]
 
         quantized = self.runnable()
-        ours = compile_graph(with_more_outputs(quantized, last))(images)[-len(last) :]
-        theirs = by_onnxruntime(quantized)
+        actual = compile_graph(with_more_outputs(quantized, last))(images)[-len(last) :]
+        reference = by_onnxruntime(quantized)
         if self._calibration:
             exact = by_onnxruntime(self._graph.model)
-            errors = Int8Errors(relative_error(ours, exact), relative_error(theirs, exact))
+            errors = Int8Errors(relative_error(actual, exact), relative_error(reference, exact))
             return None if errors.is_acceptable else str(errors)
-        if (difference := relative_error(ours, theirs)) <= _MOST_INT8_DIFFERENCE:
+        if (difference := relative_error(actual, reference)) <= _MOST_INT8_DIFFERENCE:
             return None
         return f"its last convolutions differ from ONNX Runtime's by {difference:.1%}"
 
@@ -117,7 +117,9 @@ class FileSource(GraphSource):
         from detection.export.quantization import GraphInterface, quantize
 
         model, calibration = self._graph.model, self._calibration
-        opset = next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
+        opset = next(
+            entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")
+        )
         with self.explaining("NNCF"):
             if opset < _PER_CHANNEL_OPSET:
                 model = onnx.version_converter.convert_version(model, _PER_CHANNEL_OPSET)
@@ -161,5 +163,5 @@ def _cannot_run(name: str, runtime: str, error: Exception, shape: BatchShape | N
         )
     return InputError(
         f"{runtime} cannot run {name} on an input of {' x '.join(map(str, shape))} ({cause}). "
-        "Try the --image-size and --micro-batch-size that it was exported with."
+        "Try the --image-size and --batch-size that it was exported with."
     )

@@ -21,7 +21,15 @@ from detection.machine import cuda_is_available
 from detection.process_state import environment_with
 from detection.runtimes.cache import cached, library_folder
 from detection.runtimes.graph_source import WIDENED, GraphSource, describe_int8
-from detection.runtimes.protocol import BatchShape, Runtime, RuntimeInfo, RuntimeOptions, Span
+from detection.runtimes.protocol import (
+    BatchShape,
+    Runtime,
+    RuntimeInfo,
+    RuntimeOptions,
+    Span,
+    describe_precision,
+    precision_choices,
+)
 
 if TYPE_CHECKING:  # a file runs without torch
     from torch import Tensor
@@ -35,7 +43,7 @@ _MOST_BINDINGS = 4
 
 @dataclass(frozen=True)
 class _Binding:
-    """Outputs that are allocated once, where decoding will read them."""
+    """Output buffers that are allocated once, on the device where decoding reads them."""
 
     io: Any
     maps: list["Tensor"]
@@ -44,7 +52,7 @@ class _Binding:
 def choose_providers(
     options: RuntimeOptions, installed: list[str]
 ) -> list[tuple[str, dict[str, Any]]]:
-    """The wanted execution provider with its settings, then any that it needs behind it."""
+    """Returns the requested execution provider with its settings, then its fallbacks."""
     known = {name.removesuffix("ExecutionProvider").lower(): name for name in installed}
     kind, _, number = options.device.lower().partition(":")
     wanted = options.provider.lower().removesuffix("executionprovider")
@@ -59,14 +67,14 @@ def choose_providers(
         raise InputError(f"The cpu provider does not run on {kind}. Leave out --provider.")
     if wanted not in known:
         raise InputError(
-            f"This ONNX Runtime has no {wanted} provider, only {', '.join(known)}. "
-            "For CUDA and TensorRT: pip install onnxruntime-gpu, in place of onnxruntime."
+            f"The installed ONNX Runtime has no {wanted} provider, only {', '.join(known)}. For "
+            "CUDA and TensorRT, uninstall onnxruntime and run: pip install onnxruntime-gpu"
         )
     usable = {"cpu": ("single", "int8")}.get(wanted, ("single", "half", "mixed"))
     if options.precision not in usable:
         raise InputError(
-            f"ONNX Runtime's {wanted} provider cannot really compute in {options.precision}. "
-            f"Use --precision {' or '.join(usable)}."
+            f"ONNX Runtime's {wanted} provider cannot compute in "
+            f"{describe_precision(options.precision)}. Use --precision {precision_choices(usable)}."
         )
     if wanted not in ("cuda", "tensorrt"):
         return [(known[wanted], {})]
@@ -82,7 +90,7 @@ def choose_providers(
 
 
 class OnnxRuntime(Runtime):
-    """One session with dynamic axes serves every shape."""
+    """Runs a graph in ONNX Runtime. One session with dynamic axes serves every shape."""
 
     has_own_threads = True
 
@@ -111,10 +119,11 @@ class OnnxRuntime(Runtime):
                 trt_engine_cache_path=str(folder),
                 trt_fp16_enable=options.precision != "single",
             )
-        elif stored not in (None, options.precision):
+        elif stored is not None and stored != options.precision:
             raise InputError(
-                f"ONNX Runtime runs this file in its own {stored} precision. Leave out "
-                f"--precision, or export it in {options.precision} precision."
+                f"This file is stored in {describe_precision(stored)}, and ONNX Runtime runs it as "
+                "it is stored. Leave out --precision, or export the model in "
+                f"{describe_precision(options.precision)}."
             )
         self._session: Any = None
         self._details = {"provider": f"{self._provider} provider"}
@@ -171,21 +180,23 @@ class OnnxRuntime(Runtime):
         number = self._providers[0][1].get("device_id", 0)
         device = torch.device("cuda", number) if self._is_on_cuda else torch.device("cpu")
         io, maps = self._session.io_binding(), []
-        for output, own in zip(self._session.get_outputs(), shapes, strict=True):
-            maps.append(torch.empty(own, device=device))
+        for output, shape in zip(self._session.get_outputs(), shapes, strict=True):
+            maps.append(torch.empty(shape, device=device))
             io.bind_output(
                 output.name,
                 device.type,
                 device.index or 0,
                 np.float32,
-                own,
+                shape,
                 maps[-1].data_ptr(),
             )
         return _Binding(io, maps)
 
     def layer_outputs(self, images: ArrayOrTensor) -> dict[str, ArrayOrTensor]:
         session = self._open(self._source.runnable(with_layers=True).SerializeToString())
-        names = [each.name for each in session.get_outputs() if each.name.startswith(LAYER_PREFIX)]
+        names = [
+            output.name for output in session.get_outputs() if output.name.startswith(LAYER_PREFIX)
+        ]
         with self._without_tf32():
             values = session.run(names, self._source.feed(as_array(images)))
         pairs = zip(names, in_kind_of(images, values), strict=True)
@@ -202,9 +213,9 @@ class OnnxRuntime(Runtime):
         nodes = [event for event in events if event["name"].endswith("_kernel_time")]
         spans = [
             Span(
-                self._source.layer_of(each["name"].removesuffix("_kernel_time")), each["dur"] / 1e6
+                self._source.layer_of(node["name"].removesuffix("_kernel_time")), node["dur"] / 1e6
             )
-            for each in nodes
+            for node in nodes
         ]
         length = len(spans) // (runs + 1)
         return [spans[run * length : (run + 1) * length] for run in range(1, runs + 1)]
@@ -227,8 +238,9 @@ class OnnxRuntime(Runtime):
             session = ort.InferenceSession(model, options, self._providers, enable_fallback=False)
         if session.get_providers()[0] != self._providers[0][0]:
             raise InputError(
-                f"ONNX Runtime's {self._provider} provider did not start, and would leave the work "
-                "to another. Check that its drivers and libraries are installed, or use --cpu."
+                f"ONNX Runtime's {self._provider} provider did not start, so the model would run "
+                "on a different provider. Check that its drivers and libraries are installed, or "
+                "use --cpu."
             )
         return session
 
@@ -276,5 +288,8 @@ class OnnxRuntime(Runtime):
                 f"ONNX Runtime's {self._provider} provider failed: {str(error)[:300]}"
             ) from None
         self._details["fallback"] = "some nodes on the CPU"
-        notify(f"The {self._provider} provider leaves some of the network to the CPU.")
+        notify(
+            f"The {self._provider} provider cannot run the whole network, so some nodes run on the "
+            "CPU."
+        )
         return session

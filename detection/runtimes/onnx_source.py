@@ -22,26 +22,29 @@ from detection.structures import Size
 
 
 class OnnxSource(GraphSource):
-    """A network of ours as a graph."""
+    """Converts a YOLOv4 network to an ONNX graph, and quantises it if asked."""
 
     def __init__(self, network: Network, precision: str, calibration: Any = None) -> None:
         self._network, self._precision, self._calibration = network, precision, calibration
 
     @cached_property
     def facts(self) -> dict[str, Any]:
-        facts = {"network": fingerprint(self._network), "precision": self._precision}
+        entries = {"network": fingerprint(self._network), "precision": self._precision}
         if self._precision == "int8":
-            facts |= self._calibration.facts | {"nncf": optional("nncf").__version__}
-        return facts
+            entries |= self._calibration.facts | {"nncf": optional("nncf").__version__}
+        return entries
 
     def graph(self) -> onnx.ModelProto:
-        """From float images to raw head maps, with dynamic axes."""
+        """Returns the graph from float images to raw head maps, with dynamic axes."""
         if self._precision != "int8":
             return onnx_network.network_model(self._network, self._precision)
         return cached(self.facts, ".onnx", self._quantize, onnx.load)
 
     def for_bytes(self, *, with_layers: bool = False) -> onnx.ModelProto:
-        """From uint8 (batch, height, width, channels). `with_layers` makes each layer an output."""
+        """Returns the graph with a uint8 (batch, height, width, channels) input.
+
+        `with_layers` makes each layer an output too.
+        """
         model = self.graph()
         onnx_network.take_bytes(model)
         if with_layers:
@@ -71,7 +74,7 @@ class OnnxSource(GraphSource):
         return None if errors.is_acceptable else str(errors)
 
     def layer_of(self, node: str) -> str:
-        """An optimiser names a head's convolution after the graph's output."""
+        """Returns a node's layer. An optimiser renames a head's convolution after its output."""
         head = re.match(r"head([0-9]+)", node)
         return self._network.output_unit_names()[int(head[1])] if head else node
 

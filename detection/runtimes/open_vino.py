@@ -10,44 +10,60 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detection.arrays import ArrayOrTensor, as_array, in_kind_of
-from detection.errors import InputError, notify
+from detection.errors import InputError, counted, notify
 from detection.export.names import LAYER_PREFIX
 from detection.extras import optional
 from detection.runtimes.builds import Build, Builds
 from detection.runtimes.cache import cached
 from detection.runtimes.graph_source import WIDENED, GraphSource, describe_int8
-from detection.runtimes.protocol import BatchShape, Runtime, RuntimeInfo, RuntimeOptions, Span
+from detection.runtimes.protocol import (
+    BatchShape,
+    Runtime,
+    RuntimeInfo,
+    RuntimeOptions,
+    Span,
+    describe_precision,
+)
 
 if TYPE_CHECKING:  # it needs torch
     from detection.models.network import Network
 
 ov = optional("openvino")
-# Always given, because the default is bfloat16 or half wherever the hardware has it.
+# Always given, because the default is BF16 or FP16 wherever the hardware has it.
 _NUMBER_TYPES = {"single": "f32", "half": "f16", "bfloat16": "bf16", "int8": "f32"}
 _NPU_NUMBER_TYPES = {"half": "f16", "int8": "f16"}  # an NPU has no other floating-point type
 
 
 @functools.cache
 def core() -> Any:
-    """One for the process. After a core with the CPU plugin is freed, any signal can crash it."""
+    """Returns the process's one OpenVINO core.
+
+    It is never freed: after a core with the CPU plugin is freed, any signal can crash the process.
+    """
     return ov.Core()
 
 
 class OpenVinoRuntime(Runtime):
-    """With the throughput hint, a batch's images run at once as requests of their own."""
+    """Runs a graph in OpenVINO.
+
+    With the throughput hint, a batch's images run concurrently as separate requests.
+    """
 
     has_own_threads = True
 
     def __init__(self, network: "Network | GraphSource", options: RuntimeOptions) -> None:
         if options.precision not in _NUMBER_TYPES:
-            raise InputError(f"OpenVINO has no {options.precision} precision. Use half or single.")
+            raise InputError(
+                f"OpenVINO does not support {describe_precision(options.precision)}. Use "
+                "--precision fp16 or fp32."
+            )
         self._options, self._core = options, core()
         self._device = "CPU" if options.device == "auto" else options.device.upper()
         number_types = _NPU_NUMBER_TYPES if self._device.startswith("NPU") else _NUMBER_TYPES
         if options.precision not in number_types:
             raise InputError(
                 f"OpenVINO's {self._device} computes only in FP16 and int8. "
-                "Use --precision half or --precision int8."
+                "Use --precision fp16 or --precision int8."
             )
         if not isinstance(network, GraphSource):
             from detection.runtimes.onnx_source import OnnxSource
@@ -55,7 +71,7 @@ class OpenVinoRuntime(Runtime):
             precision = "int8" if options.precision == "int8" else "single"
             network = OnnxSource(network, precision, options.calibration)
         self._source, self._number_type = network, number_types[options.precision]
-        # A file in FP16 is a fact, not a wish: a CPU without that arithmetic runs it in FP32.
+        # A file stored in FP16 must still run: a CPU without FP16 arithmetic runs it in FP32.
         is_half_on_cpu = options.precision == network.precision == "half" and self._device == "CPU"
         self._is_widened = is_half_on_cpu and "FP16" not in self._capabilities()
         if self._is_widened:
@@ -64,8 +80,9 @@ class OpenVinoRuntime(Runtime):
             self._source.is_batched and self._source.batch_size in (None, 1)
         ):
             raise InputError(
-                "The throughput hint runs each image on its own, and this file cannot. Leave out "
-                "--hint, or export it for batches of 1 and without NMS."
+                "The throughput hint runs each image as a separate request, which this file does "
+                "not support. Leave out --hint, or export the model with batch size 1 and without "
+                "NMS."
             )
         self._settings = {
             "PERFORMANCE_HINT": options.hint.upper(),
@@ -135,19 +152,20 @@ class OpenVinoRuntime(Runtime):
         except RuntimeError as error:
             cause = str(error).strip().rpartition("\n")[2][:200]
             raise InputError(
-                f"OpenVINO cannot run this on {self._device} in {self._options.precision} "
-                f"precision ({cause}). Choose another --device or --precision."
+                f"OpenVINO cannot run this model on {self._device} in "
+                f"{describe_precision(self._options.precision)} ({cause}). Choose another --device "
+                "or --precision."
             ) from None
 
     def _build(self, shape: BatchShape | None) -> Build:
         is_split = self._options.hint == "throughput"
-        own = (1, *shape[1:]) if shape and is_split else shape
+        compiled_shape = (1, *shape[1:]) if shape and is_split else shape
         built = []
 
         def build(path: Path) -> None:
-            built.append(self._compile(self._source.runnable(), own))
+            built.append(self._compile(self._source.runnable(), compiled_shape))
             if self._options.precision == "int8":
-                self._check_int8(built[0], own)
+                self._check_int8(built[0], compiled_shape)
             built[0].export_model(stream := io.BytesIO())
             path.write_bytes(stream.getbuffer())
 
@@ -157,8 +175,8 @@ class OpenVinoRuntime(Runtime):
             self._blobs.append(ov.Tensor(np.memmap(path, np.uint8, "c"), shared_memory=True))
             return self._core.import_model(self._blobs[-1], self._device, self._settings)
 
-        facts = {"openvino": ov.__version__, "device": self._hardware, "shape": own}
-        compiled = cached(self._source.facts | facts | self._settings, ".blob", build, load)
+        build_key = {"openvino": ov.__version__, "device": self._hardware, "shape": compiled_shape}
+        compiled = cached(self._source.facts | build_key | self._settings, ".blob", build, load)
         self._info = self._read_back(compiled)
         return self._concurrently(compiled, shape) if is_split else self._at_once(compiled)
 
@@ -188,15 +206,16 @@ class OpenVinoRuntime(Runtime):
         actual = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
         if actual != self._number_type or (wanted != "int8" and kinds and not kinds[actual]):
             raise InputError(
-                f"OpenVINO's {self._device} has no hardware for {wanted} precision, and would "
-                f"compute in {', '.join(kinds) or actual}. Choose another --precision."
+                f"OpenVINO's {self._device} has no hardware support for "
+                f"{describe_precision(wanted)}, and would compute in {', '.join(kinds) or actual}. "
+                "Choose another --precision."
             )
         # As with AVX-512 before Cooper Lake.
         if wanted == "bfloat16" and "BF16" not in self._capabilities():
             details["emulated"] = "emulated"
             notify(
-                f"OpenVINO's {self._device} has no hardware for bfloat16 precision and emulates "
-                "it, which is slow. Use --precision single."
+                f"OpenVINO's {self._device} has no hardware support for BF16 and emulates it, "
+                "which is slow. Use --precision fp32."
             )
         devices = ",".join(np.ravel(compiled.get_property("EXECUTION_DEVICES"))).lower()
         threads = (
@@ -211,9 +230,11 @@ class OpenVinoRuntime(Runtime):
 
     def _concurrently(self, compiled: Any, shape: BatchShape | None) -> Build:
         optimal = compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS")
-        self._info.details["requests"] = f"{optimal} request{'s' * (optimal != 1)} at once"
+        self._info.details["requests"] = f"{counted(optimal, 'request')} at once"
         if shape and shape[0] < optimal:
-            notify(f"The throughput hint needs --micro-batch-size {optimal} or more.")
+            notify(
+                f"The throughput hint needs --batch-size {optimal} or more to keep the device busy."
+            )
         requests: list[Any] = []
         ports = self._wanted_outputs(compiled)
 
@@ -225,7 +246,7 @@ class OpenVinoRuntime(Runtime):
             for request in busy:
                 request.wait()
             heads = zip(*(map(request.get_tensor, ports) for request in busy), strict=True)
-            return [np.concatenate([each.data for each in own]) for own in heads]
+            return [np.concatenate([tensor.data for tensor in head]) for head in heads]
 
         return run
 

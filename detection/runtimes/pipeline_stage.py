@@ -13,7 +13,7 @@ from detection.runtimes.torch_network import autocast
 
 
 class Stage(nn.Module):
-    """Between stages values are contiguous and in single precision, whatever it computes in."""
+    """One pipeline stage. Values between stages are contiguous FP32, in any precision."""
 
     def __init__(
         self,
@@ -34,14 +34,14 @@ class Stage(nn.Module):
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         with autocast(self._device, self._precision):
             outputs = self.part(*(x.contiguous(memory_format=torch.channels_last) for x in inputs))
-        sent = [each.float().contiguous() for each in outputs]
+        sent = [output.float().contiguous() for output in outputs]
         if not torch.is_grad_enabled():
             return tuple(sent)
         # The next stage sends a gradient for each, even for the output of frozen layers.
         return tuple(x if x.requires_grad else x.detach().requires_grad_() for x in sent)
 
     def as_pipeline_stage(self, wrapped: nn.Module | None = None) -> Any:
-        """Given its shapes, torch does not run it on made-up values to find them."""
+        """Wraps this as a PipelineStage. Passing the shapes saves torch a run on dummy values."""
         from torch.distributed.pipelining import PipelineStage  # it takes seconds to import
 
         place, learns = self._pipeline.place, wrapped is not None

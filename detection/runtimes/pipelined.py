@@ -16,7 +16,7 @@ from detection.runtimes.protocol import BatchShape, Runtime, RuntimeInfo, Span, 
 
 
 class PipelinedRuntime(Runtime):
-    """Each image is a micro-batch, so the stages work at once on a batch of several."""
+    """Runs a network as a pipeline. Each image is a micro-batch, so the stages overlap."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class PipelinedRuntime(Runtime):
         return [raw[: len(images)] for raw in maps]
 
     def serve(self) -> None:
-        """On a later stage: until the first calls `dismiss`."""
+        """Runs a later stage's part of each batch, until the first stage calls `dismiss`."""
         while self._another_batch_follows(False):
             for raw in self._step() or ():
                 dist.send(raw, self._pipeline.ranks[0], self._pipeline.handle)
@@ -65,7 +65,9 @@ class PipelinedRuntime(Runtime):
         self._another_batch_follows(False)
 
     def profile(self, images: Tensor, runs: int) -> list[list[Span]]:
-        raise InputError("A pipeline cannot be profiled. Give --profile-dir to one process.")
+        raise InputError(
+            "A pipeline cannot be profiled. To use --profile-dir, run in a single process."
+        )
 
     def peak_device_memory_mb(self) -> float | None:
         return torch_network.peak_memory_mb(self._device)

@@ -1,12 +1,14 @@
-"""What every runtime offers."""
+"""The interface that every runtime implements."""
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from detection.arrays import ArrayOrTensor, as_tensor, in_kind_of, is_tensor
+from detection.config.options import precision_name
+from detection.errors import counted
 
 if TYPE_CHECKING:  # a record can then be written without waiting for torch
     from torch import Tensor
@@ -16,9 +18,20 @@ if TYPE_CHECKING:  # a record can then be written without waiting for torch
 BatchShape = tuple[int, ...]  # the batch's size, then the shape that a preprocessor gives
 
 
+def describe_precision(precision: str) -> str:
+    """Names a stored precision in a message: "FP32" for `single`, "int8 precision" for `int8`."""
+    name = precision_name(precision)
+    return f"{name} precision" if name == precision else name
+
+
+def precision_choices(precisions: Iterable[str]) -> str:
+    """Lists stored precisions as values for `--precision`, such as "fp32 or fp16"."""
+    return " or ".join(precision_name(precision).lower() for precision in precisions)
+
+
 @dataclass(frozen=True)
 class RuntimeOptions:
-    """What is asked for. The config keys of the same names explain them."""
+    """The requested runtime settings. See the config keys of the same names."""
 
     name: str = "auto"
     precision: str = "auto"
@@ -33,7 +46,7 @@ class RuntimeOptions:
 
 @dataclass(frozen=True)
 class RuntimeInfo:
-    """What really runs, not what was asked for."""
+    """The runtime, precision and device that are actually used, with `auto` resolved."""
 
     name: str
     precision: str
@@ -44,13 +57,12 @@ class RuntimeInfo:
     def __str__(self) -> str:
         if self.threads is None:
             return f"{self.name}, timed as one stage"
-        threads = f"{self.threads} {'thread' if self.threads == 1 else 'threads'}"
-        parts = self.name, *self.details.values(), f"{self.precision} precision", self.device
-        return ", ".join([*parts, threads])
+        parts = self.name, *self.details.values(), describe_precision(self.precision), self.device
+        return ", ".join([*parts, counted(self.threads, "thread")])
 
 
 class Span(NamedTuple):
-    """A piece of one run. Its name begins with its layer's, where the runtime knows layers."""
+    """One timed operation in a profile. Its name starts with the layer's name, if known."""
 
     name: str
     seconds: float
@@ -72,7 +84,7 @@ class Runtime(ABC):
     @property
     @abstractmethod
     def info(self) -> RuntimeInfo:
-        """Complete once a shape has been prepared."""
+        """Describes what actually runs. It is complete once a shape has been prepared."""
 
     @abstractmethod
     def __call__(self, images: ArrayOrTensor) -> list[ArrayOrTensor]:
@@ -85,7 +97,7 @@ class Runtime(ABC):
 
     @abstractmethod
     def profile(self, images: "Tensor", runs: int) -> list[list[Span]]:
-        """For each of some runs, its pieces in order."""
+        """Profiles a batch `runs` times. Returns each run's timed operations, in order."""
 
     def prepare(self, shape: BatchShape) -> None:  # noqa: B027
         """Does any one-off work for batches of this shape, so that it can be timed apart."""
@@ -94,14 +106,14 @@ class Runtime(ABC):
         """Says how large a full batch is, so that none is padded to the size of earlier ones."""
 
     def announce(self, images: "Tensor") -> None:  # noqa: B027
-        """These come after the next call's, so they may be sent to the device during it."""
+        """Prefetches the batch after the next one: it may be uploaded during the next call."""
 
     def layer_outputs(self, images: "Tensor") -> dict[str, "Tensor"]:
-        """By the names of `layer_nodes`, for as many layers as the runtime can expose."""
+        """Returns the output of each layer that the runtime can expose, named by `layer_nodes`."""
         return {}
 
     def speed_hint(self) -> str | None:
-        """A sentence on a setting that would be faster for the shapes that have run."""
+        """Suggests a setting that would be faster for the shapes run so far, if there is one."""
         return None
 
     def peak_device_memory_mb(self) -> float | None:

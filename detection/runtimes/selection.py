@@ -12,7 +12,7 @@ if TYPE_CHECKING:  # they need torch, and the optional onnx
 
 
 def prefers_cuda(name: str, precision: str, provider: str) -> bool:
-    """Tells whether a runtime takes the device `auto` for CUDA, on a machine that has it."""
+    """Returns whether a runtime resolves the device `auto` to CUDA, if CUDA is available."""
     if name in ("native", "openvino") or precision in ("int8", "int16"):
         return False
     if name != "onnxruntime":
@@ -25,14 +25,14 @@ def prefers_cuda(name: str, precision: str, provider: str) -> bool:
 
 
 def refuse_others_keys(options: RuntimeOptions) -> None:
-    """Refuses a setting that only another runtime than the named one has."""
+    """Raises InputError if a setting belongs to a different runtime than the chosen one."""
     owners = {"provider": "onnxruntime", "hint": "openvino", "instruction_set": "native"}
     for key, owner in owners.items():
         is_set = getattr(options, key) != (default := getattr(RuntimeOptions, key))
         if is_set and options.name != owner and (options.name, owner) != ("auto", "native"):
             raise InputError(
                 f"system.{key} only applies to --runtime {owner}. Use that runtime, or add "
-                f"`system.{key} {default}`, which also overrules a config file."
+                f"`system.{key} {default}` to the command, which also overrides a config file."
             )
 
 

@@ -23,7 +23,7 @@ class ByteNetwork(nn.Module):
     """A network in some precision, channels last, that takes the runtimes' uint8 images."""
 
     def __init__(self, network: Network, precision: str, device: torch.device) -> None:
-        """Takes the network over: it is moved and converted in place."""
+        """Moves and converts the network in place."""
         super().__init__()
         self.dtype = DTYPES[precision]
         heads = network.output_units() if precision == "mixed" else []
@@ -45,7 +45,7 @@ class ByteNetwork(nn.Module):
 
 @contextmanager
 def on_device(device: torch.device, batch_size: int, autotune: bool = False) -> Iterator[None]:
-    """Keeps FP32 from becoming TF32, and explains a lack of memory.
+    """Disables TF32 within the block, and turns out-of-memory errors into InputError.
 
     With `autotune`, cuDNN times its kernels on each new shape, and remembers the fastest. That is
     slow, so it is not for a block that is being timed.
@@ -57,11 +57,9 @@ def on_device(device: torch.device, batch_size: int, autotune: bool = False) -> 
         with torch.cuda.device(device), _cudnn_settings(autotune):
             yield
     except torch.OutOfMemoryError:
-        mend = (
-            f"--micro-batch-size {batch_size // 2}" if batch_size > 1 else "a smaller --image-size"
-        )
+        fix = f"--batch-size {batch_size // 2}" if batch_size > 1 else "a smaller --image-size"
         raise InputError(
-            f"{device} has too little memory for a batch of {batch_size}. Try {mend}."
+            f"{device} has too little memory for a batch of {batch_size}. Try {fix}."
         ) from None
 
 
@@ -101,12 +99,12 @@ def describe_device(device: torch.device) -> dict[str, str]:
 
 
 def peak_memory_mb(device: torch.device) -> float | None:
-    """What torch has taken from the device, without the driver's own context."""
+    """Returns the peak GPU memory that torch reserved, without the CUDA context."""
     return torch.cuda.max_memory_reserved(device) / 2**20 if device.type == "cuda" else None
 
 
 def kernel_spans(run: Callable[[], object], device: torch.device) -> list[Span]:
-    """One run by torch's profiler: a GPU's kernels, or a CPU's outermost operators."""
+    """Profiles one run with torch. Returns the GPU kernels, or the top-level CPU operators."""
     kinds = torch.profiler.ProfilerActivity
     activities = [kinds.CUDA if device.type == "cuda" else kinds.CPU]
     with torch.profiler.profile(activities=activities) as profiler:

@@ -19,13 +19,13 @@ class Decoder(Protocol):
 
     @property
     def thresholds(self) -> Thresholds | None:
-        """Those of our NMS, or None where the model applies its own thresholds and NMS."""
+        """The thresholds of our NMS, or None if the model applies its own thresholds and NMS."""
 
     def __call__(self, outputs: Sequence[Any], placements: Sequence[Placement]) -> list[Detections]:
         """Decodes a batch. The boxes are in each image's own pixels."""
 
     def with_thresholds(self, confidence: float | None, iou: float | None) -> "Decoder":
-        """A copy with another lowest score, or another IoU for NMS. None keeps the present one."""
+        """Returns a copy with a new confidence or NMS IoU threshold. None keeps the old one."""
 
 
 @dataclass(frozen=True)

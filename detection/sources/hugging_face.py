@@ -47,7 +47,7 @@ def open_hugging_face(name: str, given: Mapping[str, Any], download: bool) -> Pa
         given.get("system.runtime", "auto"), given.get("model.precision", "auto"), _PRECISIONS
     )
     if given.get("model.weights"):
-        raise InputError(f"hf:{name} brings its own weights. Leave out --weights.")
+        raise InputError(f"hf:{name} includes its own weights. Leave out --weights.")
     files = ModelFiles(name, download)
     _require_supported(files.config, name)
     stored = _without_kernels(files.config | _backbone_settings(files.config, download))
@@ -68,8 +68,9 @@ def open_hugging_face(name: str, given: Mapping[str, Any], download: bool) -> Pa
         names = [config.id2label[label] for label in range(config.num_labels)]
     if preprocessor.mode == "letterbox":
         notify(
-            f"The processor of {name} pads images to {preprocessor.size}, so its boxes are read as "
-            "fractions of the padded input, which is how that processor labels them in training."
+            f"The image processor of {name} pads images to {preprocessor.size}. Predicted boxes "
+            "are therefore read as fractions of the padded input, which matches how this "
+            "processor encodes boxes in training."
         )
     is_named = names != [f"LABEL_{label}" for label in range(len(names))]
     classes, class_names = fitted_classes(given, names if is_named else None, len(names))
@@ -107,10 +108,13 @@ def open_hugging_face(name: str, given: Mapping[str, Any], download: bool) -> Pa
 def _require_supported(config: Mapping[str, Any], name: str) -> None:
     kind, classes = str(config.get("model_type")), config.get("architectures") or []
     if config.get("auto_map"):
-        raise InputError(f"{name} needs code from its repository, which is never run. {_CALLABLE}")
+        raise InputError(
+            f"{name} needs custom code from its repository, and yolometer never runs such code. "
+            f"{_CALLABLE}"
+        )
     if kind not in ARCHITECTURES:
         raise InputError(
-            f"{name} is of the model type {kind}, and the supported detectors are "
+            f"{name} has the model type {kind}, which is not supported. The supported types are "
             f"{', '.join(ARCHITECTURES)}. {_CALLABLE}"
         )
     if classes and not any(str(model).endswith("ForObjectDetection") for model in classes):
@@ -177,19 +181,19 @@ def _load(model_class: Any, config: Any, shards: list[Path], name: str) -> nn.Mo
         )  # fmt: skip
     faults = {
         "missing": sorted(report["missing_keys"]),
-        "of another shape": sorted(key for key, *_ in report["mismatched_keys"]),
+        "with the wrong shape": sorted(key for key, *_ in report["mismatched_keys"]),
     }
     if found := "; ".join(f"{kind}: {listing(keys, 4)}" for kind, keys in faults.items() if keys):
         raise InputError(
             f"The weights of {name} do not fit its config.json. Tensors {found}. Download or "
             "save the model again."
         )
-    # Frozen batch norms have no use for this counter.
+    # Frozen batch norms do not use this counter.
     unused = [key for key in report["unexpected_keys"] if not key.endswith("num_batches_tracked")]
     if unused:
         notify(
-            f"The weights of {name} hold tensors that its config.json has no place for: "
-            f"{listing(sorted(unused), 4)}. If inference needs them, the scores are wrong."
+            f"The weights of {name} contain tensors that the model in its config.json does not "
+            f"use: {listing(sorted(unused), 4)}. If inference needs them, the scores are wrong."
         )
     return _LogitsAndBoxes(model)
 

@@ -50,8 +50,9 @@ class ModelFiles:
         self.is_local = path.is_dir()
         if not self.is_local and (path.exists() or not _HUB_NAME.fullmatch(name)):
             raise InputError(
-                f"{name} is neither a folder nor a name such as facebook/detr-resnet-50. Give hf: "
-                "the folder that save_pretrained wrote, or the model's name on the hub."
+                f"{name} is neither a folder nor a name such as facebook/detr-resnet-50. After "
+                "hf:, put the folder that save_pretrained wrote, or the model's name on the "
+                "Hugging Face Hub."
             )
         self.source = str(path.resolve()) if self.is_local else name
         self._download = download
@@ -119,7 +120,9 @@ def _download_bar(name: str, total: int | None = None, initial: int = 0, **_: An
 def _read_object(path: Path) -> dict[str, Any]:
     """Reads a JSON file of settings."""
     if not isinstance(content := read_json(path), dict):
-        raise InputError(f"{path} holds no JSON object. Download or save the model again.")
+        raise InputError(
+            f"{path} does not contain a JSON object. Download or save the model again."
+        )
     return content
 
 

@@ -38,21 +38,21 @@ class ProcessorAdapter:
 
     @classmethod
     def of(cls, processor: Any, given: Mapping[str, Any], name: str) -> "ProcessorAdapter":
-        """Takes the processor over, and applies the user's settings to it."""
+        """Wraps an image processor, and applies the user's settings to it in place."""
         if (prefix := _FILTER_PREFIXES.get(type(processor).__name__)) is None:
             raise InputError(
-                f"{name} has a {type(processor).__name__}, but only DETR's kind of image processor "
-                "is supported. Wrap the model with Detector.from_callable."
+                f"{name} has a {type(processor).__name__}, but only DETR-style image processors "
+                "are supported. Wrap the model with Detector.from_callable."
             )
-        own = _described(processor, prefix)
-        chosen = own.overruled_by(given, name, (f"{prefix}bilinear", f"{prefix}bicubic"))
+        defaults = _described(processor, prefix)
+        chosen = defaults.overruled_by(given, name, (f"{prefix}bilinear", f"{prefix}bicubic"))
         how = chosen.preprocessing
         # A letterbox may have limits of its own within the padding.
-        if how.resize != "letterbox" or chosen.size != own.size:
+        if how.resize != "letterbox" or chosen.size != defaults.size:
             _set_size(processor, chosen)
         processor.resample = Resampling[how.filter.removeprefix(prefix).upper()]
         processor.do_rescale, processor.rescale_factor = True, how.scale
-        if (how.mean, how.std) != (own.preprocessing.mean, own.preprocessing.std):
+        if (how.mean, how.std) != (defaults.preprocessing.mean, defaults.preprocessing.std):
             processor.do_normalize = True
             processor.image_mean, processor.image_std = how.mean, how.std
         return cls(processor, chosen)

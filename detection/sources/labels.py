@@ -11,7 +11,7 @@ from detection.class_names import (
     is_placeholder,
     plain_name,
 )
-from detection.errors import InputError, notify
+from detection.errors import InputError, counted, notify
 
 Background = Literal["first", "last"] | None
 _COCO_CLASSES, _COCO_LABELS = 80, 91  # in order, and by category id
@@ -47,22 +47,23 @@ def fitted_classes(
     if lacks_one and background == "first":
         if not count:
             notify(
-                f"The model's label 0 is the background, so label 1 is taken to be {names[0]}. If "
-                f"that name stands for the background, write {UNUSED} in its place."
+                f"The model's label 0 is the background, so the first class name, {names[0]}, is "
+                f"used for label 1. If that name means the background, replace it with {UNUSED}."
             )
         names = [UNUSED, *names]
     elif lacks_one and background == "last" and count:
         notify(
-            f"The model has {count} labels and {len(names)} class names, so its last label is "
-            f"taken for the background. If that is another, write {UNUSED} at its place among "
-            "the names."
+            f"The model has {count} labels and {counted(len(names), 'class name')}, so its last "
+            "label is assumed to be the background. If a different label is the background, "
+            f"insert {UNUSED} at that position in the names."
         )
         names = [*names, UNUSED]
     if count and count != len(names):
         raise InputError(
-            f"{given.get('model.class_name_path') or 'model.class_names'} has {len(names)} class "
-            f"names, but the model has {count} classes. Give one name for each class, and "
-            f"{UNUSED} for a label that is not used."
+            f"{given.get('model.class_name_path') or 'model.class_names'} has "
+            f"{counted(len(names), 'class name')}, but the model has "
+            f"{counted(count, 'class', 'classes')}. Give one name for each class, and {UNUSED} for "
+            "a label that is not used."
         )
     # A class of that name is only a placeholder in a family that has one.
     return len(names), tuple(UNUSED if background and is_placeholder(x) else x for x in names)

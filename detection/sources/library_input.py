@@ -1,4 +1,4 @@
-"""The input of a library's detector: its makers' settings, overruled by the user's."""
+"""The input settings of a library's detector: its defaults, overridden by the user's."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -32,24 +32,25 @@ class LibraryInput:
             name: What messages call the model.
             filters: The values of `preprocess.filter` that its library has.
         """
-        own, how = self.preprocessing, self.preprocessing.overruled_by(given)
+        defaults, how = self.preprocessing, self.preprocessing.overruled_by(given)
         sides = given.get("model.image_size", self.size)
         size = Size(sides, sides) if isinstance(sides, int) else Size(*sides)
         is_resized, is_short_side = how.resize != "none", how.resize == "short-side"
-        if how.resize not in (modes := dict.fromkeys([own.resize, "stretch"])):
+        if how.resize not in (modes := dict.fromkeys([defaults.resize, "stretch"])):
             raise InputError(
-                f"{name} takes --resize {' or '.join(modes)}, not {how.resize}. Leave it out."
+                f"{name} supports only --resize {' or '.join(modes)}, not {how.resize}. Leave out "
+                "--resize."
             )
-        if how.filter not in (own.filter, *filters):
+        if how.filter not in (defaults.filter, *filters):
             raise InputError(
-                f"{name} takes preprocess.filter {' or '.join(filters)}, not {how.filter}. "
-                "Leave it out."
+                f"{name} supports only preprocess.filter {' or '.join(filters)}, not {how.filter}. "
+                "Leave out preprocess.filter."
             )
         without_effect = {
             "preprocess.padding": given.get("preprocess.padding", "auto") != "auto",
             "preprocess.alignment": given.get("preprocess.alignment", "auto") != "auto",
-            "preprocess.long_side": how.long_side != own.long_side and not is_short_side,
-            "preprocess.filter": how.filter != own.filter and not is_resized,
+            "preprocess.long_side": how.long_side != defaults.long_side and not is_short_side,
+            "preprocess.filter": how.filter != defaults.filter and not is_resized,
             "--image-size": size != self.size and not is_resized,
             "model.input_channels": given.get("model.input_channels", 3) != 3,
         }

@@ -23,7 +23,7 @@ from detection.data.images import size_of, with_channels
 from detection.data.preprocessing import Preprocessing
 from detection.data.resizing import Placement
 from detection.downloads.torchvision_weights import find_published, has_digest_of
-from detection.errors import InputError, listing, notify, suggestion
+from detection.errors import InputError, counted, listing, notify, suggestion
 from detection.files import sha256_of
 from detection.postprocess.layouts import Field, Layout, LayoutDecoder
 from detection.postprocess.nms import Thresholds
@@ -44,9 +44,9 @@ _TABLE = Layout(
     image=Field(0, 0), boxes=Field(0, 1), scores=Field(0, 5), labels=Field(0, 6),
     has_batch_axis=False, nms="model",
 )  # fmt: skip
-# Anchors take the features' type, and in bfloat16 large ones would be several pixels out.
+# Anchors take the features' type, and in BF16 large ones would be several pixels out.
 _PRECISIONS = ("single", "half")
-# torchvision sets their norms' epsilon to 0 when it loads their published weights.
+# torchvision sets their batch norms' epsilon to 0 when it loads their published weights.
 _WITHOUT_EPSILON = tuple(
     f"{kind}_resnet50_fpn" for kind in ("fasterrcnn", "keypointrcnn", "maskrcnn", "retinanet")
 )
@@ -67,18 +67,21 @@ def open_torchvision(name: str, given: Mapping[str, Any], download: bool) -> Pac
     tensors, digest = (_read_tensors(path), sha256_of(path)) if path else ({}, None)
     count = classes_in(name, tensors)
     if path and not count:
-        raise InputError(f"{path} holds no class head of {name}. Check the name after --model.")
+        raise InputError(
+            f"{path} does not contain the classification head of {name}. Check the name after "
+            "--model."
+        )
     is_published = bool(digest and has_digest_of(published.url, digest))
-    has_their_names = is_published or not (path or given.get("model.n_classes"))
-    own_names = [UNUSED, *published.meta["categories"][1:]] if has_their_names else None
-    classes, names = _fitted_classes(given, own_names, count)
+    has_published_names = is_published or not (path or given.get("model.n_classes"))
+    model_names = [UNUSED, *published.meta["categories"][1:]] if has_published_names else None
+    classes, names = _fitted_classes(given, model_names, count)
     # SSDlite runs its backbone while it is built, which is slower without values than with them.
     with torch.random.fork_rng(devices=[]), torch.device("cpu" if "ssdlite" in name else "meta"):
         skeleton = build_detector(name, classes, tensors)
     if name.startswith(("maskrcnn", "keypointrcnn")):
         notify(
             f"Only the boxes of {name} are scored. Its {name.partition('rcnn')[0]} head is not "
-            "run, so the latency and the parameter count are without it."
+            "run, so the latency and the parameter count do not include it."
         )
     chosen = _chosen_input(skeleton.transform, given, name)
     iou = {"inference.iou_threshold": box_selector(skeleton).nms_thresh}
@@ -130,8 +133,8 @@ def _find_weights(name: str, url: str, named: str, download: bool) -> Path | Non
         return None if named == SEEDED else Path(named).expanduser().absolute()
     if not (found := find_published(url, download)):
         notify(
-            f"{name} has random weights, which give timings only. Add --download for the "
-            "published weights, or give your own as --weights."
+            f"{name} has random weights, so only its speed can be measured. Add --download for the "
+            "published weights, or pass your own as --weights."
         )
     return found and found.absolute()
 
@@ -145,15 +148,15 @@ def _read_tensors(path: Path) -> dict[str, Tensor]:
 
 
 def _fitted_classes(
-    given: Mapping[str, Any], own_names: list[str] | None, count: int | None
+    given: Mapping[str, Any], model_names: list[str] | None, count: int | None
 ) -> tuple[int, tuple[str, ...] | None]:
-    classes, names = fitted_classes(given, own_names, count, "first")
+    classes, names = fitted_classes(given, model_names, count, "first")
     if names or classes == len(by_coco_ids()):
         return classes, names
     # Without names, a dataset's first class would be matched to the background.
     if count:
         notify(
-            f"The weights do not name their {classes} labels, and label 0 is taken for the "
+            f"The weights do not name their {classes} labels, so label 0 is assumed to be the "
             "background. Give the names with --class-name-path."
         )
     return classes, (UNUSED, *(f"class {label}" for label in range(1, classes)))
@@ -168,10 +171,10 @@ def _chosen_input(transform: Any, given: Mapping[str, Any], name: str) -> Librar
         long_side=0 if fixed else transform.max_size,
         rounding="down",
     )
-    own = LibraryInput(how, Size(*fixed or (short, short)))
-    chosen = own.overruled_by(given, name, ("bilinear",))
-    if fixed and chosen.size != own.size:
-        raise InputError(f"The anchors of {name} only fit {own.size}. Leave out --image-size.")
+    defaults = LibraryInput(how, Size(*fixed or (short, short)))
+    chosen = defaults.overruled_by(given, name, ("bilinear",))
+    if fixed and chosen.size != defaults.size:
+        raise InputError(f"The anchors of {name} only fit {defaults.size}. Leave out --image-size.")
     return chosen
 
 
@@ -236,10 +239,11 @@ class _Decoder(LayoutDecoder):
         is_looser = wanted.score < applied.score or wanted.iou > applied.iou
         if is_looser or wanted.max_detections > applied.max_detections:
             raise InputError(
-                f"This model was loaded to keep {applied.max_detections} detections above the "
-                f"score {applied.score:g}, with NMS at IoU {applied.iou:g}, and cannot give more. "
-                "Give looser thresholds to Detector.load, or as inference.class_conf_threshold "
-                "and inference.iou_threshold."
+                "This model was loaded to keep at most "
+                f"{counted(applied.max_detections, 'detection')} above a confidence threshold of "
+                f"{applied.score:g}, with NMS at IoU {applied.iou:g}, and cannot return more. Pass "
+                "looser thresholds to Detector.load, or set inference.class_conf_threshold and "
+                "inference.iou_threshold."
             )
         layout = replace(self.layout, nms="yolometer") if wanted.iou < applied.iou else self.layout
         return LayoutDecoder(layout, self.classes, wanted)(outputs, placements)

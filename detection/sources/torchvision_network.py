@@ -74,7 +74,7 @@ class DetectionTable(nn.Module):
     """
 
     def __init__(self, model: Any, thresholds: Thresholds) -> None:
-        """Takes the model over."""
+        """Wraps the model, and changes its thresholds and transform in place."""
         super().__init__()
         selector = box_selector(model)
         selector.score_thresh, selector.nms_thresh = thresholds.score, thresholds.iou

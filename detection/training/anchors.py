@@ -19,30 +19,36 @@ _ENOUGH_COVERED = 0.98
 
 @dataclass(frozen=True, order=True)
 class Fit:
-    covered: float  # the share of boxes that take an anchor
+    covered: float  # the fraction of boxes that match an anchor
     closeness: float  # the mean of 1 / mismatch with the nearest anchor
 
     @classmethod
     def of(cls, sizes: NDArray[np.float64], anchors: Anchors, most_mismatch: float) -> "Fit":
-        flat = torch.tensor([anchor for own in anchors for anchor in own], dtype=torch.float64)
+        flat = torch.tensor(
+            [anchor for head_anchors in anchors for anchor in head_anchors], dtype=torch.float64
+        )
         nearest = size_mismatch(torch.from_numpy(sizes), flat).amin(dim=1)
         return cls(float((nearest < most_mismatch).double().mean()), float((1 / nearest).mean()))
 
     def __str__(self) -> str:
-        return f"{self.covered:.1%} of the boxes take an anchor, mean fit {self.closeness:.2f}"
+        return f"{self.covered:.1%} of the boxes match an anchor, mean fit {self.closeness:.2f}"
 
 
 def checked_anchors(
     sizes: NDArray[np.float64], heads: Sequence[Head], most_mismatch: float, refit: bool, seed: int
 ) -> Anchors:
-    """The heads' own, or with `refit` better ones if there are any. `sizes` are in pixels."""
+    """Returns the anchors to train with, and warns if too many boxes match none.
+
+    They are the heads' anchors, or with `refit` better ones if any are found. `sizes` are the
+    boxes' widths and heights in pixels.
+    """
     anchors: Anchors = [head.anchors for head in heads]
     before = Fit.of(sizes, anchors, most_mismatch)
     if not refit:
         if before.covered < _ENOUGH_COVERED:
             notify(
-                f"{1 - before.covered:.1%} of the boxes are far from every anchor's size, and are "
-                "hardly learnt. Add --auto-anchors, or change --image-size."
+                f"{1 - before.covered:.1%} of the boxes match no anchor's size, so the model will "
+                "hardly learn them. Add --auto-anchors, or change --image-size."
             )
         return anchors
     fitted = fit_anchors(sizes, heads, seed)
@@ -54,7 +60,10 @@ def checked_anchors(
 
 
 def fit_anchors(sizes: NDArray[np.float64], heads: Sequence[Head], seed: int) -> Anchors | None:
-    """By k-means on the logarithms, since fit is a ratio. The smallest go to the finest head."""
+    """Fits anchors by k-means on log sizes. The smallest go to the finest head.
+
+    Logarithms are used because fit is a ratio. Returns None if there are too few boxes.
+    """
     count = sum(len(head.anchors) for head in heads)
     logs = np.log(sizes[(sizes >= SMALLEST_SIDE).all(axis=1)]).astype(np.float32)
     if len(logs) < count:

@@ -24,17 +24,19 @@ class Assigned:
         return len(self.image)
 
     def to(self, device: torch.device) -> "Assigned":
-        return Assigned(*(getattr(self, each.name).to(device) for each in fields(self)))
+        return Assigned(*(getattr(self, field.name).to(device) for field in fields(self)))
 
 
 def size_mismatch(sizes: Tensor, anchors: Tensor) -> Tensor:
-    """(sizes, anchors): the factor by which the side that fits worse is off, 1 or more."""
+    """Returns the worse of the width and height ratios (1 or more), as (sizes, anchors)."""
     ratios = sizes[:, None] / anchors[None]
     return torch.maximum(ratios, 1 / ratios).amax(dim=2)
 
 
 def assign(targets: Tensor, head: Head, grid: Size, image: Size, most_mismatch: float) -> Assigned:
-    """`targets` is (N, 6): image, class, then centre x, centre y, width, height as fractions.
+    """Assigns each object to the cells and anchors of one head.
+
+    `targets` is (N, 6): image, class, then centre x, centre y, width, height as fractions.
 
     An object takes every anchor of about its size, in its own cell and in the nearer neighbour
     along each axis, provided that the head's centres can reach that far out of a cell.
@@ -42,14 +44,14 @@ def assign(targets: Tensor, head: Head, grid: Size, image: Size, most_mismatch: 
     cells = torch.tensor(grid, dtype=torch.float32)
     centres, sizes = targets[:, 2:4] * cells, targets[:, 4:6] * cells
     anchors = torch.tensor(head.anchors, dtype=torch.float32) * cells / torch.tensor(image)
-    own = centres.floor().clamp(torch.zeros(2), cells - 1)
+    home_cell = centres.floor().clamp(torch.zeros(2), cells - 1)
 
     reach = min((head.scale_xy - 1) / 2, 0.5)
-    within = centres - own
+    within = centres - home_cell
     step = (within > 1 - reach).float() - (within < reach).float()
-    has_neighbour = (step != 0) & (own + step >= 0) & (own + step < cells)
-    places = torch.stack([own, *(own + step * axis for axis in torch.eye(2))], dim=1)
-    is_place = torch.cat([torch.ones(len(own), 1, dtype=torch.bool), has_neighbour], dim=1)
+    has_neighbour = (step != 0) & (home_cell + step >= 0) & (home_cell + step < cells)
+    places = torch.stack([home_cell, *(home_cell + step * axis for axis in torch.eye(2))], dim=1)
+    is_place = torch.cat([torch.ones(len(home_cell), 1, dtype=torch.bool), has_neighbour], dim=1)
 
     fits = size_mismatch(sizes, anchors) < most_mismatch
     target, place, anchor = (is_place[:, :, None] & fits[:, None, :]).nonzero(as_tuple=True)

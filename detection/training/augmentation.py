@@ -24,7 +24,7 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class Augmentation:
-    """The config keys of the same names explain them."""
+    """The augmentation settings. See the config keys of the same names."""
 
     mosaic: float = 1.0
     translate: float = 0.5
@@ -34,13 +34,13 @@ class Augmentation:
     hsv: tuple[float, ...] = (0.015, 0.7, 0.4)
 
     def plain(self) -> "Augmentation":
-        """Images then lie as they do in evaluation."""
+        """Returns a copy without mosaic and affine augmentation, as in evaluation."""
         return replace(self, mosaic=0.0, translate=0.0, scale=0.0, degrees=0.0)
 
     def __call__(
         self, tiles: Sequence[Example], size: Size, random: np.random.RandomState
     ) -> Example:
-        """Of one tile, or of four for a mosaic. No tile is larger than `size`."""
+        """Augments one tile, or four as a mosaic. No tile may be larger than `size`."""
         canvas = _centred(tiles[0], size) if len(tiles) == 1 else _mosaic(tiles, size)
         image, boxes, labels = _warped(canvas, self._matrix(canvas, size, random), size)
         return Example(self._recoloured(image, random), boxes, labels)
@@ -74,7 +74,7 @@ def _centred(tile: Example, size: Size) -> Example:
 
 
 def _mosaic(tiles: Sequence[Example], size: Size) -> Example:
-    """On a canvas of twice the size, with a corner of each tile at its centre."""
+    """Pastes four tiles on a canvas of twice the size, so that they meet at its centre."""
     corners = []
     for number, tile in enumerate(tiles):
         width, height = size_of(tile.image)
@@ -89,11 +89,13 @@ def _pasted(tiles: Sequence[Example], corners: Sequence[tuple[int, int]], size: 
         width, height = size_of(tile.image)
         canvas[top : top + height, left : left + width] = tile.image
         boxes.append(tile.boxes + np.tile((left, top), 2))
-    return Example(canvas, np.concatenate(boxes), np.concatenate([each.labels for each in tiles]))
+    return Example(
+        canvas, np.concatenate(boxes), np.concatenate([example.labels for example in tiles])
+    )
 
 
 def _warped(example: Example, matrix: NDArray[np.float64], size: Size) -> Example:
-    """Objects that are left too small or mostly outside are dropped."""
+    """Applies an affine transform, and drops boxes that end up tiny or mostly outside."""
     linear, shift = matrix[:, :2], matrix[:, 2]
     # OpenCV puts whole coordinates at the centres of pixels, boxes at their corners.
     for_pixels = np.column_stack([linear, shift + linear @ (0.5, 0.5) - 0.5])
@@ -102,7 +104,7 @@ def _warped(example: Example, matrix: NDArray[np.float64], size: Size) -> Exampl
     points = example.boxes[:, [[0, 1], [2, 1], [0, 3], [2, 3]]] @ linear.T + shift
     whole = np.concatenate([points.min(axis=1), points.max(axis=1)], axis=1)
     boxes = whole.clip(0, np.tile(size, 2))
-    sides, whole_sides = (each[:, 2:] - each[:, :2] for each in (boxes, whole))
+    sides, whole_sides = (corners[:, 2:] - corners[:, :2] for corners in (boxes, whole))
     kept = (sides >= SMALLEST_SIDE).all(axis=1)
     kept &= sides.prod(axis=1) >= _LEAST_VISIBLE * whole_sides.prod(axis=1)
     pixels = np.asarray(image, np.uint8).reshape(size.height, size.width, -1)

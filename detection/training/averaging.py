@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class MovingAverage:
-    """Of a state dict whose tensors are updated in place."""
+    """The exponential moving average (EMA) of a state dict that is updated in place."""
 
     def __init__(self, live: Mapping[str, Tensor], decay: float) -> None:
         self._live, self._decay = live, decay
@@ -25,7 +25,7 @@ class MovingAverage:
 
 
 def shares_of(count: int, decay: float) -> list[float]:
-    """Each counts `decay` times as much as the next. They add up to 1."""
+    """Returns `count` averaging weights that sum to 1, each `decay` times the next."""
     weights = [decay ** (count - 1 - position) for position in range(count)]
     return [weight / sum(weights) for weight in weights]
 
@@ -33,10 +33,10 @@ def shares_of(count: int, decay: float) -> list[float]:
 def weighted_average(
     states: Iterable[Mapping[str, Tensor]], shares: Sequence[float]
 ) -> dict[str, Tensor]:
-    """Summed in double precision, a state at a time. Counters are the last state's."""
+    """Averages state dicts in FP64, one at a time. Counters are taken from the last."""
     total: dict[str, Tensor] = {}
-    for state, share in zip(states, shares, strict=True):
+    for state, factor in zip(states, shares, strict=True):
         for name, tensor in state.items():
             is_number = tensor.is_floating_point()
-            total[name] = total.get(name, 0) + share * tensor.double() if is_number else tensor
+            total[name] = total.get(name, 0) + factor * tensor.double() if is_number else tensor
     return {name: x.float() if x.is_floating_point() else x for name, x in total.items()}

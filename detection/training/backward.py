@@ -80,8 +80,11 @@ class PipelinedBackward:
 
 
 def _replicated(module: nn.Module, replicas: Group) -> nn.Module:
-    """Each replica's norms keep their own statistics, and the first one's are saved."""
-    if len(replicas) == 1 or not any(each.requires_grad for each in module.parameters()):
+    """Wraps a module in DistributedDataParallel, if there are several replicas.
+
+    Each replica's batch norms keep separate statistics, and the first replica's are saved.
+    """
+    if len(replicas) == 1 or not any(parameter.requires_grad for parameter in module.parameters()):
         return module
     is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     unsynced: dict[str, Any] = {

@@ -48,13 +48,13 @@ class Batching:
         return self.micro_batch_size * self.accumulation * self.replicas
 
     def steps_for(self, images: int) -> int:
-        """The last step is filled up from the start of the epoch."""
+        """Returns the steps per epoch. The last step is padded from the start of the epoch."""
         return math.ceil(images / self.images_per_step)
 
 
 @dataclass
 class Epoch(Dataset[list[MicroBatch] | str]):
-    """For each step, this replica's micro-batches; or the fault of an image."""
+    """One epoch. An item is this replica's micro-batches for a step, or an error message."""
 
     examples: Examples
     augmentation: Augmentation
@@ -75,7 +75,7 @@ class Epoch(Dataset[list[MicroBatch] | str]):
         first = step * self.batching.images_per_step + self.batching.replica * count
         places = np.arange(first, first + count).reshape(self.batching.accumulation, -1)
         try:
-            return [self._collated([self._example(each) for each in own]) for own in places]
+            return [self._collated([self._example(place) for place in row]) for row in places]
         except InputError as error:  # if raised in a worker, torch would bury it in a traceback
             return str(error)
 
@@ -112,17 +112,17 @@ class Epoch(Dataset[list[MicroBatch] | str]):
             centres, sizes = (boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]
             image = np.full(len(labels), number)
             rows.append(np.column_stack([image, labels, centres / self.size, sizes / self.size]))
-        images = np.stack([each.image for each in examples])
+        images = np.stack([example.image for example in examples])
         return MicroBatch(torch.from_numpy(images), torch.from_numpy(np.concatenate(rows)).float())
 
 
 def _as_arrays(step: Any) -> Any:
-    """Arrays leave a worker through a pipe. Tensors would need /dev/shm, which may be tiny."""
+    """Converts tensors to arrays, which need no /dev/shm (often tiny) to leave a worker."""
     return step if isinstance(step, str) else [[x.numpy() for x in batch] for batch in step]
 
 
 def _leave_quietly_on_sigterm(_: int) -> None:
-    """A scheduler signals every process, and torch would report a killed worker as a crash."""
+    """Makes a worker exit cleanly on SIGTERM, which torch would report as a crash."""
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     if sys.platform != "win32":
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
@@ -130,7 +130,7 @@ def _leave_quietly_on_sigterm(_: int) -> None:
 
 @contextmanager
 def _sigterm_held_back() -> Iterator[None]:
-    """Workers inherit this, so none is killed before it has its handler."""
+    """Blocks SIGTERM while workers start, so that none is killed before it has a handler."""
     if sys.platform == "win32":
         yield
         return

@@ -10,34 +10,35 @@ from tqdm import tqdm
 
 from detection.data.dataset import Sample
 from detection.data.resizing import Resizer
-from detection.errors import InputError
+from detection.errors import InputError, counted
 from detection.machine import usable_cores
 from detection.structures import Image, Size
 from detection.training.augmentation import Example
 
 
 class Examples:
-    """Crowds, difficult objects and those without area are not trained on."""
+    """The training images and their boxes, without crowd, difficult and zero-area objects."""
 
     def __init__(
         self, samples: Sequence[Sample], labels: Mapping[int, int], resizer: Resizer
     ) -> None:
-        """`labels` leads from a category's index to a class. `resizer` has the largest size."""
+        """`labels` maps a category's index to a class. `resizer` has the largest image size."""
         self._samples = [sample for sample in samples if not sample.fault]
         self._objects = [_objects_of(sample, labels) for sample in self._samples]
         self._resizer = resizer
         self._kept: list[Image] = []
         if not any(len(labels) for _, labels in self._objects):
             raise InputError(
-                f"The {len(self._samples)} training images hold no labelled object. Check "
-                "--data or --train-data, and that the labels are where its format expects them."
+                "There is no labelled object in the "
+                f"{counted(len(self._samples), 'training image')}. Check --data or --train-data, "
+                "and that the labels are where the dataset's format expects them."
             )
 
     def __len__(self) -> int:
         return len(self._samples)
 
     def keep_in_memory(self, megabytes: int) -> None:
-        """As many resized images as fit. Forked workers share them."""
+        """Caches as many resized images as fit in `megabytes`. Forked workers share them."""
         size = self._resizer.size
         count = min(megabytes * 2**20 // (size.width * size.height * 3), len(self))
         with ThreadPoolExecutor(usable_cores()) as pool:
@@ -47,7 +48,7 @@ class Examples:
             )
 
     def at(self, index: int, size: Size) -> Example:
-        """Resized as in evaluation, but not padded."""
+        """Returns an image with its boxes, resized as in evaluation but not padded."""
         image = self._kept[index] if index < len(self._kept) else self._read(index)
         if size != self._resizer.size:
             image = replace(self._resizer, size=size).unpadded(image)[0]
@@ -69,10 +70,16 @@ class Examples:
 def _objects_of(
     sample: Sample, labels: Mapping[int, int]
 ) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
-    """Corners as fractions of the image, and classes."""
-    own = [each for each in sample.annotations if each.counts and each.category in labels]
-    boxes = np.array([each.box for each in own], float).reshape(-1, 4)
+    """Returns the boxes, as corners in fractions of the image, and their classes."""
+    objects = [
+        annotation
+        for annotation in sample.annotations
+        if annotation.counts and annotation.category in labels
+    ]
+    boxes = np.array([annotation.box for annotation in objects], float).reshape(-1, 4)
     boxes[:, 2:] += boxes[:, :2]
     boxes = (boxes / np.tile(sample.size, 2)).clip(0, 1)
     has_area = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-    return boxes[has_area], np.array([labels[each.category] for each in own], np.int64)[has_area]
+    return boxes[has_area], np.array(
+        [labels[annotation.category] for annotation in objects], np.int64
+    )[has_area]

@@ -1,4 +1,4 @@
-"""What each epoch of a training came to. It is stored as history.json. See docs/formats.md."""
+"""The results of each training epoch, stored as history.json. See docs/formats.md."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +18,7 @@ class EpochRecord:
     image_size: tuple[int, int]
     losses: dict[str, float]  # means over its steps
     gradient_norm: float | None
-    rate: float  # of its last step
+    rate: float  # the learning rate of its last step
     seconds: float  # without validation
     data_seconds: float  # of those, spent waiting for images
     peak_memory_mb: float | None
@@ -26,7 +26,7 @@ class EpochRecord:
     ap50: float | None = None
 
     def figures(self) -> dict[str, float]:
-        """For a tracker."""
+        """Returns the metrics to log to an experiment tracker."""
         named = {f"loss/{name}": value for name, value in self.losses.items()} | {
             "training/gradient_norm": self.gradient_norm,
             "training/rate": self.rate,
@@ -47,20 +47,22 @@ class History:
     @property
     def start_is_best(self) -> bool:
         """Whether best.safetensors still holds the starting weights."""
-        scores = [each.ap for each in self.epochs if each.ap is not None]
+        scores = [record.ap for record in self.epochs if record.ap is not None]
         return self.start_was_saved and all(ap < (self.starting_ap or 0) for ap in scores)
 
     @property
     def best(self) -> EpochRecord | None:
-        """The best epoch by AP; of equals the latest. Without any score, the last."""
-        scored = [each for each in self.epochs if each.ap is not None] or self.epochs[-1:]
-        return max(reversed(scored), key=lambda each: each.ap or 0.0, default=None)
+        """The epoch with the highest AP, the latest on a tie. Without any AP, the last epoch."""
+        scored = [record for record in self.epochs if record.ap is not None] or self.epochs[-1:]
+        return max(reversed(scored), key=lambda record: record.ap or 0.0, default=None)
 
     def column(self, name: str) -> list[Any]:
-        return [getattr(each, name) for each in self.epochs]
+        return [getattr(record, name) for record in self.epochs]
 
     def losses(self) -> dict[str, list[float]]:
-        return {term: [each.losses[term] for each in self.epochs] for term in self.epochs[0].losses}
+        return {
+            term: [record.losses[term] for record in self.epochs] for term in self.epochs[0].losses
+        }
 
     def write(self, folder: Path) -> None:
         write_text(folder / NAME, msgspec.json.format(msgspec.json.encode(self)).decode() + "\n")

@@ -32,20 +32,23 @@ class NotFiniteError(InputError):
 @dataclass(frozen=True)
 class StepReport:
     losses: list[float]  # the loss's TERMS
-    gradient_norm: float | None  # before clipping. None if half precision overflowed
-    rate: float
+    gradient_norm: float | None  # before clipping. None if FP16 overflowed
+    rate: float  # the learning rate
 
 
 def freeze(network: Network, modules: Sequence[nn.Module], *, norms: bool) -> None:
-    """Puts the rest in training mode. Frozen norms also keep their statistics."""
+    """Freezes `modules`, and puts the rest of the network in training mode.
+
+    With `norms`, every batch norm also keeps its running statistics.
+    """
     network.train()
     for module in modules:
         module.eval().requires_grad_(False)
     for module in network.modules():
         if norms and isinstance(module, nn.BatchNorm2d):
             module.eval()
-    if not any(each.requires_grad for each in network.parameters()):
-        raise InputError("training.frozen leaves nothing to train. Name fewer modules.")
+    if not any(parameter.requires_grad for parameter in network.parameters()):
+        raise InputError("training.frozen leaves nothing to train. Freeze fewer modules.")
 
 
 class Learner:
@@ -73,7 +76,7 @@ class Learner:
         self._average = MovingAverage(self._weights, average_decay)
 
     def step(self, batches: Sequence[MicroBatch], number: int) -> StepReport:
-        """All ranks take it together. `number` counts from 0, over all epochs."""
+        """Takes one optimiser step, on all ranks. `number` counts from 0 over all epochs."""
         self._optimizer.zero_grad()
         with on_device(self.device, len(batches[0].images), autotune=True):
             losses = self._add_gradients(batches)
@@ -91,10 +94,11 @@ class Learner:
 
     def _add_gradients(self, batches: Sequence[MicroBatch]) -> list[float]:
         replicas, size = self._world.replicas, Size(*batches[0].images.shape[2:0:-1])
-        assigned = [self._loss.assign(each.targets, self._grids(size), size) for each in batches]
-        own_counts = torch.tensor([[len(level) for level in each] for each in assigned]).sum(dim=0)
-        counts = replicas.sum(own_counts).tolist()
-        images = sum(len(each.images) for each in batches) * len(replicas)
+        grids = self._grids(size)
+        assigned = [self._loss.assign(batch.targets, grids, size) for batch in batches]
+        local_counts = torch.tensor([list(map(len, levels)) for levels in assigned]).sum(dim=0)
+        counts = replicas.sum(local_counts).tolist()
+        images = sum(len(micro_batch.images) for micro_batch in batches) * len(replicas)
         total = torch.zeros(3, device=self.device)
 
         def objective(maps: Sequence[Tensor], number: int) -> Tensor:
@@ -102,47 +106,51 @@ class Learner:
             total.add_(terms.detach())
             return self._scaler.scale(terms.sum() * images * len(replicas))  # DDP averages
 
-        inputs = [each.images.to(self.device).permute(0, 3, 1, 2) / 255 for each in batches]
+        inputs = [
+            micro_batch.images.to(self.device).permute(0, 3, 1, 2) / 255 for micro_batch in batches
+        ]
         self._backward(inputs, objective)
         return self._world.everyone.sum(total.cpu()).tolist()
 
     def _learning(self) -> list[nn.Parameter]:
-        return [each for each in self._parameters.values() if each.grad is not None]
+        return [parameter for parameter in self._parameters.values() if parameter.grad is not None]
 
     def _unscale_and_clip(self) -> float:
         """Returns the norm of the whole network's gradient, over all stages."""
         learning = self._learning()
-        gradients = [each.grad for each in learning if each.grad is not None]
-        own = nn.utils.get_total_norm(gradients).cpu().double() / self._scaler.get_scale()
-        norm = self._world.pipeline.sum(own.square()).sqrt()
+        gradients = [parameter.grad for parameter in learning if parameter.grad is not None]
+        local_norm = nn.utils.get_total_norm(gradients).cpu().double() / self._scaler.get_scale()
+        norm = self._world.pipeline.sum(local_norm.square()).sqrt()
         if not learning:
             return float(norm)
         if not norm.isfinite():  # so that every stage's scaler skips the step
             gradients[0].fill_(math.inf)
-        self._scaler.scale(own.to(self.device))  # a stage without the loss has not set it up yet
+        self._scaler.scale(
+            local_norm.to(self.device)
+        )  # a stage without the loss has not set it up yet
         self._scaler.unscale_(self._optimizer)
         if self._max_gradient_norm:
             nn.utils.clip_grads_with_norm_(learning, self._max_gradient_norm, norm.float())
         return float(norm)
 
     def state(self) -> dict[str, Tensor]:
-        """Of the first replica's whole network, on the CPU. All ranks must ask together."""
-        own = {AVERAGE + name: each for name, each in self._average.tensors.items()}
-        own |= {WEIGHTS + name: each for name, each in self._weights.items()}
+        """Gathers the first replica's training state on the CPU. All ranks must call this."""
+        local_state = {AVERAGE + name: tensor for name, tensor in self._average.tensors.items()}
+        local_state |= {WEIGHTS + name: tensor for name, tensor in self._weights.items()}
         for name, parameter in self._parameters.items():
             slots = self._optimizer.state.get(parameter, {})
-            own |= {f"{OPTIMIZER}{name}.{slot}": each for slot, each in slots.items()}
+            local_state |= {f"{OPTIMIZER}{name}.{slot}": tensor for slot, tensor in slots.items()}
         if self._scaler.is_enabled() and self._learning():
             scaler = self._scaler.state_dict()
-            own[_SCALE] = torch.tensor(scaler["scale"])
-            own[_GOOD_STEPS] = torch.tensor(scaler["_growth_tracker"])
-        own = {name: each.cpu().contiguous() for name, each in own.items()}
-        parts = self._world.pipeline.gather(own) if self._world.replicas.is_main else []
-        return {name: each for part in parts for name, each in part.items()}
+            local_state[_SCALE] = torch.tensor(scaler["scale"])
+            local_state[_GOOD_STEPS] = torch.tensor(scaler["_growth_tracker"])
+        local_state = {name: tensor.cpu().contiguous() for name, tensor in local_state.items()}
+        parts = self._world.pipeline.gather(local_state) if self._world.replicas.is_main else []
+        return {name: tensor for part in parts for name, tensor in part.items()}
 
     @torch.no_grad()
     def restore(self, state: Mapping[str, Tensor]) -> None:
-        """From any number of ranks and stages."""
+        """Loads a training state, which any number of ranks and stages may have saved."""
         for name, tensor in self._weights.items():
             tensor.copy_(state[WEIGHTS + name])
             self._average.tensors[name].copy_(state[AVERAGE + name])

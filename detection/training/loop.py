@@ -21,12 +21,12 @@ from detection.training.progress import Progress, Tally
 from detection.training.saving import BEST, KEPT, Saver, TrainState, require_finite, weights_in
 
 Validate = Callable[[Mapping[str, Tensor]], Accuracy | None]
-"""All ranks call it with the weights. The leader gets their scores."""
+"""Validates weights. All ranks call it, and the main process gets the accuracy."""
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """The config keys of the same names explain them."""
+    """What each epoch trains on, and when to validate and save. See the config keys."""
 
     epochs: int
     image_sizes: Sequence[Size]
@@ -40,7 +40,7 @@ class Schedule:
     seed: int = 0
 
     def epoch(self, number: int, examples: Examples) -> Epoch:
-        """`number` counts from 0."""
+        """Returns the data of an epoch. `number` counts from 0."""
         size = self.image_sizes[number * len(self.image_sizes) // self.epochs]
         is_plain = number >= self.epochs - self.plain_epochs
         augmentation = self.augmentation.plain() if is_plain else self.augmentation
@@ -56,7 +56,7 @@ class Training:
     position: TrainState
     everyone: Group
     validate: Validate | None
-    on_epoch: Callable[[EpochRecord], None]  # called on the leader
+    on_epoch: Callable[[EpochRecord], None]  # called on the main process
 
     def score_start(self) -> None:
         """Validates the starting weights, and saves them as the best so far."""
@@ -68,7 +68,7 @@ class Training:
             history.start_was_saved = True
 
     def run(self) -> None:
-        """From its position to the end of the course."""
+        """Trains from the current state to the end of the schedule."""
         epochs, done = self.course.epochs, self.position.history.epochs
         steps = self.course.batching.steps_for(len(self.examples))
         so_far = len(done) * steps + self.position.tally.steps

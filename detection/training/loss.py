@@ -42,7 +42,7 @@ class Loss:
         counts: Sequence[int],
         images: int,
     ) -> Tensor:
-        """These maps' share of the three weighted TERMS.
+        """Returns these maps' contribution to the three weighted loss TERMS.
 
         `counts`, the assigned pairs of each level, and `images` are those of the whole step.
         """
@@ -63,21 +63,23 @@ class Loss:
         strides = sorted(head.stride for head in self.heads)  # a cfg may list the coarsest first
         return [table[min(strides.index(head.stride), len(table) - 1)] for head in self.heads]
 
-    def _sums(self, raw: Tensor, head: Head, own: Assigned) -> tuple[Tensor, Tensor, Tensor]:
-        """`raw` is (batch, anchors, 5 + classes, rows, columns)."""
+    def _sums(self, raw: Tensor, head: Head, assigned: Assigned) -> tuple[Tensor, Tensor, Tensor]:
+        """Sums each loss term over one head's (batch, anchors, 5 + classes, rows, columns)."""
         _, anchors, _, rows, columns = raw.shape
-        logits = raw[own.image, own.anchor, :, own.row, own.column]
+        logits = raw[assigned.image, assigned.anchor, :, assigned.row, assigned.column]
         offsets, factors = box_terms(logits, logits[:, :4].sigmoid(), head)
-        predicted = _corners(offsets, (factors * own.anchor_size).clamp(*_SIDES))
-        box = complete_box_iou_loss(predicted, _corners(own.box[:, :2], own.box[:, 2:]))
+        predicted = _corners(offsets, (factors * assigned.anchor_size).clamp(*_SIDES))
+        box = complete_box_iou_loss(predicted, _corners(assigned.box[:, :2], assigned.box[:, 2:]))
 
         objectness = raw[:, :, 4].flatten()
-        cell = ((own.image * anchors + own.anchor) * rows + own.row) * columns + own.column
+        cell = (
+            (assigned.image * anchors + assigned.anchor) * rows + assigned.row
+        ) * columns + assigned.column
         wanted = torch.zeros_like(objectness).scatter_reduce(0, cell, 1 - box.detach(), "amax")
 
         classes = logits[:, 5:]
         labels = torch.full_like(classes, self.label_smoothing / 2)
-        labels.scatter_(1, own.label[:, None], 1 - self.label_smoothing / 2)
+        labels.scatter_(1, assigned.label[:, None], 1 - self.label_smoothing / 2)
         return (
             box.sum(),
             binary_cross_entropy_with_logits(objectness, wanted, reduction="sum"),

@@ -1,4 +1,4 @@
-"""The optimiser, its parameter groups, and the schedule of its rate and momentum."""
+"""The optimiser, its parameter groups, and the learning rate and momentum schedules."""
 
 import math
 from collections import defaultdict
@@ -15,7 +15,7 @@ _NOMINAL_BATCH = 64
 
 @dataclass(frozen=True)
 class Recipe:
-    """The config keys of the same names explain them. Lengths are in optimiser steps."""
+    """The optimiser's hyperparameters. See the config keys. Lengths are in optimiser steps."""
 
     optimizer: str = "sgd"
     initial_lr: float = 0.01
@@ -45,9 +45,9 @@ class Recipe:
 
 
 def build_optimizer(network: Network, own: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
-    """For the parameters of `own`, the network or a stage of it, that are not frozen."""
-    wanted = {each for each in own.parameters() if each.requires_grad}
-    heads = {part for unit in network.output_units() for part in unit.modules()}
+    """Builds the optimiser for the unfrozen parameters of `own`, the network or one stage."""
+    wanted = {tensor for tensor in own.parameters() if tensor.requires_grad}
+    heads = {part for block in network.output_units() for part in block.modules()}
     layers = [module for module in network.modules() if list(module.parameters(recurse=False))]
     groups = defaultdict(list)
     for position, layer in enumerate(layers):
@@ -73,7 +73,7 @@ def build_optimizer(network: Network, own: nn.Module, recipe: Recipe) -> torch.o
 
 
 def apply_schedule(optimizer: torch.optim.Optimizer, recipe: Recipe, step: int) -> None:
-    """The schedule has no state but the step's number."""
+    """Sets each parameter group's learning rate and momentum for this step."""
     for group in optimizer.param_groups:
         group["lr"] = recipe.rate(step, group["kind"]) * group["share"]
         if "betas" in group:

@@ -20,7 +20,7 @@ _ROW = "{:>7} {:>9} {:>7} {:>7} {:>7} {:>8} {:>8} {:>7} {:>7}"
 
 @dataclass
 class Tally:
-    """Of the steps of one epoch so far."""
+    """Running totals over the current epoch's steps."""
 
     steps: int = 0
     losses: list[float] = field(default_factory=lambda: [0.0] * len(TERMS))
@@ -102,7 +102,7 @@ class Progress:
             f"{record.seconds:.1f}",
             *("-" if value is None else f"{value:.4f}" for value in (record.ap, record.ap50)),
         )
-        tqdm.write(row + " *" * is_best)
+        tqdm.write(f"{row} *" if is_best else row)
         sys.stdout.flush()
         self._has_heading, self._logged = True, time.monotonic()
 

@@ -26,9 +26,9 @@ _KEY = "yolometer_training"
 
 @dataclass
 class TrainState:
-    """How far a training has come. With the seed, that is its random state too."""
+    """The progress of a training run. With the seed, it also determines the random state."""
 
-    facts: dict[str, Any]  # its settings and data, to tell what differs on a resume
+    facts: dict[str, Any]  # the fingerprint of its settings and data, compared on a resume
     name: str  # of the model
     steps: int = 0
     history: History = field(default_factory=History)
@@ -37,7 +37,7 @@ class TrainState:
 
 
 def weights_in(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: each for name, each in state.items() if not name.startswith(TRAINING_PREFIX)}
+    return {name: tensor for name, tensor in state.items() if not name.startswith(TRAINING_PREFIX)}
 
 
 @dataclass(frozen=True)
@@ -68,10 +68,12 @@ def read_last(path: Path) -> tuple[dict[str, Tensor], TrainState]:
         with safe_open(path, "pt") as file:
             content = json.loads(file.metadata()[_KEY])
         if content["version"] > VERSION:
-            raise InputError(f"{path} was written by a later release. Upgrade yolometer.")
+            raise InputError(
+                f"{path} was written by a newer version of yolometer. Upgrade yolometer."
+            )
         return load_file(path), msgspec.convert(content, TrainState)
     except (SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(
-            f"{path} is damaged, or holds no state of a training ({str(error)[:100]}). Start a "
+            f"{path} is damaged, or contains no training state ({str(error)[:100]}). Start a "
             f"new training from --weights {path.with_name(BEST)}."
         ) from None

@@ -1,4 +1,4 @@
-"""The weights that training starts from: fresh ones, and what another network can hand on."""
+"""The weights that training starts from: random ones, or those of another network."""
 
 import math
 from collections.abc import Sequence
@@ -16,20 +16,23 @@ _UNCERTAINTY_LOGIT = -4.0  # a fresh [Gaussian_yolo] then scores almost as a [yo
 
 @torch.no_grad()
 def initialize(network: Network, size: Size, seed: int) -> None:
-    """The heads start out expecting few objects, which spares the first steps a huge loss."""
+    """Initialises the weights at random.
+
+    The heads' biases start out expecting few objects, which avoids a huge loss in the first steps.
+    """
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
         for module in network.modules():
             if isinstance(module, nn.Conv2d | nn.BatchNorm2d | nn.GroupNorm):
                 module.reset_parameters()
-    for head, unit in zip(network.heads, network.output_units(), strict=True):
-        bias = unit.norm.bias if isinstance(unit.norm, nn.BatchNorm2d) else unit.conv.bias
+    for head, block in zip(network.heads, network.output_units(), strict=True):
+        bias = block.norm.bias if isinstance(block.norm, nn.BatchNorm2d) else block.conv.bias
         if bias is not None:
             rows, cells = (
                 bias.view(len(head.anchors), -1),
                 size.width * size.height / head.stride**2,
             )
-            order, uncertainties = head_rows(unit, network.classes)
+            order, uncertainties = head_rows(block, network.classes)
             rows[:, uncertainties] = _UNCERTAINTY_LOGIT
             rows[:, order[4]] = math.log(min(_OBJECTS_PER_IMAGE / cells, 0.5))
             rows[:, order[5:]] = math.log(_CLASS_PRIOR / (network.classes - 0.99))
@@ -37,28 +40,28 @@ def initialize(network: Network, size: Size, seed: int) -> None:
 
 @torch.no_grad()
 def take_over(network: Network, source: Network, old_classes: Sequence[int | None]) -> None:
-    """Copies a network that differs at most in its classes, and in having its norms folded.
+    """Copies the weights of `source`, which may have other classes or folded batch norms.
 
-    `old_classes` gives each class's number in the source, or None. A head keeps what it knows of
-    boxes, of objectness and of those classes. Of a folded norm only the bias can be had back: call
-    `settle_norms` then.
+    `old_classes` gives each class's number in the source, or None. A head keeps its weights for
+    boxes, objectness and those classes. Only the bias of a folded batch norm can be recovered, so
+    call `settle_norms` afterwards.
     """
-    theirs = source.state_dict()
-    for name, unit in source.named_modules():
-        if _lost_its_norm(unit, network.get_submodule(name)):
-            theirs[f"{name}.norm.bias"] = theirs.pop(f"{name}.conv.bias")
+    source_state = source.state_dict()
+    for name, block in source.named_modules():
+        if _lost_its_norm(block, network.get_submodule(name)):
+            source_state[f"{name}.norm.bias"] = source_state.pop(f"{name}.conv.bias")
 
     anchors = dict(zip(network.output_unit_names(), network.heads, strict=True))
-    for name, ours in network.state_dict().items():
+    for name, tensor in network.state_dict().items():
         head = anchors.get(name.rsplit(".", 2)[0])
-        if name in theirs and head and ours.ndim:
+        if name in source_state and head and tensor.ndim:
             by_anchor = (len(head.anchors), -1)
-            old = theirs[name].unflatten(0, by_anchor)
+            old = source_state[name].unflatten(0, by_anchor)
             first_class = len(old[0]) - source.classes  # 5, or 9 for a [Gaussian_yolo]
             new_rows, old_rows = _kept_rows(first_class, old_classes)
-            ours.unflatten(0, by_anchor)[:, new_rows] = old[:, old_rows]
-        elif name in theirs:
-            ours.copy_(theirs[name])
+            tensor.unflatten(0, by_anchor)[:, new_rows] = old[:, old_rows]
+        elif name in source_state:
+            tensor.copy_(source_state[name])
 
 
 def _kept_rows(first_class: int, old_classes: Sequence[int | None]) -> tuple[list[int], list[int]]:
@@ -71,25 +74,25 @@ def _kept_rows(first_class: int, old_classes: Sequence[int | None]) -> tuple[lis
 
 
 def unfolded_units(network: Network, source: Network) -> list[ConvBlock]:
-    """The network's, whose norms the source has folded."""
+    """Returns the network's conv blocks whose batch norms are folded in `source`."""
     return [
-        unit
-        for name, unit in network.named_modules()
-        if isinstance(unit, ConvBlock) and _lost_its_norm(source.get_submodule(name), unit)
+        block
+        for name, block in network.named_modules()
+        if isinstance(block, ConvBlock) and _lost_its_norm(source.get_submodule(name), block)
     ]
 
 
-def _lost_its_norm(theirs: nn.Module, ours: nn.Module) -> bool:
+def _lost_its_norm(source_block: nn.Module, block: nn.Module) -> bool:
     return (
-        isinstance(theirs, ConvBlock)
-        and isinstance(theirs.norm, nn.Identity)
-        and isinstance(ours.norm, nn.BatchNorm2d)
+        isinstance(source_block, ConvBlock)
+        and isinstance(source_block.norm, nn.Identity)
+        and isinstance(block.norm, nn.BatchNorm2d)
     )
 
 
 @torch.no_grad()
 def settle_norms(network: Network, units: Sequence[ConvBlock], images: Tensor) -> None:
-    """Gives the units' norms the statistics of these images, and scales that undo them.
+    """Sets the conv blocks' batch norms to these images' statistics, and cancels them out.
 
     The network then computes what the folded one did, in training as in evaluation.
     """
@@ -102,7 +105,7 @@ def settle_norms(network: Network, units: Sequence[ConvBlock], images: Tensor) -
         norm.weight.copy_((variance + norm.eps).sqrt())
         norm.bias.add_(mean)
 
-    hooks = [unit.norm.register_forward_pre_hook(settle) for unit in units]
+    hooks = [block.norm.register_forward_pre_hook(settle) for block in units]
     network.eval()(images)
     for hook in hooks:
         hook.remove()

@@ -43,7 +43,7 @@ def test_every_image_that_is_asked_for_is_answered(play, scenario, options, quer
     assert (result.queries, sum(measurement.batch_sizes)) == (queries, images)
     assert f"Result is : {result.verdict}" in Path("logs/mlperf_log_summary.txt").read_text()
     assert (result.verdict == "INVALID") == bool(result.reasons)
-    assert "they ask for 600" in result.rule_gaps[0]
+    assert "the rules require 600" in result.rule_gaps[0]
     assert result.query_ms["p99"] >= measurement.latency["network"].min
 
 

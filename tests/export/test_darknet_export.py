@@ -89,7 +89,7 @@ def test_every_layer_survives_the_way_through_safetensors(export, darknet_files,
     result = export("--weights", "best.safetensors")
     assert Path("out.weights").read_bytes() == weights.read_bytes()
     assert_same_candidates(read_back(batch), expected)
-    assert "so do the outputs, exactly" in result.out
+    assert "the outputs are identical" in result.out
     assert ("for Darknet only" in result.out) == (name in NOT_IN_OPENCV)
 
 
@@ -272,7 +272,7 @@ def test_real_scaled_yolov4_files(export, reference, in_opencv4, name):
 def test_a_smaller_epsilon_another_activation_and_grey_input(export):
     words = "model.norm_epsilon", "1e-9", "--activation", "relu", "model.input_channels", 1
     result = export("--config", "yolov4_csp.yaml", *NARROW_WORDS, *words)
-    assert "it detects NOTHING" in result.out
+    assert "the model detects NOTHING" in result.out
     assert options("net")[0]["channels"] == "1"
     assert {part["activation"] for part in options("convolutional")} == {"relu", "logistic"}
 
@@ -380,7 +380,7 @@ def test_files_that_differ_from_their_source_are_not_kept(cli, squares, monkeypa
     monkeypatch.setattr(writing, "portable_cfg", lambda *a, **k: right(*a, **k).replace(old, new))
     result = cli("export", *squares.model, "--output", "out.weights")
     assert (result.status, files()) == (2, before)
-    assert "do not give back their source" in result.err
+    assert "do not match the original model" in result.err
 
 
 @pytest.mark.parametrize(

@@ -130,7 +130,7 @@ def test_an_export_that_disagrees_is_not_kept(cli, squares, monkeypatch, tmp_pat
     monkeypatch.setattr(onnx_model, "add_decoding", disturbed)
     result = cli("export", *squares.model, "--output", "a.onnx")
     assert (result.status, list(tmp_path.glob("*.onnx"))) == (2, [])
-    assert "does not agree with its source" in result.err
+    assert "does not agree with the original model" in result.err
 
 
 @pytest.mark.parametrize("fuse", [[], ["--no-fuse"]], ids=["fused", "unfused"])
@@ -179,8 +179,8 @@ def test_safetensors_metadata_is_checked(export, squares, change, message):
         ("--output a.pt", "ends in .onnx or .safetensors"),
         ("--output mine.onnx", "add --force"),
         ("--output a.safetensors --dynamic-size", "only apply to .onnx"),
-        ("--output a.onnx --resize rect", "add --dynamic-size"),
-        ("--output a.onnx --outputs nms --pre-nms-topk-k 9", "no cap"),
+        ("--output a.onnx --resize rect", "Add --dynamic-size"),
+        ("--output a.onnx --outputs nms --pre-nms-topk-k 9", "cannot limit the number of boxes"),
     ],
 )
 def test_an_impossible_export_exits_2(cli, squares, words, message):

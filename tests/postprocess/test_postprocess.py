@@ -55,7 +55,7 @@ def naive_selection(candidates, thresholds):
 )
 def test_selection_equals_naive_nms(seed, thresholds):
     random = np.random.default_rng(seed)
-    # Eighths are exact in single precision, and give many ties.
+    # Eighths are exact in FP32, and give many ties.
     columns = [random.uniform(0, 60, (150, 2)), random.uniform(20, 50, (150, 2))]
     candidates = np.hstack([*columns, random.integers(0, 9, (150, 4)) / 8]).astype(np.float32)
     found = select_detections(torch.from_numpy(candidates), thresholds)

@@ -104,7 +104,7 @@ def test_a_finished_run_is_still_itself_when_its_files_move_or_go(cli, squares):
     assert "PASS" in cli(*gate, *moved, "--threads", threads, "--num-workers", 0, "--verbose").out
     gone = cli(*gate)
     assert "PASS" in gone.out
-    assert "cannot be compared with those that it measured" in gone.err
+    assert "Cannot check whether the run's input files have changed" in gone.err
 
 
 def test_other_weights_are_refused_for_a_scored_run_and_a_training(cli, squares):

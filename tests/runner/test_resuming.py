@@ -118,7 +118,7 @@ def replace_in(path, old, new):
         (lambda s: replace_in(s.annotations, b"[0, 0,", b"[0, 1,"), "the annotations' SHA-256"),
         (lambda s: shutil.copy(s.images / "0.png", s.images / "4.png") and None, "the image 4.png"),
         (lambda s: JOURNAL.unlink(), "holds no run that can be resumed"),
-        (lambda s: JOURNAL.write_text("{}") and None, "damaged at its start"),
+        (lambda s: JOURNAL.write_text("{}") and None, "damaged in its first line"),
     ],
 )  # fmt: skip
 def test_a_change_is_refused(cli, squares, stopped, change, message):

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from detection import Detector, InputError
+from detection.config.options import precision_name
 from detection.machine import usable_cores
 from detection.runtimes import open_vino
 from detection.runtimes.builds import Builds
@@ -146,20 +147,23 @@ def test_openvino_computes_in_what_it_says_or_refuses(squares, cli, precision, m
         assert ("emulated" in runtime["details"]) == (not has_hardware)
         assert ("no hardware" in result.err) != has_hardware
     else:
-        assert f"no hardware for {precision}" in result.err
+        assert f"no hardware support for {precision_name(precision)}" in result.err
 
 
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("--runtime onnxruntime --precision half", "cannot really compute in half"),
+        ("--runtime onnxruntime --precision half", "cannot compute in FP16"),
         ("--runtime onnxruntime --provider magic", "has no magic provider"),
         ("--runtime onnxruntime --provider cpu --device cuda", "does not run on cuda"),
         ("--runtime openvino --device magic", "has no device MAGIC"),
-        ("--runtime openvino --precision mixed", "no mixed precision"),
+        ("--runtime openvino --precision mixed", "does not support mixed precision"),
         ("--hint throughput", "only applies to --runtime openvino"),
         ("--precision int8", "Give --calibration"),
-        ("--precision int8 --runtime native --calibration squares", "native has no int8"),
+        (
+            "--precision int8 --runtime native --calibration squares",
+            "native runtime does not support int8",
+        ),
     ],
 )
 def test_what_cannot_really_be_done_is_refused(cli, squares, words, message):

@@ -60,4 +60,4 @@ def test_the_entry_used_longest_ago_makes_room(monkeypatch):
 def test_a_folder_that_cannot_be_written_is_done_without(caplog):
     Path("compiled").write_text("")
     assert fetch("a").read_text() == "a" * 5000
-    assert "nothing compiled is kept" in caplog.text
+    assert "compiled models are not cached" in caplog.text

@@ -119,11 +119,9 @@ def test_a_failure_to_compile_is_never_silent(pretend_gpu, monkeypatch, caplog, 
             runtime(batch)
 
 
-@pytest.mark.parametrize(
-    ("batch", "mend"), [(8, "--micro-batch-size 4"), (1, "smaller --image-size")]
-)
-def test_out_of_memory_names_what_to_try(batch, mend):
-    with pytest.raises(InputError, match=mend), on_device(torch.device("cpu"), batch):
+@pytest.mark.parametrize(("batch", "fix"), [(8, "--batch-size 4"), (1, "smaller --image-size")])
+def test_out_of_memory_names_what_to_try(batch, fix):
+    with pytest.raises(InputError, match=fix), on_device(torch.device("cpu"), batch):
         raise torch.OutOfMemoryError
 
 
@@ -177,4 +175,4 @@ def test_a_batch_too_large_for_the_gpu(cli):
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert result.status == 2
-    assert "--micro-batch-size 32" in result.err
+    assert "--batch-size 32" in result.err

@@ -26,13 +26,13 @@ def test_calibrating_on_scored_images_is_not_silent(cli, deeper, name):
     assert result.record["accuracy"]["ap"] == pytest.approx(1)
     assert result.record["runtime"]["precision"] == "int8"
     assert result.record["runtime"]["details"]["int8"].endswith("of 2 convolutions in int8")
-    assert any("5 of the images that are scored were also" in n for n in result.record["notices"])
+    assert any("includes 5 of the images that are scored" in n for n in result.record["notices"])
 
 
 def test_the_export_is_quantised_but_for_its_head(cli, deeper):
     words = ["--precision", "int8", "--calibration", deeper.images, "--outputs", "nms"]
     result = cli("export", *deeper.model, "--output", "a.onnx", *words)
-    assert "AP50 against its source's detections is 1.0000" in result.out
+    assert "AP50 against the original model's detections is 1.0000" in result.out
     graph = onnx.load("a.onnx").graph
     makers = {name: node.op_type for node in graph.node for name in node.output}
     assert [makers.get(node.input[1]) for node in graph.node if node.op_type == "Conv"] == [
@@ -80,4 +80,4 @@ def test_the_trained_detector_keeps_97_percent_of_its_ap(cli, reference):
         result = cli(*words, "--runtime", name)
         assert result.record["accuracy"]["ap"] >= 0.97 * XL_AP
         assert int(result.record["runtime"]["details"]["int8"].split()[0]) > in_int8
-        assert "also calibrated on" not in result.err
+        assert "calibration set includes" not in result.err

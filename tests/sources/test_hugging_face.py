@@ -222,10 +222,10 @@ def test_cuda_agrees_with_transformers_on_the_cpu(saved, kind):
     ("settings", "message"),
     [
         ({"system.runtime": "openvino"}, "eager runtime, not on openvino.*export the model"),
-        ({"model.precision": "int16"}, "cannot run in int16.*single or half or bfloat16"),
+        ({"model.precision": "int16"}, "cannot run in int16.*fp32 or fp16 or bf16"),
         ({"system.hint": "throughput"}, "only applies to --runtime openvino"),
         ({"system.provider": "cpu"}, "only applies to --runtime onnxruntime"),
-        ({"model.weights": "seeded"}, "brings its own weights"),
+        ({"model.weights": "seeded"}, "includes its own weights"),
         ({"model.n_classes": 5}, "the model has 3"),
         ({"model.image_size": "64x96"}, "short side.*one number"),
         ({"inference.resize": "letterbox"}, "short-side or stretch, not letterbox"),
@@ -252,7 +252,7 @@ def test_a_size_that_the_network_cannot_take_is_explained(saved):
         ({"auto_map": {"AutoConfig": "custom.Config"}}, "code from its repository"),
         ({"use_focal_loss": False}, "use_focal_loss"),
         ({"decoder_layers": 3}, r"Tensors missing: model\.decoder\.layers\.2"),
-        ({"id2label": {"0": "cat"}}, "of another shape: class_labels_classifier"),
+        ({"id2label": {"0": "cat"}}, "with the wrong shape: class_labels_classifier"),
         ({"d_model": "wide"}, "cannot load tiny.*d_model"),
     ],
 )

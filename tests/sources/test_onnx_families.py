@@ -195,7 +195,7 @@ def test_a_torchvision_file_of_one_size_gets_padded_images(fed):
     detector = load(graphs.torchvision("m.onnx", planted, is_fixed=True))
     assert_finds(detector(PHOTO), planted)
     assert_fed(fed, expected)
-    assert "their AP may be higher" in notices_of(detector)
+    assert "their published AP may be higher" in notices_of(detector)
 
 
 @pytest.mark.parametrize("metadata", [{"imgsz": [96, 160]}, None], ids=["stated", "given"])
@@ -230,7 +230,7 @@ def test_config_keys_overrule_the_makers_preprocessing(fed):
     detector = load(path, resize="letterbox", settings=settings)
     assert_finds(detector(PHOTO), planted)
     assert_fed(fed, planted.fed)
-    assert "Its makers use stretch, RGB/255" in notices_of(detector)
+    assert "The model's authors use stretch, RGB/255" in notices_of(detector)
 
 
 @pytest.mark.parametrize(
@@ -329,7 +329,7 @@ def test_hugging_faces_made_up_names_count_as_none(tmp_path):
 @pytest.mark.parametrize(
     ("processor", "message"),
     [
-        ({"size": {"max_height": 64, "max_width": 64}}, "cannot be followed. Give --resize"),
+        ({"size": {"max_height": 64, "max_width": 64}}, "is not supported. Pass --resize"),
         ({"size": "large"}, "preprocessor_config.json cannot be used"),
     ],
 )
@@ -368,7 +368,7 @@ def write_dataset(folder, planted, categories, ids):
 @pytest.mark.parametrize(
     ("name", "fixed", "recorded", "warning"),
     [
-        ("nms", {}, (0.25, 0.7, 30), "a score threshold of 0.25 and a limit of 30 detections"),
+        ("nms", {}, (0.25, 0.7, 30), "a confidence threshold of 0.25 and a limit of 30 detections"),
         (
             "nms",
             {"dynamic": [0, 2, 3], "conf": 0.001},
@@ -376,9 +376,9 @@ def write_dataset(folder, planted, categories, ids):
             "has a limit of 30 detections",
         ),
         ("nms", {"conf": 0.001, "limit": 300}, (0.001, 0.7, 300), None),
-        ("v7 --end2end", {}, (0.25, 0.45, 100), "a score threshold of 0.25"),
+        ("v7 --end2end", {}, (0.25, 0.45, 100), "a confidence threshold of 0.25"),
         ("v7 --end2end", {"conf": 0.001, "iou": 0.3}, (0.001, 0.3, 100), "has NMS at IoU 0.3"),
-        ("Faster R-CNN", {}, (0.05, 0.5, 100), "a score threshold of 0.05"),
+        ("Faster R-CNN", {}, (0.05, 0.5, 100), "a confidence threshold of 0.05"),
         ("Faster R-CNN", {"conf": 0.0, "iou": 0.65, "limit": 200}, (0.001, 0.65, 200), None),
     ],
 )

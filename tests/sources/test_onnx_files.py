@@ -77,7 +77,7 @@ def test_a_dynamic_export_takes_other_batches_and_sizes(export, measure, squares
     assert sum(map(len, source)) > 0
     for ours, theirs in zip(found, source, strict=True):
         np.testing.assert_allclose(np.sort(ours.scores), np.sort(theirs.scores), atol=1e-4)
-    assert "multiples of 32. Give --image-size 96" in refusal(measure(path, "--image-size", 100))
+    assert "multiples of 32. Use --image-size 96" in refusal(measure(path, "--image-size", 100))
 
 
 def test_what_a_fixed_export_cannot_take_is_refused_with_what_it_can(export, measure):
@@ -103,11 +103,14 @@ def test_the_throughput_hint_runs_a_file_for_one_image_on_batches(export, measur
     ("words", "message"),
     [
         (["--runtime", "eager"], "--runtime native, onnxruntime or openvino"),
-        (["--precision", "int16", "--runtime", "openvino"], "openvino has no int16"),
+        (
+            ["--precision", "int16", "--runtime", "openvino"],
+            "openvino runtime does not support int16",
+        ),
         (["--precision", "int8", "--runtime", "native"], "For int8, use --runtime openvino"),
         (["--device", "npu", "--runtime", "native"], "only on the CPU. For npu"),
         (["--precision", "mixed"], "cannot run in mixed"),
-        (["--precision", "half"], "cannot really compute in half"),
+        (["--precision", "half"], "cannot compute in FP16"),
         (["--activation", "relu"], "model.activation only applies to a YOLOv4 network"),
         (["--num-classes", 5], "the model has 2"),
         (["--family", "yolov"], "Did you mean yolov5"),
@@ -142,7 +145,7 @@ def test_overruled_preprocessing_takes_effect_and_is_recorded(export, measure):
     assert (red["ap"], green["ap"]) == (0, 1)
     assert result.record["protocol"]["preprocessing"]["channel_order"] == "bgr"
     assert "Input     BGR/255, area filter, centred on padding of 114" in result.out
-    assert "Its makers use letterbox, RGB/255" in result.err
+    assert "The model's authors use letterbox, RGB/255" in result.err
 
 
 def test_thresholds_in_the_graph_are_recorded_and_warned_of(export, measure):
@@ -150,7 +153,7 @@ def test_thresholds_in_the_graph_are_recorded_and_warned_of(export, measure):
     result = measure(path, "--iou-threshold", 0.9)
     protocol = result.record["protocol"]
     assert (protocol["class_conf_threshold"], protocol["iou_threshold"]) == (0.25, 0.5)
-    assert "AP will be understated: model has a score threshold of 0.25" in result.err
+    assert "AP will be understated: model has a confidence threshold of 0.25" in result.err
     assert "inference.iou_threshold has no effect" in result.err
     assert "understated" not in measure(export("--outputs", "nms", name="full.onnx")).err
 
@@ -317,7 +320,7 @@ def test_external_data_outside_the_folder_is_refused(export, measure, way):
 def test_external_data_that_is_short_or_missing_is_named(export, measure):
     path, data = with_external_data(export()), Path("folder/weights.data")
     data.write_bytes(data.read_bytes()[:-1])
-    assert "weights.data, which holds model.onnx's weights, is cut short" in refusal(measure(path))
+    assert "weights.data, which holds model.onnx's weights, is truncated" in refusal(measure(path))
     data.unlink()
     assert "weights.data, which is missing" in refusal(measure(path))
 
@@ -330,7 +333,7 @@ def test_a_file_cut_short_anywhere_is_refused(export):
     after_graph = model.ByteSize()
     for length in (3, 40, len(content) // 2, after_graph, len(content) - 1):
         Path("cut.onnx").write_bytes(content[:length])
-        with pytest.raises(InputError, match="cut short"):
+        with pytest.raises(InputError, match="truncated"):
             Detector.load(weights="cut.onnx")
 
 

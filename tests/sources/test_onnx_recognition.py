@@ -204,7 +204,9 @@ def test_class_names_are_parsed_as_data(text, names, tmp_path):
 
 def test_names_must_be_as_many_as_the_classes():
     path = graphs.ultralytics("m.onnx", Planted(LETTERBOXED), metadata={"names": ["a", "b"]})
-    assert "3 classes as ultralytics, but names 2" in refusal_of(path)
+    assert "as ultralytics, it has outputs for 3 classes, but lists 2 class names" in refusal_of(
+        path
+    )
     assert "4 class names, but the model has 3" in refusal_of(path, class_names=list("wxyz"))
     assert load(path, class_names=list("xyz"))(PHOTO).names == ["y", "z"]
 
@@ -249,7 +251,9 @@ def test_torchvisions_number_of_labels_tells_where_the_names_belong(labels, name
 
 def test_a_notice_says_when_the_names_are_moved_for_a_background_that_nothing_shows():
     path = graphs.torchvision("m.onnx", Planted(graphs.untouched(PHOTO)))
-    assert "label 1 is taken to be a" in notices_of(load(path, class_names=["a", "b"]))
+    assert "the first class name, a, is used for label 1" in notices_of(
+        load(path, class_names=["a", "b"])
+    )
 
 
 @pytest.mark.parametrize("count", [3, 90])
@@ -258,7 +262,7 @@ def test_a_fine_tuned_rfdetrs_background_comes_last(count):
     path = graphs.rfdetr("m.onnx", Planted(STRETCHED, count + 1, labels=(0, -2, 0)))
     detector = load(path, class_names=names)
     assert detector(PHOTO).names[:2] == [names[0], names[-1]]
-    assert "taken for the background" in notices_of(detector)
+    assert "assumed to be the background" in notices_of(detector)
 
 
 def test_a_label_beyond_the_names_is_an_error():

@@ -122,7 +122,7 @@ def test_a_call_can_only_make_the_thresholds_stricter(trained):
         detector(IMAGE, confidence=cut).scores.tolist() == found.scores[found.scores > cut].tolist()
     )
     assert 0 < len(detector(IMAGE, iou=0.1)) < len(found)
-    with pytest.raises(InputError, match=r"NMS at IoU 0\.5, and cannot give more"):
+    with pytest.raises(InputError, match=r"NMS at IoU 0\.5, and cannot return more"):
         detector(IMAGE, iou=0.7)
 
 
@@ -175,7 +175,7 @@ def test_random_weights_give_a_notice_and_leave_the_random_numbers_alone():
     assert torch.equal(torch.get_rng_state(), before)
     assert not detector.model.is_trained
     assert detector.class_names == ("N/A", "cat", "dog")
-    assert "random weights, which give timings only" in detector.notices[0]
+    assert "random weights, so only its speed can be measured" in detector.notices[0]
 
 
 @pytest.fixture
@@ -231,9 +231,9 @@ def test_published_weights_are_downloaded_once_and_checked(publish):
     [
         ("retinanet_resnet50", {}, "Did you mean retinanet_resnet50_fpn\\?"),
         (LITE, {"image_size": 512}, "only fit 320 x 320"),
-        (RCNN, {"resize": "rect"}, "takes --resize short-side or stretch, not rect"),
+        (RCNN, {"resize": "rect"}, "supports only --resize short-side or stretch, not rect"),
         (LITE, {"runtime": "onnxruntime"}, "eager runtime"),
-        (LITE, {"precision": "bfloat16"}, "single or half"),
+        (LITE, {"precision": "bfloat16"}, "fp32 or fp16"),
         (LITE, {"precision": "int8"}, "export the model to ONNX"),
         (RCNN, {"settings": {"preprocess.filter": "area"}}, "filter bilinear, not area"),
         (LITE, {"weights": "absent.pth"}, "Cannot read the weights"),
@@ -252,7 +252,7 @@ def test_weights_that_do_not_fit_are_refused(trained):
     tensors = trained(LITE)[0].state_dict()
     first = next(iter(tensors))
     for content, message in [
-        (trained(RCNN)[0].state_dict(), "holds no class head of ssdlite"),
+        (trained(RCNN)[0].state_dict(), "does not contain the classification head of ssdlite"),
         ({key: x for key, x in tensors.items() if key != first}, f"Missing.*{first}"),
         (tensors | {first: torch.zeros(1)}, "size mismatch"),
         (tensors | {first: tensors[first] / 0}, "not finite"),

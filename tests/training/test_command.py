@@ -281,7 +281,7 @@ def test_a_resume_names_what_differs_and_needs_no_starting_weights(cli, brief, s
     assert "training.epochs was 1 and is 2; training.flip was 0.5 and is 0.0" in result.err
     assert [each["steps"] for each in epochs()] == [2, 4]
     assert result.record["model"]["name"] == "mine"
-    assert "has had 2 epochs already" in cli("train", "--resume", RUN, "--epochs", 1).err
+    assert "has already trained for 2 epochs" in cli("train", "--resume", RUN, "--epochs", 1).err
     assert "earlier training" in cli(*brief, "--output", RUN).err
     assert "holds a training" in cli(*brief[1:5], "--output", RUN, "--force").err
 
@@ -328,12 +328,15 @@ def test_average(cli, brief, squares):
             expected = np.average([load_file(each)[name] for each in files], 0, shares)
             np.testing.assert_allclose(load_file("mean.safetensors")[name], expected, rtol=1e-6)
     assert Detector.load(weights="mean.safetensors").classes == 5
-    assert "would be lost" in cli(*brief, "--weights", files[0], "--output", RUN, "--force").err
+    assert (
+        "would overwrite the starting weights"
+        in cli(*brief, "--weights", files[0], "--output", RUN, "--force").err
+    )
 
     cli("export", *squares.model, "--output", "other.safetensors")
     refused = cli("average", LAST, "other.safetensors", "--output", "mixed.safetensors")
     assert refused.status == 2
-    assert "has other layers" in refused.err
+    assert "differs from the first checkpoint in its layers" in refused.err
 
 
 @pytest.mark.thorough

@@ -95,7 +95,7 @@ def test_anchors_are_checked_and_refitted_by_stride(caplog):
     sizes = centres.repeat(50, axis=0) * np.random.default_rng(0).uniform(0.95, 1.05, (200, 2))
     heads = [Head(((30, 30), (40, 40)), 32), Head(((20, 20), (25, 25)), 16)]
     assert checked_anchors(sizes, heads, 4, False, 0) == [head.anchors for head in heads]
-    assert "50.0% of the boxes are far from every anchor" in caplog.text
+    assert "50.0% of the boxes match no anchor's size" in caplog.text
     coarse, fine = checked_anchors(sizes, heads, 4, True, 0)
     np.testing.assert_allclose([*fine, *coarse], centres, rtol=0.02)
 

@@ -82,7 +82,7 @@ def die_in_the_second_batch(rank):
 def test_a_dead_rank_ends_the_job_and_other_ranks_resume_it(cli, scenes, built_engine):
     result = run_ranks(2, *scenes, "--output", "run", before=die_in_the_second_batch)
     assert result.statuses == [2, -signal.SIGKILL]
-    assert "Rank 0 lost touch with another rank" in result.err[0]
+    assert "Rank 0 lost its connection to another rank" in result.err[0]
     assert "Traceback" not in result.err[0]
     shutil.copytree("run", "copy")
     assert "Resumed after 2 of 7" in succeeded(run_ranks(3, "--resume", "run")).err[0]
@@ -155,7 +155,7 @@ def test_a_pipeline_finds_what_the_whole_model_does(cli, scenes, ranks, splits):
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [(SPLITS, "Start a multiple of 3"), ([*ONE_SPLIT, "--resize", "rect"], "one fixed shape")],
+    [(SPLITS, "must be a multiple of 3"), ([*ONE_SPLIT, "--resize", "rect"], "one fixed shape")],
 )
 def test_what_a_pipeline_cannot_do(scenes, words, message):
     result = run_ranks(2, *scenes, *words)

@@ -11,11 +11,11 @@ FP32 = "fp32"  # the micro-kernel that every build has
 
 
 class EngineUnavailableError(Exception):
-    """The message says why, and what to do about it."""
+    """The native engine cannot be used. The message gives the cause and the fix."""
 
 
 def usable_instruction_sets() -> list[str]:
-    """Those that were built and that this processor has, best first."""
+    """Lists the instruction sets that were built and that this processor has, best first."""
     try:
         of_x86 = importlib.import_module(_module_name("portable")).x86_instruction_sets()
     except ImportError:  # load_engine says why
@@ -36,25 +36,26 @@ def choose_instruction_set(wanted: str) -> str:
         )
     if wanted not in ("auto", *usable):
         raise EngineUnavailableError(
-            f"{wanted} cannot run here. Set system.instruction_set to one of {', '.join(usable)}"
+            f"{wanted} cannot run on this machine. Set system.instruction_set to one of "
+            f"{', '.join(usable)}"
         )
     return usable[0] if wanted == "auto" else wanted
 
 
 @functools.cache
 def load_engine(instruction_set: str) -> ModuleType:
-    """The extension module, after its kernels have agreed with plain code."""
+    """Imports the extension module, and checks its kernels against reference code."""
     try:
         engine = importlib.import_module(_module_name(instruction_set))
     except ImportError as error:
-        raise EngineUnavailableError(f"it does not load ({error}). Install it again") from None
+        raise EngineUnavailableError(f"it does not load ({error}). Reinstall yolometer") from None
     _require_correct(engine, instruction_set, FP32)
     return engine
 
 
 @functools.cache
 def int16_kernel(instruction_set: str) -> str:
-    """The name of the build's fastest int16 micro-kernel, after it has agreed with plain code."""
+    """Returns the name of the fastest int16 micro-kernel, checked against reference code."""
     engine = load_engine(instruction_set)
     _require_correct(engine, instruction_set, kernel := engine.int16_kernels()[0])
     return kernel

@@ -46,9 +46,9 @@ class NativeFileRuntime(PlanningRuntime[FilePlan]):
         if self._precision == "half":
             details["precision"] = WIDENED
         if self._graph:
-            ours = len(convolutions(self._graph))
-            theirs = sum("Conv" in kind for x in _subgraphs(self._graph) for kind in x.operators)
-            details["convolutions"] = f"{ours} of {ours + theirs} convolutions native"
+            native = len(convolutions(self._graph))
+            delegated = sum("Conv" in kind for x in _subgraphs(self._graph) for kind in x.operators)
+            details["convolutions"] = f"{native} of {native + delegated} convolutions native"
         if total := sum(self._seconds.values()):
             details["native_time"] = f"{100 * self._seconds[True] / total:.0f} % of the time native"
         return RuntimeInfo("native", self._precision, "cpu", self._threads, details)
@@ -108,7 +108,7 @@ class NativeFileRuntime(PlanningRuntime[FilePlan]):
         return FilePlan(graph, layout, arena, self._engine, self._threads)
 
     def _lone_plan(self, model: onnx.ModelProto, shape: BatchShape) -> FilePlan:
-        """With memory of its own, and a program for each step."""
+        """Makes a plan for profiling: it has separate memory, and one program for each step."""
         graph, shapes = self._graph_of(model, shape, dict(self._packed))
         layout = plan_memory(graph, shapes)
         return FilePlan(

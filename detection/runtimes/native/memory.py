@@ -44,9 +44,9 @@ def plan_memory(graph: ops.Graph, shapes: Shapes) -> Layout:
     sizes = {buffer: -(-prod(shapes[buffer]) // _LINE) * _LINE for buffer in lifetimes}
     offsets: dict[str, int] = {}
     for buffer in sorted(sizes, key=lambda name: -sizes[name]):
-        own, offset = lifetimes[buffer], 0
+        lifetime, offset = lifetimes[buffer], 0
         for other in sorted(offsets, key=offsets.__getitem__):
-            if lifetimes[other].start < own.stop and own.start < lifetimes[other].stop:
+            if lifetimes[other].start < lifetime.stop and lifetime.start < lifetimes[other].stop:
                 if offset + sizes[buffer] <= offsets[other]:
                     break
                 offset = max(offset, offsets[other] + sizes[other])

@@ -22,7 +22,10 @@ _Plan = TypeVar("_Plan", bound=Stretches)
 
 
 class PlanningRuntime(Runtime, Generic[_Plan]):
-    """Weights are packed once. Each input shape gets a plan, and all plans share one arena."""
+    """The base of the native runtimes, which makes one execution plan for each input shape.
+
+    Weights are packed once, and all plans share one memory arena.
+    """
 
     survives_fork = True
     suggests_int16 = False  # set where the precision was left to `auto`
@@ -82,17 +85,21 @@ class PlanningRuntime(Runtime, Generic[_Plan]):
 
 
 def arena_for(layout: Layout) -> NDArray[np.float32]:
-    """Refuses what the system would grant, and then end the process for using."""
+    """Allocates the arena for a layout, or raises InputError if there is too little memory.
+
+    The system would grant the allocation, and then kill the process when it is used.
+    """
     if layout.floats > _SMALL_ARENA and 4 * layout.floats > (room := available_memory()):
         raise InputError(
             f"This network's activations need {layout.floats / 2**28:,.1f} GB of memory, and "
-            f"{room / 2**30:,.1f} GB is available. Use a smaller model, size or batch."
+            f"{room / 2**30:,.1f} GB is available. Use a smaller model, --image-size or "
+            "--batch-size."
         )
     return new_arena(layout.floats)
 
 
 def convolutions(graph: Graph) -> dict[str, Convolution]:
-    """By the name of the value that each computes."""
+    """Returns the graph's convolutions, keyed by the name of the value that each computes."""
     return {
         step.output: step.operation
         for step in graph.steps

@@ -75,12 +75,12 @@ class NativeRuntime(PlanningRuntime[Plan]):
     def _lone_plan(self, graph: Graph, images: Tensor) -> Plan:
         """With memory of its own, and a program for each step."""
         graph, shapes = specialize(graph, Shape(*images.shape))
-        layout, own = plan_memory(graph, shapes), np.empty(images.shape, np.uint8)
+        layout, input_buffer = plan_memory(graph, shapes), np.empty(images.shape, np.uint8)
         return Plan(
             graph,
             layout,
             arena_for(layout),
-            own,
+            input_buffer,
             self._engine,
             self._threads,
             step_by_step=True,

@@ -14,7 +14,9 @@ Shapes = dict[str, Shape]
 
 
 def specialize(graph: Graph, input_shape: Shape | None) -> tuple[Graph, Shapes]:
-    """In the result, a step whose operation does not fit its inputs has none, and is torch's.
+    """Infers every value's shape for one input shape, and fuses steps.
+
+    A step whose operation does not fit its inputs loses that operation, and runs in torch.
 
     Args:
         input_shape: None where the input is no map, but an array that steps gather from.
@@ -37,7 +39,9 @@ def specialize(graph: Graph, input_shape: Shape | None) -> tuple[Graph, Shapes]:
             shape = _try_in_torch(step, shapes, others)
         if shape is not None:
             if min(shape) < 1:
-                raise InputError("The image is too small for this network. Use a larger size.")
+                raise InputError(
+                    "The image is too small for this network. Use a larger --image-size."
+                )
             shapes[step.output] = shape
         steps.append(step)
     fused = _fuse_residuals(_rejoin_slices(steps, shapes), graph.outputs)
@@ -112,14 +116,14 @@ def _fuse_residuals(steps: list[Step], outputs: tuple[str, ...]) -> tuple[Step, 
     for step in steps:
         if isinstance(step.operation, ops.Add):
             step = replace(step, operation=ops.Pointwise((ops.Stage(),)))
-            for own, other in (step.inputs, step.inputs[::-1]):
-                producer = result.get(own)
+            for term, other in (step.inputs, step.inputs[::-1]):
+                producer = result.get(term)
                 if (
                     producer is not None
                     and isinstance(producer.operation, ops.Convolution)
-                    and readers[own] == len(producer.inputs) == 1
+                    and readers[term] == len(producer.inputs) == 1
                 ):
-                    del result[own]
+                    del result[term]
                     step = replace(producer, output=step.output, inputs=(*producer.inputs, other))
                     break
         result[step.output] = step

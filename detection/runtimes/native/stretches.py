@@ -66,8 +66,8 @@ class Stretches:
                 program.add_strips([link.layer for link in chain], sizes, source, output, *more)
             case ops.Pointwise(stages):
                 channels = output.shape[3]
-                own = [stage.for_engine(self._engine, channels) for stage in stages]
-                program.add_layer(self._engine.Pointwise(own, channels), source, output, *more)
+                compiled = [stage.for_engine(self._engine, channels) for stage in stages]
+                program.add_layer(self._engine.Pointwise(compiled, channels), source, output, *more)
             case ops.MaxPool(window):
                 program.add_max_pool(source, output, window.size, window.stride, window.before)
             case ops.Softmax():

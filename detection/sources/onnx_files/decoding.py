@@ -7,7 +7,7 @@ from typing import Any
 
 from detection.arrays import ArrayOrTensor, as_array
 from detection.data.resizing import Placement
-from detection.errors import InputError, listing, notify
+from detection.errors import InputError, counted, listing, notify
 from detection.postprocess.layouts import Layout, LayoutDecoder
 from detection.postprocess.nms import Thresholds
 from detection.sources.components import Decoder, Postprocessing
@@ -38,7 +38,7 @@ class _AnchorsFirstDecoder(YoloDecoder):
 def classes_of(
     family: Family, fit: Fit, given: Mapping[str, Any]
 ) -> tuple[int, tuple[str, ...] | None]:
-    """The number of labels, and their names if the user or the file gives them."""
+    """Returns the number of labels, and their names if the user or the file gives them."""
     file, count = fit.file, fit.classes
     names = file.class_names
     if family.name == "yolometer-raw":
@@ -48,18 +48,20 @@ def classes_of(
     if not given.get("model.class_names"):
         if names and count and len(names) != count:
             raise InputError(
-                f"{file.path} has outputs for {count} classes as {family.name}, but names "
-                f"{len(names)}. Check --family, or give the names with --class-name-path."
+                f"If {file.path} is read as {family.name}, it has outputs for "
+                f"{counted(count, 'class', 'classes')}, but lists "
+                f"{counted(len(names), 'class name')}. Check --family, or give the names with "
+                "--class-name-path."
             )
         if not names and "names" in file.graph.metadata:
-            notify(f"The class names in {file.path} are no plain list, and are ignored.")
+            notify(f"The class names in {file.path} are not a plain list, so they are ignored.")
     return fitted_classes(given, names, count or (len(names) if names else None), family.background)
 
 
 def decoder_for(
     family: Family, fit: Fit, classes: int, given: Mapping[str, Any]
 ) -> Callable[[Thresholds], Decoder]:
-    """The decoder of the outputs in `fit`, once it is given its thresholds."""
+    """Returns a function that makes the decoder for the outputs in `fit`, given thresholds."""
     file = fit.file
     unread = [port.name for i, port in enumerate(file.graph.outputs) if i not in fit.outputs]
     gives_more = any(
@@ -68,7 +70,8 @@ def decoder_for(
     if file.task != "detect" or gives_more or (unread and family.name == "torchvision"):
         also = f"its output {listing(unread)}" if unread else "its keypoints"
         notify(
-            f"Only the boxes of {file.path.name} are scored, not {also}. The times include both."
+            f"Only the boxes of {file.path.name} are scored, not {also}. The latency includes "
+            "computing both."
         )
     if layout := _layout(family, fit):
         return partial(LayoutDecoder, layout, classes)
@@ -77,7 +80,7 @@ def decoder_for(
 
 
 def postprocessing_of(family: Family, fit: Fit) -> Postprocessing:
-    """What the file does to its boxes itself, with the thresholds that are fixed in its graph."""
+    """Describes the file's built-in postprocessing, and the thresholds fixed in its graph."""
     file, layout = fit.file, _layout(family, fit)
     if layout is None:
         return Postprocessing()
@@ -88,8 +91,8 @@ def postprocessing_of(family: Family, fit: Fit) -> Postprocessing:
     if layout.nms == "model" and (fixed := file.graph.nms_settings()):
         limit = done.max_detections or fixed.max_detections
         done = replace(done, score=fixed.score, iou=fixed.iou, max_detections=limit)
-    if file.own and (own := file.own.thresholds):  # its objectness threshold cuts scores too
-        done = replace(done, score=own.min_objectness)
+    if file.own and (exported := file.own.thresholds):  # its objectness threshold cuts scores too
+        done = replace(done, score=exported.min_objectness)
     return done
 
 
@@ -114,9 +117,10 @@ def _heads(family: Family, fit: Fit, given: Mapping[str, Any]) -> tuple[Head, ..
         widths, heights = (given.get(level + side, ()) for side in ("width", "height"))
         if (len(widths), len(heights)) != (count, count):
             raise InputError(
-                f"{file.path} gives raw head maps, and does not hold its anchors. Export it with "
-                f"--grid, or give {count} values each for {level}width and {level}height, and so "
-                f"for every head. Those of the published yolov7.pt are: {_YOLOV7_ANCHORS}"
+                f"{file.path} outputs raw head maps, and does not contain its anchors. Export it "
+                f"with --grid, or set {count} values each for {level}width and {level}height, and "
+                "likewise for the other heads. The anchors of the published yolov7.pt are: "
+                f"{_YOLOV7_ANCHORS}"
             )
         heads.append(Head(tuple(zip(widths, heights, strict=True)), stride))
     return tuple(heads)

@@ -16,7 +16,7 @@ def _exported_as(fit: Fit) -> str | None:
 
 
 def _is_unsigned(fit: Fit) -> bool:
-    """Tells that the metadata names no exporter, so that shapes and operators must tell."""
+    """Returns whether the metadata names no exporter, so only shapes and operators can tell."""
     return not (fit.file.own or fit.file.is_by_ultralytics)
 
 
@@ -59,9 +59,9 @@ def _ultralytics_head(fit: Fit) -> str:
 
 
 def _is_ultralytics(fit: Fit, head: str) -> bool:
-    """Converters may drop the metadata. The output's name then stands in for it."""
-    is_theirs = fit.file.is_by_ultralytics or fit.file.has_outputs("output0")
-    return is_theirs and _ultralytics_head(fit) == head
+    """Recognises an Ultralytics head by the metadata, or by the output's name without it."""
+    is_from_ultralytics = fit.file.is_by_ultralytics or fit.file.has_outputs("output0")
+    return is_from_ultralytics and _ultralytics_head(fit) == head
 
 
 def _is_ultralytics_raw(fit: Fit) -> bool:
@@ -75,12 +75,12 @@ def _is_ultralytics_raw(fit: Fit) -> bool:
 
 
 def _is_older_rtdetr(fit: Fit) -> bool:
-    """With two classes its rows have six columns, as the newer export's always do."""
+    """Recognises the older RT-DETR export. With two classes, it has the newer one's shape."""
     return _is_ultralytics(fit, "rtdetr") and (_fits_names(fit) or not fit.file.class_names)
 
 
 def _is_signed_by_yolov5(fit: Fit) -> bool:
-    """Names alone do not tell, since users add them to files of any family."""
+    """Recognises YOLOv5's metadata. Names are not enough: users add them to any family."""
     return _fits_names(fit) and "stride" in fit.file.graph.metadata
 
 
@@ -93,7 +93,10 @@ def _is_yolov5(fit: Fit) -> bool:
 
 
 def _is_yolox(fit: Fit, is_decoded: bool) -> bool:
-    """YOLOv6 has its shape, with boxes in pixels and an objectness of 1, so values must tell."""
+    """Recognises YOLOX by its output values, since YOLOv6 has the same shape.
+
+    YOLOv6 has boxes in pixels and an objectness of 1.
+    """
     if not (_is_unsigned(fit) and _has_rows(fit, axis=1, pyramids=(GRID_STRIDES,))):
         return False
     if fit.file.has("Exp") != is_decoded or not _has_probabilities(fit, 1 + (fit.classes or 0)):
@@ -103,7 +106,10 @@ def _is_yolox(fit: Fit, is_decoded: bool) -> bool:
 
 
 def _is_torchvision(fit: Fit) -> bool:
-    """The ONNX Model Zoo's R-CNNs have its outputs, but do not normalise the image themselves."""
+    """Recognises a torchvision export.
+
+    The ONNX Model Zoo's R-CNNs have the same outputs, but do not normalise the image themselves.
+    """
     if fit.outputs == (2, 0, 1):  # yolort's scores, labels and boxes, which have no background
         return False
     operators = (node.op_type for node in fit.file.graph.nodes)
@@ -112,7 +118,10 @@ def _is_torchvision(fit: Fit) -> bool:
 
 
 def _is_hugging_face(fit: Fit, model_types: tuple[str, ...], coco_columns: int | None) -> bool:
-    """Without config.json, COCO's number of columns tells. Any other number fits every type."""
+    """Recognises a Hugging Face export of one of these model types.
+
+    Without config.json, COCO's number of columns decides. Any other number fits every type.
+    """
     file = fit.file
     if not (
         file.signature.images.name == "pixel_values" and file.has_outputs("logits", "pred_boxes")
@@ -144,8 +153,8 @@ _LOGITS = (Output("B N C", "logits"), Output("B N 4", "pred_boxes"))
 _YOLOX_ROW = Family(
     "yolox", (Output("B N 5+C"),), replace(_WITH_OBJECTNESS, box_format="grid"), _YOLOX,
     lambda fit: _is_yolox(fit, is_decoded=False),
-    caveat="It is fed BGR from 0 to 255. YOLOX's legacy weights, from before release 0.1.1, look "
-    "the same and need --family yolox-legacy.")
+    caveat="Its input is BGR with values from 0 to 255. YOLOX's legacy weights (before release "
+    "0.1.1) cannot be told apart from newer ones, and need --family yolox-legacy.")
 _YOLOX_DECODED_ROW = replace(
     _YOLOX_ROW, name="yolox-decoded", layout=_WITH_OBJECTNESS,
     evidence=lambda fit: _is_yolox(fit, is_decoded=True),
@@ -157,13 +166,14 @@ _RTDETR_ROW = Family(
     replace(_LISTED_APART, nms="none"), _RTDETR,
     lambda fit: "orig_target_sizes" in (port.name for port in fit.file.graph.inputs),
     takes_sizes=True,
-    caveat="It is fed without a mean and std, as RT-DETR, D-FINE and DEIMv2 Atto to N are. DEIMv2 "
-    "S, M, L and X look the same and need --family deimv2-large.")
+    caveat="Its input is not normalised by a mean and std, which is correct for RT-DETR, D-FINE "
+    "and DEIMv2 Atto to N. DEIMv2 S, M, L and X cannot be told apart from those, and need "
+    "--family deimv2-large.")
 _DETR_ROW = Family(
     "hf-detr", (Output("B N 1+C", "logits"), _LOGITS[1]), replace(_QUERIES, activation="softmax"),
     _DETR, lambda fit: _is_hugging_face(fit, ("detr", "table-transformer"), 92),
     size=800, stride=1, other_ranks=(3, 4),
-    caveat="Without its config.json it is fed as DETR is. YOLOS needs --family hf-yolos.")
+    caveat="It has no config.json, so DETR's preprocessing is used. YOLOS needs --family hf-yolos.")
 
 
 def _variant(row: Family, name: str, preprocessing: Preprocessing) -> Family:

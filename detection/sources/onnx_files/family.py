@@ -29,7 +29,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Fit:
-    """A family's reading of a file."""
+    """The result of matching a family to a file: which outputs it reads, and the classes."""
 
     file: OnnxFile
     outputs: tuple[int, ...]  # the file's, in the family's order
@@ -45,13 +45,13 @@ class Family:
         outputs: Those that the layout's fields refer to, in order.
         layout: None for raw head maps, which need anchors.
         evidence: Tells whether a file whose outputs fit is of this family.
-        size: The makers' input side, for a file that takes any.
+        size: The default input side, for a file that takes any size.
         stride: The sides of such a file's input must be multiples of it.
         other_ranks: The ranks of further outputs that may be left unread, such as masks.
         takes_sizes: A second input gives the size that boxes are scaled to.
         is_traced_for_batch: It handles no more images than it was exported with, whatever it says.
         class_operator: One that runs along the classes, which counts them if no output does.
-        keeps_one_per_row: Its makers keep as many detections as it has rows.
+        keeps_one_per_row: Its reference code keeps as many detections as it has rows.
         background: Where it may have a label that stands for no class.
         caveat: What the user is told when the family is recognised, such as a variant's name.
     """
@@ -72,7 +72,7 @@ class Family:
     caveat: str | None = None
 
     def fit(self, file: OnnxFile) -> Fit | None:
-        """None if the file's inputs or outputs cannot be this family's."""
+        """Matches this family to a file. Returns None if the inputs or outputs do not fit."""
         is_batched = self.layout is None or self.layout.has_batch_axis
         signature = file.signature
         if self.takes_sizes != bool(signature.sizes) or (is_batched and signature.is_one_image):

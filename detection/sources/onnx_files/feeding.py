@@ -15,19 +15,19 @@ from detection.structures import Size
 def preprocessor_for(
     file: OnnxFile, family: Family, given: Mapping[str, Any], dtype: str
 ) -> FloatPreprocessor:
-    """The family's preprocessing, overruled by what the file says, and then by the user."""
+    """Makes the family's preprocessor, overridden by the file and then by the user."""
     usual = _usual_preprocessing(file, family, given)
     chosen = usual.overruled_by(given)
     if chosen.resize in VARYING_RESIZES and any(file.signature.axes[2:]):
         raise InputError(
-            f"{file.path} only takes {file.trial_size}, and --resize {chosen.resize} gives each "
-            "image its own size. Give --resize letterbox or stretch, or export it with a "
-            "dynamic size."
+            f"{file.path} only takes {file.trial_size}, but --resize {chosen.resize} gives each "
+            "image a different size. Use --resize letterbox or stretch, or export the model with "
+            "a dynamic size."
         )
     if chosen != usual:
         notify(
             f"Your settings change the preprocessing of {file.path.name} to {chosen.resize}, "
-            f"{chosen}. Its makers use {usual.resize}, {usual}."
+            f"{chosen}. The model's authors use {usual.resize}, {usual}."
         )
     stride = file.stated_stride or family.stride
     if chosen.resize == "none":
@@ -47,13 +47,13 @@ def _usual_preprocessing(file: OnnxFile, family: Family, given: Mapping[str, Any
         if file.sidecars.fault and not (resize and "model.image_size" in given):
             raise InputError(
                 f"The preprocessor_config.json of {file.path} has {file.sidecars.fault}, which "
-                "cannot be followed. Give --resize and --image-size, or use --model hf:FOLDER."
+                "is not supported. Pass --resize and --image-size, or use --model hf:FOLDER."
             )
         usual = replace(usual, **file.sidecars.preprocessing)
     if family.name.startswith("yolometer-"):
         if not (file.own or resize):
             notify(
-                f"{file.path} has lost its metadata, so it is letterboxed. A network from a "
+                f"{file.path} has lost its metadata, so images are letterboxed. A network from a "
                 "Darknet cfg may need --resize stretch."
             )
         usual = replace(usual, resize=file.own.resize if file.own else usual.resize)
@@ -64,8 +64,9 @@ def _usual_preprocessing(file: OnnxFile, family: Family, given: Mapping[str, Any
         fitted = "stretch" if usual.resize == "short-side" else "letterbox"
         if not resize:
             notify(
-                f"{file.path} only takes {file.trial_size}, so images get --resize {fitted}. Its "
-                "makers give each image its own size, and their AP may be higher."
+                f"{file.path} only takes {file.trial_size}, so images get --resize {fitted}. The "
+                "model's authors use a different input size for each image, so their published AP "
+                "may be higher."
             )
         usual = replace(usual, resize=fitted)
     return usual
@@ -77,20 +78,21 @@ def _size(file: OnnxFile, family: Family, given: Mapping[str, Any], stride: int)
         size = file.stated_size or Size(family.size, family.size)
         if not (file.stated_size or (width and height) or family.stride == 1):
             notify(
-                f"{file.path} takes any size, and is run at {size}. To change that: --image-size."
+                f"{file.path} takes any size, and is run at {size}. Use --image-size to change "
+                "that."
             )
         return Size(width or size.width, height or size.height)
     size = Size(wanted, wanted) if isinstance(wanted, int) else Size(*wanted)
     if (possible := Size(width or size.width, height or size.height)) != size:
         raise InputError(
             f"{file.path} only takes {possible}, not {size}. Leave out --image-size, or export it "
-            "at that size or with a dynamic one."
+            "at that size or with a dynamic size."
         )
     if not (width and height) and any(side % stride for side in size):
         width, height = (max(round(side / stride), 1) * stride for side in size)
         nearest = width if width == height else f"{width}x{height}"
         raise InputError(
-            f"{file.path} cannot take {size}: its sides must be multiples of {stride}. "
-            f"Give --image-size {nearest}."
+            f"{file.path} cannot take {size}: the width and height must be multiples of {stride}. "
+            f"Use --image-size {nearest}."
         )
     return size

@@ -43,7 +43,10 @@ class OwnExport:
 
 
 class OnnxFile:
-    """It is run only to answer a question that its declarations leave open."""
+    """An ONNX file, with the properties from which its family is recognised.
+
+    The model is run only if its declared shapes and metadata do not answer a question.
+    """
 
     def __init__(self, path: Path, graph: Graph, signature: Signature) -> None:
         self.path, self.graph, self.signature = path, graph, signature
@@ -70,7 +73,7 @@ class OnnxFile:
         return (declared and declared[axis]) or self.values(output).shape[axis]
 
     def values(self, output: int) -> NDArray[Any]:
-        """An output for a generated scene."""
+        """Returns an output's values for a generated test image."""
         return np.asarray(self._trial[self.graph.outputs[output].name])
 
     @cached_property
@@ -115,7 +118,7 @@ class OnnxFile:
         return self.signature.axes[1] or (1 if self.literal("channels") == 1 else 3)
 
     def literal(self, key: str) -> Any:
-        """A metadata entry of Ultralytics': a Python literal, which is parsed and never run."""
+        """Parses an Ultralytics metadata entry, a Python literal, without running any code."""
         try:
             return ast.literal_eval(self.graph.metadata.get(key, "None").strip())
         except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
@@ -142,13 +145,15 @@ class OnnxFile:
             raise InputError(
                 f"{self.path} has damaged metadata ({error}). Export it again."
             ) from None
-        raise InputError(f"{self.path} was exported by a later yolometer. Upgrade to open it.")
+        raise InputError(
+            f"{self.path} was exported by a newer version of yolometer. Upgrade to open it."
+        )
 
     @cached_property
     def sidecars(self) -> Sidecars:
-        """Hugging Face keeps what others put in the metadata in files beside the export."""
-        is_theirs = self.signature.images.name == "pixel_values"
-        return read_sidecars(self.path) if is_theirs else Sidecars()
+        """The Hugging Face config files beside the export, which take the place of metadata."""
+        is_hugging_face = self.signature.images.name == "pixel_values"
+        return read_sidecars(self.path) if is_hugging_face else Sidecars()
 
     @cached_property
     def class_names(self) -> list[str] | None:

@@ -93,14 +93,14 @@ def open_onnx(path: Path, given: Mapping[str, Any]) -> PackagedModel:
     return PackagedModel(info, preprocessor, decoder, runtime)
 
 
-def _precision(path: Path, own: str, wanted: str) -> str:
-    """Returns `auto` for the file's own, which needs no conversion and no calibration."""
-    if wanted in ("auto", own):
+def _precision(path: Path, stored: str, wanted: str) -> str:
+    """Returns the precision to run in. `auto` means as stored, with no conversion."""
+    if wanted in ("auto", stored):
         return "auto"
-    if own == "int8":
+    if stored == "int8":
         raise InputError(
-            f"{path} is quantised to int8. Leave out --precision, or give the file that it was "
-            "made from."
+            f"{path} is quantised to int8. Leave out --precision, or use the original, unquantised "
+            "file."
         )
     if wanted == "mixed":
         raise InputError(f"An ONNX file cannot run in {wanted} precision. Leave out --precision.")
@@ -119,7 +119,7 @@ def _batch_size(file: OnnxFile, family: Family) -> int | None:
 def _layers(
     graph: Graph, signature: Signature, preprocessor: FloatPreprocessor, size: Size
 ) -> list[LayerSummary]:
-    """Empty where no one size stands for the images'."""
+    """Summarises the layers. The list is empty if images have no single input size."""
     if preprocessor.mode in ("none", "short-side"):
         return []
     return summarize_graph(graph, signature.shapes((1, preprocessor.channels, *size[::-1])))

@@ -11,13 +11,13 @@ from detection.sources.onnx_files.file import OnnxFile
 
 _TASKS_WITH_BOXES = ("detect", "segment", "pose")
 _OWN_DECODER = (
-    "To measure it all the same, decode its outputs in a function of your own, and give that to "
-    "Detector.from_callable (docs/python.md)."
+    "To measure it anyway, write a function that runs it and decodes its outputs, and pass that "
+    "to Detector.from_callable (docs/python.md)."
 )
 
 
 def recognise(path: Path, graph: Graph, wanted: str = "auto") -> tuple[Family, Fit]:
-    """Finds the one family that a file's content shows, or checks that it fits the wanted one."""
+    """Finds the family of an ONNX file, or checks that the file fits the `wanted` family."""
     if (wanted := wanted.lower()) not in ("auto", *FAMILIES):
         raise InputError(
             f"There is no family {wanted}.{suggestion(wanted, FAMILIES)} The families are "
@@ -29,13 +29,13 @@ def recognise(path: Path, graph: Graph, wanted: str = "auto") -> tuple[Family, F
     ):
         raise _refusal(
             path, graph, "ends in TensorRT's NMS plugin, which only TensorRT can run",
-            "Export it without that: for YOLOv7, with --grid alone, or add --max-wh 640.",
+            "Export it without the plugin: for YOLOv7, use --grid alone, or add --max-wh 640.",
         )  # fmt: skip
     if (signature := Signature.of(graph.inputs)) is None:
-        raise _refusal(path, graph, "does not take images as any known family does", _OWN_DECODER)
+        raise _refusal(path, graph, "has inputs that match no known family", _OWN_DECODER)
     file = OnnxFile(path, graph, signature)
     if file.task not in _TASKS_WITH_BOXES:
-        why = f"is a model for the task {file.task}, which gives no upright boxes"
+        why = f"is a model for the task {file.task}, which gives no axis-aligned boxes"
         raise _refusal(path, graph, why, "Export a detection, segmentation or pose model.")
     if wanted != "auto" and (fit := FAMILIES[wanted].fit(file)):
         return FAMILIES[wanted], fit
@@ -48,7 +48,7 @@ def recognise(path: Path, graph: Graph, wanted: str = "auto") -> tuple[Family, F
     shown = [name for name, fit in fits.items() if FAMILIES[name].evidence(fit)]
     if len(shown) > 1:
         options = " or ".join(f"--family {name}" for name in shown)
-        fix = f"A wrong guess would give a plausible AP, so say which it is: {options}."
+        fix = f"A wrong guess would give a plausible but wrong AP, so choose one: {options}."
         if signature.images.name == "pixel_values":
             fix += " Or put the model's config.json and preprocessor_config.json beside it."
         raise _refusal(path, graph, "fits more than one family", fix)
@@ -56,7 +56,7 @@ def recognise(path: Path, graph: Graph, wanted: str = "auto") -> tuple[Family, F
     if not shown or (
         "Cos" in graph.operators and shown == ["ultralytics"] and not file.class_names
     ):
-        raise _refusal(path, graph, "is of no known family", _OWN_DECODER + _options(list(fits)))
+        raise _refusal(path, graph, "matches no known family", _OWN_DECODER + _options(list(fits)))
     return FAMILIES[shown[0]], fits[shown[0]]
 
 
@@ -65,8 +65,8 @@ def _options(families: list[str]) -> str:
     if not (names := [name for name in families if name != "yolometer-raw"]):
         return ""
     return (
-        f" Its shapes alone would allow --family {', '.join(names)}: use one only if the model is "
-        "fed and read as docs/onnx.md says of it."
+        f" Its shapes alone would allow --family {', '.join(names)}. Use such a family only if the "
+        "model's preprocessing and outputs match its description in docs/onnx.md."
     )
 
 

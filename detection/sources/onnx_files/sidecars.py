@@ -47,7 +47,7 @@ class _Processor:
 
 
 def read_sidecars(model: Path) -> Sidecars:
-    """Looks beside the model. The hub's repositories keep it one folder down, in onnx/."""
+    """Reads the config files beside the model, or one folder up if it is in onnx/."""
     folder = model.absolute().parent
     folders = [folder, folder.parent] if folder.name == "onnx" else [folder]
     config = _read(folders, "config.json", _Config)

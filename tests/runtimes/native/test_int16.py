@@ -190,11 +190,11 @@ def test_it_is_suggested_only_where_it_is_faster_and_was_not_declined(cli, instr
 
 @pytest.mark.parametrize("runtime", ["eager", "compile", "onnxruntime", "openvino"])
 def test_other_runtimes_refuse_it(runtime):
-    with pytest.raises(InputError, match=f"{runtime} has no int16"):
+    with pytest.raises(InputError, match=f"{runtime} runtime does not support int16"):
         Detector.load("demo.yaml", runtime=runtime, precision="int16")
 
 
 def test_commands_that_cannot_use_it_say_so(cli):
     demo = ["--config", "demo.yaml", "--precision", "int16"]
     assert "Training cannot run in int16" in cli("train", *demo).err
-    assert "Exports are in single precision" in cli("export", *demo, "--output", "a.onnx").err
+    assert "Exports support only FP32" in cli("export", *demo, "--output", "a.onnx").err

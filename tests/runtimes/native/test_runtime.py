@@ -155,10 +155,10 @@ def test_a_build_that_fails_its_self_check_is_refused(monkeypatch, instruction_s
 
 
 def test_native_refuses_what_it_cannot_do():
-    with pytest.raises(InputError, match="single precision on the CPU, not in half"):
+    with pytest.raises(InputError, match="FP32 or int16 on the CPU, not in FP16"):
         Detector.load(runtime="native", settings=NARROW | {"model.precision": "half"})
     absent = "neon" if "neon" not in engine.usable_instruction_sets() else "avx2"
-    with pytest.raises(InputError, match=f"{absent} cannot run here"):
+    with pytest.raises(InputError, match=f"{absent} cannot run on this machine"):
         Detector.load(runtime="native", settings=NARROW | {"system.instruction_set": absent})
 
 

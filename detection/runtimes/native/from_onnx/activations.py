@@ -49,7 +49,7 @@ class Activations:
     def ending_in(self, node: Node, is_usable: Callable[[str], bool]) -> tuple[str, Stage] | None:
         """The nearest usable value that the node's output is an activation of, and which one."""
         for argument, nodes in self._functions(node):
-            is_arithmetic = all(each.kind in _ARITHMETIC for each in nodes)
+            is_arithmetic = all(part.kind in _ARITHMETIC for part in nodes)
             if is_arithmetic or not is_usable(argument):
                 continue
             if (spelling := self._spelling(argument, nodes)) not in self._known:
