@@ -19,7 +19,7 @@ _is_muted = ContextVar("is_muted", default=False)
 
 
 class InputError(Exception):
-    """Something that the user gave cannot be used. The message names the cause and the fix."""
+    """Raised when an argument, file or dataset is invalid. The message names the cause and fix."""
 
 
 class ChildCrashError(InputError):

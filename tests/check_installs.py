@@ -1,6 +1,6 @@
 """Installs the project as its users do, outside the checkout, and runs it there.
 
-The environment is new and has no extras. Its dependencies are installed once, with the wheel.
+The environment is new, and has no extras until the ONNX file is run. Its dependencies are installed once, with the wheel.
 """
 
 import argparse
@@ -31,9 +31,29 @@ def files_in(folder):
     return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
 
 
+def check_onnx(folder, runtime):
+    """Exports the demo, and measures that file. It needs the extra `onnx`."""
+    yolometer = folder / "env/bin/yolometer"
+    run(
+        yolometer,
+        "export",
+        "--config",
+        "demo.yaml",
+        "--output",
+        "demo.onnx",
+        "--force",
+        folder=folder,
+    )
+    words = "--data", "generated", "--min-ap", 0.55, "--no-report", "--output", "onnx", "--force"
+    run(yolometer, "--weights", "demo.onnx", *words, folder=folder)
+    record = json.loads((folder / "onnx/result.json").read_text())
+    assert record["runtime"]["name"] == ("native" if runtime == "native" else "onnxruntime")
+    return record["runtime"]["name"]
+
+
 def check(title, source, folder, runtime="native", **variables):
     pip, yolometer = folder / "env/bin/pip", folder / "env/bin/yolometer"
-    run(pip, "uninstall", "--yes", "yolometer", folder=folder)
+    run(pip, "uninstall", "--yes", "yolometer", "onnx", "onnxruntime", folder=folder)
     run(pip, "install", source, folder=folder, **variables)
     (package,) = folder.glob("env/lib/*/site-packages/detection")
     assert (package / "py.typed").exists()
@@ -61,7 +81,12 @@ def check(title, source, folder, runtime="native", **variables):
     )
     assert "pip install" in refused.stderr
     assert files_in(package.parent) == before, "the runs wrote into site-packages"
-    print(f"{title}: {version} on {runtime}; the demo's AP {ap:.4f}; P5 {p5:.0f} ms", flush=True)
+    run(pip, "install", "yolometer[onnx]", folder=folder)
+    print(
+        f"{title}: {version} on {runtime}; the demo's AP {ap:.4f}; P5 {p5:.0f} ms; an ONNX file "
+        f"on {check_onnx(folder, runtime)}",
+        flush=True,
+    )
 
 
 def main():

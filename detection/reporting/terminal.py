@@ -230,7 +230,7 @@ def accuracy_caveats(record: Record, accuracy: Accuracy) -> list[str]:
 
 
 def _per_class(accuracy: Accuracy) -> str:
-    note = "Precision and recall are at IoU 0.5 and at each class's confidence threshold with the best F1."
+    note = "Precision and recall are at IoU 0.5, at each class's best-F1 confidence threshold."
     return f"{class_table(accuracy).as_text()}\n{note}"
 
 
