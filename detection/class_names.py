@@ -15,11 +15,11 @@ from detection.files import read_text, read_yaml
 from detection.locations import COCO_NAMES
 
 ASSUMING_COCO = (
-    "The model does not name its 80 classes, so they are taken to be COCO's. "
+    "The model does not name its 80 classes, so they are assumed to be COCO's. "
     "If they are not, give --class-name-path."
 )
 _ASSUMING_COCO_IDS = (
-    "The model does not name its classes, so its labels are taken to be COCO's category ids, "
+    "The model does not name its classes, so its labels are assumed to be COCO's category ids, "
     "1 to 90. If they are not, give --class-name-path."
 )
 UNUSED = "N/A"  # the name of a label that stands for no class
@@ -53,14 +53,14 @@ def name_key(ours: Iterable[str], theirs: Iterable[str]) -> Callable[[str], str]
 
 
 def names_in_order(names: Any) -> list[Any] | None:
-    """From a list, or a map from 0, 1, 2, ... None for anything else."""
+    """Returns the names from a list, or from a dict with keys 0, 1, 2, ... Otherwise None."""
     if isinstance(names, dict) and set(names) == set(range(len(names))):
         return [names[index] for index in range(len(names))]
     return list(names) if isinstance(names, list | tuple) else None
 
 
 def numbered_names(names: Any, source: Path) -> dict[int, str]:
-    """From YAML's list of names, or its map from numbers to names."""
+    """Returns names by class index, from a YAML list or a YAML map of numbers to names."""
     numbered = dict(enumerate(names)) if isinstance(names, list) else names
     if not isinstance(numbered, dict) or not all(str(key).isdecimal() for key in numbered):
         raise InputError(f"{source} holds no class names. Write `names: [first, second]`.")
@@ -136,7 +136,7 @@ def given_class_names(names: Any) -> list[str]:
     if not listed or not all(isinstance(name, str) for name in listed):
         raise InputError(
             "class_names must be a list of names in the order of the labels, a dict from labels "
-            "to names, or a file with one name a line."
+            "to names, or a file with one name per line."
         )
     return [str(name) for name in listed]
 
@@ -144,7 +144,7 @@ def given_class_names(names: Any) -> list[str]:
 def display_names(names: tuple[str, ...] | None, classes: int) -> tuple[str, ...] | None:
     """The names to show with detections. 80 or 91 unnamed labels are taken for COCO's."""
     numberings = _coco_names(), tuple(by_coco_ids())
-    return names or next((each for each in numberings if len(each) == classes), None)
+    return names or next((numbering for numbering in numberings if len(numbering) == classes), None)
 
 
 def assuming_coco(classes: int) -> str:

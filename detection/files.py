@@ -87,7 +87,7 @@ def _expanded_size(node: yaml.Node, known: dict[int, int]) -> int:
             if isinstance(node, yaml.MappingNode)
             else inner
         )
-        known[id(node)] = 1 + sum(_expanded_size(each, known) for each in inner)
+        known[id(node)] = 1 + sum(_expanded_size(child, known) for child in inner)
     return known[id(node)]
 
 
@@ -96,8 +96,8 @@ def read_yaml(path: Path) -> Any:
         return yaml.load(read_text(path, _YAML_LIMIT), _StrictLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        mend = "Indent with plain spaces, and write `key: value` with one after the colon"
-        raise InputError(f"{path}{line}: not valid YAML: {error.problem}. {mend}.") from None
+        fix = "Indent with plain spaces, and put a space after the colon in `key: value`"
+        raise InputError(f"{path}{line}: not valid YAML: {error.problem}. {fix}.") from None
     except RecursionError:
         raise _too_deep(path) from None
     except (yaml.YAMLError, ValueError) as error:
@@ -105,7 +105,10 @@ def read_yaml(path: Path) -> Any:
 
 
 def read_json(path: Path, kind: Any = Any) -> Any:
-    """As `kind`, or else msgspec.ValidationError. Quoted numbers count where it wants numbers."""
+    """Reads JSON as the type `kind`, or raises msgspec.ValidationError.
+
+    A quoted number is accepted where `kind` has a number.
+    """
     data = _read_bytes(path, _JSON_LIMIT)
     try:
         try:
@@ -124,19 +127,24 @@ def read_json(path: Path, kind: Any = Any) -> Any:
 
 
 def read_versioned(path: Path, kind: type[_Stored], newest: int, mend: str) -> _Stored:
-    """One of our own JSON files, which all have a `schema`."""
+    """Reads one of yolometer's JSON files, and checks that its `schema` is at most `newest`.
+
+    `mend` is the sentence that tells the user how to fix a damaged file.
+    """
     try:
         content = read_json(path)
         if content["schema"] <= newest:
             return msgspec.convert(content, kind)
     except (InputError, msgspec.ValidationError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged, or is not ours ({error}). {mend}") from None
+        raise InputError(
+            f"{path} is damaged, or was not written by yolometer ({error}). {mend}"
+        ) from None
     raise InputError(f"{path} was written by a later release. Upgrade yolometer.")
 
 
 def _too_deep(path: Path) -> InputError:
     return InputError(
-        f"{path} is nested hundreds of levels deep, or in itself. Is it the right file?"
+        f"{path} is nested hundreds of levels deep, or contains itself. Is it the right file?"
     )
 
 
@@ -156,7 +164,7 @@ def file_stamp(path: Path) -> tuple[int, ...]:
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """A path to write to, which takes the place of `path` only if the block succeeds."""
+    """Yields a temporary path to write to, which replaces `path` only if the block succeeds."""
     partial = path.with_name(f".{path.stem}.{os.getpid()}.partial{path.suffix}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -166,7 +174,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
         partial.replace(path)
     except OSError as error:
         raise InputError(
-            f"Cannot write {path}: {error.strerror}. Make room, or choose another place."
+            f"Cannot write {path}: {error.strerror}. Free some disk space, or choose another path."
         ) from None
     finally:
         if partial.exists():

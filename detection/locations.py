@@ -14,14 +14,14 @@ COCO_NAMES = CONFIGS / "coco_names.yaml"
 
 
 def download_folder() -> Path:
-    """Holds weights/ and data/. An installed package never writes into itself."""
+    """Returns the folder for downloaded weights/ and data/, never inside an installed package."""
     if chosen := os.environ.get("YOLOMETER_HOME"):
         return Path(chosen).expanduser()
     return user_cache_path("yolometer") if _INSTALLED else _ROOT
 
 
 def cache_folder() -> Path:
-    """Holds compiled and converted models. It can be deleted at any time."""
+    """Returns the folder for compiled and converted models. It can be deleted at any time."""
     chosen = os.environ.get("YOLOMETER_HOME")
     return (Path(chosen).expanduser() if chosen else user_cache_path("yolometer")) / "compiled"
 

@@ -51,7 +51,7 @@ def _open_lock(folder: Path) -> IO[bytes]:
             file = (folder / LOCK).open("ab")
         except OSError as error:
             raise InputError(
-                f"Cannot write to {folder}: {error.strerror}. Choose another place with --output."
+                f"Cannot write to {folder}: {error.strerror}. Choose another folder with --output."
             ) from None
         with contextlib.ExitStack() as stack, contextlib.suppress(FileNotFoundError):
             lock_file(stack.enter_context(file), folder)

@@ -13,7 +13,7 @@ _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform =
 
 
 def release_free_memory() -> None:
-    """glibc keeps freed tensors of under 32 MB in a heap that small allocations fragment."""
+    """Returns freed heap memory to the system, since glibc keeps that of tensors under 32 MB."""
     if _malloc_trim:
         _malloc_trim(0)
 
@@ -43,7 +43,7 @@ def processor_name() -> str:
 
 
 def instruction_sets() -> list[str]:
-    """Those of the processor's that decide how fast a network runs. Known only on Linux."""
+    """Lists the CPU's instruction sets that affect inference speed. Empty except on Linux."""
     flags = (proc_field("cpuinfo", "flags") or proc_field("cpuinfo", "Features") or "").split()
     telling = (
         r"avx2?|fma|f16c|avx512(f|_vnni|_bf16|_fp16)|avx_vnni|amx_.*|asimd(dp|hp)?|sve2?|i8mm|bf16"
@@ -52,14 +52,14 @@ def instruction_sets() -> list[str]:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Those that the process may run on, or fewer under a container's CPU limit."""
+    """Counts the logical cores that the process may use, within a container's CPU limit."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     # Rounded down: threads that use up a quota are all stopped until its next period.
     return max(int(min([cores or 1, *_cgroup_limits(root)])), 1)
 
 
 def physical_cores() -> int:
-    """The usable ones, counting the threads of one core once."""
+    """Counts the usable physical cores. The hyper-threads of one core count once."""
     import psutil  # --help does without it
 
     return min(usable_cores(), psutil.cpu_count(logical=False) or usable_cores())
@@ -74,7 +74,7 @@ def distinct_cores(root: Path = Path("/")) -> int:
 
 
 def cuda_is_available() -> bool:
-    """Asks torch, which imports it. So ask only for a runtime that could use CUDA."""
+    """Tells whether torch can use CUDA. This imports torch, so call it only where needed."""
     import torch
 
     return torch.cuda.is_available()

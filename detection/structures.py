@@ -12,7 +12,7 @@ Image = NDArray[np.uint8]
 
 
 class Size(NamedTuple):
-    """In pixels."""
+    """A width and a height in pixels."""
 
     width: int
     height: int
@@ -81,7 +81,8 @@ class Detections:
     def __getitem__(self, index: SupportsIndex | slice | ArrayLike) -> "Detections":
         if isinstance(index, bool | np.bool_):  # as from comparing the list `names` with a name
             raise TypeError(
-                'A mask needs a value per detection: numpy.array(found.names) == "cat".'
+                "A boolean mask needs one value per detection, as in numpy.array(found.names) == "
+                '"cat".'
             )
         rows = np.arange(len(self))[index].reshape(-1)  # type: ignore[index]
         return Detections(self.boxes[rows], self.scores[rows], self.labels[rows], self.class_names)

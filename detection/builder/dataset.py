@@ -15,7 +15,7 @@ from detection.data.formats.layouts import NoDatasetError, open_dataset
 from detection.data.inventory import Entry, Inventory
 from detection.data.scenes import generated_scenes
 from detection.downloads import coco
-from detection.errors import notify
+from detection.errors import counted, notify
 from detection.locations import download_folder, usual_places
 
 
@@ -32,7 +32,7 @@ def build_dataset(
     needs_images: bool = True,
     download: bool = False,
 ) -> Dataset:
-    """Read, sampled and checked. With `download`, what is missing of COCO val2017 is fetched.
+    """Reads, samples and checks the dataset. `download` fetches what is missing of COCO val2017.
 
     `any_few` asks for no more than that many images, whichever are at hand.
     """
@@ -45,7 +45,8 @@ def build_dataset(
         entries = tuple(entry for entry in entries if entry.path.is_file())
     if inventory is None or not entries:
         if settings.path != GENERATED:
-            hint = " --download fetches COCO." * (settings.name == "coco" and not is_optional)
+            can_download = settings.name == "coco" and not is_optional
+            hint = " --download fetches COCO." if can_download else ""
             notify(
                 f"No --data, and no dataset in data/{settings.name}: using generated scenes.{hint}"
             )
@@ -80,7 +81,7 @@ def label_options(config: CfgNode) -> LabelOptions:
 
 
 def open_inventory(config: CfgNode, download: bool) -> Inventory | None:
-    """None if the config names no dataset, and none is in the usual places."""
+    """Reads the dataset's labels. Returns None if none is named or found in the usual places."""
     settings, options = config.dataset, label_options(config)
     places = [Path(settings.path)] if settings.path else usual_places("data", settings.name)
     for place in places:
@@ -108,4 +109,7 @@ def _complete_coco(
     if missing and download:
         coco.download_images(config.download.coco_url, missing)
     elif missing:
-        notify(f"{len(missing)} of COCO's images are missing. --download fetches them.")
+        notify(
+            f"{counted(len(missing), 'COCO image is', 'COCO images are')} missing. Add --download "
+            "to fetch what is missing."
+        )

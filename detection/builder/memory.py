@@ -78,7 +78,7 @@ def _require(
     images = 0.9 * (room - weights) / image  # that fit, with a margin
     scale = math.sqrt(max(images, 0) / batch)
     width, height = (int(side * scale) // _USUAL_STRIDE * _USUAL_STRIDE for side in size)
-    fixes = [f"--micro-batch-size {int(images)}"] if images >= 1 else []
+    fixes = [f"--batch-size {int(images)}"] if images >= 1 else []
     if min(width, height):
         fixes.append(f"--image-size {width}" + (f"x{height}" if width != height else ""))
     raise InputError(

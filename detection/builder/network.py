@@ -37,7 +37,7 @@ def require_network(setup: Setup) -> None:
 
 
 def build_skeleton(setup: Setup, *, recomputing: bool = True) -> Network:
-    """The network on torch's meta device: all its shapes, and no memory."""
+    """Builds the network on torch's meta device, so that it has shapes but takes no memory."""
     require_network(setup)
     model, size = setup.config.model, input_size(setup.config)
     network: Network
@@ -57,27 +57,27 @@ def build_skeleton(setup: Setup, *, recomputing: bool = True) -> Network:
 
 
 def blank_network(setup: Setup, *, recomputing: bool = False) -> Network:
-    """In evaluation mode and unfused, with memory for weights that are yet to be set."""
+    """Builds an unfused network in evaluation mode, with uninitialised weights."""
     network = build_skeleton(setup, recomputing=recomputing).eval()
-    # Not `to_empty`, which imports SymPy. Weights files do not count the batches a norm has seen.
+    # Not `to_empty`, which imports SymPy. Weights files do not count a batch norm's batches.
     blank = {
-        name: (torch.empty if each.is_floating_point() else torch.zeros)(
-            each.shape, dtype=each.dtype
+        name: (torch.empty if tensor.is_floating_point() else torch.zeros)(
+            tensor.shape, dtype=tensor.dtype
         )
-        for name, each in network.state_dict().items()
+        for name, tensor in network.state_dict().items()
     }
     network.load_state_dict(blank, assign=True)
     return network
 
 
 def build_network(setup: Setup, *, recomputing: bool = True) -> Network:
-    """In evaluation mode, with its weights, and fused unless the config says otherwise."""
+    """Builds the network with its weights, in evaluation mode, and fused if the config says so."""
     model = setup.config.model
     network = blank_network(setup, recomputing=recomputing)
     if setup.checkpoint is None:
         notify(
-            "The weights are seeded: timings are true, but nothing is detected and accuracy is "
-            f"not measured. For that, {ways_to_real_weights(model)}."
+            "The weights are random: timings are valid, but nothing is detected and accuracy is "
+            f"not measured. To measure it, {ways_to_real_weights(model)}."
         )
         seed = setup.config.system.seed
         seed_weights(network, _seeding_images(network, seed), seed)

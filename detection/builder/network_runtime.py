@@ -26,8 +26,8 @@ def _pipelined(
 
     if options.name not in ("auto", "eager") or options.precision in ("int8", "int16"):
         raise InputError(
-            "A pipeline runs on the eager runtime, in floating point. Leave out --runtime and "
-            "int8 or int16, or model.pipeline_splits."
+            "Pipeline parallelism needs the eager runtime and a floating-point precision. Leave "
+            "out --runtime and --precision int8 or int16, or leave out model.pipeline_splits."
         )
     if options.shapes_vary:
         raise InputError(

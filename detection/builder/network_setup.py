@@ -56,9 +56,14 @@ def resolve_network(
         if not has_config:
             name, from_file = checkpoint.path.stem, _family_settings(checkpoint)
         elif overruled := [k for k in _conflicts(from_file, from_checkpoint) if k not in from_user]:
-            notify(f"{checkpoint.path} overrules {path} on {listing(overruled, 6)}.")
+            notify(
+                f"The settings in {checkpoint.path} override those in {path} for "
+                f"{listing(overruled, 6)}."
+            )
         if overruled := _conflicts(from_checkpoint, from_user):
-            notify(f"Your settings overrule {checkpoint.path} on {listing(overruled, 6)}.")
+            notify(
+                f"Your settings override those in {checkpoint.path} for {listing(overruled, 6)}."
+            )
         from_user["model.overruling_keys"] = overruled
     layers = [suggested, from_file, from_checkpoint, from_user]
 
@@ -88,21 +93,21 @@ def resolve_network(
 
 
 def _checkpoint_layers(checkpoint: Checkpoint) -> tuple[Settings, Settings]:
-    """What it suggests, and what it says of itself."""
+    """Returns a checkpoint's suggested defaults, and the settings that define its network."""
     source = str(checkpoint.path)
-    own: Settings = {"model.darknet_cfg": ""}
+    architecture: Settings = {"model.darknet_cfg": ""}
     if checkpoint.darknet_cfg:  # a config file's stage table and module names do not apply to it
-        own = {
+        architecture = {
             key: OPTIONS[key].default for key in (*STAGE_TABLE_KEYS, "model.recomputation_ckpts")
         }
-        own["model.darknet_cfg"] = str(checkpoint.path.absolute())
+        architecture["model.darknet_cfg"] = str(checkpoint.path.absolute())
     # A weights file may describe its network, but never direct the program to files or addresses.
     allowed = {*STAGE_TABLE_KEYS, *DESCRIBING_KEYS, *SUGGESTED_KEYS, "model.fuse_batch_norm"}
     if foreign := sorted(map(str, {*checkpoint.settings, *checkpoint.defaults} - allowed)):
         raise InputError(
-            f"{source} sets {listing(foreign)}, which a checkpoint may not. Export it again."
+            f"{source} sets {listing(foreign)}, which a checkpoint may not set. Export it again."
         )
-    return checked(checkpoint.defaults, source), own | checked(checkpoint.settings, source)
+    return checked(checkpoint.defaults, source), architecture | checked(checkpoint.settings, source)
 
 
 def _family_settings(checkpoint: Checkpoint) -> Settings:
@@ -142,7 +147,7 @@ def _check_against_cfg(settings: Settings, declared: Settings, cfg: str) -> None
 
 
 def _check_decoding(decoding: str, checkpoint: Checkpoint | None, sections: list[Section]) -> None:
-    """A wrong decoding gives a plausible AP, so it is never guessed."""
+    """Checks --box-decoding. It is never guessed, since a wrong one gives a plausible AP."""
     port = checkpoint.path if checkpoint and checkpoint.format == darknet_port.FORMAT else None
     if port and not sections:
         raise InputError(
@@ -167,5 +172,5 @@ def _make_portable(settings: Settings) -> None:
             Path(names).expanduser(), count=settings["model.n_classes"]
         )
         if not settings["model.class_names"]:
-            raise InputError(f"{names} holds no class names. Write one name a line.")
+            raise InputError(f"{names} holds no class names. Write one name per line.")
     settings |= with_absolute_paths(settings)

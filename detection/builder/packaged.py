@@ -45,7 +45,7 @@ def open_packaged(given: Settings, download: bool) -> PackagedModel:
         )
     if path := given.get("model.class_name_path"):
         if not (names := read_class_names(Path(path).expanduser())):
-            raise InputError(f"{path} holds no class names. Write one name a line.")
+            raise InputError(f"{path} holds no class names. Write one name per line.")
         given = given | {"model.class_names": names}
 
     source = given.get("model.source", "")
@@ -82,25 +82,30 @@ def with_batch_size_of(model: ModelInfo, settings: Settings, *, is_given: bool) 
     if is_given and settings["model.mode"] == "test_inference":
         raise InputError(
             f"{model.name} only takes batches of {fixed}, not of {wanted}. Leave out "
-            "--micro-batch-size, or export it with that batch size or a dynamic one."
+            "--batch-size, or export it with that batch size or a dynamic one."
         )
     if is_given:
-        notify(f"{model.name} only takes batches of {fixed}, so those are run, not of {wanted}.")
+        notify(
+            f"{model.name} only takes batches of {fixed}, so the batch size is {fixed} instead of "
+            f"{wanted}."
+        )
     return settings | {"model.micro_batch_size": fixed}
 
 
 def warn_of_idle_thresholds(model: ModelInfo, settings: Settings) -> None:
     """Says which of the thresholds that the user changed do not apply to this model."""
-    own, keys = model.postprocessing, []
-    if own.nms != "yolometer":
+    postprocessing, keys = model.postprocessing, []
+    if postprocessing.nms != "yolometer":
         keys += ["inference.pre_nms_topk_k"]
         keys += (
-            ["inference.iou_threshold"] if settings["inference.iou_threshold"] != own.iou else []
+            ["inference.iou_threshold"]
+            if settings["inference.iou_threshold"] != postprocessing.iou
+            else []
         )
-    keys += [] if own.has_objectness else ["inference.obj_threshold"]
+    keys += [] if postprocessing.has_objectness else ["inference.obj_threshold"]
     if idle := [key for key in keys if _is_changed(settings, key)]:
         why = {"model": "does its own NMS", "none": "needs no NMS"}.get(
-            own.nms, "has no objectness"
+            postprocessing.nms, "has no objectness"
         )
         notify(f"{listing(idle)} has no effect on {model.name}, which {why}.")
 

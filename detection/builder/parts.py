@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from detection.export.quantization import Calibration
     from detection.models.network import Network
 
-_ALL_THREADS = min(default_threads(), usable_cores())  # before a stream has taken its share
+_ALL_THREADS = min(default_threads(), usable_cores())  # before a stream has taken some of them
 
 
 def thread_count(config: CfgNode) -> int:
@@ -53,8 +53,8 @@ def calibration_for(config: CfgNode, resizer: Preprocessor) -> "Calibration | No
         return None
     if not config.int8.calibration:
         raise InputError(
-            "int8 needs images to calibrate on, other than those that it is scored on. "
-            "Give --calibration a folder of a hundred or so."
+            "INT8 needs images to calibrate on, separate from the evaluation images. Give "
+            "--calibration a folder of about 100 images."
         )
     require("int8", "onnx", "onnxruntime", "nncf")
     from detection.builder.calibration import build_calibration
@@ -151,7 +151,7 @@ def wants_cuda(config: CfgNode) -> bool:
 
 
 def own_device(name: str) -> str:
-    """Among several ranks, each takes the GPU of its number on the machine."""
+    """Returns this process's device. With several ranks, that is the GPU of its local rank."""
     is_shared_out = len(world().everyone) > 1 and cuda_is_available()
     return f"cuda:{world().local_rank}" if is_shared_out and name in ("auto", "cuda") else name
 

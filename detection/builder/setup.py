@@ -37,7 +37,7 @@ class Setup:
 
     name: str  # of the config file, or of a checkpoint that needs none
     config: CfgNode
-    checkpoint: "Checkpoint | None"  # None for seeded weights, and for a packaged model
+    checkpoint: "Checkpoint | None"  # None for random weights, and for a packaged model
     darknet_cfg: str  # its text; empty for a stage table
     darknet_sections: list[Section]
     packaged: PackagedModel | None = None  # in place of a YOLOv4 network
@@ -75,7 +75,10 @@ def captions_of(config: CfgNode) -> list[str]:
 def resolve_setup(
     config: str | Path | None, overrides: Mapping[str, Any], origin: str, *, download: bool = False
 ) -> Setup:
-    """`overrides` has dotted keys; `origin` says in messages where they came from."""
+    """Opens a model's files, and merges their settings with the config file and the overrides.
+
+    `overrides` has dotted keys. `origin` says in messages where they came from.
+    """
     from_user = checked(overrides, origin)
     path = find_config(config or DEFAULT_CONFIG)
     from_file = read_config(path)
@@ -112,7 +115,10 @@ def _packaged_setup(given: Settings, download: bool) -> Setup:
 def _find_weights(given: Settings, download: bool) -> Path | None:
     settings = flatten([given])
     if settings["model.weights"] == OF_CALLABLE:
-        raise InputError("This config is of a Python callable's run, which only Python can repeat.")
+        raise InputError(
+            "This config is from a run of a Python callable, so it can only be repeated from "
+            "Python."
+        )
     if named := settings["model.weights"]:
         return None if named == SEEDED else Path(named).expanduser()
     default = settings["model.default_weights"]

@@ -35,12 +35,12 @@ from detection.training.loop import Schedule
 from detection.training.loss import Loss
 from detection.training.optimizing import Recipe
 
-_RATES = {"sgd": 0.01, "adamw": 0.001}
+_LEARNING_RATES = {"sgd": 0.01, "adamw": 0.001}
 
 
 def _by_name(kind: Any, settings: CfgNode, **others: Any) -> Any:
     """A dataclass whose fields are named as config keys are."""
-    named = {each.name: settings[each.name] for each in fields(kind) if each.name in settings}
+    named = {field.name: settings[field.name] for field in fields(kind) if field.name in settings}
     return kind(**named | others)
 
 
@@ -56,7 +56,7 @@ def check_training(setup: Setup) -> None:
         for layer in (summarize(skeleton, smallest) if wanted.micro_batch_size == 1 else ())
     )
     problems = {
-        "A batch norm would see a single value. Give --micro-batch-size 2 or more.":
+        "A batch norm would see a single value per channel. Give --batch-size 2 or more.":
             has_lone_values and not wanted.frozen_norms,
         "Training runs on torch: give --runtime eager or compile, or leave it out.":
             config.system.runtime not in ("auto", "eager", "compile"),
@@ -101,13 +101,14 @@ def build_examples(setup: Setup, dataset: Dataset, course: Schedule) -> Examples
     if unseen := [name for label, name in enumerate(setup.captions) if label not in seen]:
         notify(
             f"The training data has no object of {len(unseen)} of the {model.n_classes} classes "
-            f"({listing(unseen, 3)}). training.class_names or --class-name-path sets the classes."
+            f"({listing(unseen, 3)}). To choose the classes, set training.class_names or "
+            "--class-name-path."
         )
     return Examples(dataset.samples, labels, resizer)
 
 
 def training_precision(config: CfgNode, device: torch.device) -> str:
-    """Half is mixed, since the weights are always kept in single precision."""
+    """Returns the precision to train in. FP16 becomes mixed, since weights are kept in FP32."""
     automatic = "mixed" if device.type == "cuda" else "single"
     return {"auto": automatic, "half": "mixed"}.get(config.model.precision, config.model.precision)
 
@@ -134,7 +135,7 @@ def build_learner(config: CfgNode, network: Network, course: Schedule, images: i
     recipe = _by_name(
         Recipe,
         wanted,
-        initial_lr=wanted.initial_lr or _RATES[wanted.optimizer],
+        initial_lr=wanted.initial_lr or _LEARNING_RATES[wanted.optimizer],
         warmup_steps=round(min(wanted.warmup_epochs, wanted.epochs / 2) * steps),
         total_steps=wanted.epochs * steps,
         images_per_step=batching.images_per_step,
@@ -153,7 +154,7 @@ def build_learner(config: CfgNode, network: Network, course: Schedule, images: i
 
 
 def for_validation(setup: Setup) -> Setup:
-    """The whole network on each rank, in single precision, with nothing to compile."""
+    """Returns the setup for validation: the whole network on each rank, in FP32, not compiled."""
     is_on_cpu = torch_device(own_device(setup.config.system.device)).type == "cpu"
     settings: Settings = {
         "system.runtime": "auto" if is_on_cpu else "eager",

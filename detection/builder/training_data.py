@@ -66,8 +66,8 @@ def build_training_data(config: CfgNode, download: bool) -> TrainingData:
     seen = {sample.digest for sample in training.samples} - {""}
     if shared := sum(sample.digest in seen for sample in validation.samples):
         notify(
-            f"{shared} of the {len(validation.samples)} validation images are also trained on, so "
-            "the scores are better than they will be on new images."
+            f"The training set contains {shared} of the {len(validation.samples)} validation "
+            "images, so the scores are better than they will be on new images."
         )
     return TrainingData(training, validation, settings)
 
@@ -78,7 +78,7 @@ def _named(dataset: Dataset, config: CfgNode) -> Dataset:
 
 
 def _training_split(config: CfgNode) -> Inventory | None:
-    """None if the dataset has none beside the one that is validated on."""
+    """Opens the training split, or returns None if the dataset has only the validation split."""
     wanted, dataset, options = config.training, config.dataset, label_options(config)
     usual = [place for place in usual_places("data", dataset.name) if place.exists()]
     if not (dataset.path or usual):
@@ -107,27 +107,31 @@ def _holding_out(config: CfgNode, download: bool) -> tuple[Inventory, Sequence[E
     count = max(round(_HELD_OUT * len(whole.entries)), 1)
     count = min(count, config.dataset.limit or count)
     notify(
-        f"{whole.source} has one set of images, so {count} of its {len(whole.entries)} are held "
-        f"out for validation. To score the model later, give --limit {count}, which takes just "
-        "those. --train-data names other images to train on."
+        f"{whole.source} has no separate training and validation splits, so validation uses "
+        f"{count} of its {len(whole.entries)} images, held out from training. To score the model "
+        f"on the same images later, give --limit {count}. To train on other images, give "
+        "--train-data."
     )
     return whole, seeded_sample(whole.entries, count, config.system.seed)
 
 
 def classes_to_learn(config: CfgNode, dataset: Dataset) -> Sequence[str]:
-    """Empty where neither the dataset nor the model names any. The model's are then kept."""
-    own = list(config.model.class_names)
+    """Returns the names of the classes to train on.
+
+    It is empty if neither the dataset nor the model has names. The model's classes are then kept.
+    """
+    model_names = list(config.model.class_names)
     if config.training.class_names or not dataset.names_classes:
-        return list(config.training.class_names) or own
+        return list(config.training.class_names) or model_names
     categories = dataset.categories[dataset.has_spare_category :]
-    named = [each.name for each in categories]
+    named = [category.name for category in categories]
     key = name_key(named, named)
     class_map = {key(a): b for a, b in pairs_as_map(config.dataset.class_map).items()}
-    known = set(map(key, own))
+    known = set(map(key, model_names))
     names = [
-        class_map.get(key(each.name), each.name)
-        for each in categories
-        if "*" not in class_map or key(each.name) in known | class_map.keys()
+        class_map.get(key(category.name), category.name)
+        for category in categories
+        if "*" not in class_map or key(category.name) in known | class_map.keys()
     ]
     distinct = {key(name): name for name in names if name}
-    return own if distinct.keys() == known else list(distinct.values())
+    return model_names if distinct.keys() == known else list(distinct.values())

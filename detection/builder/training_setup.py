@@ -34,9 +34,12 @@ def resolve_start(
     names = _names_in(classes)
 
     if resumed and not (resumed / "config.yaml").is_file():
-        raise InputError(f"{resumed} holds no training: it lacks config.yaml. Give its folder.")
+        raise InputError(
+            f"{resumed} holds no training run: it lacks config.yaml. Give --resume the folder of a "
+            "training run."
+        )
     if resumed and read_config(resumed / "config.yaml").get("model.mode") != "train":
-        raise InputError(f"{resumed} is not a training. Leave out `train` to go on with it.")
+        raise InputError(f"{resumed} is not a training run. To resume it, leave out `train`.")
     source = resumed / "config.yaml" if resumed and not config else config
     if resumed and (resumed / LAST).is_file():
         if "model.weights" in given:
@@ -73,7 +76,7 @@ def as_first_stored(settings: Settings, folder: Path) -> Settings:
 
 
 def _require_same_start(weights: str, folder: Path) -> None:
-    """A resumed training goes on from its own checkpoint, so other weights would be ignored."""
+    """Refuses other --weights on a resume, which loads its own checkpoint and would ignore them."""
     first = flatten([read_config(folder / "config.yaml")])["model.weights"]
     if weights == first:
         return
@@ -88,6 +91,6 @@ def _require_same_start(weights: str, folder: Path) -> None:
         notify(f"--weights has no effect: the training resumes from {folder / LAST}.")
         return
     raise InputError(
-        f"{folder} was not started from the weights {weights}. To resume it, leave them out. To "
-        "train those, leave out --resume."
+        f"{folder} was not started from the weights {weights}. To resume it, leave out --weights. "
+        "To train from those weights, leave out --resume."
     )

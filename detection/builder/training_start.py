@@ -17,7 +17,7 @@ from detection.checkpoints import darknet
 from detection.checkpoints.checkpoint import Checkpoint
 from detection.class_names import coco_names, name_key
 from detection.config.merging import Settings
-from detection.errors import notify
+from detection.errors import counted, notify
 from detection.models.darknet.cfg import parse_sections
 from detection.models.darknet.rewriting import Anchors, with_heads
 from detection.models.network import Network
@@ -27,7 +27,7 @@ from detection.training import starting
 def with_classes(
     setup: Setup, count: int, names: Sequence[str], anchors: Anchors | None = None
 ) -> Setup:
-    """The same network with other heads."""
+    """Returns the same setup with heads for other classes or anchors."""
     heads = build_skeleton(setup).heads
     anchors = anchors or [head.anchors for head in heads]
     settings: Settings = {"model.n_classes": count, "model.class_names": list(names)}
@@ -37,10 +37,10 @@ def with_classes(
         sections = parse_sections(text, setup.darknet_sections[0].source)
         setup = replace(setup, darknet_cfg=text, darknet_sections=sections)
     else:
-        for head, own in zip(heads, anchors, strict=True):
+        for head, head_anchors in zip(heads, anchors, strict=True):
             level = f"model.anchors.p{head.stride.bit_length() - 1}"
             settings[f"{level}width"], settings[f"{level}height"] = map(
-                list, zip(*own, strict=True)
+                list, zip(*head_anchors, strict=True)
             )
     return setup.with_settings(settings)
 
@@ -52,7 +52,10 @@ class Start(NamedTuple):
 
 
 def starting_network(start: Setup, target: Setup, images: Tensor) -> Start:
-    """`images` are a few, as the network takes them."""
+    """Builds the network to train, with its initial weights.
+
+    `images` is a small input batch, used to re-estimate batch norms that a checkpoint has fused.
+    """
     network = blank_network(target)
     starting.initialize(network, input_size(target.config), target.config.system.seed)
     if (checkpoint := start.checkpoint) is None:
@@ -65,9 +68,9 @@ def starting_network(start: Setup, target: Setup, images: Tensor) -> Start:
         values = darknet.stored_values(checkpoint.path)
         totals = darknet.values_through_each_unit(build_skeleton(start), checkpoint.path)
         if values in totals[:-1]:
-            units = totals.index(int(values)) + 1
-            darknet.load_darknet_weights(network, checkpoint.path, units)
-            return Start(network, f"{origin}, for the first {units} of {len(totals)} convolutions")
+            blocks = totals.index(int(values)) + 1
+            darknet.load_darknet_weights(network, checkpoint.path, blocks)
+            return Start(network, f"{origin}, for the first {blocks} of {len(totals)} convolutions")
         start = _with_classes_of_file(start, checkpoint, values - totals[-1])
 
     source = blank_network(start)
@@ -77,21 +80,24 @@ def starting_network(start: Setup, target: Setup, images: Tensor) -> Start:
     if unfolded := starting.unfolded_units(network, source):
         starting.settle_norms(network, unfolded, images)
         notify(
-            f"{checkpoint.path} has its batch norms folded. They are made anew from a few "
-            "training images. A checkpoint that keeps them apart is the better start."
+            f"{checkpoint.path} has its batch norms fused into the convolutions, so they are "
+            "re-estimated from a few training images. An unfused checkpoint is a better starting "
+            "point."
         )
     if old_classes != list(range(source.classes)):
-        kept = sum(each is not None for each in old_classes)
-        origin += f"; heads renewed for {network.classes} classes, of which it knew {kept}"
+        kept = sum(old_class is not None for old_class in old_classes)
+        classes = counted(network.classes, "class", "classes")
+        origin += f"; rebuilt the heads for {classes}, and kept the trained weights of "
+        origin += counted(kept, "class", "classes") if kept else "none"
     return Start(network, origin, None not in old_classes)
 
 
 def _with_classes_of_file(setup: Setup, checkpoint: Checkpoint, surplus: float) -> Setup:
-    """Darknet's users change their cfg's classes, and keep the published weights."""
+    """Infers the class count of a weights file, which often differs from that of an edited cfg."""
     classes = setup.config.model.n_classes
     totals = [
-        darknet.values_through_each_unit(build_skeleton(each), checkpoint.path)[-1]
-        for each in (setup, with_classes(setup, classes + 1, []))
+        darknet.values_through_each_unit(build_skeleton(variant), checkpoint.path)[-1]
+        for variant in (setup, with_classes(setup, classes + 1, []))
     ]
     stored = classes + surplus / (totals[1] - totals[0])
     is_other = stored != classes and stored.is_integer() and 1 <= stored <= 100_000

@@ -45,19 +45,21 @@ class Checkpoint:
 def check_tensors(
     path: Path, stored: Mapping[str, Tensor], needed: Mapping[str, tuple[int, ...]]
 ) -> None:
-    """Refuses, by name, tensors that are missing, left over, of another shape or not finite."""
+    """Raises an error that names any missing, unexpected, wrongly shaped or non-finite tensors."""
     shared = [name for name in needed if name in stored]
-    faults = {
+    problems = {
         "missing": [name for name in needed if name not in stored],
-        "left over": [name for name in stored if name not in needed],
-        "of another shape": [
+        "unexpected": [name for name in stored if name not in needed],
+        "with the wrong shape": [
             f"{name} {tuple(stored[name].shape)} instead of {needed[name]}"
             for name in shared
             if stored[name].shape != needed[name]
         ],
     }
-    if any(faults.values()):
-        found = "; ".join(f"{kind}: {listing(names, 4)}" for kind, names in faults.items() if names)
+    if any(problems.values()):
+        found = "; ".join(
+            f"{kind}: {listing(names, 4)}" for kind, names in problems.items() if names
+        )
         raise InputError(
             f"{path} does not fit its network. Tensors {found}. Use an intact copy of the file, "
             "and no flags or keys that change the architecture."

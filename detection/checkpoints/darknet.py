@@ -1,4 +1,4 @@
-"""Darknet `.weights`: a short header, then bare float32 values in the order of the cfg."""
+"""Darknet `.weights`: a short header, then bare FP32 values in the order of the cfg."""
 
 import struct
 from collections.abc import Iterable, Iterator
@@ -13,13 +13,13 @@ from detection.errors import InputError
 from detection.models.blocks import ConvBlock
 from detection.models.network import Network
 
-_MEND = "Give --config the cfg or config that these weights were trained with"
+_FIX = "Give --config the cfg or config that these weights were trained with"
 _HEADER = struct.pack("<3iQ", 0, 2, 5, 0)  # version 0.2.5, and no images seen
 _EPSILON = 1e-5  # of every batch norm: a cfg cannot state another
 
 
 def header_size(start: bytes) -> int | None:
-    """From the first 12 bytes of a file; None if they are not a Darknet version."""
+    """Returns the header's size from a file's first 12 bytes, or None if it is not Darknet's."""
     if len(start) < 12:
         return None
     major, minor, revision = struct.unpack_from("<3i", start)
@@ -29,23 +29,27 @@ def header_size(start: bytes) -> int | None:
 
 
 def stored_values(path: Path) -> float:
-    """Not a whole number if the file is cut within one."""
+    """Counts the FP32 values in a file. The count is fractional if the file ends within one."""
     with path.open("rb") as file:
         return (path.stat().st_size - (header_size(file.read(12)) or 0)) / 4
 
 
 def values_through_each_unit(network: Network, path: Path) -> list[int]:
-    """How many a file holds that ends after that unit, as the *.conv.N files do."""
+    """Returns the cumulative number of values after each conv block, to recognise *.conv.N."""
     totals, total = [], 0
     for name, tensor in _stored_tensors(network, path):
         total += tensor.numel()
-        totals += [total] * name.endswith("conv.weight")
+        if name.endswith("conv.weight"):
+            totals.append(total)
     return totals
 
 
 @torch.no_grad()
 def load_darknet_weights(network: Network, path: Path, units: int | None = None) -> None:
-    """Fills an unfused network, or its first `units`. The file must hold exactly their values."""
+    """Loads a Darknet file into an unfused network, or into its first `units` conv blocks.
+
+    The file must hold exactly their values.
+    """
     tensors = list(_stored_tensors(network, path, units))
     with path.open("rb") as file:
         header = header_size(file.read(12))
@@ -61,7 +65,7 @@ def load_darknet_weights(network: Network, path: Path, units: int | None = None)
             if name.endswith("running_var") and values.min() < 0:
                 raise InputError(
                     f"{path} has the right size but not this network's layout: "
-                    f"it gives {name} a negative variance. {_MEND}."
+                    f"it gives {name} a negative variance. {_FIX}."
                 )
             tensor.copy_(torch.from_numpy(values).view_as(tensor))
     if not tensors[-1][1].any():  # some downloaders make the whole file first, and then fill it
@@ -73,12 +77,12 @@ def write_darknet_weights(path: Path, units: Iterable[ConvBlock]) -> None:
     """Writes conv blocks in the order given. Each has either a batch norm or a bias."""
     with path.open("wb") as file:
         file.write(_HEADER)
-        for unit in units:
-            if isinstance(unit.norm, nn.BatchNorm2d):
-                tensors = _norm_tensors(unit.norm)
+        for block in units:
+            if isinstance(block.norm, nn.BatchNorm2d):
+                tensors = _norm_tensors(block.norm)
             else:
-                tensors = [unit.conv.get_parameter("bias")]
-            for tensor in [*tensors, unit.conv.weight]:
+                tensors = [block.conv.get_parameter("bias")]
+            for tensor in [*tensors, block.conv.weight]:
                 file.write(tensor.detach().numpy().astype("<f4").tobytes())
 
 
@@ -100,18 +104,18 @@ def _stored_tensors(
     remaining = {
         key: tensor for key, tensor in network.state_dict().items() if tensor.is_floating_point()
     }
-    for unit in network.darknet_order()[:units]:
-        parts = ["conv.bias"] if unit.conv.bias is not None else []
-        if isinstance(unit.norm, nn.BatchNorm2d):
+    for block in network.darknet_order()[:units]:
+        parts = ["conv.bias"] if block.conv.bias is not None else []
+        if isinstance(block.norm, nn.BatchNorm2d):
             parts = ["norm.bias", "norm.weight", "norm.running_mean", "norm.running_var"]
         for part in [*parts, "conv.weight"]:
-            key = f"{names[unit]}.{part}"
+            key = f"{names[block]}.{part}"
             yield key, remaining.pop(key)
     if remaining and units is None:
         raise InputError(
-            f"{path} is a Darknet file, which has no place for {next(iter(remaining))}. "
-            "Set model.normalization to batch and model.join_norm to false, or give other "
-            "--weights (`seeded` for timings alone)."
+            f"{path} is a Darknet file, which cannot store {next(iter(remaining))}. Set "
+            "model.normalization to batch and model.join_norm to false, or give other --weights "
+            "(`seeded` gives random weights, for timing only)."
         )
 
 
@@ -122,5 +126,5 @@ def _check_size(path: Path, needed: int) -> None:
         again = ", or download it again" if size < needed else ""
         raise InputError(
             f"{path} has {size:,} bytes, but this network needs {needed:,}. "
-            f"{cause} for another network or number of classes. {_MEND}{again}."
+            f"{cause} for another network or number of classes. {_FIX}{again}."
         )

@@ -16,7 +16,7 @@ from detection.models.network import Network
 FORMAT = "darknet-port"
 _NOT_WEIGHTS = (".num_batches_tracked", "total_ops", "total_params")
 _PARTS = {"conv": r"Conv2d|conv_\d+", "norm": r"BatchNorm2d|batch_norm_\d+"}
-_EPSILON = 1e-4  # of the ports that name their norms BatchNorm2d; the others have Darknet's
+_EPSILON = 1e-4  # of the ports that name their batch norms BatchNorm2d; the others have Darknet's
 
 
 def is_darknet_port(tensors: dict[str, Tensor]) -> bool:
@@ -42,6 +42,6 @@ def _load(network: Network, path: Path, tensors: dict[str, Tensor]) -> None:
 
 
 def _our_name(name: str) -> str:
-    for ours, theirs in _PARTS.items():
-        name = re.sub(rf"^module_list\.(\d+)\.({theirs})\.", rf"layers.\1.{ours}.", name)
+    for part, pattern in _PARTS.items():
+        name = re.sub(rf"^module_list\.(\d+)\.({pattern})\.", rf"layers.\1.{part}.", name)
     return name

@@ -18,12 +18,12 @@ def start_of(path: Path) -> bytes:
 
 
 def is_onnx(path: Path) -> bool:
-    """Tells by its first bytes: the IR version, then the tag of one of a model's other fields."""
+    """Tells whether a file starts like ONNX: the IR version, then another model field's tag."""
     start = start_of(path)
     is_model = re.match(rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", start)
     return bool(is_model) and not is_safetensors(start)
 
 
 def is_safetensors(start: bytes) -> bool:
-    """Eight bytes of length, then JSON."""
+    """Tells whether a file starts like safetensors: eight bytes of length, then JSON."""
     return start[5:10] == b'\0\0\0{"'

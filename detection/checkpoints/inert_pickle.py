@@ -85,7 +85,10 @@ class _Unpickler(pickle.Unpickler):
 
 
 def load_inert(stream: Any, persistent_load: Callable[[Any], Any]) -> Any:
-    """The next pickle in `stream`, whose `read` must not allocate more than there is to read."""
+    """Reads the next pickle in `stream` without running any of it.
+
+    The stream's `read` must not allocate more than there is to read.
+    """
     start = stream.tell()
     # A first pass finds the end, and the damaged lengths that would make pickle exhaust memory.
     for count, (instruction, argument, _) in enumerate(pickletools.genops(stream)):

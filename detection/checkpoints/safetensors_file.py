@@ -25,7 +25,7 @@ _KEY = "yolometer"
 
 @dataclass(frozen=True)
 class Description:
-    """As in `Checkpoint`, and whether the batch norms are folded."""
+    """The metadata that describes a file's network. The fields are as in `Checkpoint`."""
 
     fused: bool
     settings: dict[str, Any]
@@ -51,12 +51,12 @@ def write_tensors(
     description: Description,
     metadata: Mapping[str, str] | None = None,
 ) -> None:
-    ours = {"format": "pt", _KEY: json.dumps({"version": VERSION, **asdict(description)})}
+    header = {"format": "pt", _KEY: json.dumps({"version": VERSION, **asdict(description)})}
     contiguous = {name: tensor.contiguous() for name, tensor in tensors.items()}
     path.touch()
     mode = path.stat().st_mode  # the library would leave it readable by its owner alone
     try:
-        save_file(contiguous, path, {**ours, **(metadata or {})})
+        save_file(contiguous, path, {**header, **(metadata or {})})
         path.chmod(mode)
     except SafetensorError as error:  # as which it reports a full disk
         raise OSError(0, str(error)) from None
@@ -98,6 +98,6 @@ def _load(network: Network, path: Path, fused: bool) -> None:
         names = [name for name in file.keys() if not name.startswith(TRAINING_PREFIX)]  # noqa: SIM118
         stored = {name: file.get_tensor(name) for name in names}
     check_tensors(
-        path, stored, {name: tuple(own.shape) for name, own in network.state_dict().items()}
+        path, stored, {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
     )
     network.load_state_dict(stored)

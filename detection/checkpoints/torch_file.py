@@ -50,7 +50,7 @@ def is_torch_file(start: bytes) -> bool:
 
 
 def read_model(path: Path) -> Model:
-    """Only the model's tensors are read: the average of its weights if there is one."""
+    """Reads the model's tensors from a torch.save file, preferring its EMA weights."""
     try:
         with path.open("rb") as file:
             if file.read(2) == b"PK":
@@ -135,7 +135,7 @@ def _model(path: Path, content: Any) -> Model:
         )
     else:
         raise InputError(f"{path} is a PyTorch file that holds no model and no state dict.")
-    # An average is often stored without the names that its model has.
+    # An EMA model is often stored without the class names that its model has.
     for owner in (held, outer.get("model"), outer):
         attributes = owner.state if isinstance(owner, StandIn) else owner
         if model.class_names is None and isinstance(attributes, dict):

@@ -1,4 +1,4 @@
-"""The one pass over a dataset, before inference, that finds everything that is wrong with it."""
+"""Checks a dataset's images and labels in one pass, before inference."""
 
 import os
 from collections import defaultdict
@@ -9,7 +9,7 @@ from functools import partial
 from detection.data.dataset import Annotation, Category, Dataset, Finding, Sample
 from detection.data.images import WrongSizeError, inspect_image, read_image
 from detection.data.inventory import Entry, Inventory
-from detection.errors import InputError, notify
+from detection.errors import InputError, counted, notify
 from detection.files import sha256_of
 from detection.progress import progress_bar
 from detection.structures import Size
@@ -21,26 +21,37 @@ _NOMINAL_SIZE = Size(640, 480)  # for the areas of objects whose image has no kn
 
 @dataclass(frozen=True)
 class _Kind:
-    name: str
+    name: str  # stored in result.json as Finding.kind
     consequence: str
-    stops: bool = False  # unless bad things are skipped
+    stops: bool = False  # it is an error, unless --skip-bad is given
 
 
-_NO_DETECTIONS, _LEFT_OUT, _AS_GIVEN = "scored as no detections", "left out", "scored as they are"
+_NO_DETECTIONS = "Each is scored as an image with no detections."
+_LEFT_OUT = "They are left out."
+_AS_GIVEN = "They are scored as they are."
 _MISSING = _Kind("missing images", _NO_DETECTIONS, stops=True)
 _UNREADABLE = _Kind("unreadable images", _NO_DETECTIONS, stops=True)
 _WRONG_SIZE = _Kind("images of another size than annotated", _NO_DETECTIONS, stops=True)
 _UNKNOWN_CLASS = _Kind("objects of unknown classes", _LEFT_OUT, stops=True)
 _UNKNOWN_IMAGE = _Kind("objects in images that are not listed", _LEFT_OUT, stops=True)
 _LONE_LABELS = _Kind("label files without an image", _LEFT_OUT)
-_OTHER_FORMAT = _Kind("label files in another format", "not read, so their images are background")
+_OTHER_FORMAT = _Kind(
+    "label files in another format", "They are not read, so their images count as background."
+)
 _OUTSIDE = _Kind("boxes that reach outside their image", _AS_GIVEN)
 _NO_AREA = _Kind("boxes without area", _AS_GIVEN)
 _REPEATED = _Kind("boxes that are given twice", _AS_GIVEN)
-_TURNED = _Kind("images with an EXIF orientation", "taken to be labelled as they are shown")
-_DIM = _Kind("16-bit images that use 12 bits or fewer", "read as nearly black")
+_TURNED = _Kind(
+    "images with an EXIF orientation",
+    "Their labels are assumed to refer to the rotated image, as a viewer shows it.",
+)
+_DIM = _Kind(
+    "16-bit images that use 12 bits or fewer", "They look nearly black once converted to 8 bits."
+)
 _UNOPENED = _Kind("images in formats that cannot be opened", _LEFT_OUT)
-_NAMESAKES = _Kind("images that share a label file with another", "each scored against it")
+_NAMESAKES = _Kind(
+    "images that share a label file with another", "Each of them is scored against that file."
+)
 
 _Seen = dict[_Kind, list[str]]
 
@@ -53,12 +64,12 @@ def check_dataset(
     skip_bad: bool = False,
     needs_images: bool = True,
 ) -> Dataset:
-    """The dataset of `entries`, which are some of the inventory's.
+    """Checks `entries`, a subset of the inventory's, and returns them as a dataset.
 
     `class_names` are the model's, for an inventory without any. Without `needs_images`, an image
     is opened only if its boxes cannot be placed without its size.
     """
-    used = {each.category for entry in inventory.entries for each in entry.annotations}
+    used = {label.category for entry in inventory.entries for label in entry.annotations}
     categories = inventory.categories
     if categories is None:
         names = class_names or [f"class {index}" for index in range(max(used, default=0) + 1)]
@@ -92,8 +103,8 @@ def check_dataset(
         categories=categories,
         samples=tuple(samples),
         used_categories=frozenset(index for index in used if index < len(categories)),
-        other_image_ids=tuple(each.id for each in inventory.entries if each.id not in taken),
-        other_image_names=tuple(each.name for each in inventory.entries if each.id not in taken),
+        other_image_ids=tuple(other.id for other in inventory.entries if other.id not in taken),
+        other_image_names=tuple(other.name for other in inventory.entries if other.id not in taken),
         split=inventory.split,
         layout=inventory.layout,
         names_classes=inventory.categories is not None,
@@ -120,7 +131,7 @@ def _check_image(entry: Entry, sample: Sample, seen: _Seen) -> Sample:
 def _placed(
     entry: Entry, size: Size, in_fractions: bool, classes: int, seen: _Seen
 ) -> tuple[Annotation, ...]:
-    """The objects of known classes, in pixels."""
+    """Returns the annotations of known classes, with their boxes in pixels."""
     seen[_UNKNOWN_CLASS] += entry.unknown_classes
     placed = []
     for annotation in entry.annotations:
@@ -154,11 +165,17 @@ def _check_boxes(name: str, annotations: Sequence[Annotation], size: Size, seen:
 
 
 def _refuse_fractions(inventory: Inventory, samples: Sequence[Sample]) -> None:
-    boxes = [each.box for sample in samples if min(sample.size) > 4 for each in sample.annotations]
+    boxes = [
+        annotation.box
+        for sample in samples
+        if min(sample.size) > 4
+        for annotation in sample.annotations
+    ]
     if boxes and all(0 < max(box) <= 1 for box in boxes):
         raise InputError(
-            f"{inventory.source}: no box is larger than one pixel, so these are fractions of the "
-            "image where pixels belong. Multiply them by each image's width and height."
+            f"{inventory.source}: no box is larger than one pixel, so the coordinates seem to be "
+            "normalised (0 to 1). This format needs pixels: multiply them by each image's width "
+            "and height."
         )
 
 
@@ -168,23 +185,26 @@ def _report(
     found = {kind: Finding(kind.name, len(e), e[:_EXAMPLES]) for kind, e in seen.items() if e}
     has_images = not all(sample.fault for sample in samples)
     if not has_images or (not skip_bad and any(kind.stops for kind in found)):
-        lines = [f"{source} has faults. In the {len(samples)} images that were checked:"]
+        lines = [f"{source} has errors. In the {counted(len(samples), 'image')} checked:"]
         for finding in found.values():
             lines.append(f"  {finding.kind}: {finding.count}")
             lines += [f"    {example}" for example in finding.examples]
         lines.append(
-            "Mend them, or add --skip-bad: a bad image is then scored as no detections, and an "
-            "object of an unknown class or image is left out."
+            (
+                "Fix them, or add --skip-bad. A bad image is then scored as having no detections, "
+                "and an object of an unknown class or image is left out."
+            )
             if has_images
-            else "No image can be used. Put the images where they are looked for."
+            else "No image can be used. Check that the images are at the paths above."
         )
         raise InputError("\n".join(lines))
     for kind, finding in found.items():
         examples = "; ".join(example.rstrip(".") for example in finding.examples)
-        notify(f"{kind.name}: {finding.count}, {kind.consequence}. Such as: {examples}.")
+        notify(f"Found {kind.name}: {finding.count}. {kind.consequence} For example: {examples}.")
     if len(seen[_OUTSIDE]) > max(sum(len(sample.annotations) for sample in samples) / 4, 5):
         notify(
-            "So many boxes reach outside that the scores are probably wrong. Are they corners (x1, "
-            "y1, x2, y2) where a width and a height belong, or made for larger images?"
+            "Many boxes reach outside their image, so the scores are probably wrong. Check that "
+            "boxes have a width and a height, not corners (x1, y1, x2, y2), and that the images "
+            "were not resized after labelling."
         )
     return tuple(found.values())

@@ -23,13 +23,13 @@ class Annotation:
     category: int  # index into the dataset's categories
     area: float  # decides between small, medium and large
     crowd: bool = False
-    difficult: bool = False  # finding it is neither right nor wrong
+    difficult: bool = False  # detecting it is neither a true nor a false positive
 
     @classmethod
     def of_corners(
         cls, xs: Sequence[float], ys: Sequence[float], category: int, difficult: bool = False
     ) -> "Annotation":
-        """The box around some points."""
+        """Creates the annotation whose box encloses the given points."""
         width, height = max(xs) - min(xs), max(ys) - min(ys)
         return cls((min(xs), min(ys), width, height), category, width * height, False, difficult)
 
@@ -51,7 +51,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Finding:
-    """One kind of thing that the check of a dataset found."""
+    """One kind of problem that the dataset check found, with a count and examples."""
 
     kind: str
     count: int
@@ -99,7 +99,9 @@ class Dataset:
 
     def annotations_digest(self) -> str:
         """A SHA-256 of the categories, the images' ids and names, and their objects."""
-        digest = hashlib.sha256(ascii([(each.id, each.name) for each in self.categories]).encode())
+        digest = hashlib.sha256(
+            ascii([(entry.id, entry.name) for entry in self.categories]).encode()
+        )
         for sample in self.samples:
             objects = [
                 (a.box, a.category, a.area, a.crowd, a.difficult) for a in sample.annotations
@@ -122,7 +124,10 @@ _Item = TypeVar("_Item", bound=_Named)
 
 
 def seeded_sample(images: Sequence[_Item], count: int, seed: int) -> tuple[_Item, ...]:
-    """`count` images, in their order. A smaller sample is part of every larger one."""
+    """Draws a reproducible sample of `count` images, and keeps their order.
+
+    With the same seed, a smaller sample is a subset of every larger one.
+    """
 
     # Hashes of names do not depend on the machine, a library's version or the file's order.
     def rank(index: int) -> bytes:

@@ -61,7 +61,10 @@ def is_image_name(name: str) -> bool:
 
 
 def read_image(path: Path, annotated_size: Size | None = None) -> Image:
-    """RGB, turned as its EXIF tag says unless only the unturned image has the annotated size."""
+    """Reads an image as RGB, and applies its EXIF orientation.
+
+    The orientation is not applied if only the unrotated image has `annotated_size`.
+    """
     return _upright_pixels(path, annotated_size)
 
 
@@ -83,7 +86,10 @@ def _upright_pixels(
 
 
 def inspect_image(path: Path, annotated_size: Size | None = None) -> Header:
-    """Raises what `read_image` would, except for damage within a JPEG that ends as it should."""
+    """Checks an image and returns its header, without decoding it where possible.
+
+    It raises what `read_image` would, except for damage inside a JPEG whose end marker is intact.
+    """
     with _opened(path) as file:
         header = _header(file, path, annotated_size)
         if file.mode.startswith("I"):
@@ -145,7 +151,7 @@ def _header(file: PIL.Image.Image, path: Path, annotated: Size | None) -> Header
         return Header(stored, 1)
     raise WrongSizeError(
         f"{path} is {shown}, but its annotation says {annotated}. "
-        "Use the image that was annotated, or mend the annotation."
+        "Use the image that was annotated, or fix the annotation."
     )
 
 
@@ -154,7 +160,10 @@ def _pixels(file: PIL.Image.Image, path: Path) -> Image:
         return np.asarray(file if file.mode == "RGB" else file.convert("RGB"))
     values = np.asarray(file)  # Pillow's conversion would clip these at 255
     if file.mode == "F" or values.min() < 0 or values.max() > 0xFFFF:
-        raise InputError(f"{path} has 32-bit values, whose range is unknown. Save it with 8 or 16.")
+        raise InputError(
+            f"{path} has 32-bit values, whose range is unknown. Save it with 8 or 16 bits per "
+            "channel."
+        )
     return with_channels((values >> 8).astype(np.uint8)[:, :, None], 3)
 
 
@@ -166,7 +175,7 @@ def _turn(image: Image, orientation: int) -> Image:
 
 
 def checked_image(array: object) -> Image:
-    """A PIL image, or an array (H, W, 3) in RGB or (H, W) in grey, as (H, W, channels)."""
+    """Converts a PIL image, an RGB array (H, W, 3) or a grey array (H, W) to (H, W, channels)."""
     if isinstance(array, PIL.Image.Image):  # as an array, a palette's indices would pass for grey
         array = _pixels(PIL.ImageOps.exif_transpose(array), Path("The image"))
     image = np.asarray(array)

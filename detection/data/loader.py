@@ -29,7 +29,7 @@ class Batch:
 
 
 def make_batch(images: Sequence[Image], indices: Sequence[int], resizer: Preprocessor) -> Batch:
-    """The images must all resize to one shape."""
+    """Preprocesses images into one batch. They must all resize to the same shape."""
     start = time.perf_counter()
     stacked, placements = preprocess_batch(images, resizer)
     return Batch(torch.from_numpy(stacked), placements, tuple(indices), time.perf_counter() - start)
@@ -38,7 +38,7 @@ def make_batch(images: Sequence[Image], indices: Sequence[int], resizer: Preproc
 def plan_batches(
     samples: Sequence[Sample], resizer: Preprocessor, batch_size: int
 ) -> list[list[int]]:
-    """Indices of usable images that share an input shape: none is padded for another's sake."""
+    """Groups the indices of usable images into batches by input shape, so none needs padding."""
     by_shape = defaultdict(list)
     for index, sample in enumerate(samples):
         if not sample.fault:
@@ -58,7 +58,7 @@ def load_batches(
     *,
     overlap: bool = False,
 ) -> Iterator[_Loaded]:
-    """Yields for each planned batch its readable images, and the faults of the others by index.
+    """Yields for each planned batch its readable images, and the errors of the others by index.
 
     Args:
         workers: Threads that read and resize. 0 does that on the calling thread.

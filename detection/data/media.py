@@ -20,7 +20,7 @@ def is_video(path: Path) -> bool:
 
 
 def find_media(names: Sequence[str]) -> list[Path]:
-    """Each file once, in the order given. Folders and patterns give those of known extensions."""
+    """Expands files, folders and glob patterns to image and video files, in order and once each."""
     found: dict[Path, Path] = {}
     for name in names:
         given = Path(name).expanduser()
@@ -50,7 +50,7 @@ def _is_media(path: Path) -> bool:
 
 
 class Video:
-    """Its frames in RGB, once."""
+    """Iterates once over the frames of a video, in RGB."""
 
     def __init__(self, path: Path) -> None:
         os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # a failure gets our own message

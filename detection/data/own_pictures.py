@@ -1,4 +1,4 @@
-"""Telling the pictures that we have drawn from a dataset's images, which may lie beside them."""
+"""Tells the images that yolometer drew from a dataset's images in the same folder."""
 
 import re
 from collections.abc import Sequence
@@ -44,6 +44,8 @@ def _written_by_detect(folder: Path) -> set[Path]:
         with (folder / "detections.json").open("rb") as file:
             if not file.read(10).startswith(b'{"schema"'):  # a run's list may be very long
                 return set()
-        return {folder / each["output"] for each in read_json(folder / "detections.json")["files"]}
+        return {
+            folder / entry["output"] for entry in read_json(folder / "detections.json")["files"]
+        }
     except (OSError, InputError, KeyError, TypeError):
         return set()

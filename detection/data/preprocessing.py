@@ -138,8 +138,8 @@ def _resized(image: Image, placement: Placement, how: Preprocessing) -> Image:
     if size == placement.original:
         return image
     if how.filter in _PILLOW_FILTERS:  # unlike OpenCV's, these antialias
-        picture = PIL.Image.fromarray(image.squeeze(2) if image.shape[2] == 1 else image)
-        scaled = np.asarray(picture.resize(size, _PILLOW_FILTERS[how.filter]))
+        pillow_image = PIL.Image.fromarray(image.squeeze(2) if image.shape[2] == 1 else image)
+        scaled = np.asarray(pillow_image.resize(size, _PILLOW_FILTERS[how.filter]))
     else:
         is_area = how.filter == "area" and max(size) < max(placement.original)
         usual = _OPENCV_FILTERS.get(how.filter, cv2.INTER_LINEAR)

@@ -73,7 +73,7 @@ class Preprocessor(Protocol):
 
 
 def rect_canvas(resized: Size, stride: int) -> Size:
-    """The published `rect` input: multiples of the stride, with at least half of one to spare."""
+    """Returns the `rect` input size: multiples of the stride, with at least half a stride spare."""
     return Size(*(math.ceil(side / stride + 0.5) * stride for side in resized))
 
 
@@ -117,8 +117,8 @@ def check_input_size(size: Size, stride: int) -> None:
     if size.width % stride or size.height % stride or min(size) < 1:
         nearest = Size(*(max(round(side / stride), 1) * stride for side in size))
         raise InputError(
-            f"The image size {size} is not a multiple of the network's coarsest stride, {stride}. "
-            f"The nearest that is: {nearest}."
+            f"The image size {size} is not a multiple of the network's largest stride, {stride}. "
+            f"The nearest valid size is {nearest}."
         )
 
 

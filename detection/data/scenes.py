@@ -1,4 +1,4 @@
-"""A seeded generator of labelled scenes: shapes of all sizes that overlap, among clutter."""
+"""A reproducible generator of labelled scenes: overlapping shapes of all sizes, among clutter."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -29,7 +29,7 @@ class _Shape:
 
 
 def generated_scenes(count: int, seed: int) -> Dataset:
-    """A scene depends only on the seed and its index."""
+    """Generates a dataset of `count` scenes. Each depends only on the seed and its index."""
     samples = []
     for index in range(count):
         size, shapes = _lay_out(_random(seed, index))
@@ -37,14 +37,14 @@ def generated_scenes(count: int, seed: int) -> Dataset:
         name = f"scene_{index:05}"
         samples.append(Sample(index + 1, name, size, annotations, partial(_draw, seed, index)))
     categories = tuple(Category(index + 1, name) for index, name in enumerate(SHAPES))
-    used = frozenset(each.category for sample in samples for each in sample.annotations)
+    used = frozenset(label.category for sample in samples for label in sample.annotations)
     return Dataset("generated", f"seed {seed}", categories, tuple(samples), used)
 
 
 def sample_batch(
     count: int, size: Size, channels: int, seed: int = 0, resize: str = "stretch"
 ) -> NDArray[np.float32]:
-    """Scenes as a network takes them: (count, channels, height, width), from 0 to 1."""
+    """Generates scenes as a network input: (count, channels, height, width), from 0 to 1."""
     resizer = Resizer(resize, size, 1, channels)
     images = np.stack([resizer(_draw(seed, index))[0] for index in range(count)])
     return np.ascontiguousarray(images.transpose(0, 3, 1, 2) / np.float32(255), np.float32)

@@ -29,7 +29,7 @@ def download_annotations(base_url: str, folder: Path) -> Path:
 
 
 def download_images(base_url: str, paths: Sequence[Path]) -> None:
-    """`paths` are where the images belong: in one folder, under COCO's own file names."""
+    """Downloads COCO val2017 images to `paths`, which are in one folder and have COCO's names."""
     base_url, folder = base_url.rstrip("/"), paths[0].parent
     if len(paths) > MOST_SINGLE_IMAGES:
         members = {f"val2017/{path.name}": path for path in paths}
@@ -41,7 +41,7 @@ def download_images(base_url: str, paths: Sequence[Path]) -> None:
 
 
 def _extract_from(url: str, folder: Path, members: Mapping[str, Path]) -> None:
-    """Only the named members, to paths of our choosing: the archive's own names go nowhere."""
+    """Downloads an archive and extracts `members` to the given paths, never to its own."""
     path = folder / url.rpartition("/")[2]
     if not path.exists():
         notify(f"Downloading {url} to {folder}.")
@@ -61,6 +61,6 @@ def _extract_from(url: str, folder: Path, members: Mapping[str, Path]) -> None:
         path.unlink()
         raise InputError(
             f"{url} is not the expected archive ({error}). It was not kept. Try again, and check "
-            "that no proxy or login page answers in the server's place."
+            "that a proxy or a login page is not intercepting the download."
         ) from None
     path.unlink()

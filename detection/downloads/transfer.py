@@ -43,7 +43,10 @@ def download(
     *,
     progress: bool = True,
 ) -> None:
-    """`target` appears only when whole. `check` may raise InputError about the finished bytes."""
+    """Downloads a file, with retries. `target` appears only once it is complete and verified.
+
+    `check` gets the finished file, and may raise InputError to reject it.
+    """
     if not remote.url.startswith(("https://", "http://")):
         raise InputError(
             f"Cannot download {remote.url}: the address must begin with https:// or http://."
@@ -81,7 +84,7 @@ def _fetch_with_retries(
             try:
                 retry = retry.increment("GET", remote.url)
             except urllib3.exceptions.MaxRetryError:
-                kept = " What has arrived is kept, and the next run goes on from there."
+                kept = " The partial download is kept, and the next run resumes it."
                 raise InputError(
                     f"Cannot download {remote.url}: {error}. Check the connection and any proxy, "
                     f"or fetch the file on another machine and put it at {target}."
@@ -120,7 +123,7 @@ def _fetch(remote: Remote, partial: Path, version: Path, label: str | None) -> N
             total = int(resumed[2])
         else:
             partial.unlink(missing_ok=True)
-            raise _TransientError("the server sent another part than the one asked for")
+            raise _TransientError("the server sent the wrong byte range")
         if total is not None and remote.size not in (None, total):
             raise _wrong_size(remote, total)
         tag = response.headers.get("ETag", "W/")
@@ -186,7 +189,7 @@ def _verify(remote: Remote, partial: Path, check: Callable[[Path], object] | Non
 def _wrong_size(remote: Remote, size: int) -> InputError:
     return InputError(
         f"{remote.url} has {size:,} bytes, not the published {remote.size:,}. It was not kept. "
-        "Check that no proxy or login page answers in the server's place."
+        "Check that a proxy or a login page is not intercepting the download."
     )
 
 

@@ -23,7 +23,7 @@ PUBLISHED = {
 def download_weights(name: str, base_url: str, folder: Path) -> Path:
     if name not in PUBLISHED:
         raise InputError(
-            f"--download has no address for {name or 'this model'}; it knows "
+            f"--download has no URL for {name or 'this model'}. It can fetch "
             f"{', '.join(PUBLISHED)}. Give the file with --weights."
         )
     remote = PUBLISHED[name]

@@ -1,7 +1,7 @@
-"""The uncertainty of AP, from drawing images again with replacement.
+"""Bootstrap confidence intervals for AP, from resampling the images with replacement.
 
 An image counts as often as it is drawn. Taking each drawn image once, as a list of image ids given
-to a COCO evaluator does, makes intervals about a fifth too narrow.
+to a COCO evaluator does, makes confidence intervals about a fifth too narrow.
 """
 
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ _EXCESS_PER_HALVING = 3
 
 
 def draw_weights(images: int, resamples: int = RESAMPLES, seed: int = 0) -> NDArray[np.uint8]:
-    """(images, resamples): how often each image is drawn."""
+    """Returns how often each image is drawn in each bootstrap resample: (images, resamples)."""
     random = np.random.RandomState(seed)
     weights = np.empty((images, resamples), np.uint8)
     for column in weights.T:
@@ -37,22 +37,28 @@ def mean_ap(per_class: dict[int, Array]) -> Array:
 
 
 def resampling_weights(images: int, resamples: int = RESAMPLES) -> NDArray[np.uint8]:
-    """(images, 1 + resamples): the sample itself, then bootstrap draws, then as many halves."""
+    """Returns image weights for estimating uncertainty: (images, 1 + resamples).
+
+    The first column is the full sample. Half of the others are bootstrap resamples, and the rest
+    are random halves of the images.
+    """
     count, half = resamples // 2, np.arange(images) < images // 2
     halves = np.random.default_rng(0).permuted(np.tile(half[:, None], count), axis=0)
     return np.hstack([np.ones((images, 1), bool), draw_weights(images, count), halves])
 
 
 def interval_of(values: Array, *, runs_high: bool = False) -> Interval:
-    """95 %, from a figure under each column of `resampling_weights`.
+    """Returns the 95 % confidence interval of a metric, from its `resampling_weights` values.
 
     Where most classes have one or two objects, draws with replacement vary too little, and halves
-    vary as much as new samples do. AP also `runs_high` on few images, by about three times what
-    halving them adds. benchmarks/coverage_of_intervals.py measures both.
+    vary as much as new samples do. AP on a small subset is also biased upward, by about three times
+    what halving the subset adds, and `runs_high` extends the interval downward by that much.
+    benchmarks/coverage_of_intervals.py measures both.
     """
     estimate, (drawn, halves) = float(values[0]), np.split(values[1:], 2)
     margin = 1.96 * float(max(np.nanstd(drawn, ddof=1), np.nanstd(halves, ddof=1)))
-    excess = _EXCESS_PER_HALVING * max(float(np.nanmean(halves)) - estimate, 0.0) * runs_high
+    bias = max(float(np.nanmean(halves)) - estimate, 0.0) if runs_high else 0.0
+    excess = _EXCESS_PER_HALVING * bias
     return estimate - margin - excess, estimate + margin
 
 
@@ -66,7 +72,7 @@ def resampled_ap(matches: Matches, resamples: int = RESAMPLES) -> Array:
 
 
 def ap_interval(matches: Matches, resamples: int = RESAMPLES) -> Interval | None:
-    """Where the AP on many more images of this kind is likely to lie."""
+    """Returns the 95 % confidence interval of AP, or None with too few labelled images."""
     if len(np.unique(matches.objects[:, 0])) < FEWEST_IMAGES:
         return None
     low, high = interval_of(resampled_ap(matches, resamples), runs_high=True)
@@ -88,7 +94,7 @@ class Change:
 def paired_change(
     first: Matches, second: Matches, resamples: int = RESAMPLES
 ) -> tuple[Change, dict[int, Change]]:
-    """Of AP, and of each category's. Both sides get the same draws of the same images."""
+    """Returns the change in AP, overall and per category, by a paired bootstrap over images."""
     weights = resampling_weights(first.images, resamples)
     before, after = class_ap(first, weights), class_ap(second, weights)
 
@@ -99,6 +105,8 @@ def paired_change(
     def images_with(category: int) -> int:
         return len(np.unique(first.objects[first.objects[:, 1] == category, 0]))
 
-    per_class = {each: change(after[each] - before[each], images_with(each)) for each in before}
+    per_class = {
+        index: change(after[index] - before[index], images_with(index)) for index in before
+    }
     labelled = len(np.unique(first.objects[:, 0]))
     return change(mean_ap(after) - mean_ap(before), labelled), per_class

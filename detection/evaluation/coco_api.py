@@ -37,7 +37,7 @@ class CocoApi:
         self._category_ids = [index + 1 for index in self.categories]
 
     def evaluator(self, results: Results, **params: Any) -> Any:
-        """A COCOeval. `params` override its standard ones."""
+        """Returns a COCOeval for the results. `params` override its standard parameters."""
         with _quiet():
             if len(results):
                 found = self._truth.loadRes(results + [1, 0, 0, 0, 0, 0, 1])  # noqa: RUF005
@@ -51,7 +51,7 @@ class CocoApi:
         return evaluation
 
     def match(self, results: Results, **params: Any) -> Any:
-        """The same, after `evaluate`."""
+        """Returns a COCOeval on which `evaluate` has been called."""
         evaluation = self.evaluator(results, **params)
         with _quiet():
             evaluation.evaluate()

@@ -12,18 +12,18 @@ from detection.evaluation.matches import Matches
 from detection.evaluation.results import Results
 
 _CONFIDENT, _FEWEST, _MOST_IMAGES = 0.25, 10, 1000
-_FEW_RIGHT = 0.15
+_LOW_PRECISION = 0.15
 
 
 def warn_of_misplaced_boxes(origin: str, matches: Matches) -> None:
     """Warns if a user's own code finds nothing, or is confident and nearly always wrong."""
     outcomes = matches.outcomes_at_iou_50()
-    are_right = outcomes[outcomes[:, 1] >= _CONFIDENT, 2]
+    hits = outcomes[outcomes[:, 1] >= _CONFIDENT, 2]
     if not len(matches.score):
         notify(f"{origin}: there are no detections of the dataset's classes.")
-    elif len(are_right) >= _FEWEST and are_right.mean() < _FEW_RIGHT:
+    elif len(hits) >= _FEWEST and hits.mean() < _LOW_PRECISION:
         notify(
-            f"{origin}: only {are_right.sum():.0f} of {len(are_right)} confident detections are "
+            f"{origin}: only {hits.sum():.0f} of {len(hits)} confident detections are "
             "true positives. Check that boxes are x1, y1, x2, y2, in the pixels of the image and "
             "not of the network's input."
         )
@@ -38,11 +38,11 @@ def warn_of_boxes_off_objects(origin: str, dataset: Dataset, results: Results) -
         if objects and len(found)
     ]  # fmt: skip
     on_objects = np.concatenate([np.zeros(0, bool), *placed])
-    if len(on_objects) >= _FEWEST // 2 and on_objects.mean() < 2 * _FEW_RIGHT:
+    if len(on_objects) >= _FEWEST // 2 and on_objects.mean() < 2 * _LOW_PRECISION:
         notify(
-            f"{origin}: only {on_objects.sum()} of {len(on_objects)} confident detections lie on "
-            "an object. Check that bbox is left, top, width, height, in the pixels of the image "
-            "and not of the network's input, and that the image ids are the dataset's."
+            f"{origin}: only {on_objects.sum()} of {len(on_objects)} confident detections overlap "
+            "a labelled object. Check that bbox is left, top, width, height, in the pixels of the "
+            "image and not of the network's input, and that the image ids are the dataset's."
         )
 
 
@@ -58,21 +58,23 @@ def _confident_by_image(
 
 
 def class_pairs(dataset: Dataset, results: Results) -> Counter[tuple[int, int]]:
-    """Counts (true class, detected class) for objects that are confidently found in place."""
+    """Counts (true class, detected class) for objects that a confident detection localises."""
     pairs: Counter[tuple[int, int]] = Counter()
     for annotations, found in _confident_by_image(dataset, results):
-        if objects := [each for each in annotations if each.counts and len(found)]:
+        if objects := [label for label in annotations if label.counts and len(found)]:
             near = (
                 iou(
-                    np.array([each.box for each in objects], float), found[:, 1:5], [0] * len(found)
+                    np.array([label.box for label in objects], float),
+                    found[:, 1:5],
+                    [0] * len(found),
                 )
                 >= 0.5
             )
-            for each, own in zip(objects, near, strict=True):
-                classes = found[own, 6].astype(int).tolist()
+            for label, overlapping in zip(objects, near, strict=True):
+                classes = found[overlapping, 6].astype(int).tolist()
                 if classes:
                     pairs[
-                        each.category, each.category if each.category in classes else classes[0]
+                        label.category, label.category if label.category in classes else classes[0]
                     ] += 1
     return pairs
 
@@ -85,7 +87,7 @@ def warn_of_confused_classes(dataset: Dataset, results: Results) -> None:
         names = [category.name for category in dataset.categories]
         examples = [f"{names[truth]} as {names[found]}" for (truth, found), _ in wrong]
         notify(
-            f"Of {pairs.total()} objects that are found in the right place, {total} get another "
-            f"class ({listing(examples, 3)}). Check the order of the class names, and whether the "
-            "labels count from 1."
+            f"Of {pairs.total()} objects that are localised correctly, {total} are detected as "
+            f"another class ({listing(examples, 3)}). Check the order of the class names, and "
+            "whether the class indices start at 1 instead of 0."
         )

@@ -25,12 +25,16 @@ class Loss:
 
     kind: str
     count: int
-    ap50: float  # what mending only these would gain
+    ap50: float  # the AP50 that fixing only these would gain
 
 
 @dataclass
 class Verdicts:
-    """Of one image, at IoU 0.5. Detections are rows of `Results`."""
+    """One image's matched and unmatched objects and detections, at IoU 0.5.
+
+    `right` holds the true positives and `wrong` the false positives, as rows of `Results`. `missed`
+    holds the false negatives.
+    """
 
     found: list[Annotation] = field(default_factory=list)
     missed: list[Annotation] = field(default_factory=list)
@@ -39,7 +43,7 @@ class Verdicts:
 
 
 class Diagnosis:
-    """Always by hotcoco, since pycocotools has neither TIDE nor a confusion matrix."""
+    """Analyses a detector's errors with hotcoco: pycocotools has no TIDE or confusion matrix."""
 
     def __init__(
         self, dataset: Dataset, results: Results, categories: Collection[int], cap: int
@@ -55,39 +59,46 @@ class Diagnosis:
         ]
 
     def confusion(self, threshold: float) -> list[tuple[int, int, int]]:
-        """The cells that are not zero: category of the object, of the detection, and a count."""
+        """Returns the confusion matrix's non-zero cells: true category, detected one, count."""
         api, shown = self._api, self._shown(threshold)
         # hotcoco's matrix would count what COCO ignores as mistakes, so it is not shown any.
         samples = list(self._dataset.samples)
-        mixed = [n for n, own in enumerate(samples) if not all(x.counts for x in own.annotations)]
+        mixed = [
+            n for n, image in enumerate(samples) if not all(x.counts for x in image.annotations)
+        ]
         if mixed:
             counted = []
-            for index, own in self.verdicts(threshold, mixed).items():
-                samples[index] = replace(samples[index], annotations=(*own.found, *own.missed))
-                counted += [*own.right, *own.wrong]
+            for index, verdict in self.verdicts(threshold, mixed).items():
+                samples[index] = replace(
+                    samples[index], annotations=(*verdict.found, *verdict.missed)
+                )
+                counted += [*verdict.right, *verdict.wrong]
             shown = np.vstack([shown[~np.isin(shown[:, 0], mixed)], np.reshape(counted, (-1, 7))])
             api = CocoApi(replace(self._dataset, samples=tuple(samples)), api.categories, "hotcoco")
         table = api.evaluator(shown).confusion_matrix(iou_thr=0.5, max_det=max(len(shown), 1))
-        categories, counts = [*(each - 1 for each in table["cat_ids"]), NOTHING], table["matrix"]
+        categories, counts = (
+            [*(number - 1 for number in table["cat_ids"]), NOTHING],
+            table["matrix"],
+        )
         return [(categories[a], categories[b], int(counts[a, b])) for a, b in np.argwhere(counts)]
 
     def verdicts(self, threshold: float, images: Sequence[int]) -> dict[int, Verdicts]:
-        """Crowds and difficult objects, and what is found of them, are left out."""
+        """Matches detections to objects in these images, without crowds or difficult objects."""
         shown = self._shown(threshold)
         shown = shown[np.isin(shown[:, 0], images)]
         ids = [index + 1 for index in images]
         evaluation = self._api.match(shown, imgIds=ids, maxDets=[self._cap], **_AT_IOU_50)
-        objects = [each for sample in self._dataset.samples for each in sample.annotations]
+        objects = [label for sample in self._dataset.samples for label in sample.annotations]
         verdicts, rows = {index: Verdicts() for index in images}, shown.tolist()
         for cell in filter(None, evaluation.evalImgs):
-            own = verdicts[cell["image_id"] - 1]
+            verdict = verdicts[cell["image_id"] - 1]
             for number, match in zip(cell["gtIds"], cell["gtMatches"][0], strict=True):
                 if objects[number - 1].counts:
-                    (own.found if match else own.missed).append(objects[number - 1])
+                    (verdict.found if match else verdict.missed).append(objects[number - 1])
             detections = cell["dtIds"], cell["dtMatches"][0], cell["dtIgnore"][0]
             for number, match, is_ignored in zip(*detections, strict=True):
                 if not is_ignored:
-                    (own.right if match else own.wrong).append(rows[number - 1])
+                    (verdict.right if match else verdict.wrong).append(rows[number - 1])
         return verdicts
 
     def _shown(self, threshold: float) -> Results:
@@ -95,6 +106,6 @@ class Diagnosis:
 
 
 def most_mistaken(matches: Matches, threshold: float) -> list[int]:
-    """The images with missed objects or wrong detections at IoU 0.5, the worst first."""
+    """Returns the images with false negatives or false positives at IoU 0.5, the worst first."""
     mistakes = count_by_image(matches, threshold)[1:].sum(axis=0)
     return [index for index in np.argsort(-mistakes, kind="stable").tolist() if mistakes[index]]

@@ -4,7 +4,7 @@ The kinds are those of ObjectLab (Tkachenko et al., 2023). It and FiftyOne's mis
 object for unlabelled only above a fixed score of 0.95, which small models hardly reach. Here a
 score counts relative to the model's own threshold, less what else could explain the detection.
 
-The weights are rounded from logistic fits to faults planted in COCO's labels, on which three
+The weights are rounded from logistic fits to errors planted in COCO's labels, on which three
 detectors agreed. benchmarks/label_suspects.py measures the ranking on other seeds.
 """
 
@@ -45,9 +45,9 @@ class Evidence:
         self._results, self._classes = results, len(dataset.categories)
         self._offset = _logit(min(threshold, 0.5))  # a near-perfect model has an arbitrary one
         table = np.array([
-            (index, *each.box, each.counts, each.category)
+            (index, *label.box, label.counts, label.category)
             for index, sample in enumerate(dataset.samples)
-            for each in sample.annotations
+            for label in sample.annotations
         ], float).reshape(-1, 7)  # fmt: skip
         self.labels = labels = Boxes.of(table[:, 0], table[:, 6], table[:, 1:5])
         counts = table[:, 5] > 0  # false for crowds and difficult objects
@@ -161,13 +161,13 @@ class Evidence:
         if not (len(labels) and len(self._results)):
             return np.zeros(len(labels))
         # Each class of each image is treated as an image of its own, which pairs far fewer boxes.
-        results, own = self._results, self.labels[labels]
-        own_cells = own.image * self._classes + own.category
+        results, chosen = self._results, self.labels[labels]
+        label_cells = chosen.image * self._classes + chosen.category
         cells = (results[:, 0] * self._classes + results[:, 6]).astype(np.int64)
-        rows, order = np.flatnonzero(np.isin(cells, own_cells)), np.argsort(own_cells)
+        rows, order = np.flatnonzero(np.isin(cells, label_cells)), np.argsort(label_cells)
         pairs = Overlaps.of(
             Boxes.of(cells[rows], results[rows, 6], results[rows, 1:5]),
-            Boxes(own_cells, own.category, own.corners)[order],
+            Boxes(label_cells, chosen.category, chosen.corners)[order],
         )
         scores = results[rows[pairs.first], 5]
         best = largest(scores, order[pairs.second], len(labels), pairs.iou >= _NEAR)
@@ -187,9 +187,11 @@ def _logit(scores: Array | float) -> Array:
 def _smallness(dataset: Dataset, found: Boxes, labels: Boxes) -> Array:
     """From 0 for a box like the largest quarter of the objects, to 1 for one of half that area.
 
-    Small boxes are more often false alarms, and matter less.
+    Small boxes are more often false positives, and matter less.
     """
-    pixels = np.array([max(each.size.width * each.size.height, 1) for each in dataset.samples])
+    pixels = np.array(
+        [max(sample.size.width * sample.size.height, 1) for sample in dataset.samples]
+    )
     large = np.quantile(labels.area / pixels[labels.image], 0.75) if len(labels) else 0.0
     return -np.log2((found.area / pixels[found.image] / max(large, 1e-12)).clip(0.5, 1))
 

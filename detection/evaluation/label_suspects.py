@@ -78,7 +78,7 @@ def suspect_labels(
         DUPLICATE: evidence.duplicates(),
     }
     kinds = list(by_kind)
-    ends = np.cumsum([len(each.labels) for each in by_kind.values()])
+    ends = np.cumsum([len(found.labels) for found in by_kind.values()])
     log_odds, labels, others = map(np.concatenate, zip(*by_kind.values(), strict=True))
     scores = sigmoid(log_odds)
     rows = np.flatnonzero(scores >= _LEAST_SCORE)

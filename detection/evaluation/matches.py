@@ -1,4 +1,4 @@
-"""Which detections are right: all that AP needs, without the dataset. See docs/formats.md."""
+"""Which detections are true positives: all that AP needs. See docs/formats.md."""
 
 import zipfile
 from dataclasses import dataclass, fields
@@ -38,10 +38,10 @@ class Matches:
         return slice(*np.searchsorted(self.category, np.array([category, category + 1], np.int32)))
 
     def outcomes_at_iou_50(self, category: int | None = None) -> NDArray[np.float64]:
-        """A row per detection that counts: index of the category, score, and 1 if it is right."""
-        own = slice(None) if category is None else self.span(category)
-        table = np.column_stack([self.category[own], self.score[own], self.right[own] & 1])
-        return table[self.ignored[own] & 1 == 0]
+        """Returns a row per scored detection: category index, score, and 1 for a true positive."""
+        rows = slice(None) if category is None else self.span(category)
+        table = np.column_stack([self.category[rows], self.score[rows], self.right[rows] & 1])
+        return table[self.ignored[rows] & 1 == 0]
 
 
 def match_detections(dataset: Dataset, results: Results, api: CocoApi, cap: int) -> Matches:
@@ -49,9 +49,9 @@ def match_detections(dataset: Dataset, results: Results, api: CocoApi, cap: int)
     cells = results[:, 6].astype(int) * images + results[:, 0].astype(int)
     kept = _are_within_cap(cells, results[:, 5], cap) & np.isin(results[:, 6], api.categories)
     annotations = [
-        (index, each.category, each.counts)
+        (index, label.category, label.counts)
         for index, sample in enumerate(dataset.samples)
-        for each in sample.annotations
+        for label in sample.annotations
     ]
     truth = np.array(annotations, int).reshape(-1, 3)
     # Most detections are of a class that their image lacks. Only the others need matching.
@@ -107,9 +107,9 @@ def read_matches(path: Path) -> Matches:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
             if stored["version"] > VERSION:
                 raise InputError(f"{path} was written by a later release. Upgrade yolometer.")
-            arrays = {each.name: stored[each.name] for each in fields(Matches)}
+            arrays = {field.name: stored[field.name] for field in fields(Matches)}
         return Matches(images=int(arrays.pop("images")), **arrays)
     except (OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
         raise InputError(
-            f"{path} is damaged ({error}). Delete it: it is worked out again from the dataset."
+            f"{path} is damaged ({error}). Delete it: it will be recomputed from the dataset."
         ) from None

@@ -1,4 +1,4 @@
-"""The twelve COCO figures, and figures for each class."""
+"""The twelve COCO metrics, and metrics for each class."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -31,7 +31,7 @@ _ALL, _SMALL, _MEDIUM, _LARGE = range(4)  # and along that of areas
 class ClassAccuracy:
     """Precision, recall and F1 are at IoU 0.5, for detections that score `threshold` or more.
 
-    That threshold is the one with the best F1; there is none if no detection is right.
+    That threshold is the one with the best F1; there is none without a true positive.
     """
 
     name: str
@@ -47,7 +47,7 @@ class ClassAccuracy:
 
 @dataclass(frozen=True)
 class Accuracy:
-    """From 0 to 1; None where the dataset has no such object."""
+    """The COCO metrics, from 0 to 1. A metric is None if the dataset has no object for it."""
 
     ap: float | None
     ap50: float | None
@@ -71,21 +71,22 @@ class Accuracy:
 
 
 def warn_of_dense_scenes(dataset: Dataset, cap: int, nms_limit: int | None = None) -> None:
-    """Of images in which even a perfect detector could not find every object."""
+    """Warns about images with more objects than the detection limits allow to be found."""
     counts = {
-        sample.name: Counter(each.category for each in sample.annotations if each.counts)
+        sample.name: Counter(label.category for label in sample.annotations if label.counts)
         for sample in dataset.samples
     }
-    of_one_class = {name: max(own.values(), default=0) for name, own in counts.items()}
-    in_all = {name: own.total() for name, own in counts.items()}
+    of_one_class = {name: max(by_class.values(), default=0) for name, by_class in counts.items()}
+    in_all = {name: by_class.total() for name, by_class in counts.items()}
     for what, objects, limit, flag in (
-        ("objects of one class than the evaluation's cap of", of_one_class, cap, "--eval"),
-        ("objects than the limit of NMS,", in_all, nms_limit, "--nms"),
+        ("objects of one class than the evaluation's limit", of_one_class, cap, "--eval"),
+        ("objects than the NMS limit", in_all, nms_limit, "--nms"),
     ):
         if limit and (dense := [name for name, count in objects.items() if count > limit]):
             notify(
-                f"Some images ({listing(dense, 3)}) hold more {what} {limit}, so AP and AR are "
-                f"understated. Give {flag}-max-detections {max(objects.values())} or more."
+                f"Some images ({listing(dense, 3)}) have more {what} of {limit} detections, so AP "
+                f"and AR will be too low. Give {flag}-max-detections {max(objects.values())} or "
+                "more."
             )
 
 
@@ -115,7 +116,7 @@ def evaluate_with_matches(
     precision, at_cap = precision[..., caps.index(cap)], recall[..., caps.index(cap)]
 
     objects = Counter(
-        each.category for sample in dataset.samples for each in sample.annotations if each.counts
+        label.category for sample in dataset.samples for label in sample.annotations if label.counts
     )
     matches = match_detections(dataset, results, api, cap)
     per_class = [
@@ -169,8 +170,8 @@ def _note_on_unlabelled_classes(
     names = listing([dataset.categories[index].name for index, _ in strays.most_common()], 3)
     return (
         f"{strays.total()} of the {point.false_positives} false positives are of classes that the "
-        f"dataset never labels ({names}). If nobody looked for those, leave them out with "
-        "--class-map NAME=."
+        f"dataset never labels ({names}). If those classes were not annotated, leave each out with "
+        "`--class-map NAME=`."
     )
 
 

@@ -235,20 +235,20 @@ def _short_number_below(score: float, next_score: float) -> float:
 
 def _shortfall(goal: Goal, precision: Array, recall: Array) -> str:
     if not len(precision):
-        return "There is no threshold to deploy: no detection is a true positive."
+        return "No confidence threshold can be recommended: no detection is a true positive."
     if recall.max() < goal.min_recall:
         return (
-            f"No threshold reaches a recall of {goal.min_recall:g}. With every detection kept, "
-            f"the recall is {_rounded_down(recall.max())}."
+            f"No confidence threshold reaches a recall of {goal.min_recall:g}. With every "
+            f"detection kept, the recall is {_rounded_down(recall.max())}."
         )
     beside = f" with a recall of {goal.min_recall:g}" if goal.min_recall else ""
     highest = _rounded_down(precision[recall >= goal.min_recall].max())
     return (
-        f"No threshold reaches a precision of {goal.min_precision:g}{beside}. "
-        f"The highest is {highest}."
+        f"No confidence threshold reaches a precision of {goal.min_precision:g}{beside}. The "
+        f"highest is {highest}."
     )
 
 
 def _rounded_down(figure: float) -> str:
-    """So that the figure can be asked for."""
+    """Rounds down, so that the printed value is a minimum that can be reached."""
     return f"{math.floor(figure * 1000) / 1000:.3f}"

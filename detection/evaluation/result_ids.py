@@ -25,14 +25,14 @@ IMAGE_IDS = ("auto", "ids", "names")
 # With what they are, and who writes them so.
 _CATEGORY_READINGS = {
     "ids": "the dataset's own ids",
-    "from-0": "class numbers from 0 (as YOLOv5 and most models write them)",
-    "from-1": "class numbers from 1 (Ultralytics adds 1 to the classes of a YOLO dataset)",
+    "from-0": "class indices from 0 (as YOLOv5 and most models write them)",
+    "from-1": "class indices from 1 (Ultralytics adds 1 to the classes of a YOLO dataset)",
     "coco": "COCO's ids from 1 to 90 (as Darknet, Ultralytics and torchvision write them for COCO)",
     "coco-80": "COCO's 80 classes from 0 (as a model that was trained on COCO numbers them)",
     "names": "the categories' names",
 }
 CATEGORY_IDS = ("auto", *_CATEGORY_READINGS)
-_STEM_WRITERS = "Ultralytics and YOLOv5 write a file's stem as its image_id."
+_STEM_WRITERS = "Ultralytics and YOLOv5 use the file name without its extension as the image_id."
 LEFT_OUT = -1  # a class that is known by name, and that the dataset lacks
 _CLEARLY_BETTER = 0.15  # in the fraction of objects that get their own class
 
@@ -56,7 +56,7 @@ class IdOptions:
 def read_image_ids(
     origin: str, ids: Sequence[WrittenId], names: Sequence[str | None], dataset: Dataset, how: str
 ) -> list[int]:
-    """Gives each detection's index into the samples; beyond them for one that a subset lacks.
+    """Returns each detection's image index. Images outside the subset come after its samples.
 
     Args:
         names: Each detection's `file_name`, where it has one.
@@ -71,7 +71,7 @@ def read_image_ids(
         by_file = _by_name(distinct, known_names)
         if len(by_file) == len(distinct):
             indices = [by_file[str(name)] for name in names]
-            if any(by_id.get(each) != by_file[str(named[each])] for each in written):
+            if any(by_id.get(image_id) != by_file[str(named[image_id])] for image_id in written):
                 notify(
                     f"{origin}: images are matched by each entry's file_name, since its image_id "
                     f"is not the dataset's. {_STEM_WRITERS}"
@@ -80,9 +80,9 @@ def read_image_ids(
         unknown = listing([name for name in distinct if name not in by_file], 3)
         if how == "names" or by_file:
             raise InputError(
-                f"{origin} has file names that {dataset.source} lacks, or has twice: {unknown}. "
-                "Give --data the dataset and split that the results were made on, or add "
-                "--image-ids ids to go by image_id."
+                f"{origin} has file names that are missing or not unique in {dataset.source}: "
+                f"{unknown}. Give --data the dataset and split that the results were made on, or "
+                "add --image-ids ids to match by image_id."
             )
         notify(f"{origin}: no file_name is in the dataset ({unknown}), so image_id is used.")
 
@@ -91,7 +91,7 @@ def read_image_ids(
     if how == "auto" and ids_fit and stems_fit and by_stem != by_id:
         notify(
             f"{origin}: its image ids are read as the dataset's ids, but they could also be the "
-            f"images' file names. {_STEM_WRITERS} For that, add --image-ids names."
+            f"images' file names. {_STEM_WRITERS} If they are, add --image-ids names."
         )
     # A few small numbers may be file names by chance.
     is_telling = 2 * len(written) >= len(known_ids) or not all(map(_is_number, written))
@@ -99,9 +99,9 @@ def read_image_ids(
         notify(f"{origin}: its image ids are read as the images' file names. {_STEM_WRITERS}")
         how = "names"
     reading = by_stem if how == "names" else by_id
-    if unread := [each for each in written if each not in reading]:
+    if unread := [image_id for image_id in written if image_id not in reading]:
         cause = (
-            "They are the images' file names, it seems: if so, add --image-ids names."
+            "They seem to be the images' file names: if so, add --image-ids names."
             if stems_fit
             else "Give --data the dataset and split that the results were made on."
         )
@@ -109,7 +109,7 @@ def read_image_ids(
             f"{origin} has image ids that {dataset.source} lacks: {listing(unread, 4)}. "
             f"The dataset's are {listing(known_ids, 4)}. {cause} {_STEM_WRITERS}"
         )
-    return [reading[each] for each in ids]
+    return [reading[image_id] for image_id in ids]
 
 
 def read_category_ids(
@@ -150,14 +150,25 @@ def read_category_ids(
         raise _unknown_categories(
             origin, written, readings.get(how, readings["ids"]), fitting, dataset
         )
-    reading, own = fitting[chosen], [category.name for category in dataset.categories]
+    reading, dataset_names = fitting[chosen], [category.name for category in dataset.categories]
     if how == "auto" and chosen != "ids":
         notify(f"{origin}: its category ids are read as {_CATEGORY_READINGS[chosen]}.")
-    if lacking := [names.get(each, each) for each in written if reading[each] == LEFT_OUT]:
+    if lacking := [
+        names.get(category_id, category_id)
+        for category_id in written
+        if reading[category_id] == LEFT_OUT
+    ]:
         notify(f"{origin}: the dataset has no category for {listing(lacking)}. They are left out.")
-    pairs = [(names[x], own[reading[x]]) for x in written if x in names and reading[x] != LEFT_OUT]
+    pairs = [
+        (names[x], dataset_names[reading[x]])
+        for x in written
+        if x in names and reading[x] != LEFT_OUT
+    ]
     if renamed := [f"{a} as {b}" for a, b in pairs if plain_name(a) != plain_name(b)]:
-        notify(f"{origin} names its categories otherwise than the dataset: {listing(renamed, 4)}.")
+        notify(
+            f"{origin} and the dataset have different names for the same category ids. These are "
+            f"scored: {listing(renamed, 4)}."
+        )
     return reading
 
 
@@ -174,14 +185,17 @@ def _best_reading(
         return "ids"
     agreement = {name: _agreement(fitting[name], ids, boxes, dataset) for name in distinct.values()}
     best = max(agreement.values(), default=0.0)
-    leading = [name for name, each in agreement.items() if each > max(best - _CLEARLY_BETTER, 0.5)]
+    leading = [
+        name for name, fraction in agreement.items() if fraction > max(best - _CLEARLY_BETTER, 0.5)
+    ]
     if "ids" not in fitting:
         return leading[0] if len(leading) == 1 else None
     if leading and "ids" not in leading:  # the format's own reading is never overruled unasked
         notify(
             f"{origin}: its category ids are read as the dataset's, but many boxes then have the "
-            f"wrong class, so AP is probably too low. They agree better with the labels as "
-            f"{_CATEGORY_READINGS[leading[0]]}: for that, add --category-ids {leading[0]}."
+            "wrong class, so AP is probably too low. They match the labels better when read as "
+            f"{_CATEGORY_READINGS[leading[0]]}. To read them that way, add --category-ids "
+            f"{leading[0]}."
         )
     return "ids"
 
@@ -193,42 +207,51 @@ def _unknown_categories(
     fitting: Mapping[str, Reading],
     dataset: Dataset,
 ) -> InputError:
-    unknown = [each for each in written if tried.get(each, LEFT_OUT) == LEFT_OUT]
+    unknown = [
+        category_id for category_id in written if tried.get(category_id, LEFT_OUT) == LEFT_OUT
+    ]
     known = [f"{category.id} ({category.name})" for category in dataset.categories]
     ways = [f"{n} for {_CATEGORY_READINGS[n]}" for n in fitting or ("from-0", "from-1", "coco")]
-    advice = "Say what they are with" if fitting else "Check --data. They also fit none of"
+    advice = (
+        "Choose how to read them with"
+        if fitting
+        else "Check --data. They do not fit any of these values of"
+    )
     return InputError(
-        f"{origin} has category ids that {dataset.source} lacks: {listing(unknown)}. The "
-        f"dataset's are {listing(known, 5)}. {advice} --category-ids: {'; '.join(ways)}. Class "
-        "numbers count in the dataset's order. For another, give each entry a category_name."
+        f"{origin} has category ids that {dataset.source} lacks: {listing(unknown)}. The dataset's "
+        f"are {listing(known, 5)}. {advice} --category-ids: {'; '.join(ways)}. Class indices "
+        "follow the order of the dataset's categories. If yours differs, give each entry a "
+        "category_name."
     )
 
 
 def _category_readings(
     written: Sequence[WrittenId], names: Mapping[WrittenId, str], dataset: Dataset
 ) -> dict[str, Reading]:
-    """Each holds the written ids that it can explain."""
-    own = [category.name for category in dataset.categories]
+    """Returns every reading of the category ids, each with the ids that it can explain."""
+    dataset_names = [category.name for category in dataset.categories]
     spare = int(dataset.has_spare_category)
-    plain = list(map(plain_name, own))
-    by_name = _unique(plain) | _unique(own)
+    plain = list(map(plain_name, dataset_names))
+    by_name = _unique(plain) | _unique(dataset_names)
 
     def named(name_of: Mapping[WrittenId, str]) -> Reading:
         reading = {}
-        for each, name in ((x, name_of[x]) for x in written if x in name_of):
+        for category_id, name in ((x, name_of[x]) for x in written if x in name_of):
             if (index := by_name.get(name, by_name.get(plain_name(name)))) is not None:
-                reading[each] = index
+                reading[category_id] = index
             elif plain_name(name) not in plain:  # or else several categories have that name
-                reading[each] = LEFT_OUT
+                reading[category_id] = LEFT_OUT
         return reading
 
     def counted(first: int) -> Reading:
-        positions = _by_text(written, range(first, first + len(own) - spare))
-        return {each: position + spare for each, position in positions.items()}
+        positions = _by_text(written, range(first, first + len(dataset_names) - spare))
+        return {category_id: position + spare for category_id, position in positions.items()}
 
     def in_coco(numbers: Sequence[int]) -> Reading:
         coco = coco_names()
-        return named({each: coco[index] for each, index in _by_text(written, numbers).items()})
+        return named(
+            {category_id: coco[index] for category_id, index in _by_text(written, numbers).items()}
+        )
 
     return {
         "ids": _by_text(written, [category.id for category in dataset.categories]),
@@ -236,14 +259,17 @@ def _category_readings(
         "from-1": counted(1),
         "coco": in_coco(coco_ids()),
         "coco-80": in_coco(range(len(coco_ids()))),
-        "names": named(names or {each: each for each in written if isinstance(each, str)}),
+        "names": named(
+            names
+            or {category_id: category_id for category_id in written if isinstance(category_id, str)}
+        ),
     }
 
 
 def _agreement(
     reading: Reading, ids: Sequence[WrittenId], boxes: Results, dataset: Dataset
 ) -> float:
-    """The fraction of the objects found in place that get their own class."""
+    """Returns the fraction of correctly localised objects that also get the correct class."""
     results = boxes.copy()
     results[:, 6] = np.fromiter(map(reading.__getitem__, ids), float, len(ids))
     pairs = class_pairs(dataset, results[results[:, 0] < len(dataset.samples)])
@@ -253,9 +279,9 @@ def _agreement(
 
 
 def _by_text(written: Sequence[WrittenId], known: Sequence[Id]) -> Reading:
-    """7, 7.0 and "7" are one id."""
-    index = {f"{each}{tail}": i for tail in (".0", "") for i, each in enumerate(known)}
-    return {each: index[str(each)] for each in written if str(each) in index}
+    """Matches ids as text, so that 7, 7.0 and "7" are the same id."""
+    index = {f"{value}{tail}": i for tail in (".0", "") for i, value in enumerate(known)}
+    return {value: index[str(value)] for value in written if str(value) in index}
 
 
 def _by_name(written: Sequence[WrittenId], known: Sequence[str]) -> Reading:
@@ -264,13 +290,13 @@ def _by_name(written: Sequence[WrittenId], known: Sequence[str]) -> Reading:
     by_stem = _unique([_as_number(path.stem) for path in paths]) | _unique([p.stem for p in paths])
     by_path = _unique([path.name for path in paths]) | _unique(known)
     reading = {}
-    for each in written:
-        path = PurePosixPath(portable(str(each)))
+    for value in written:
+        path = PurePosixPath(portable(str(value)))
         tails = ("/".join(path.parts[start:]) for start in range(len(path.parts)))
         stems = path.name, _as_number(path.name), path.stem
         found = (*map(by_path.get, tails), *map(by_stem.get, stems))
         if (index := next((x for x in found if x is not None), None)) is not None:
-            reading[each] = index
+            reading[value] = index
     return reading
 
 

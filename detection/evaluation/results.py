@@ -12,7 +12,7 @@ Results = NDArray[np.float64]
 
 
 def tabulate_results(found: Mapping[int, Detections], categories: Mapping[int, int]) -> Results:
-    """`found` is by image index. Classes that `categories` does not map are left out.
+    """Converts detections, keyed by image index, to a table. Unmapped classes are left out.
 
     Values are rounded here, once, so that the file that is written scores what the run scored.
     """

@@ -10,7 +10,7 @@ import numpy as np
 
 from detection.data.dataset import Dataset, Id
 from detection.data.formats.box_fields import as_xywh
-from detection.errors import InputError, listing, notify
+from detection.errors import InputError, counted, listing, notify
 from detection.evaluation.confusion import warn_of_boxes_off_objects
 from detection.evaluation.result_ids import (
     LEFT_OUT,
@@ -74,7 +74,8 @@ def write_results(
                 zip(*(side.tolist() for side in box), strict=True),
                 score.tolist(),
             )
-            file.write(b"," * bool(start) + msgspec.json.encode(list(entries))[1:-1])
+            separator = b"," if start else b""
+            file.write(separator + msgspec.json.encode(list(entries))[1:-1])
         file.write(b"]")
 
 
@@ -105,24 +106,24 @@ def _tabulated(origin: str, content: _Content, dataset: Dataset, ids: IdOptions)
     entries = whole.annotations
     results = np.zeros((len(entries), 7))
     sides = chain.from_iterable(
-        each.bbox if each.bbox_mode is None else as_xywh(each.bbox, each.bbox_mode)
-        for each in entries
+        entry.bbox if entry.bbox_mode is None else as_xywh(entry.bbox, entry.bbox_mode)
+        for entry in entries
     )
     try:
         results[:, 1:5] = np.fromiter(sides, float, 4 * len(entries)).reshape(-1, 4)
     except ValueError as error:
         raise InputError(f"{origin}: {error}.") from None
-    results[:, 5] = [each.score for each in entries]
+    results[:, 5] = [entry.score for entry in entries]
     if not (finite := np.isfinite(results[:, 1:6]).all(axis=1)).all():
         raise InputError(f"{origin}: detection {finite.argmin()} has a value that is not finite.")
 
     files = {image.id: image.file_name for image in whole.images}
-    file_names = [each.file_name or files.get(each.image_id) for each in entries]
-    image_ids = [each.image_id for each in entries]
+    file_names = [entry.file_name or files.get(entry.image_id) for entry in entries]
+    image_ids = [entry.image_id for entry in entries]
     results[:, 0] = read_image_ids(origin, image_ids, file_names, dataset, ids.images)
     names = {category.id: category.name for category in whole.categories if category.name}
-    names |= {each.category_id: each.category_name for each in entries if each.category_name}
-    category_ids = [each.category_id for each in entries]
+    names |= {entry.category_id: entry.category_name for entry in entries if entry.category_name}
+    category_ids = [entry.category_id for entry in entries]
     reading = read_category_ids(origin, category_ids, names, results, dataset, ids.categories)
     results[:, 6] = np.fromiter(map(reading.__getitem__, category_ids), float, len(entries))
     results = results[(results[:, 0] < len(dataset.samples)) & (results[:, 6] != LEFT_OUT)]
@@ -131,10 +132,11 @@ def _tabulated(origin: str, content: _Content, dataset: Dataset, ids: IdOptions)
     boxes = results[:, 1:5]
     if len(results) >= _TELLING_COUNT and (boxes[:, 2:] > boxes[:, :2]).all():
         notify(
-            f"{origin}: every box could be x1, y1, x2, y2. They are read as x, y, width, height."
+            f"{origin}: the boxes may be corners (x1, y1, x2, y2), since every width exceeds x and "
+            "every height exceeds y. They are read as x, y, width, height."
         )
     if flat := int((boxes[:, 2:] < 0).any(axis=1).sum()):
-        notify(f"{origin}: {flat} boxes have a negative width or height.")
+        notify(f"{origin}: {counted(flat, 'box has', 'boxes have')} a negative width or height.")
     return results
 
 
@@ -143,7 +145,10 @@ def check_results(origin: str, results: Results, dataset: Dataset) -> None:
     refuse_fractions(origin, results)
     images = len(dataset.samples)
     if silent := images - len(np.unique(results[:, 0])):
-        notify(f"{origin}: {silent} of the {images} images have no detections, and count.")
+        notify(
+            f"{origin}: there are no detections for {silent} of the {counted(images, 'image')}. "
+            "Any objects there count as false negatives."
+        )
     if absent := dataset.unmatched(np.unique(results[:, 6]).astype(int).tolist()):
         notify(f"{origin}: nothing is detected as {listing(absent)}, so these categories score 0.")
     warn_of_score_cut(origin, results)
@@ -153,8 +158,8 @@ def refuse_fractions(origin: str, results: Results) -> None:
     """Raises InputError if the boxes are fractions of the image."""
     if len(results) and np.abs(results[:, 1:5]).max() < 1.5:
         raise InputError(
-            f"{origin}: no box is larger than a pixel, so these are fractions of the image where "
-            "pixels belong. Multiply them by each image's width and height."
+            f"{origin}: no box is larger than a pixel, so the coordinates seem to be normalised (0 "
+            "to 1). They must be in pixels: multiply them by each image's width and height."
         )
 
 
@@ -162,6 +167,6 @@ def warn_of_score_cut(origin: str, results: Results) -> None:
     """Warns if the weak detections that AP needs have been dropped."""
     if len(results) >= _TELLING_COUNT and (least := results[:, 5].min()) >= _HIGH_CUT:
         notify(
-            f"{origin}: no score is below {least:.2f}. A cut there understates AP: the usual one "
-            "is 0.001."
+            f"{origin}: no score is below {least:.2f}. A confidence threshold that high lowers AP: "
+            "the usual one for evaluation is 0.001."
         )

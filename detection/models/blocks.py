@@ -33,7 +33,7 @@ class ConvBlock(nn.Sequential):
 
 @dataclass(frozen=True)
 class Style:
-    """What all the units of one network have in common."""
+    """What all the conv blocks of one network have in common."""
 
     activation: str = "mish"
     normalization: str = "batch"
@@ -43,12 +43,16 @@ class Style:
     def unit(
         self, inputs: int, outputs: int, size: int = 1, stride: int = 1, *, joins: bool = False
     ) -> ConvBlock:
-        """`joins` marks a unit whose norm is, in Scaled-YOLOv4, half of the norm over a join."""
+        """Builds a conv block.
+
+        `joins` marks one whose batch norm is, in Scaled-YOLOv4, half of a batch norm over a
+        concatenation.
+        """
         conv = nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
         return ConvBlock(conv, self._norm(outputs, joins), ACTIVATIONS[self.activation]())
 
     def long_branch_end(self, width: int) -> nn.Module:
-        """The other half of that norm, after a branch that already ends in a whole unit."""
+        """Builds the other half of that batch norm, for a branch that ends in a conv block."""
         if not self.join_norm:
             return nn.Identity()
         norm, activation = self._norm(width, joins=True), ACTIVATIONS[self.activation]()
@@ -62,7 +66,7 @@ class Style:
 
 
 class Bottleneck(nn.Module):
-    """A 1x1 and a 3x3 unit, with or without the sum with their input."""
+    """A 1x1 and a 3x3 conv block, with or without a residual connection."""
 
     def __init__(self, width: int, hidden: int, style: Style, *, residual: bool) -> None:
         super().__init__()
@@ -82,7 +86,7 @@ def pairs(count: int, width: int, hidden: int, style: Style, *, residual: bool) 
 
 
 class BackboneBlock(nn.Module):
-    """A cross-stage partial block: residual pairs on half the channels, the rest passed by."""
+    """A cross-stage partial block: residual bottlenecks on half of the channels."""
 
     def __init__(self, width: int, repeats: int, style: Style) -> None:
         super().__init__()

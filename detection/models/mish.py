@@ -6,7 +6,7 @@ LARGEST_EXPONENT = 20.0  # beyond it Mish is the identity, and n would soon over
 
 
 class WrittenOutMish(nn.Module):
-    """tanh(ln(1 + e)) = n / (n + 2) with n = e (e + 2), in single precision whatever x's."""
+    """Mish in FP32, using tanh(ln(1 + e)) = n / (n + 2) with e = exp(x) and n = e (e + 2)."""
 
     def forward(self, x: Tensor) -> Tensor:
         e = x.float().clamp(max=LARGEST_EXPONENT).exp()

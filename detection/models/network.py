@@ -22,23 +22,23 @@ class Network(nn.Module, ABC):
 
     @abstractmethod
     def output_units(self) -> list[ConvBlock]:
-        """The unit that produces each head's map."""
+        """Returns the conv block that produces each head's map."""
 
     def output_unit_names(self) -> list[str]:
         names = {module: name for name, module in self.named_modules()}
-        return [names[unit] for unit in self.output_units()]
+        return [names[block] for block in self.output_units()]
 
     @property
     def head_channels(self) -> list[int]:
         return [len(head.anchors) * (5 + self.classes) for head in self.heads]
 
     def darknet_order(self) -> list[ConvBlock]:
-        """All units, in the order in which a Darknet weights file holds them."""
+        """Returns all conv blocks, in the order in which a Darknet weights file holds them."""
         return [module for module in self.modules() if isinstance(module, ConvBlock)]
 
 
 def head_rows(unit: ConvBlock, classes: int) -> tuple[list[int], list[int]]:
-    """Says what each of an anchor's rows is in the convolution of an output unit.
+    """Says what each of an anchor's rows is in the convolution of an output conv block.
 
     Returns:
         The rows of x, y, width, height, objectness and the classes, in that order, and the rows

@@ -1,4 +1,4 @@
-"""Recomputation checkpoints: activations that are made again in the backward pass, not kept."""
+"""Activation checkpointing: activations are recomputed in the backward pass instead of kept."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -15,7 +15,7 @@ from detection.machine import release_free_memory
 
 
 def recompute_in_backward(network: nn.Module, names: Iterable[str]) -> None:
-    """Changes the named modules in place. Outputs, gradients and the state dict stay the same."""
+    """Checkpoints the named modules in place. Outputs, gradients and state dict are unchanged."""
     for module in named_modules(network, names):
         module.forward = partial(_checkpointed_forward, module)
 
@@ -23,7 +23,9 @@ def recompute_in_backward(network: nn.Module, names: Iterable[str]) -> None:
 def named_modules(
     network: nn.Module, names: Iterable[str], key: str = "model.recomputation_ckpts"
 ) -> list[nn.Module]:
-    """In a name, * stands for any text without a dot, and a last part 3-7 for those numbers.
+    """Returns the modules that match the names.
+
+    In a name, * matches any text without a dot, and a last part such as 3-7 matches those numbers.
 
     Named modules may lie within each other. `key` says in messages where the names are from.
     """

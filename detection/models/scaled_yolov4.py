@@ -13,7 +13,7 @@ from detection.structures import Head
 
 
 def level_names(table: StageTable) -> list[str]:
-    """p3 is the level with stride 2^3, and so on."""
+    """Names the feature levels: p3 has stride 2^3, and so on."""
     return [f"p{stride.bit_length() - 1}" for stride in table.strides]
 
 
@@ -102,7 +102,7 @@ class Neck(nn.Module):
 
 
 class DetectionHead(nn.Module):
-    """Per level `pN`: a 3x3 unit, then a 1x1 convolution to anchors x (5 + classes) channels."""
+    """Per level `pN`: a 3x3 conv block, then a 1x1 conv to anchors x (5 + classes) channels."""
 
     def __init__(self, table: StageTable, outputs: Sequence[int], style: Style) -> None:
         super().__init__()
@@ -141,7 +141,7 @@ class ScaledYOLOv4(Network):
         return self.head(self.neck(self.backbone(images)))
 
     def output_units(self) -> list[ConvBlock]:
-        return [_units(level)[-1] for level in self.head.children()]
+        return [_conv_blocks(level)[-1] for level in self.head.children()]
 
     def darknet_order(self) -> list[ConvBlock]:
         if not self.table.plain_first_stage:
@@ -151,8 +151,8 @@ class ScaledYOLOv4(Network):
         parts = [self.backbone, self.neck.spp, self.neck.top_down, heads[0]]
         for step, head in zip(self.neck.bottom_up.values(), heads[1:], strict=True):
             parts += [step, head]
-        return [unit for part in parts for unit in _units(part)]
+        return [block for part in parts for block in _conv_blocks(part)]
 
 
-def _units(part: nn.Module) -> list[ConvBlock]:
+def _conv_blocks(part: nn.Module) -> list[ConvBlock]:
     return [module for module in part.modules() if isinstance(module, ConvBlock)]

@@ -1,8 +1,8 @@
-"""Weights made from a seed. They detect nothing, but cost what trained weights cost to run.
+"""Reproducible random weights. They detect nothing, but run as fast as trained weights.
 
 Default initialisation would not do: over 160 layers its activations fade to nothing, and its
-heads pass every cell or none to NMS. Here each norm takes its statistics from sample images, and
-each head is scaled until its scores are spread like a trained detector's.
+heads pass every cell or none to NMS. Here each batch norm takes its statistics from sample images,
+and each head is scaled until its scores are spread like a trained detector's.
 """
 
 from functools import partial
@@ -23,7 +23,7 @@ _UNCERTAINTY_LOGITS = (-2.0, 0.5)
 
 @torch.no_grad()
 def seed_weights(network: Network, images: Tensor, seed: int) -> None:
-    """Fills every tensor. `images` is a float batch as the network takes it."""
+    """Fills a network with random weights. `images` is a float batch as the network takes it."""
     generator = torch.Generator().manual_seed(seed)
     for module in network.modules():
         if isinstance(module, nn.Conv2d):
@@ -39,8 +39,10 @@ def seed_weights(network: Network, images: Tensor, seed: int) -> None:
 
     norms = [module for module in network.modules() if isinstance(module, nn.BatchNorm2d)]
     hooks = [norm.register_forward_pre_hook(_take_statistics) for norm in norms]
-    for unit in network.output_units():
-        hooks.append(unit.conv.register_forward_hook(partial(_spread_head, network.classes, unit)))
+    for block in network.output_units():
+        hooks.append(
+            block.conv.register_forward_hook(partial(_spread_head, network.classes, block))
+        )
     network.eval()(images)
     for hook in hooks:
         hook.remove()
@@ -54,20 +56,20 @@ def _take_statistics(norm: nn.Module, inputs: tuple[Tensor]) -> None:
 
 
 def _spread_head(
-    classes: int, unit: ConvBlock, _: nn.Module, __: tuple[Tensor], output: Tensor
+    classes: int, block: ConvBlock, _: nn.Module, __: tuple[Tensor], output: Tensor
 ) -> None:
-    rows, uncertainties = head_rows(unit, classes)
+    rows, uncertainties = head_rows(block, classes)
     logits = [_BOX_LOGITS] * 4 + [_OBJECTNESS_LOGITS] + [_CLASS_LOGITS] * classes
     by_row = dict(zip(rows, logits, strict=True)) | dict.fromkeys(
         uncertainties, _UNCERTAINTY_LOGITS
     )
     per_anchor = [by_row[row] for row in sorted(by_row)]
     wanted_mean, wanted_spread = torch.tensor(per_anchor * (output.shape[1] // len(per_anchor))).T
-    if isinstance(unit.norm, nn.BatchNorm2d):
-        unit.norm.weight.copy_(wanted_spread)
-        unit.norm.bias.copy_(wanted_mean)
-    elif unit.conv.bias is not None:
+    if isinstance(block.norm, nn.BatchNorm2d):
+        block.norm.weight.copy_(wanted_spread)
+        block.norm.bias.copy_(wanted_mean)
+    elif block.conv.bias is not None:
         spread, mean = torch.std_mean(output, dim=(0, 2, 3), correction=0)
         gain = wanted_spread / spread.clamp(min=1e-3)
-        unit.conv.weight.mul_(gain[:, None, None, None])
-        unit.conv.bias.copy_(wanted_mean - gain * mean)
+        block.conv.weight.mul_(gain[:, None, None, None])
+        block.conv.bias.copy_(wanted_mean - gain * mean)

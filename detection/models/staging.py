@@ -23,7 +23,7 @@ class _Tracer(fx.Tracer):
 
 
 def cut_into_stages(network: Network, splits: Sequence[str]) -> list[fx.GraphModule]:
-    """A new stage begins at each named module. The stages share the network's own modules.
+    """Splits a network into pipeline stages, which share its modules. Each split begins one.
 
     A stage takes and returns a tuple of all that later stages need, so a backbone's features and
     an early head's map travel through the stages between. The last stage returns the maps.
@@ -34,18 +34,19 @@ def cut_into_stages(network: Network, splits: Sequence[str]) -> list[fx.GraphMod
     for split, (before, start) in zip(splits, pairwise([0, *starts]), strict=True):
         if start <= before:
             raise InputError(
-                f"model.pipeline_splits: a cut at {split} leaves an empty stage before it. Name "
-                "modules in the order in which --print-summary lists them, and not the first."
+                f"model.pipeline_splits: a split at {split} leaves an empty stage before it. List "
+                "the modules in the order of --print-summary, and do not split at the first "
+                "module."
             )
 
     stages, inputs = [], [images]
     for start, stop in pairwise([0, *starts, len(nodes)]):
-        own, later = nodes[start:stop], {*nodes[stop:], output}
-        needed = [node for node in (*inputs, *own) if not later.isdisjoint(node.users)]
+        stage_nodes, later = nodes[start:stop], {*nodes[stop:], output}
+        needed = [node for node in (*inputs, *stage_nodes) if not later.isdisjoint(node.users)]
         outputs = needed if stop < len(nodes) else output.args[0]
         graph = fx.Graph()
         copies = {node: graph.placeholder(f"input_{n}") for n, node in enumerate(inputs)}
-        for node in own:
+        for node in stage_nodes:
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output(tuple(copies[node] for node in outputs))
         stages.append(fx.GraphModule(network, graph))
@@ -70,7 +71,7 @@ def _first_node_of(split: str, nodes: Sequence[fx.Node], network: Network) -> in
     if split in names:
         raise InputError(
             f"model.pipeline_splits: {split} is never run, so no stage can begin there. "
-            "--print-summary lists the modules that are."
+            "--print-summary lists the modules that run."
         )
     hint = suggestion(split, names, count=3) or " --print-summary lists the names."
     raise InputError(f"model.pipeline_splits: the network has no module {split}.{hint}")
@@ -78,15 +79,19 @@ def _first_node_of(split: str, nodes: Sequence[fx.Node], network: Network) -> in
 
 @torch.no_grad()
 def shapes_between(stages: Sequence[nn.Module], shape: Sequence[int]) -> list[list[torch.Size]]:
-    """Of each stage's inputs and then of the maps, for images (batch, channels, height, width)."""
+    """Returns the shapes of each stage's inputs, and then of the head maps.
+
+    `shape` is that of the images: (batch, channels, height, width).
+    """
     values: tuple[Tensor, ...] = (torch.empty(tuple(shape), device="meta"),)
-    shapes = [[each.shape for each in values]]
+    shapes = [[tensor.shape for tensor in values]]
     for stage in stages:
         tensors = chain(stage.named_parameters(), stage.named_buffers())
-        blank = {name: torch.empty_like(each, device="meta") for name, each in tensors}
+        blank = {name: torch.empty_like(tensor, device="meta") for name, tensor in tensors}
         blank = {
-            name: each.float() if each.is_floating_point() else each for name, each in blank.items()
+            name: tensor.float() if tensor.is_floating_point() else tensor
+            for name, tensor in blank.items()
         }
         values = torch.func.functional_call(stage, blank, values)
-        shapes.append([each.shape for each in values])
+        shapes.append([tensor.shape for tensor in values])
     return shapes

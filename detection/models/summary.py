@@ -11,7 +11,7 @@ from detection.structures import LayerSummary, Size
 
 
 def summarize(network: Network, size: Size) -> list[LayerSummary]:
-    """For one image, in the order of execution. Nothing is computed but shapes."""
+    """Lists each layer's output shape, parameters and FLOPs for one image, in execution order."""
     rows: list[LayerSummary] = []
 
     def record(name: str, module: nn.Module, _: object, output: Tensor) -> None:
@@ -42,7 +42,7 @@ def head_sizes(network: Network, size: Size) -> list[Size]:
         name: torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
         for name, tensor in network.named_parameters()
     }
-    # Norms write to theirs in training mode.
+    # Batch norms write to their buffers in training mode.
     stand_ins |= {name: torch.ones(x.shape, dtype=x.dtype) for name, x in network.named_buffers()}
     images = torch.empty(0, network.input_channels, size.height, size.width)
     maps = torch.func.functional_call(network, stand_ins, images)

@@ -16,30 +16,30 @@ class _Tracer(fx.Tracer):
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         if isinstance(m, nn.Identity):
             return False  # traced through, it leaves no node
-        is_ours = isinstance(
+        is_custom = isinstance(
             m, GaussianHead | LocalAvgPool | MaxPool | SpaceToDepth | WrittenOutMish
         )
-        return is_ours or super().is_leaf_module(m, module_qualified_name)
+        return is_custom or super().is_leaf_module(m, module_qualified_name)
 
 
 @torch.no_grad()  # which also takes recomputation checkpoints out of the way
 def trace(network: nn.Module) -> fx.Graph:
-    """Its first node is the input and its last the output. Darknet's MaxPool stays one node."""
+    """Traces a network to an FX graph, from input to output. Darknet's MaxPool stays one node."""
     return _Tracer().trace(network.eval())
 
 
 def layer_nodes(network: nn.Module, graph: fx.Graph) -> dict[str, fx.Node]:
     """The node that gives each layer's output, in order, by names that fusion does not change.
 
-    A unit is one layer. A sum or a join is named after the module that computes it.
+    A conv block is one layer. A sum or a concatenation is named after the module that computes it.
     """
     layers: dict[str, fx.Node] = {}
     uses: Counter[str] = Counter()
     for node in graph.nodes:
         if node.op == "call_module":
             parent = str(node.target).rpartition(".")[0]
-            is_in_unit = isinstance(network.get_submodule(parent), ConvBlock)
-            layers[parent if is_in_unit else str(node.target)] = node
+            is_in_conv_block = isinstance(network.get_submodule(parent), ConvBlock)
+            layers[parent if is_in_conv_block else str(node.target)] = node
         elif node.op == "call_function":
             owners = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
             name = ".".join([*owners[-1:], node.target.__name__])

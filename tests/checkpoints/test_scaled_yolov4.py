@@ -104,10 +104,10 @@ def test_overruling_gets_a_notice(cli):
     save(dict(model=Model()), PATH)
     assert cli("--show-config", "--weights", PATH).err == ""
     result = cli("--show-config", "--weights", PATH, "--config", "yolov4_p5.yaml")
-    assert "best.pt overrules" in result.err
+    assert "best.pt override those in" in result.err
     assert "n_classes: 3" in result.out
     result = cli("--show-config", "--weights", PATH, "model.class_names", "a,b,c")
-    assert "Your settings overrule best.pt on model.class_names" in result.err
+    assert "Your settings override those in best.pt for model.class_names" in result.err
     assert "class_names: [a, b, c]" in result.out
 
 
@@ -117,7 +117,7 @@ def test_overruling_gets_a_notice(cli):
         ("model.6.m.1.cv2.bn.running_var", None, "missing: model.6.m.1.cv2.bn.running_var"),
         ("model.16.bn.bias", None, "missing: model.16.bn.bias"),
         ("model.3.conv.weight", None, "missing: model.3.conv.weight"),
-        ("model.4.gate.weight", torch.ones(3), "left over: model.4.gate.weight"),
+        ("model.4.gate.weight", torch.ones(3), "unexpected: model.4.gate.weight"),
         ("model.3.conv.weight", torch.ones(9, 8, 3, 3), r"model.3.conv.weight \(9, 8, 3, 3\) instead of \(12, 8"),
         ("model.31.m.2.bias", torch.ones(17), r"model.31.m.2.bias \(17,\) instead of \(16,\)"),
         ("model.31.anchor_grid", torch.ones(4), "model.31.anchor_grid has the shape"),
@@ -135,9 +135,9 @@ def test_a_faulty_tensor_is_named(name, value, message):
     ("module", "key", "value", "message"),
     [
         ("model.24", "f", [-1, 12], r"layer 24 reads \[-1, 12\]"),
-        ("model.11.m.0", "kernel_size", 3, "its pools are"),
+        ("model.11.m.0", "kernel_size", 3, "its SPP pool sizes are"),
         ("model.5", "act", nn.Hardswish(), "several activations"),
-        ("model.5.bn", "eps", 1e-5, "several norm epsilons"),
+        ("model.5.bn", "eps", 1e-5, "several batch norm epsilons"),
     ],
 )
 def test_a_fork_that_computes_something_else_is_refused(module, key, value, message):

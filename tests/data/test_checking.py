@@ -47,7 +47,7 @@ def test_skipped_images_count_as_missed_and_are_recorded(cli, faulty):
     green, red = result.record["accuracy"]["per_class"]
     assert (green["recall"], red["recall"]) == pytest.approx((1 / 3, 3 / 4))
     assert list(result.record["data"]["skipped_images"]) == ["0.png", "3.png", "4.png"]
-    assert "Scored as no detections: 3 bad images" in result.out
+    assert "Counted as having no detections: 3 bad images" in result.out
     assert result.record["data"]["images"] == 5
     assert result.record["data"]["subset"] is False
 
@@ -62,7 +62,7 @@ def test_doubtful_boxes_are_scored_as_they_are_with_a_notice(cli, squares, edit)
 
 def test_fractions_in_a_coco_file_are_named(cli, squares, edit):
     edit(lambda own: [each.update(bbox=[value / 512 for value in each["bbox"]]) for each in own])
-    assert "fractions of the image where pixels belong" in cli(*squares.words).err
+    assert "normalised (0 to 1). This format needs pixels" in cli(*squares.words).err
 
 
 @pytest.mark.parametrize("style", ["list_without_names", "roboflow_polygons"])
@@ -107,7 +107,7 @@ def test_damage_inside_a_file_stops_the_run_until_it_is_mended_or_skipped(cli, s
     intact, jpeg = path.read_bytes(), bytearray(cv2.imencode(".jpg", cv2.imread(path))[1])
     jpeg[jpeg.index(b"\xff\xc4") + 5] = 255  # in a Huffman table, which only decoding reads
     path.write_bytes(jpeg)
-    for folder in ("mended", "skipped"):
+    for folder in ("fixed", "skipped"):
         result = cli(*squares.words, "--output", folder, "--num-workers", 2)
         assert (result.status, result.err.count("\n")) == (2, 1)
         assert "3.png is not an image" in result.err
@@ -116,4 +116,4 @@ def test_damage_inside_a_file_stops_the_run_until_it_is_mended_or_skipped(cli, s
         "3.png"
     ]
     path.write_bytes(intact)
-    assert cli("--resume", "mended").record["accuracy"]["ap"] == pytest.approx(1)
+    assert cli("--resume", "fixed").record["accuracy"]["ap"] == pytest.approx(1)

@@ -78,10 +78,10 @@ def test_any_folder_of_a_split_will_do(exported, part):
 def test_a_split_is_chosen_or_the_choices_are_listed(exported):
     folder = exported("roboflow")
     assert (open_dataset(folder).split, open_dataset(folder, "test").split) == ("valid", "test")
-    with pytest.raises(InputError, match="no single split dev"):
+    with pytest.raises(InputError, match="no unique split named dev"):
         open_dataset(folder, "dev")
     shutil.rmtree(folder / "valid")
-    with pytest.raises(InputError, match=r"Choose with --split.*test \(.*train \("):
+    with pytest.raises(InputError, match=r"Choose one with --split.*test \(.*train \("):
         open_dataset(folder)
 
 
@@ -123,7 +123,7 @@ def test_less_usual_layouts(files, split):
 def test_files_that_are_passed_over_are_named():
     for name in ("a.png", "a.jpg", "b.heic", "a.json"):
         write(Path("d", name), "")
-    assert "passed over: a.json" in open_dataset(Path("d")).layout
+    assert "not read: a.json" in open_dataset(Path("d")).layout
     inventory = open_dataset(write(Path("d/a.txt"), "").parent)
     assert (len(inventory.unopened_images), inventory.images_sharing_labels) == (
         1,
@@ -185,8 +185,8 @@ def test_a_label_file_as_people_save_it(text, encoding):
         ("cat 0.5 0.5 0.1 0.1", "'cat' is not a number"),
         ("0 0.5 0.5 0.1", "it has 4 values"),
         ("0 0.5 0.5 0.1 0.1 0.9", "a detection and not a label"),
-        ("0.5 0.5 0.1 0.1 2", "a class's number"),
-        ("-1 0.5 0.5 0.1 0.1", "a class's number"),
+        ("0.5 0.5 0.1 0.1 2", "a class index"),
+        ("-1 0.5 0.5 0.1 0.1", "a class index"),
         ("0 nan 0.5 0.1 0.1", "'nan' is not a number"),
     ],
 )
@@ -230,7 +230,7 @@ BOMB = "a0: &a0 {k: 1}\n" + "".join(
     ("read", "text", "message"),
     [
         (read_yaml, BOMB, "its aliases stand for more than"),
-        (read_yaml, "a: &a [*a]", "in itself"),
+        (read_yaml, "a: &a [*a]", "contains itself"),
         (read_yaml, "[" * 5000, "levels deep"),
         (read_yaml, "#" * 3_000_000, "limit of 2 MB"),
         (read_json, "[" * 100_000, "levels deep"),

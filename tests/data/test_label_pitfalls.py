@@ -106,7 +106,7 @@ def test_a_kpt_shape_that_does_not_fit_is_named(score):
     image("d/a.png")
     write(Path("d/a.txt"), "0 .1 .1 .3 .1 .3 .3 .1 .3")
     write(Path("d/data.yaml"), "kpt_shape: [17, 3]\nnames: [cup]\nval: .")
-    assert "needs 56 values a line" in score([], "d").err
+    assert "needs 56 values per line" in score([], "d").err
 
 
 def test_rotated_boxes_stay_polygons_wherever_they_lie():
@@ -138,7 +138,24 @@ def test_an_ignore_flag_is_mentioned_or_honoured(score, flag):
     assert "`dataset.ignore_field ignore`" in plain.err
     honoured = score(found, truth, "dataset.ignore_field", "ignore")
     assert honoured.ap == 1
-    assert "not honoured" not in honoured.err
+    assert "has no effect" not in honoured.err
+
+
+@pytest.mark.parametrize("data", ["gt.json", "voc", "yolo"])
+def test_an_ignore_field_that_no_object_has_is_mentioned(score, data):
+    write(Path("gt.json"), coco([dict(bbox=SMALL[0], ignore=0)]))
+    image("voc/a.png")
+    write(Path("voc/a.xml"), voc(SMALL, "Unknown", "<ignore>0</ignore>"))
+    image("yolo/a.png")
+    write(Path("yolo/a.txt"), "0 .5 .5 .1 .1")
+    mistyped = score([], data, "dataset.ignore_field", "ingore")
+    assert mistyped.status == 0
+    assert "no object has the field `ingore`" in mistyped.err
+    assert "no object has the field" not in score([], data).err
+    if data != "yolo":  # which has no named fields
+        assert "Did you mean ignore?" in mistyped.err
+        present_but_false = score([], data, "dataset.ignore_field", "ignore")
+        assert "no object has the field" not in present_but_false.err
 
 
 @pytest.mark.parametrize(("angle", "is_named"), [(30.0, True), (0.0, False)])
@@ -156,12 +173,12 @@ def test_detectron2s_bbox_mode_is_honoured(score):
     assert score(detections([[40, 40, 8, 8]], 1, 1), truth).ap == 1
     corners = detections([[40, 40, 48, 48]], 1, 1)[0] | {"bbox_mode": 0}
     assert score([corners], truth).ap == 1
-    assert "bbox_mode 4 is not read" in score([corners | {"bbox_mode": 4}], truth).err
+    assert "bbox_mode 4 is not supported" in score([corners | {"bbox_mode": 4}], truth).err
 
 
 def test_lvis_is_said_to_be_understated(score):
     truth = write(Path("gt.json"), coco([dict(bbox=SMALL[0])], neg_category_ids=[]))
-    assert "not by LVIS's" in score([], truth).err
+    assert "has LVIS-style labels" in score([], truth).err
 
 
 @pytest.mark.parametrize(
@@ -242,7 +259,7 @@ def names_of(text, used, data_file=""):
         ("cup\r\r\nhat\r\r\npen\r\r\n", [1], "", ["hat"], None),
         ("cup\nhat\n \n\n", [1], "", ["hat"], None),
         ("cup\nhat\n", [0], "classes=1", ["cup"], "classes is '1', but there are 2 names"),
-        ("cup\nhat\n", [1], "classes=1", ["hat"], "all names are taken"),
+        ("cup\nhat\n", [1], "classes=1", ["hat"], "all names are kept"),
     ],
 )
 def test_which_name_a_label_gets(text, used, data_file, names, note):
@@ -317,7 +334,7 @@ CASES = [
     ("pose-labels-as-polygons", "res.json", "set", 1, "keypoints"),
     ("pose-labels-as-polygons", "res.json", "vis", 1, "keypoints"),
     ("coco-ignore-flag", "res.json", "gt.json", 51 / 101, "dataset.ignore_field ignore"),
-    ("lvis-federated", "res.json", "gt.json", 0.5, "understates"),
+    ("lvis-federated", "res.json", "gt.json", 0.5, "AP will be too low"),
     ("results-file-name-ignored", "res.json", "gt.json", 1, "file_name"),
     ("results-count-from-1", "res.json", "set", 1, "Ultralytics adds 1"),
     ("results-as-object", "res.json", "gt.json", 1, ""),

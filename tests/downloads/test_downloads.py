@@ -58,7 +58,7 @@ def test_a_wait_of_hours_is_left_to_the_user(server):
 @pytest.mark.parametrize("changed", [False, True])
 def test_a_later_run_goes_on_unless_the_file_has_changed(server, changed):
     server.faults = [("cut", 1000), 500, 500, 500]
-    with pytest.raises(InputError, match=r"500.*the next run goes on"):
+    with pytest.raises(InputError, match=r"500.*the next run resumes it"):
         download(server.remote, TARGET)
     assert not TARGET.exists()
     server.files["/file"] = DATA[::-1] if changed else DATA
@@ -130,7 +130,7 @@ def test_download_is_the_whole_way_to_a_score(cli, server, published, tmp_path, 
     assert len(list(Path("data").rglob("*.jpg"))) == 2
     result = cli(*published)
     assert result.status == 2
-    assert "--download fetches them" in result.err
+    assert "Add --download to fetch" in result.err
 
     monkeypatch.setattr(coco, "MOST_SINGLE_IMAGES", 2)
     assert cli(*published, "--download").record["accuracy"]["images"] == 5
@@ -153,4 +153,4 @@ def test_a_login_page_in_place_of_the_archive(cli, server, published):
 def test_a_model_without_published_weights(cli, server):
     result = cli("--config", "yolov4_p7", "--download", "download.weights_url", server.url)
     assert (result.status, server.requests) == (2, [])
-    assert "no address for" in result.err
+    assert "no URL for" in result.err

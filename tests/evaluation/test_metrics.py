@@ -123,7 +123,7 @@ def test_a_model_without_names_says_what_it_assumes(caplog):
     alphabetical = sorted(coco_names())
     match = match_classes(None, 80, one_image(alphabetical, square(0)))
     assert alphabetical[match.categories[0]] == "person"
-    assert "taken to be COCO's" in caplog.text
+    assert "assumed to be COCO's" in caplog.text
     assert match_classes(None, 2, one_image(["b", "a"], square(0))).categories == {0: 0, 1: 1}
     assert "in the order of their ids (b, a)" in caplog.text
     with_a_parent = one_image(["all", "b", "a"], square(0, 1))

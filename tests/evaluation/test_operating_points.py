@@ -103,7 +103,7 @@ BOX, ELSEWHERE = [10, 10, 50, 50], [300, 300, 50, 50]
     [
         (
             ["--min-precision", "90%"],
-            "No threshold reaches a precision of 0.9. The highest is 0.666.",
+            "No confidence threshold reaches a precision of 0.9. The highest is 0.666.",
         ),
         (["--min-recall", 0.8], "a recall of 0.8. With every detection kept, the recall is 0.666."),
         (["--min-recall", 0.5, "--min-precision", 0.7], "a precision of 0.7 with a recall of 0.5"),
@@ -118,7 +118,7 @@ def test_a_goal_that_no_threshold_meets_gives_none(cli, words, message):
     assert result.record["accuracy"]["operating_point"] is None
     run = Run.open(result.folder)
     assert {row["threshold"] for row in run.per_image()} == {0.7}  # that of the best F1
-    with pytest.raises(InputError, match="No threshold reaches"):
+    with pytest.raises(InputError, match="No confidence threshold reaches"):
         run.operating_point()
 
 

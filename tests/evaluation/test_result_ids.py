@@ -85,7 +85,7 @@ def test_names_from_another_dataset_are_refused(score):
 @pytest.mark.parametrize(
     ("written", "own", "words"),
     [
-        ((0, 1, 2), (5, 7, 9), "class numbers from 0"),
+        ((0, 1, 2), (5, 7, 9), "class indices from 0"),
         ((1, 2, 3), (0, 1, 2), "Ultralytics adds 1"),
         (COCO_IDS, (0, 1, 2), "COCO's ids"),
         (["Person", "stop_sign", "toothbrush"], (5, 7, 9), "names"),
@@ -139,9 +139,9 @@ def test_names_that_contradict_the_datasets_get_a_notice(score):
     "change", [lambda x, y, w, h: [x + w / 2, y + h / 2, w, h], lambda *box: [3 * v for v in box]]
 )
 def test_boxes_in_another_convention_get_a_notice(score, change):
-    assert "lie on an object" not in score(2 * found(), truth()).err
+    assert "overlap a labelled object" not in score(2 * found(), truth()).err
     moved = [entry | {"bbox": change(*entry["bbox"])} for entry in 2 * found()]
-    assert "only 0 of 6 confident detections lie on an object" in score(moved, truth()).err
+    assert "only 0 of 6 confident detections overlap a labelled object" in score(moved, truth()).err
 
 
 def test_a_coco_object_from_python():

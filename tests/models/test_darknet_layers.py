@@ -155,7 +155,7 @@ def test_gaussian_heads_are_rebuilt_for_other_classes(cli, squares, darknet_file
     [
         ([STEM, reorg(3), *head()], r"line 13: stride=3 must divide .* 20 x 12"),
         ([("reorg3d", dict(stride=2, reverse=1)), *head()], r"line 7: .*reverse=1 is not"),
-        ([STEM, ("crnn", {}), *head()], r"line 12: \[crnn\] .* one video frame to the next"),
+        ([STEM, ("crnn", {}), *head()], r"line 12: \[crnn\] .* between video frames"),
         ([STEM, ("region", {})], r"line 12: \[region\] .* YOLOv2"),
         ([conv(8, xnor=1), *head()], r"xnor=1 .* pad binary layers differently"),
         ([STEM, *gaussian_head(yolo_point="left_top")], r"yolo_point=left_top is not"),

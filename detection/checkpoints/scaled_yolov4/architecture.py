@@ -1,7 +1,7 @@
 """What a Scaled-YOLOv4 checkpoint says of its network, as config keys.
 
 Widths come from the tensors, because the original does not scale all of them by its multiple.
-Each is a vote among several tensors, so that a faulty one is blamed and not its neighbours.
+Each is a vote among several tensors, so that a damaged one is blamed and not its neighbours.
 """
 
 from collections import Counter
@@ -33,11 +33,11 @@ def settings_from_tensors(
             raise InputError(f"{path} lacks the tensor model.{places[0][0]}. Use an intact copy.")
         return _majority(votes)
 
-    def unit(layer: int, *readers: str) -> int:
-        own = [
+    def block_width(layer: int, *readers: str) -> int:
+        outputs_of_block = [
             (f"{layer}.{name}", 0) for name in ("conv.weight", "conv.bias", "bn.weight", "bn.bias")
         ]
-        return width(*own, *((f"{reader}.weight", 1) for reader in readers))
+        return width(*outputs_of_block, *((f"{reader}.weight", 1) for reader in readers))
 
     def has(prefix: str) -> bool:
         return any(name.startswith(f"model.{prefix}.") for name in tensors)
@@ -67,8 +67,8 @@ def settings_from_tensors(
         "model.normalization": "batch" if is_batch_norm else "group",
         "model.norm_epsilon": 1e-3,
         "model.join_norm": True,
-        "model.stem_width": unit(0, "1.conv"),
-        "model.stage_widths": [unit(down, f"{down + 1}.cv1.conv") for down in downs],
+        "model.stem_width": block_width(0, "1.conv"),
+        "model.stage_widths": [block_width(down, f"{down + 1}.cv1.conv") for down in downs],
         "model.stage_repeats": [repeats("2"), *stage_repeats[1:]] if plain else stage_repeats,
         "model.plain_first_stage": plain,
         "model.neck_widths": [
@@ -79,7 +79,9 @@ def settings_from_tensors(
             for widen in widens
         ],
         "model.neck_repeats": _majority(repeats(f"{block}.m") for block in neck_blocks),
-        "model.head_widths": [unit(widen, head) for widen, head in zip(widens, heads, strict=True)],
+        "model.head_widths": [
+            block_width(widen, head) for widen, head in zip(widens, heads, strict=True)
+        ],
         "model.width_multiple": 1.0,
         "model.depth_multiple": 1.0,
         "model.strides": _strides(layers),
@@ -95,7 +97,7 @@ def _strides(layers: Numbering) -> list[int]:
 
 
 def _anchors(path: Path, tensors: dict[str, Tensor], layers: Numbering) -> dict[str, list[float]]:
-    """`anchor_grid` is in pixels. `anchors` is in cells, and rounded more in half precision."""
+    """`anchor_grid` is in pixels. `anchors` is in cells, and rounded more in FP16."""
     for buffer, scales in (("anchor_grid", [1] * layers.levels), ("anchors", _strides(layers))):
         name = f"model.{layers.heads}.{buffer}"
         if (stored := tensors.get(name)) is None:
@@ -124,7 +126,7 @@ def _anchors(path: Path, tensors: dict[str, Tensor], layers: Numbering) -> dict[
 def settings_from_modules(
     path: Path, modules: dict[str, StandIn], layers: Numbering
 ) -> dict[str, Any]:
-    """What tensors cannot tell. A fork that differs in a way that we cannot follow is refused."""
+    """Reads the settings that tensors cannot tell, and refuses an unsupported variant."""
 
     def refuse(difference: str) -> InputError:
         return InputError(
@@ -155,7 +157,7 @@ def settings_from_modules(
             raise refuse(f"layer {layer} reads {written}, not {expected}")
     pools = [attribute(f"model.{layers.spp}.m.{index}", "kernel_size") for index in range(3)]
     if pools != [5, 9, 13]:
-        raise refuse(f"its pools are {pools}, not 5, 9 and 13")
+        raise refuse(f"its SPP pool sizes are {pools}, not 5, 9 and 13")
 
     settings = {}
     acts = [module for name, module in modules.items() if name.endswith(".act")]
@@ -165,7 +167,7 @@ def settings_from_modules(
             raise refuse(f"its activation is {kind}" + (f"({slope})" if slope != 0.1 else ""))
         settings["model.activation"] = _ACTIVATIONS.get(kind, kind)
     norms = [module for name, module in modules.items() if name.endswith(".bn")]
-    for epsilon in only("norm epsilons", [norm.state.get("eps") for norm in norms]):
+    for epsilon in only("batch norm epsilons", [norm.state.get("eps") for norm in norms]):
         settings["model.norm_epsilon"] = epsilon
     for groups, epsilon in (
         (norm.state.get("num_groups"), norm.state.get("eps")) for norm in norms

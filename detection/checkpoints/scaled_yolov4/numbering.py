@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Numbering:
-    """Stages count from 0, and so do levels, from the finest.
+    """The layer numbers of a network. Stages count from 0, and so do levels, from the finest.
 
     The list is: the stem; two layers a stage; SPP; five layers a top-down step; the finest
-    level's 3x3 head unit; four layers a bottom-up step, its head unit last; the 1x1 heads.
+    level's 3x3 head conv block; four layers a bottom-up step, its head conv block last; the 1x1
+    heads.
     """
 
     stages: int
@@ -18,7 +19,7 @@ class Numbering:
 
     @classmethod
     def of(cls, names: Collection[str]) -> "Numbering | None":
-        """From the tensors that only SPP and the heads have. None for another family."""
+        """Infers the numbering from the tensor names of SPP and the heads, or returns None."""
 
         def layer_with(pattern: str) -> int:
             matches = (re.match(rf"model\.([0-9]{{1,3}})\.({pattern})", name) for name in names)
@@ -30,7 +31,7 @@ class Numbering:
         return guess if is_possible and (guess.spp, guess.heads) == (spp, heads) else None
 
     def down(self, stage: int) -> int:
-        """The stage's block follows it."""
+        """Returns the stage's downsampling layer. The stage's block follows it."""
         return 1 + 2 * stage
 
     @property
@@ -38,11 +39,11 @@ class Numbering:
         return self.down(self.stages)
 
     def top_down(self, level: int) -> int:
-        """The first of: 1x1 unit, upsampling, lateral unit, join, block."""
+        """Returns the first of: 1x1 conv block, upsampling, lateral conv block, concat, block."""
         return self.spp + 1 + 5 * (self.levels - 2 - level)
 
     def widen(self, level: int) -> int:
-        """The level's 3x3 head unit. Before it: 3x3 stride-2 unit, join, block."""
+        """Returns the level's 3x3 head conv block, after: stride-2 conv block, concat, block."""
         return self.top_down(0) + 5 + 4 * level
 
     @property

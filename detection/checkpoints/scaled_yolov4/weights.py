@@ -27,7 +27,9 @@ def load_tensors(
         isinstance(network, ScaledYOLOv4)
         and (len(network.table.stage_widths), len(network.heads)) == (layers.stages, layers.levels)
     ):
-        raise InputError(f"{path} has its own architecture. Do not set another.")
+        raise InputError(
+            f"{path} defines its own architecture. Leave out the config keys that change it."
+        )
     stored = {name: tensor for name, tensor in tensors.items() if not name.endswith(_NOT_WEIGHTS)}
     targets: Targets = {}
     for number, module in _numbered_modules(network, layers):
@@ -54,8 +56,8 @@ def _numbered_modules(network: Network, layers: Numbering) -> Iterator[tuple[int
     for stage in range(layers.stages):
         yield layers.down(stage), get(f"backbone.stage{stage + 1}.down")
         block = get(f"backbone.stage{stage + 1}.block")
-        is_lone_pair = isinstance(block, nn.Sequential) and len(block) == 1
-        yield layers.down(stage) + 1, block.get_submodule("0") if is_lone_pair else block
+        is_lone_bottleneck = isinstance(block, nn.Sequential) and len(block) == 1
+        yield layers.down(stage) + 1, block.get_submodule("0") if is_lone_bottleneck else block
     yield layers.spp, get("neck.spp")
     for level in range(layers.levels):
         name, first, widen = layers.level_name(level), layers.top_down(level), layers.widen(level)
@@ -90,7 +92,7 @@ _PARTS: dict[type[nn.Module], dict[str, str]] = {
 
 def _targets(module: nn.Module, prefix: str, stored: dict[str, Tensor]) -> Targets:
     if isinstance(module, ConvBlock):
-        return _unit_targets(module, prefix, stored)
+        return _conv_block_targets(module, prefix, stored)
     if isinstance(module, nn.Sequential):
         parts = {name: name for name, _ in module.named_children()}
     elif (parts := _PARTS.get(type(module), {})) == {}:
@@ -100,21 +102,21 @@ def _targets(module: nn.Module, prefix: str, stored: dict[str, Tensor]) -> Targe
         }
     children = dict(module.named_modules())
     targets: Targets = {}
-    for theirs, ours in parts.items():
-        for child in (children[name] for name in ours.split() if name in children):
-            for name, tensors in _targets(child, f"{prefix}.{theirs}", stored).items():
+    for stored_name, module_names in parts.items():
+        for child in (children[name] for name in module_names.split() if name in children):
+            for name, tensors in _targets(child, f"{prefix}.{stored_name}", stored).items():
                 targets.setdefault(name, []).extend(tensors)
     return targets
 
 
-def _unit_targets(unit: ConvBlock, prefix: str, stored: dict[str, Tensor]) -> Targets:
-    targets = _targets(unit.conv, f"{prefix}.conv", stored)
-    norm = _targets(unit.norm, f"{prefix}.bn", stored)
+def _conv_block_targets(block: ConvBlock, prefix: str, stored: dict[str, Tensor]) -> Targets:
+    targets = _targets(block.conv, f"{prefix}.conv", stored)
+    norm = _targets(block.norm, f"{prefix}.bn", stored)
     has_norm = any(name in stored for name in norm)
     is_folded = f"{prefix}.conv.bias" in stored or "model.0.bn.weight" not in stored
-    if has_norm or not is_folded or not isinstance(unit.norm, nn.BatchNorm2d):
+    if has_norm or not is_folded or not isinstance(block.norm, nn.BatchNorm2d):
         return targets | norm
-    # A folded unit is a unit whose norm only adds the bias.
-    unit.norm.reset_parameters()
-    unit.norm.get_buffer("running_var").sub_(unit.norm.eps)
-    return targets | {f"{prefix}.conv.bias": [unit.norm.bias]}
+    # A fused conv block is loaded as one whose batch norm only adds the bias.
+    block.norm.reset_parameters()
+    block.norm.get_buffer("running_var").sub_(block.norm.eps)
+    return targets | {f"{prefix}.conv.bias": [block.norm.bias]}

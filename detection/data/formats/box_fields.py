@@ -1,10 +1,10 @@
 """Fields that some tools add to an object, and that change what its box means."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from detection.errors import notify
+from detection.errors import notify, suggestion
 
 _IGNORING = frozenset(
     {"ignore", "ignored", "ignore_flag", "difficult", "uncertain", "is_group_of", "IsGroupOf"}
@@ -14,7 +14,7 @@ _KNOWN = _IGNORING | _TURNING
 
 
 def is_set(value: Any) -> bool:
-    """Reads a flag, or tells an angle from none, however a tool has spelt it."""
+    """Tells whether a flag is true or an angle is non-zero, however a tool has written it."""
     text = str(value or 0).strip().lower()
     try:
         return float(text) % 360 != 0
@@ -23,22 +23,31 @@ def is_set(value: Any) -> bool:
 
 
 def unread(fields: Mapping[str, Any], ignore_field: str) -> list[str]:
-    """Names an object's fields that are set, and that scoring does not honour."""
+    """Returns the names of an object's fields that are set but have no effect on scoring."""
     return [
         name for name in fields.keys() & _KNOWN if name != ignore_field and is_set(fields[name])
     ]
 
 
 def warn_of_unread(source: object, counts: Counter[str], unit: str) -> None:
-    """Gives a notice for each name that `unread` gave. `unit` is what was counted."""
+    """Warns about each field that `unread` returned. `unit` names what was counted."""
     for name, count in sorted(counts.items()):
         effect = (
-            "Each box is scored upright, as it is written."
+            "The angle is not used: each box is scored as an axis-aligned box."
             if name in _TURNING
             else "Such objects are scored like any other, as pycocotools does. To ignore them, set "
             f"`dataset.ignore_field {name}`."
         )
-        notify(f"{source}: `{name}` is set in {count} of the {unit}, and is not honoured. {effect}")
+        notify(f"{source}: `{name}` is set in {count} of the {unit}, but has no effect. {effect}")
+
+
+def warn_of_absent_field(source: object, ignore_field: str, present: Collection[str]) -> None:
+    """Warns if `ignore_field` is given but is not among the fields that the objects have."""
+    if ignore_field and ignore_field not in present:
+        notify(
+            f"{source}: no object has the field `{ignore_field}`, so `dataset.ignore_field` has "
+            f"no effect.{suggestion(ignore_field, sorted(present))}"
+        )
 
 
 def as_xywh(box: Sequence[float], mode: Any) -> tuple[float, float, float, float]:
@@ -49,4 +58,6 @@ def as_xywh(box: Sequence[float], mode: Any) -> tuple[float, float, float, float
         return x, y, third - x, fourth - y
     if name in ("NONE", "1", "XYWH", "XYWH_ABS"):
         return x, y, third, fourth
-    raise ValueError(f"bbox_mode {str(mode)[:20]} is not read: write x, y, width, height in pixels")
+    raise ValueError(
+        f"bbox_mode {str(mode)[:20]} is not supported: write x, y, width, height in pixels"
+    )

@@ -34,13 +34,14 @@ def read_coco(path: Path, ignore_field: str = "") -> Inventory:
     entries = sorted(parsed("images", _image), key=lambda entry: id_order(entry.id))
     if not entries:
         raise InputError(f"{path} lists no images.")
-    categories = parsed("categories", lambda each: Category(as_id(each["id"]), str(each["name"])))
+    categories = parsed("categories", lambda item: Category(as_id(item["id"]), str(item["name"])))
     categories.sort(key=lambda category: id_order(category.id))
     category_index = _index(path, "categories", (category.id for category in categories))
     image_index = _index(path, "images", (entry.id for entry in entries))
 
     strays = []
     unread: Counter[str] = Counter()
+    field_names: set[str] = set()
 
     def add(annotation: dict[str, Any]) -> None:
         image, category = str(as_id(annotation["image_id"])), str(as_id(annotation["category_id"]))
@@ -53,19 +54,22 @@ def read_coco(path: Path, ignore_field: str = "") -> Inventory:
             attributes = annotation.get("attributes")  # CVAT's
             fields = attributes | annotation if isinstance(attributes, dict) else annotation
             unread.update(box_fields.unread(fields, ignore_field))
-            own = _annotation(annotation, category_index[category])
+            field_names.update(fields if ignore_field else ())
+            label = _annotation(annotation, category_index[category])
             if ignore_field and box_fields.is_set(fields.get(ignore_field)):
-                own = replace(own, difficult=True)
-            entries[image_index[image]].annotations.append(own)
+                label = replace(label, difficult=True)
+            entries[image_index[image]].annotations.append(label)
 
     if "annotations" in content:  # a test split has none
         parsed("annotations", add)
     box_fields.warn_of_unread(path, unread, "annotations")
+    if field_names:
+        box_fields.warn_of_absent_field(path, ignore_field, field_names)
     if any(_FEDERATED & image.keys() for image in content["images"]):
         notify(
-            f"{path} is labelled as LVIS is, with only some categories checked in each image. It "
-            "is scored by COCO's rules and not by LVIS's (neg_category_ids, "
-            "not_exhaustive_category_ids), which understates AP."
+            f"{path} has LVIS-style labels: only some categories were checked in each image. It is "
+            "scored by COCO's rules, which do not use neg_category_ids or "
+            "not_exhaustive_category_ids, so AP will be too low."
         )
     places = locate_all([entry.name for entry in entries], _image_folders(path))
     for entry, place in zip(entries, places, strict=True):
@@ -79,14 +83,17 @@ def _diagnosis(content: Any, missing_key: str) -> str:
     if kind := json_format(content):
         return f"it looks like {kind}. {CONVERT}"
     if isinstance(content, list):
-        return f"it has no list '{missing_key}'. Results go to `score RESULTS --data DATA`."
+        return (
+            f"it has no list '{missing_key}'. If it is a results file, use `yolometer score "
+            "RESULTS --data DATA`."
+        )
     return f"it has no list '{missing_key}'."
 
 
 def parse_entry(
     place: str, index: int, entry: Any, parse: Callable[[dict[str, Any]], _Parsed]
 ) -> _Parsed:
-    """Names the entry of a JSON list that `parse` fails on."""
+    """Parses one entry of a JSON list. If `parse` fails, the error names the entry."""
     try:
         if not isinstance(entry, dict):
             raise TypeError(f"it is {reprlib.repr(entry)}, not an object")

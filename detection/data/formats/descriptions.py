@@ -68,11 +68,13 @@ def _read_split(path: Path, given: Any, folders: list[Path], options: LabelOptio
     images: list[Path] = []
     for written in given if isinstance(given, list) else [given]:
         if type(written) not in (str, int):
-            raise InputError(f"{path}: {reprlib.repr(written)} is not a folder or a list's file.")
+            raise InputError(
+                f"{path}: {reprlib.repr(written)} is not the path of a folder or of an image list."
+            )
         place = paths.locate(str(written), path, folders)
         found = list(paths.images_under(place)) if place.is_dir() else _listed(place, folders)
         if not found:
-            raise InputError(f"{path} names {written}, but {place} holds no images. Mend the path.")
+            raise InputError(f"{path} names {written}, but {place} holds no images. Fix the path.")
         images += found
     return read_labelled_images(images, path.parent, options)
 
@@ -109,7 +111,7 @@ def _listed(path: Path, more_folders: Sequence[Path]) -> list[Path]:
 
 
 def voc_splits(root: Path, options: LabelOptions) -> list[Split]:
-    """The lists in ImageSets/Main, without those for single classes, such as cat_val.txt."""
+    """Returns a split for each list in ImageSets/Main, except per-class lists like cat_val.txt."""
 
     def read(listed: Path) -> Inventory:
         stems = [line.strip() for line in read_text(listed).split("\n") if line.strip()]

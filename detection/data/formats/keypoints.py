@@ -1,4 +1,4 @@
-"""Telling YOLO's pose labels, a box and then keypoints, from polygons, which are as long."""
+"""Tells YOLO pose labels (a box, then keypoints) from polygons of the same length."""
 
 import math
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ def guess_keypoints(files: Sequence[Path]) -> bool:
     readings = ["a box with keypoints", "a polygon"]
     taken, other = readings if is_certain else readings[::-1]
     notify(
-        f"Lines of {len(rows[0]) + 1} values, as in {files[0].parent}, are read as {taken}. If "
+        f"Label lines with {len(rows[0]) + 1} values in {files[0].parent} are read as {taken}. If "
         f"each is {other}, set `dataset.long_labels {'polygons' if is_certain else 'keypoints'}`."
     )
     return is_certain
@@ -48,7 +48,7 @@ def check_keypoints(files: Sequence[Path], shape: Any) -> None:
     expected = 5 + math.prod(shape)
     if others := sorted({len(row) + 1 for row in _long_rows(files)} - {expected}):
         notify(
-            f"kpt_shape {shape} needs {expected} values a line, but labels in {files[0].parent} "
+            f"kpt_shape {shape} needs {expected} values per line, but labels in {files[0].parent} "
             f"have {others[0]}. Each is read as a box with keypoints. If they are polygons, set "
             "`dataset.long_labels polygons`."
         )
@@ -65,7 +65,7 @@ def _long_rows(files: Sequence[Path]) -> list[list[float]]:
 
 
 def _keypoints(row: Sequence[float], step: int) -> list[tuple[float, float]]:
-    """Without the unlabelled ones, which are at 0, 0 or at -1, -1."""
+    """Returns the labelled keypoints. Unlabelled ones are at (0, 0) or (-1, -1)."""
     return [point for point in zip(row[4::step], row[5::step], strict=True) if max(point) > 0]
 
 

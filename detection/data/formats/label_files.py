@@ -1,4 +1,4 @@
-"""Datasets that are some images, each with a label file of its own name: YOLO's or Pascal VOC's."""
+"""Datasets with one label file per image: YOLO text labels and Pascal VOC XML."""
 
 import os
 import re
@@ -50,7 +50,10 @@ class LabelOptions:
 
 
 def read_labelled_images(images: Sequence[Path], root: Path, options: LabelOptions) -> Inventory:
-    """`root` is the dataset's own folder. An image without a label file is background."""
+    """Finds and reads the label file of each image. An image without one counts as background.
+
+    `root` is the dataset's folder.
+    """
     images = sorted(listed := set(images))
     common = Path(os.path.commonpath([image.parent for image in images]))
     names = [image.relative_to(common).as_posix() for image in images]
@@ -76,8 +79,10 @@ def read_labelled_images(images: Sequence[Path], root: Path, options: LabelOptio
     where = os.path.relpath(place, root)
     layout = f"{inventory.layout}, in {'the same folder' if where == '.' else where}"
     background = [image for image, file in zip(images, files, strict=True) if not file]
-    if background:
-        layout += f"; {len(background)} images have none and are background"
+    if len(background) == 1:
+        layout += "; 1 image has no label file, and counts as background"
+    elif background:
+        layout += f"; {len(background):,} images have no label file, and count as background"
     uses = Counter(file for _, file in labelled)
     return replace(
         inventory,
@@ -90,7 +95,7 @@ def read_labelled_images(images: Sequence[Path], root: Path, options: LabelOptio
 
 
 def _ids(names: Sequence[str]) -> Sequence[Id]:
-    """As other YOLO tools have them: a file's stem, as a number if all stems are numbers."""
+    """Returns image ids as other YOLO tools do: the file's stem, as a number if all are numeric."""
     stems = [Path(name).stem for name in names]
     options: list[Sequence[Id]] = [stems, names]
     if all(stem.isascii() and stem.isdecimal() and len(stem) < 16 for stem in stems):
@@ -107,11 +112,13 @@ def _read_voc(
         origin = voc.guess_origin(files, is_in_devkit=(folder.parent / "ImageSets").is_dir())
     unread = Counter(name for file in files for name in file.unread_fields)
     box_fields.warn_of_unread(folder, unread, "files")
-    names = sorted({each.name for file in files for each in file.objects})
+    if field_names := {name for file in files for name in file.field_names}:
+        box_fields.warn_of_absent_field(folder, options.ignore_field, field_names)
+    names = sorted({label.name for file in files for label in file.objects})
     index = {name: position for position, name in enumerate(names)}
     for (entry, _), file in zip(labelled, files, strict=True):
         entry.size = file.size
-        entry.annotations = [each.annotation(index[each.name], origin) for each in file.objects]
+        entry.annotations = [label.annotation(index[label.name], origin) for label in file.objects]
     categories = tuple(Category(name, name) for name in names)
     return Inventory(
         "voc", f"Pascal VOC XML with pixels counted from {origin}", entries, categories
@@ -131,11 +138,13 @@ def _read_yolo(
         check_keypoints(files, shape)
         has_keypoints = bool(shape) or guess_keypoints(files)
     objects = [read_yolo_labels(file, has_keypoints=has_keypoints) for file in files]
-    used = {each.category for own in objects for each in own}
+    used = {label.category for labels in objects for label in labels}
+    if used:  # YOLO labels have no named fields
+        box_fields.warn_of_absent_field(folders[0], options.ignore_field, ())
 
     names, names_file, layout = options.names, options.names_file, "YOLO text labels"
     if names is None and names_file is None and (names_file := _names_file(near)):
-        layout += f" named by {names_file.name}"
+        layout += f" with class names from {names_file.name}"
     stated = options.class_count
     count = int(stated.value) if stated and str(stated.value).isdecimal() else None
     if names_file:
@@ -143,15 +152,15 @@ def _read_yolo(
     if names and stated and count != len(names) and (options.names or options.names_file):
         names = _as_counted(names, stated, count, used)
     index = {number: position for position, number in enumerate(sorted(names or ()))}
-    for (entry, file), own in zip(labelled, objects, strict=True):
-        for each in own:
-            if not names or each.category in index:
+    for (entry, file), labels in zip(labelled, objects, strict=True):
+        for label in labels:
+            if not names or label.category in index:
                 entry.annotations.append(
-                    replace(each, category=index.get(each.category, each.category))
+                    replace(label, category=index.get(label.category, label.category))
                 )
             else:
-                known = f"the names are for {min(index)} to {max(index)}"
-                entry.unknown_classes.append(f"class {each.category} in {file} ({known})")
+                known = f"only classes {min(index)} to {max(index)} have names"
+                entry.unknown_classes.append(f"class {label.category} in {file} ({known})")
     categories = tuple(Category(number, names[number]) for number in index) if names else None
     return Inventory("yolo", layout, entries, categories, in_fractions=True)
 
@@ -159,7 +168,7 @@ def _read_yolo(
 def _as_counted(
     names: Mapping[int, str], stated: ClassCount, count: int | None, used: set[int]
 ) -> Mapping[int, str]:
-    """Darknet takes only as many names as there are classes, so files often have more."""
+    """Cuts the names to the stated class count, as Darknet does, unless the labels use more."""
     mismatch = f"{stated.place} is {reprlib.repr(stated.value)}, but there are {len(names)} names."
     if not count or count > len(names):
         raise InputError(f"{mismatch} Fix one of the two.")
@@ -167,12 +176,12 @@ def _as_counted(
     if used <= first.keys():
         notify(f"{mismatch} The labels need only the first {count}, so the others are left out.")
         return first
-    notify(f"{mismatch} The labels use more than the first {count}, so all names are taken.")
+    notify(f"{mismatch} The labels use more than the first {count}, so all names are kept.")
     return names
 
 
 def _folders_near(folders: Sequence[Path]) -> list[Path]:
-    """Those of the labels and the images, and the folder that holds their splits."""
+    """Returns the label and image folders, and the folder that holds their splits."""
     place = folders[0]
     tops = [p.parent for p in (place, place.parent) if p.name.lower() in LABEL_FOLDERS]
     return [*folders, *tops, *(top.parent for top in tops if is_split_name(top.name))]

@@ -17,12 +17,12 @@ _MARKS = {".xml": "<bndbox", ".json": '"shapes"'}
 
 
 def own_label(label_files: Mapping[str, Path], image: Path) -> Path | None:
-    """Picks a.txt, or else a.jpg.txt."""
+    """Returns the label file of an image: for a.jpg that is a.txt, or else a.jpg.txt."""
     return label_files.get(image.stem) or label_files.get(image.name)
 
 
 def label_files_for(image_folder: Path, suffix: str) -> dict[str, Path]:
-    """Lists them by stem, from the first usual place that has one for any of the images."""
+    """Returns label files by stem, from the first usual folder that labels any of the images."""
     stems = _image_keys(image_folder)
     for place in _places(image_folder):
         files = {path.stem: path for path in with_suffix(place, suffix)}
@@ -85,7 +85,7 @@ def passed_over(root: Path) -> str:
     if not files:
         return ""
     examples = listing([path.relative_to(root) for path in files], 2)
-    return f" (YOLO or VOC labels go beside them or in labels/; passed over: {examples})"
+    return f" (YOLO or VOC labels belong next to the images or in labels/; not read: {examples})"
 
 
 def _places(image_folder: Path) -> list[Path]:

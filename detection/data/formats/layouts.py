@@ -1,4 +1,4 @@
-"""Telling what a path holds, and reading it."""
+"""Detects the format of a dataset from its path, and reads it."""
 
 import mmap
 from collections import defaultdict
@@ -55,8 +55,8 @@ def open_dataset(
             name = chosen.name if len(splits) > 1 or is_split_name(chosen.name) else ""
             if not split and name.lower().startswith("train"):
                 notify(
-                    f"{path} has only a training split. Scores on images that a model was "
-                    "trained on are too good."
+                    f"{path} has only a training split. If the model was trained on these images, "
+                    "its scores will be too high."
                 )
             return replace(chosen.read(), source=str(chosen.source), split=name)
     if refusals:
@@ -82,7 +82,7 @@ def _in_file(path: Path, options: LabelOptions) -> list[Split]:
 
 
 def _in_folder(folder: Path, options: LabelOptions) -> Iterator[list[Split]]:
-    """The splits under each way to read a folder, the way that keeps most information first."""
+    """Yields the splits for each way to read a folder, the most informative format first."""
     while len(inner := children(folder)) == 1 and inner[0].is_dir():  # as archives unpack
         folder = inner[0]
     roots = [folder, folder / "coco"]  # the second is Graphcore's layout
@@ -114,13 +114,19 @@ def _coco_split(file: Path, options: LabelOptions) -> Split:
 
 
 def _coco_files(folder: Path) -> list[Path]:
-    """One that is named like a COCO file counts even if damaged, so that the damage is reported."""
+    """Lists COCO annotation files. A damaged one is included by its name, so it is reported."""
     return [
         file
         for file in with_suffix(folder, ".json")
         if not file.name.startswith(_OTHER_TASKS)
+        and not _is_review_of_a_run(file)
         and (file.name.startswith(("instances_", "_annotations")) or _mentions_images(file))
     ]
+
+
+def _is_review_of_a_run(file: Path) -> bool:
+    """Tells a run's review.json, which lists images by file_name as a COCO file does."""
+    return file.name == "review.json" and file.with_name("result.json").is_file()
 
 
 def _mentions_images(file: Path) -> bool:
@@ -140,7 +146,7 @@ def _describes_data(file: Path) -> bool:
 
 
 def _bare_splits(folder: Path | None, options: LabelOptions) -> list[Split]:
-    """Images by the split that their path names. Unlabelled folders count only if all are."""
+    """Groups images by the split in their path. Unlabelled folders count only if all are."""
     if folder is None:
         return []
     images = list(images_under(folder))
@@ -160,7 +166,7 @@ def _bare_splits(folder: Path | None, options: LabelOptions) -> list[Split]:
         ]
         by_split[""] = kept
     return [
-        Split(name, folder, partial(read_labelled_images, own, folder, options))
-        for name, own in by_split.items()
-        if own
+        Split(name, folder, partial(read_labelled_images, members, folder, options))
+        for name, members in by_split.items()
+        if members
     ]

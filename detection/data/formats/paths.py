@@ -14,7 +14,7 @@ _DEEPEST = 4  # parts at the end of a written path that are tried without those 
 
 
 def absolute(path: Path) -> Path:
-    """Links are not followed: an image's labels lie near its link, not near what it points to."""
+    """Makes a path absolute without following links, since labels lie near an image's link."""
     return Path(os.path.abspath(path.expanduser()))  # noqa: PTH100
 
 
@@ -23,7 +23,7 @@ def portable(written: str) -> str:
 
 
 def locate_all(written: Sequence[str], folders: Sequence[Path]) -> list[Path]:
-    """The paths under the one rule that finds most of them: a folder, and the parts that are kept.
+    """Resolves paths with the one rule (a base folder and a path suffix) that finds the most.
 
     With a rule for each file, a missing val/1.jpg could be replaced by some other 1.jpg.
     """
@@ -51,13 +51,13 @@ def locate(written: str, named_in: Path, folders: Sequence[Path]) -> Path:
     if not os.path.exists(path):  # noqa: PTH110  (Path.exists raises for a name that is too long)
         raise InputError(
             f"{named_in} names {written}, and there is no such path in or near "
-            f"{absolute(folders[0])}. Mend it, or choose another --split."
+            f"{absolute(folders[0])}. Fix the path, or choose another --split."
         )
     return path
 
 
 def children(folder: Path) -> list[Path]:
-    """In order, without what file managers and archivers add. Nothing if it is no folder."""
+    """Lists a folder in order, without hidden and archiver files. Empty if it is not a folder."""
     try:
         return sorted(
             path for path in folder.iterdir() if not path.name.startswith((".", "__MAC", "@eaDir"))
@@ -73,14 +73,14 @@ def with_suffix(folder: Path, *suffixes: str) -> list[Path]:
 
 
 def images_under(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """In the folder and below, without the pictures that our own runs have drawn."""
+    """Yields the images in a folder and its subfolders, except those that yolometer drew."""
     if (real := folder.resolve()) in _above:  # a link that leads back up
         return
     inner = children(folder)
     images = {path for path in inner if is_image_name(path.name) and not path.is_dir()}
-    ours = own_pictures(folder, list(images))
+    drawn = own_pictures(folder, list(images))
     for path in inner:
         if path in images:
-            yield from () if path in ours else (path,)
+            yield from () if path in drawn else (path,)
         elif path.is_dir() and not is_own_folder(path):
             yield from images_under(path, _above | {real})

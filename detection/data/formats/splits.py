@@ -35,7 +35,7 @@ def split_in(name: str) -> str:
 
 
 def split_to_name(source: str, split: str) -> str:
-    """What --split must be for `source` to give that split again. Some files are one split."""
+    """Returns the --split that selects this split of `source`. Empty for a one-split file."""
     return "" if source.lower().endswith((".json", ".txt")) else split
 
 
@@ -44,7 +44,7 @@ def _is_validation(name: str) -> bool:
 
 
 def choose_split(path: Path, splits: Sequence[Split], wanted: str, preferred: str) -> Split:
-    """The wanted one; or else the only one, the preferred one, or the only one for validation."""
+    """Returns the wanted split, or else the only, the preferred or the only validation split."""
     if wanted:
         is_plain_val = wanted.lower() in ("val", "valid", "validation")
         tests = [
@@ -59,8 +59,8 @@ def choose_split(path: Path, splits: Sequence[Split], wanted: str, preferred: st
     if [split.name for split in splits] == [""]:
         raise NoSplitError(f"{path} is not divided into splits. Leave out --split.")
     choices = listing([f"{split.name or 'the rest'} ({split.source.name})" for split in splits], 12)
-    problem = f"has no single split {wanted}" if wanted else "holds several sets of images"
+    problem = f"has no unique split named {wanted}" if wanted else "holds several sets of images"
     is_absent = not any(test(split.name) for test in tests for split in splits)
     raise (NoSplitError if is_absent else InputError)(
-        f"{path} {problem}. Choose with --split, or give --data its own path: {choices}."
+        f"{path} {problem}. Choose one with --split, or give its path to --data: {choices}."
     )

@@ -20,7 +20,7 @@ class VocObject:
     difficult: bool
 
     def annotation(self, category: int, origin: int) -> Annotation:
-        """From 1, the corners name the first and last pixel; from 0, the edges of the box."""
+        """Converts to an annotation. With origin 1 the corners are pixels, and with 0 edges."""
         left, top, right, bottom = self.corners
         xs, ys = (left - origin, right), (top - origin, bottom)
         return Annotation.of_corners(xs, ys, category, self.difficult)
@@ -33,6 +33,7 @@ class VocFile:
     is_from_the_challenge: bool
     names_its_source: bool = False  # as LabelImg's and CVAT's files do, which count from 0
     unread_fields: frozenset[str] = frozenset()  # those that would change what a box means
+    field_names: frozenset[str] = frozenset()  # all that any of its objects has
 
 
 def read_voc(path: Path, ignore_field: str = "") -> VocFile:
@@ -51,16 +52,23 @@ def read_voc(path: Path, ignore_field: str = "") -> VocFile:
             root.findtext("source/database", "").startswith("The VOC"),
             root.find("source/database") is not None,
             frozenset().union(*(unread(_fields(x), ignore_field) for x in root.findall("object"))),
+            _field_names(root),
         )
     except (ElementTree.ParseError, ValueError, OverflowError) as error:
-        raise InputError(f"{path} is not a Pascal VOC annotation: {error}. Mend it.") from None
+        raise InputError(f"{path} is not a Pascal VOC annotation: {error}. Fix the file.") from None
 
 
 def _fields(element: ElementTree.Element) -> dict[str, str]:
     """An object's own values, with CVAT's attributes. `difficult` is read, so it is left out."""
-    own = {child.tag: child.text or "" for child in element if child.tag != "difficult"}
+    values = {child.tag: child.text or "" for child in element if child.tag != "difficult"}
     attributes = element.findall("attributes/attribute")
-    return own | {each.findtext("name", ""): each.findtext("value", "") for each in attributes}
+    return values | {item.findtext("name", ""): item.findtext("value", "") for item in attributes}
+
+
+def _field_names(root: ElementTree.Element) -> frozenset[str]:
+    tags = (child.tag for child in root.findall("object/*"))
+    names = root.findall("object/attributes/attribute/name")
+    return frozenset([*tags, *(name.text or "" for name in names)])
 
 
 def _object(element: ElementTree.Element, ignore_field: str) -> VocObject:
@@ -83,14 +91,14 @@ def guess_origin(files: Iterable[VocFile], *, is_in_devkit: bool = False) -> int
     """
     least, is_challenge, names_source = math.inf, False, False
     for file in files:
-        least = min([least, *(min(each.corners) for each in file.objects)])
+        least = min([least, *(min(label.corners) for label in file.objects)])
         is_challenge |= file.is_from_the_challenge
         names_source |= file.names_its_source
     if least != 1 or is_challenge or names_source:
         return int(least >= 1 and is_challenge)
     origin = int(is_in_devkit)
     notify(
-        f"The VOC files do not say whether they count pixels from 0 or from 1, and are read from "
-        f"{origin}. If that is wrong, set `dataset.voc_origin {1 - origin}`."
+        "The VOC files do not say whether pixel coordinates start at 0 or at 1. They are assumed "
+        f"to start at {origin}. If that is wrong, set `dataset.voc_origin {1 - origin}`."
     )
     return origin

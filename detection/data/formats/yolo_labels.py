@@ -15,14 +15,17 @@ _MOST_CLASSES = 100_000
 
 
 def read_yolo_labels(path: Path, *, has_keypoints: bool = False) -> list[Annotation]:
-    """In fractions. A polygon, `class x1 y1 x2 y2 ...`, becomes the box around it."""
+    """Reads a YOLO label file. Boxes stay in fractions of the image's width and height.
+
+    A polygon, `class x1 y1 x2 y2 ...`, becomes its bounding box.
+    """
     annotations = []
     for number, line, fields in label_lines(path):
         try:
             annotations.append(_annotation(fields[:5] if has_keypoints else fields))
         except ValueError as error:
             kind = line_format(line)
-            cause = f"this looks like {kind}, which is not read. {CONVERT}" if kind else error
+            cause = f"this looks like {kind}, which is not supported. {CONVERT}" if kind else error
             raise InputError(f"{path}, line {number}: {cause}") from None
     return annotations
 
@@ -44,7 +47,7 @@ def label_lines(path: Path) -> Iterator[tuple[int, str, list[str]]]:
 
 
 def _fields(line: str) -> list[str]:
-    """Commas are decimal commas where white space alone separates enough fields."""
+    """Splits a line into fields. If white space gives enough of them, commas are decimal commas."""
     fields = line.split()
     if len(fields) < 5 or any(field.endswith((",", ";")) for field in fields):
         fields = re.split(r"[\s;]+" if ";" in line else r"[\s,]+", line)
@@ -54,11 +57,14 @@ def _fields(line: str) -> list[str]:
 def _annotation(fields: list[str]) -> Annotation:
     label, *values = map(_number, fields)
     if not (label.is_integer() and 0 <= label < _MOST_CLASSES):
-        raise ValueError(f"the first value must be a class's number, from 0, not {fields[0]}.")
+        raise ValueError(f"the first value must be a class index (0, 1, 2, ...), not {fields[0]}.")
     if len(values) != 4 and (len(values) < 6 or len(values) % 2):
         cause = " Pose labels need `dataset.long_labels keypoints`." if len(values) > 5 else ""
         if len(values) == 5:
-            cause = " With a score, this is a detection and not a label. An angle is not read."
+            cause = (
+                " If the sixth value is a score, this is a detection and not a label. If it is an "
+                "angle, rotated boxes are not supported."
+            )
         raise ValueError(
             f"it has {len(fields)} values. Write `class x y width height`, or `class x1 y1 x2 y2 "
             f"...` for a polygon.{cause}"

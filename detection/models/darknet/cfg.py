@@ -14,7 +14,7 @@ _TWO_NUMBERS = re.compile(r"\s*((?:[+-]\s*)?[0-9.]+)\s+((?:[+-]\s*)?\.?[0-9][0-9
 
 @dataclass
 class Section:
-    """Its getters remember which keys were read, so that the rest can be accounted for."""
+    """One section of a cfg. Its getters record which keys were read, to report the others."""
 
     kind: str
     source: str
@@ -72,7 +72,7 @@ class Section:
 
 
 def parse_sections(text: str, source: str) -> list[Section]:
-    """`source` names the cfg in messages."""
+    """Parses the text of a cfg into sections. `source` names the cfg in messages."""
     sections: list[Section] = []
     for number, written in enumerate(text.split("\n"), start=1):
         uncommented = re.split("[#;]", written, maxsplit=1)[0]

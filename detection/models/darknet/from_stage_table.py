@@ -21,7 +21,7 @@ def spell_out(network: ScaledYOLOv4, size: Size) -> tuple[str, list[ConvBlock]]:
     for stage in stages:
         x = cfg.convolve(x, stage.down)
         is_plain = isinstance(stage.block, nn.Sequential)
-        x = cfg.pairs(x, stage.block) if is_plain else cfg.backbone_block(x, stage.block)
+        x = cfg.bottlenecks(x, stage.block) if is_plain else cfg.backbone_block(x, stage.block)
         features.append(x)
 
     neck: Any = network.neck
@@ -41,7 +41,7 @@ def spell_out(network: ScaledYOLOv4, size: Size) -> tuple[str, list[ConvBlock]]:
         levels.append(cfg.neck_block(cfg.route(down, coarse_first.pop()), step.block))
     for number in range(len(levels) - 1 if has_early_heads else 0, len(levels)):
         cfg.head(levels[number], number)
-    return "\n".join(cfg.sections), cfg.units
+    return "\n".join(cfg.sections), cfg.conv_blocks
 
 
 class _CfgWriter:
@@ -49,7 +49,7 @@ class _CfgWriter:
 
     def __init__(self, network: ScaledYOLOv4, size: Size) -> None:
         self.network = network
-        self.units: list[ConvBlock] = []
+        self.conv_blocks: list[ConvBlock] = []
         self.sections: list[str] = []
         channels = network.input_channels
         self._append("net", batch=1, subdivisions=1, **size._asdict(), channels=channels)
@@ -67,20 +67,20 @@ class _CfgWriter:
         offsets = [layer - (self.last + 1) for layer in layers]
         return self._append("route", layers=",".join(map(str, offsets)))
 
-    def convolve(self, x: int, *units: ConvBlock, activation: str | None = None) -> int:
-        for unit in units:
-            conv = unit.conv
+    def convolve(self, x: int, *blocks: ConvBlock, activation: str | None = None) -> int:
+        for block in blocks:
+            conv = block.conv
             options: dict[str, object] = {"batch_normalize": 1} if conv.bias is None else {}
             options |= {"filters": conv.out_channels, "size": conv.kernel_size[0]}
             options |= {"groups": conv.groups} if conv.groups > 1 else {}
-            name = activation or _ACTIVATION_NAMES[type(unit.activation)]
+            name = activation or _ACTIVATION_NAMES[type(block.activation)]
             x = self.add(
                 "convolutional", x, **options, stride=conv.stride[0], pad=1, activation=name
             )
-            self.units.append(unit)
+            self.conv_blocks.append(block)
         return x
 
-    def pairs(self, x: int, bottlenecks: Any) -> int:
+    def bottlenecks(self, x: int, bottlenecks: Any) -> int:
         for bottleneck in bottlenecks:
             y = self.convolve(x, bottleneck.first, bottleneck.second)
             if bottleneck.residual:
@@ -90,7 +90,9 @@ class _CfgWriter:
 
     def backbone_block(self, x: int, block: Any) -> int:
         short = self.convolve(x, block.short)
-        long = self.convolve(self.pairs(self.convolve(x, block.enter), block.pairs), block.leave)
+        long = self.convolve(
+            self.bottlenecks(self.convolve(x, block.enter), block.pairs), block.leave
+        )
         return self.convolve(self.route(long, short), block.out)
 
     def spp_block(self, x: int, block: Any) -> int:
@@ -103,7 +105,7 @@ class _CfgWriter:
     def neck_block(self, x: int, block: Any) -> int:
         x = self.convolve(x, block.enter)
         short = self.convolve(x, block.short)
-        return self._join(self.pairs(x, block.pairs), short, block)
+        return self._join(self.bottlenecks(x, block.pairs), short, block)
 
     def head(self, x: int, number: int) -> None:
         heads = self.network.heads

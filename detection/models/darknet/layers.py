@@ -32,14 +32,14 @@ class Shortcut(nn.Module):
         self.activation = activation
 
     def forward(self, x: Tensor, *others: Tensor) -> Tensor:
-        own = self.channels[0]
+        width = self.channels[0]
         for other, channels in zip(others, self.channels[1:], strict=True):
-            if channels == own:
+            if channels == width:
                 x = x + other
-            elif channels > own:
-                x = x + other[:, :own]
+            elif channels > width:
+                x = x + other[:, :width]
             else:
-                x = torch.cat([x[:, :channels] + other, x[:, channels:own]], dim=1)
+                x = torch.cat([x[:, :channels] + other, x[:, channels:width]], dim=1)
         return self.activation(x)
 
 

@@ -97,7 +97,7 @@ class DarknetNetwork(Network):
 
     def output_units(self) -> list[ConvBlock]:
         return [
-            unit for index in self._outputs if isinstance(unit := self.layers[index], ConvBlock)
+            block for index in self._outputs if isinstance(block := self.layers[index], ConvBlock)
         ]
 
 
@@ -113,7 +113,7 @@ def _inputs_of_needed_layers(
 
 
 def _head(section: Section, section_before: Section, before: Layer | None, classes: int) -> Head:
-    if before is None or not isinstance(unit := before.module, ConvBlock):
+    if before is None or not isinstance(block := before.module, ConvBlock):
         raise section.error(f"[{section.kind}] must follow a [convolutional].")
     sides = section.numbers("anchors")
     if not sides or len(sides) % 2 or min(sides) <= 0:
@@ -134,19 +134,19 @@ def _head(section: Section, section_before: Section, before: Layer | None, class
             "filters",
         )
     if section.kind == "Gaussian_yolo":
-        if not isinstance(unit.activation, nn.Identity):
+        if not isinstance(block.activation, nn.Identity):
             message = "before a [Gaussian_yolo], activation must be linear."
             raise section_before.error(message, "activation")
         if (point := section.word("yolo_point", "center")) != "center":
             raise section.error(f"yolo_point={point} is not implemented.", "yolo_point")
         # Inside the conv block, it stays in FP32 wherever the heads do.
-        unit.activation = GaussianHead(len(mask), classes)
+        block.activation = GaussianHead(len(mask), classes)
     squared = section.kind == "yolo" and bool(section.number("new_coords", 0))
     if squared:
-        if not isinstance(unit.activation, nn.Sigmoid | nn.Identity):
+        if not isinstance(block.activation, nn.Sigmoid | nn.Identity):
             message = "before a [yolo] with new_coords=1, activation must be logistic or linear."
             raise section_before.error(message, "activation")
-        unit.activation = nn.Identity()  # the decoder applies the sigmoid
+        block.activation = nn.Identity()  # the decoder applies the sigmoid
     return Head(
         anchors=tuple(anchors[index] for index in mask),
         stride=max(round(before.output.stride), 1),

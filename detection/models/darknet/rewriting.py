@@ -27,16 +27,16 @@ def with_decoding(text: str, *, squared: bool) -> str:
 def with_heads(text: str, classes: int, anchors: Anchors) -> str:
     lines = text.split("\n")
     put = partial(put_option, lines)
-    flat = [anchor for own in anchors for anchor in own]
+    flat = [anchor for head_anchors in anchors for anchor in head_anchors]
     pairs = [pair for pair in pairwise(parse_sections(text, "cfg")) if pair[1].kind in BOX_CHANNELS]
     first = 0
-    for (convolution, yolo), own in zip(pairs, anchors, strict=True):
-        put(convolution, "filters", len(own) * (BOX_CHANNELS[yolo.kind] + classes))
+    for (convolution, yolo), head_anchors in zip(pairs, anchors, strict=True):
+        put(convolution, "filters", len(head_anchors) * (BOX_CHANNELS[yolo.kind] + classes))
         put(yolo, "classes", classes)
         put(yolo, "anchors", ", ".join(f"{width:g},{height:g}" for width, height in flat))
         put(yolo, "num", len(flat))
-        put(yolo, "mask", ",".join(map(str, range(first, first + len(own)))))
-        first += len(own)
+        put(yolo, "mask", ",".join(map(str, range(first, first + len(head_anchors)))))
+        first += len(head_anchors)
     return "\n".join(lines)
 
 

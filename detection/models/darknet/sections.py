@@ -24,7 +24,7 @@ _LARGEST_WINDOW = 255
 BOX_CHANNELS = {"yolo": 5, "Gaussian_yolo": 9}
 """The kinds of head, each with the channels that an anchor has before those of the classes."""
 
-_RECURRENT = "It carries state from one video frame to the next, and here each image stands alone."
+_RECURRENT = "It keeps state between video frames, but yolometer runs each image independently."
 _REASONS = {
     **dict.fromkeys(["conv_lstm", "crnn", "gru", "history", "lstm", "rnn"], _RECURRENT),
     **dict.fromkeys(["region", "reorg"], "It belongs to YOLOv2; YOLOv3, v4 and v7 are supported."),
@@ -51,7 +51,7 @@ Maps = dict[int, Map]
 
 def build_layer(section: Section, index: int, maps: Maps) -> Layer:
     if section.kind not in _BUILDERS:
-        known = f"The sections that are: {', '.join([*_BUILDERS, *BOX_CHANNELS, 'contrastive'])}."
+        known = f"Supported sections: {', '.join([*_BUILDERS, *BOX_CHANNELS, 'contrastive'])}."
         raise section.error(
             f"[{section.kind}] is not implemented, so this network cannot be run here. "
             + _REASONS.get(section.kind, known)
@@ -190,13 +190,13 @@ def _activation(section: Section, default: str) -> nn.Module:
     name = section.word("activation", default)
     name = "swish" if name == "silu" else name  # its name in cfgs written for PyTorch
     if name not in ACTIVATIONS:
-        hint = suggestion(name, ACTIVATIONS) or f" These are: {', '.join(ACTIVATIONS)}."
+        hint = suggestion(name, ACTIVATIONS) or f" Supported activations: {', '.join(ACTIVATIONS)}."
         raise section.error(f"activation={name} is not implemented.{hint}", "activation")
     return ACTIVATIONS[name]()
 
 
 def _stride(section: Section) -> tuple[int, int]:
-    """Down, then across."""
+    """Returns the vertical and the horizontal stride."""
     both = section.integer("stride", 1, most=64)
     return section.integer("stride_y", both, most=64), section.integer("stride_x", both, most=64)
 
@@ -226,7 +226,8 @@ def _require_one_size(section: Section, key: str, layers: tuple[int, ...], maps:
     if len({maps[layer].size for layer in layers}) > 1:
         sizes = ", ".join(f"layer {layer} is {maps[layer].size}" for layer in layers)
         raise section.error(
-            f"[{section.kind}] needs maps of one size, but for a {maps[IMAGE].size} image {sizes}. "
-            f"Check {key}=, and that the image size is a multiple of the network's stride.",
+            f"[{section.kind}] needs feature maps of the same size, but for a {maps[IMAGE].size} "
+            f"image {sizes}. Check {key}=, and that the image size is a multiple of the network's "
+            "stride.",
             key,
         )
