@@ -48,15 +48,15 @@ class LayerSummary:
 
 @dataclass(frozen=True, eq=False)
 class Detections:
-    """What was found in one image. A detector lists the best first. The arrays may be empty.
+    """The detections in one image. A detector sorts them by descending score. N may be 0.
 
     An index, a slice, a list of indices or a boolean mask gives `Detections` again:
     `found[:5]`, `found[found.labels == 0]`.
 
     Attributes:
-        boxes: (N, 4): x1, y1, x2, y2 in the image's pixels.
-        scores: (N,), from 0 to 1. For YOLOv4, objectness x class probability.
-        labels: (N,): indices into the model's classes.
+        boxes: float32 (N, 4): x1, y1, x2, y2 in the image's pixels.
+        scores: float32 (N,): confidences from 0 to 1. For YOLOv4, objectness x class probability.
+        labels: int64 (N,): indices into the model's classes.
         class_names: The model's name for each label, if known. See also `names`.
     """
 
@@ -94,7 +94,11 @@ class Detections:
         return [known[label] if known else f"class {label}" for label in self.labels.tolist()]
 
     def above(self, threshold: float) -> "Detections":
-        """Keeps the detections that score at least `threshold`."""
+        """Returns the detections with at least this confidence.
+
+        Args:
+            threshold: The lowest score that is kept.
+        """
         return self[self.scores >= threshold]
 
 

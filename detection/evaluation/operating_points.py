@@ -27,13 +27,21 @@ class OperatingPoint:
     """One confidence threshold for all classes, and how the detector does there at IoU 0.5.
 
     Attributes:
-        threshold: It lies between two scores, so `score > threshold` and `score >= threshold`
-            keep the same detections.
-        precision_interval: The 95 % confidence interval of the precision at this threshold.
-        recall_interval: That of the recall.
-        threshold_interval: That of the best threshold, which more images would narrow down.
+        threshold: The confidence threshold. It lies between two scores, so `score > threshold`
+            and `score >= threshold` keep the same detections.
+        precision: The fraction of the kept detections that are true positives.
+        recall: The fraction of the labelled objects that are detected.
+        f1: The harmonic mean of precision and recall.
+        false_positives_per_image: The mean over all images.
+        true_positives: The number of kept detections that match an object.
+        false_positives: The number of kept detections that match none.
+        false_negatives: The number of objects that no kept detection matches.
+        precision_interval: The 95 % confidence interval of the precision, as (low, high).
+        recall_interval: The 95 % confidence interval of the recall.
+        threshold_interval: The range in which the best threshold may lie with more images.
             None with fewer than 20 labelled images.
-        min_precision: What was asked for, or None. With neither minimum, F1 was maximised.
+        min_precision: The minimum precision that was asked for, or None.
+        min_recall: The minimum recall that was asked for, or None.
     """
 
     threshold: float
@@ -52,6 +60,7 @@ class OperatingPoint:
 
     @property
     def objects(self) -> int:
+        """The number of labelled objects."""
         return self.true_positives + self.false_negatives
 
     def __str__(self) -> str:

@@ -158,8 +158,8 @@ def describe_scenario(scenario: ScenarioResult) -> list[str]:
         times = ", ".join(f"{name} {value:.2f} ms" for name, value in scenario.query_ms.items())
         lines.append(f"From a query's arrival to its answer: {times}")
     lines += describe_verdict(scenario)
-    if any("queries" in reason for reason in scenario.reasons):
-        lines.append("For more queries, raise --seconds or --iterations")
+    if scenario.reasons:
+        lines.append("If LoadGen needs more queries, raise --seconds or --iterations")
     if scenario.rule_gaps:
         lines.append(f"This run does not meet MLPerf's rules: {'; '.join(scenario.rule_gaps)}")
     return lines

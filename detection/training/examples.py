@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from detection.data.dataset import Sample
 from detection.data.resizing import Resizer
 from detection.errors import InputError, counted
 from detection.machine import usable_cores
+from detection.progress import progress_bar
 from detection.structures import Image, Size
 from detection.training.augmentation import Example
 
@@ -44,7 +44,7 @@ class Examples:
         with ThreadPoolExecutor(usable_cores()) as pool:
             images = pool.map(self._read, range(count))
             self._kept = list(
-                tqdm(images, "Reading", count, unit="image", leave=False, disable=None, delay=1)
+                progress_bar(images, desc="Reading", total=count, unit="image", delay=1)
             )
 
     def at(self, index: int, size: Size) -> Example:

@@ -86,7 +86,7 @@ def test_the_stored_config_repeats_the_run_from_anywhere(cli, squares, tmp_path,
 def test_seeded_weights_and_generated_scenes_are_announced(cli):
     result = cli("--limit", 2, *NARROW_WORDS)
     assert (result.status, result.record["accuracy"]) == (0, None)
-    assert "Accuracy is not measured: the weights are seeded" in result.out
+    assert "Accuracy is not measured: the weights are random" in result.out
     assert "generated scenes" in result.out
     assert "--weights FILE, or put yolov4-p5.weights in weights/" in result.err
     assert len(result.record["notices"]) == 2
@@ -147,7 +147,7 @@ def test_an_earlier_run_is_not_overwritten(cli, squares):
         (["--data", "absent"], "There is no dataset at"),
         (
             ["--data", "squares/annotations/instances_val.json", "--split", "test"],
-            "no single split",
+            "no unique split",
         ),
         (["--data", "squares.cfg"], "is not a dataset"),
         (["--device", "cuda:99"], "The device cuda:99 cannot be used"),

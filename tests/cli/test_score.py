@@ -57,7 +57,8 @@ def test_right_boxes_under_wrong_classes_get_a_notice(cli):
     assert "no score is below 0.50" in result.err
     shifted = [box | {"category_id": (box["category_id"] + 1) % 3} for box in boxes]
     assert (
-        "60 get another class (a as b" in cli("score", write(RESULTS, shifted), "--data", truth).err
+        "60 are detected as another class (a as b"
+        in cli("score", write(RESULTS, shifted), "--data", truth).err
     )
 
 
@@ -68,10 +69,10 @@ def test_an_empty_file_scores_zero(cli, squares):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda e: e | {"image_id": 2}, "They are the images' file names"),
+        (lambda e: e | {"image_id": 2}, "They seem to be the images' file names"),
         (lambda e: e | {"image_id": 55}, "image ids that .* lacks: 55"),
         (lambda e: e | {"category_id": 0}, "category ids that .* lacks: 0"),
-        (lambda e: e | {"bbox": [0.1, 0.1, 0.5, 0.5]}, "fractions"),
+        (lambda e: e | {"bbox": [0.1, 0.1, 0.5, 0.5]}, "normalised (0 to 1)"),
         (lambda e: e | {"bbox": [1, 2, 3]}, "not a COCO results file"),
         (lambda e: e | {"score": float("nan")}, "not finite"),
         (lambda e: {"image_id": 100}, "missing required field"),

@@ -87,7 +87,7 @@ def test_class_names_as_people_save_them(tmp_path, name, content):
         ("model.iou_threshold 0.5", "Did you mean inference.iou_threshold?"),
         ("model.image_size", "needs a value"),
         ("--image-sise 416", "Did you mean --image-size?"),
-        ("--image-size 900", "not a multiple of the network's coarsest stride, 32. The nearest that is: 896"),
+        ("--image-size 900", "not a multiple of the network's largest stride, 32. The nearest valid size is 896"),
         ("--image-size big", "model.image_size must be a side such as 896"),
         ("--iou-threshold 65", "must be a number from 0 to 1, not '65'"),
         ("--obj-threshold nan", "must be a number from 0 to 1"),

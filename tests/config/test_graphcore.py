@@ -29,7 +29,8 @@ def test_keys_are_mapped_or_listed_once(cli):
 def test_thresholds_that_understate_ap_get_a_warning(cli, squares):
     result = cli(*squares.words, "--obj-threshold", 0.4, "--nms-max-detections", 50)
     assert (
-        "understated by inference.obj_threshold 0.4, inference.nms_max_detections 50" in result.err
+        "understated because of inference.obj_threshold 0.4, inference.nms_max_detections 50"
+        in result.err
     )
 
 
@@ -37,7 +38,7 @@ def test_thresholds_that_understate_ap_get_a_warning(cli, squares):
 def test_half_without_hardware_gets_a_warning(cli, squares, monkeypatch, has_hardware):
     monkeypatch.setattr(network_selection, "_cpu_has_arithmetic_for", lambda _: has_hardware)
     result = cli(*squares.words, "--precision", "half", "--cpu")
-    assert ("it will be slow" not in result.err) == has_hardware
+    assert ("it will be slower than FP32" not in result.err) == has_hardware
     assert result.record["runtime"]["precision"] == "half"
 
 

@@ -302,7 +302,7 @@ def test_80_unnamed_classes_get_cocos_names(export, darknet_files):
     darknet_files(
         [STEM, conv(85, 1, "linear"), ("yolo", dict(mask=[0], anchors=[4, 5], classes=80))]
     )
-    assert "taken to be COCO's" in export(*NET).err
+    assert "assumed to be COCO's" in export(*NET).err
     names = Path("out.names").read_text().splitlines()
     assert (len(names), names[0], names[-1]) == (80, "person", "toothbrush")
 

@@ -80,7 +80,7 @@ def test_it_is_timed_as_one_stage_and_says_so(cli, squares, monkeypatch):
     assert cli("report", "ours", "function", "--output", "both.html").status == 0
     for page in ("both.html", "function/report.html"):
         assert "timed as one stage" in Path(page).read_text()
-    assert "only Python can repeat" in cli("--config", "function/config.yaml").err
+    assert "can only be repeated from Python" in cli("--config", "function/config.yaml").err
     assert "To repeat the run" not in Path("function/report.html").read_text()
 
 
@@ -121,7 +121,7 @@ def test_its_own_exception_passes_through_with_the_images_name(squares):
 
 def test_boxes_in_fractions_and_a_high_threshold_are_noticed(squares):
     fractions = Detector.from_callable(lambda _: ([[0, 0, 0.25, 0.25]], [0.5], [0]), NAMES)
-    with pytest.raises(InputError, match="fractions of the image"):
+    with pytest.raises(InputError, match="seem to be normalised"):
         evaluate(fractions, squares.data)
     confident = Detector.from_callable(lambda _: (BOX * 10, [0.5] * 10, [0] * 10), NAMES)
     assert "no score is below 0.50" in evaluate(confident, squares.data).notices[0]

@@ -105,7 +105,7 @@ def test_a_killed_sweep_goes_on_and_failures_are_rows(cli, squares):
     rows = csv_rows("out")
     assert [row["ap"] for row in rows.values()] == ["1.0", "1.0", "", ""]
     assert "not a multiple" in rows["size 100"]["note"]
-    assert "int8 needs images" in rows["int8"]["note"]
+    assert "INT8 needs images" in rows["int8"]["note"]
     second = json.loads(Path(rows["batch 2"]["folder"], "result.json").read_text())
     assert second["accuracy_from"].startswith("batch-1")
     assert second["batch_sizes"] == [2] * 3
@@ -113,14 +113,14 @@ def test_a_killed_sweep_goes_on_and_failures_are_rows(cli, squares):
 
     again = cli(*words[:-1], "report.html", True)
     assert (again.err.count("done before"), again.err.count("failed before")) == (2, 2)
-    assert "int8 needs images" in Path("out/report.html").read_text()
+    assert "INT8 needs images" in Path("out/report.html").read_text()
 
 
 def test_a_case_is_stopped_at_the_time_limit(cli, squares):
     Path("mine.yaml").write_text("matrix: {threads: [1]}")
     result = cli("sweep", "mine.yaml", *squares.words, "--time-limit", 0.1)
     assert result.status == 2
-    assert "passed the time limit of 0.1 s" in result.out
+    assert "exceeded the time limit of 0.1 s" in result.out
 
 
 @pytest.mark.parametrize("model", ["squares.weights", "squares.cfg"])

@@ -73,7 +73,7 @@ def test_it_learns_from_scratch_and_reports_what_the_saved_weights_score(cli, sq
     recipe += ["training.validate_epochs", 30, "report.html", True, "--tensorboard"]
     result = cli("train", "--config", "net.cfg", *on_squares(squares), *recipe)
     assert result.record["accuracy"]["ap50"] > 0.9
-    assert "5 of the 5 validation images are also trained on" in result.err
+    assert "training set contains 5 of the 5 validation images" in result.err
     assert [each["epoch"] for each in epochs() if each["ap"] is not None] == [30, 60]
     again = cli("--weights", BEST, "--data", squares.data).record
     assert again["accuracy"] == result.record["accuracy"]
@@ -99,7 +99,7 @@ def test_new_heads_keep_what_they_knew(cli, squares):
     ]
     cli("export", *squares.words[:6], "--output", "named.safetensors")
     result = cli("train", "--weights", "named.safetensors", *on_squares(squares), *words)
-    assert "heads renewed for 2 classes, of which it knew 1" in result.out
+    assert "rebuilt the heads for 2 classes, and kept the trained weights of 1 class" in result.out
     assert Detector.load(weights=BEST).class_names == ("green", "crimson")
     old, new = candidates(weights="named.safetensors"), candidates(weights=BEST)
     assert_same_candidates(new[..., :6], old[..., [0, 1, 2, 3, 4, 6]])
@@ -108,7 +108,10 @@ def test_new_heads_keep_what_they_knew(cli, squares):
 
 @pytest.mark.parametrize(
     ("length", "origin"),
-    [(None, "heads renewed for 2 classes"), (8 * (4 + 3 * 32 * 32), "for the first 1 of 2 conv")],
+    [
+        (None, "rebuilt the heads for 2 classes"),
+        (8 * (4 + 3 * 32 * 32), "for the first 1 of 2 conv"),
+    ],
 )
 def test_darknet_weights_with_other_classes_or_only_a_backbone(cli, squares, length, origin):
     values = (
@@ -146,16 +149,16 @@ def test_a_pt_checkpoint_starts_as_it_is(cli, squares):
 def test_folded_norms_are_unfolded_without_changing_the_outputs(cli, brief, start):
     cli("export", "--weights", start, "--output", "fused.safetensors")
     result = cli(*brief, *STILL, "--weights", "fused.safetensors", "--output", RUN)
-    assert "norms folded" in result.err
+    assert "batch norms fused" in result.err
     assert_same_candidates(candidates(weights=BEST), candidates(weights=start))
     assert load_file(BEST)["backbone.stem.norm.running_mean"].abs().min() > 0
 
 
 def test_a_dataset_without_splits_has_images_held_out_and_its_config_repeats_it(cli, squares):
     first = cli("train", *squares.words, "--epochs", 2, "--num-workers", 0, "--output", RUN)
-    assert "1 of its 5 are held out" in first.err
+    assert "validation uses 1 of its 5 images, held out" in first.err
     assert "Train     4 images" in first.out
-    assert "also trained on" not in first.err
+    assert "training set contains" not in first.err
     later = cli("--weights", BEST, "--data", squares.data, "--limit", 1)
     assert later.record["data"]["images_sha256"] == first.record["data"]["images_sha256"]
     second = cli("train", "--config", RUN / "config.yaml")
