@@ -1,7 +1,8 @@
-# A narrow YOLOv4-P5 on generated scenes of shapes that it was not trained on. It is a demo that
-# needs no download, not a result on COCO. demo_training.yaml trains it.
+# The demo: evaluates a narrow YOLOv4-P5 on generated scenes (synthetic images of shapes) that were
+# not in its training set. It needs no download, and its AP says nothing about COCO.
+# demo_training.yaml trains the model.
 system:
-  num_workers: 0  # a worker that draws scenes would take cores from the network
+  num_workers: 0  # a data loader thread would compete with the network for CPU cores
 model:
   weights: ../weights/demo.safetensors
 inference:

@@ -1,8 +1,8 @@
-# Trains the demo: yolometer train --config demo_training.yaml
+# Trains the demo model: yolometer train --config demo_training.yaml
 system:
   runtime: compile
   threads: 1
-  seed: 1  # the best epoch is chosen on other scenes than demo.yaml scores
+  seed: 1  # differs from demo.yaml's seed, so that validation uses different images
   num_workers: 0
 model:
   mode: train

@@ -1,4 +1,4 @@
-# YOLOv4-CSP on COCO. Keys that are not set here keep their defaults: see docs/config.md.
+# YOLOv4-CSP on COCO. Keys not set here keep their defaults: see docs/config-keys.md.
 model:
   default_weights: yolov4-csp.weights
   n_classes: 80

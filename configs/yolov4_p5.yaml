@@ -1,4 +1,4 @@
-# YOLOv4-P5 on COCO. `--show-config` prints every key; docs/config.md explains them.
+# YOLOv4-P5 on COCO. `--show-config` prints every key, and docs/config-keys.md explains them.
 model:
   default_weights: yolov4-p5.weights
   n_classes: 80

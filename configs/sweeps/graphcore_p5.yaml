@@ -1,4 +1,4 @@
-# The input sizes and batch sizes at which Graphcore's application measured YOLOv4-P5.
+# Measures YOLOv4-P5 at the input sizes and batch sizes that Graphcore's application used.
 config: yolov4_p5.yaml
 cases:
   - {model.image_size: 896, model.micro_batch_size: 1}

@@ -1,4 +1,5 @@
-# Every installed runtime, and the native engine in int16, on the model and data that flags name.
+# Compares every installed runtime, and the native engine (yolometer's own CPU runtime) in int16.
+# Give the model and the dataset with flags, such as --weights and --data.
 cases:
   - {system.runtime: installed}
   - {system.runtime: native, model.precision: int16}
