@@ -12,11 +12,16 @@ install: $(INSTALLED)
 run: $(RUNNABLE)
 	$(BIN)/python run.py --config demo.yaml
 
+# Bytecode is compiled first, for the tests' many child processes. Idle threads sleep, for the
+# other worker's sake.
+PYTEST = $(BIN)/python -m compileall -q detection && \
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
 test: $(INSTALLED)
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m 'not thorough' $(ARGS)
+	$(PYTEST) -m 'not thorough' $(ARGS)
 
 test-thorough: $(INSTALLED) $(OPENCV4)
-	$(BIN)/python -m pytest -m thorough $(ARGS)
+	$(PYTEST) -m thorough $(ARGS)
 
 test-all: test test-thorough
 

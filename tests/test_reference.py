@@ -23,7 +23,6 @@ def check_golden(detector, reference, name):
     assert_same_candidates(detector.candidates(golden["image"][None])[0], golden["decoded"])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("fused", [True, False], ids=["fused", "unfused"])
 @pytest.mark.parametrize("source", ["yaml", "cfg"])
 def test_p5_gives_darknets_output(reference, golden_weights, runtime, source, fused):
@@ -34,7 +33,7 @@ def test_p5_gives_darknets_output(reference, golden_weights, runtime, source, fu
     check_golden(detector, reference, "yolov4-p5")
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "name", ["yolov3-tiny", "yolov4-tiny", "yolov4", "yolov4-csp", "yolov4-p6"]
 )
@@ -43,7 +42,7 @@ def test_cfg_gives_darknets_output(reference, golden_weights, runtime, name):
     check_golden(detector, reference, name)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["yolov4-tiny", "yolov4", "yolov4-csp", "yolov4-p6"])
 def test_bundled_config_gives_darknets_output(reference, golden_weights, name):
     check_golden(Detector.load(name.replace("-", "_"), golden_weights(name)), reference, name)
@@ -67,7 +66,7 @@ def test_checkpoint_gives_scaled_yolov4s_output(reference, runtime, name):
     assert_same_candidates(actual, expected[name.partition("-")[0]])
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("runtime", OTHER_RUNTIMES)
 def test_p5_gives_darknets_output_on_the_other_runtimes(reference, golden_weights, runtime):
     detector = Detector.load("yolov4_p5.yaml", golden_weights("yolov4-p5"), runtime)

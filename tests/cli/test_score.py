@@ -72,7 +72,7 @@ def test_an_empty_file_scores_zero(cli, squares):
         (lambda e: e | {"image_id": 2}, "They seem to be the images' file names"),
         (lambda e: e | {"image_id": 55}, "image ids that .* lacks: 55"),
         (lambda e: e | {"category_id": 0}, "category ids that .* lacks: 0"),
-        (lambda e: e | {"bbox": [0.1, 0.1, 0.5, 0.5]}, "normalised (0 to 1)"),
+        (lambda e: e | {"bbox": [0.1, 0.1, 0.5, 0.5]}, "seem to be normalised"),
         (lambda e: e | {"bbox": [1, 2, 3]}, "not a COCO results file"),
         (lambda e: e | {"score": float("nan")}, "not finite"),
         (lambda e: {"image_id": 100}, "missing required field"),

@@ -130,7 +130,7 @@ def test_a_video_that_is_cut_short_fails_and_keeps_its_frames(cli, squares, name
     [
         (ZeroDivisionError("oops"), 70, "Traceback"),
         (SystemExit(1), 70, "Traceback"),
-        (MemoryError(), 2, "Memory ran out"),
+        (MemoryError(), 2, "Out of memory"),
         (OSError(28, "No space left on device"), 2, "No space left"),
     ],
 )
@@ -196,7 +196,7 @@ def test_a_size_that_cannot_fit_is_refused_with_one_that_does(cli, command):
 
 def test_a_batch_that_cannot_fit_is_refused_unless_the_dataset_is_smaller():
     detector = Detector.load("demo.yaml", settings={"system.memory_mb": 100})
-    with pytest.raises(InputError, match=r"A batch of 200 .* Use --micro-batch-size \d+"):
+    with pytest.raises(InputError, match=r"A batch of 200 .* Use --batch-size \d+"):
         evaluate(detector, batch_size=200)
     assert evaluate(detector, batch_size=200, limit=2).ap > 0
 

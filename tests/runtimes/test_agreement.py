@@ -52,7 +52,7 @@ def test_changing_batches_and_sizes(name, hint):
     assert (info.name, info.precision, info.device, info.threads) == (name, "single", "cpu", 2)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_inductor_compiles_once_for_all_shapes_and_starts(darknet_files, caplog):
     cfg, weights, batch, expected = darknet_files(NETWORKS["shortcut"])
     for _ in range(2):

@@ -63,7 +63,7 @@ def test_a_layer_that_int8_ruins_is_kept_in_floating_point(cli, deeper):
     assert "within the allowed loss of 1.0%" in result.err
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_trained_detector_keeps_97_percent_of_its_ap(cli, reference):
     model = reference / "darknet" / "yolo-fastest-1.1-xl"
     words = [

@@ -264,7 +264,7 @@ def test_a_config_that_cannot_be_followed_is_refused(folder, changes, message):
 
 def test_tensors_without_a_place_get_a_warning(folder):
     edit(folder / "config.json", decoder_layers=1)
-    assert "no place for: model.decoder.layers.1" in Detector.load(model="hf:tiny").notices[0]
+    assert "does not use: model.decoder.layers.1" in Detector.load(model="hf:tiny").notices[0]
 
 
 @pytest.mark.parametrize("name", ["config.json", "preprocessor_config.json", "model.safetensors"])

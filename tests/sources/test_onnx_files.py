@@ -202,7 +202,7 @@ def test_the_other_commands_and_the_library_take_a_file(cli, export, measure, sq
     assert evaluate(Detector.load(weights=path), squares.data).ap == 1
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_file_runs_in_a_scenario_and_on_two_ranks(export, measure, squares):
     path = export()
     result = measure(path, "--benchmark", "--scenario", "single-stream", "--iterations", 8)
@@ -233,7 +233,7 @@ def test_a_file_in_fp16_is_recorded_as_that_unless_it_is_widened(export, measure
         assert (ap(result), result.record["runtime"]["precision"]) == (1, precision)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("runtime", LIBRARIES)
 def test_int8_of_a_file_and_a_file_in_int8(cli, runtime):
     demo, calibration = ["--config", "demo.yaml"], ["--calibration", "scenes", "int8.images", 4]

@@ -266,7 +266,7 @@ def two_namespaces():
             ip(f"netns delete {name}")
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_torchrun_across_two_network_namespaces(cli, scenes, two_namespaces):
     words = [*scenes, "--threads", 1, "--cpu", "--no-report"]
     torchrun = [

@@ -10,7 +10,7 @@ import pytest
 from detection.machine import instruction_sets
 from tests.conftest import ROOT
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.thorough
 
 
 def build_and_run(compiler, flags, launcher=()):
@@ -33,7 +33,6 @@ def test_every_vector_width_in_portable_code_under_sanitizers(lanes):
     )
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("needs", "flags", "kernels"),
     [
@@ -49,7 +48,6 @@ def test_the_micro_kernels_of_x86_under_sanitizers(needs, flags, kernels):
     assert f" {kernels} portable agree" in printed
 
 
-@pytest.mark.thorough
 def test_an_optimised_build_by_clang():
     assert "portable agree on 4 lanes" in build_and_run("clang++", ["-O2"])
 

@@ -162,7 +162,7 @@ def test_native_refuses_what_it_cannot_do():
         Detector.load(runtime="native", settings=NARROW | {"system.instruction_set": absent})
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("weights", [pytest.param("seeded", marks=pytest.mark.thorough), "golden"])
 def test_full_size_p5_agrees_with_eager(request, weights):
     if weights == "golden":
