@@ -192,6 +192,7 @@ class Detector:
             def predict(image):
                 return [[10, 20, 110, 220]], [0.9], [0]  # one cat
 
+
             detector = Detector.from_callable(predict, ["cat", "dog"])
         """
         if not callable(function):

@@ -30,7 +30,7 @@ class Conditions:
         warnings = []
         if self.busy:
             warnings.append(
-                f"The machine was busy: other work used {self.other_load or 0:.1f} of its cores "
+                f"The machine was busy: other work used {self.other_load or 0:.1f} CPU cores "
                 "during the run, so the measured latency is too high. Measure again when it is "
                 "idle."
             )

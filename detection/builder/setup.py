@@ -21,7 +21,7 @@ from detection.config.options import (
 )
 from detection.config.reading import DEFAULT_CONFIG, find_config, read_config, with_absolute_paths
 from detection.config.validation import validate_scenario
-from detection.errors import InputError
+from detection.errors import InputError, notify
 from detection.locations import download_folder, usual_places
 from detection.models.darknet.cfg import Section, weights_name
 from detection.sources.components import PackagedModel
@@ -94,6 +94,19 @@ def resolve_setup(
     return Setup(
         *resolve_network(weights, path, from_file, from_user, has_config=config is not None)
     )
+
+
+def warn_of_starting_weights(config: str | Path | None, overrides: Mapping[str, Any]) -> None:
+    """Warns that a training's config.yaml names the weights it started from, not its result."""
+    if not config or "model.weights" in overrides:
+        return
+    path = find_config(config)
+    best = path.with_name("best.safetensors")
+    if best.is_file() and read_config(path).get("model.mode") == "train":
+        notify(
+            f"{path} describes the model from BEFORE that training, so that is what is loaded. "
+            f"For the trained model, give --weights {best} instead of --config."
+        )
 
 
 def _packaged_setup(given: Settings, download: bool) -> Setup:

@@ -4,7 +4,7 @@ import argparse
 from itertools import takewhile
 from pathlib import Path
 
-from detection.builder.setup import resolve_setup
+from detection.builder.setup import resolve_setup, warn_of_starting_weights
 from detection.cli.arguments import COMMAND_LINE, key_value_pairs
 from detection.config.options import OPTIONS
 from detection.data.media import find_media
@@ -19,6 +19,7 @@ def run(args: argparse.Namespace) -> None:
         raise InputError("Give detect an image, a video, a folder or a pattern. See detect --help.")
     sources = find_media(names)
     overrides = args.overrides | key_value_pairs(args.words[len(names) :])
+    warn_of_starting_weights(args.config, overrides)
     setup = resolve_setup(args.config, overrides, COMMAND_LINE, download=bool(args.download))
     output = Path(args.output).expanduser() if args.output else None
     folder, failures = annotate_files(setup, overrides.keys(), sources, output, _show_file)

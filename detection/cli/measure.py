@@ -3,7 +3,7 @@
 import argparse
 from functools import partial
 
-from detection.builder.setup import Setup, resolve_setup
+from detection.builder.setup import Setup, resolve_setup, warn_of_starting_weights
 from detection.cli import gating
 from detection.cli.arguments import COMMAND_LINE, key_value_pairs, output_and_resume
 from detection.cli.presenting import show_artifacts, show_model, show_run
@@ -39,6 +39,8 @@ def _run(args: argparse.Namespace) -> None:
     config = args.config or (str(resumed / CONFIG) if resumed else None)
     setup = resolve_setup(config, overrides, COMMAND_LINE, download=bool(args.download))
     _check_benchmark_flags(setup, overrides)
+    if setup.settings["model.mode"] != "train":  # which is refused
+        warn_of_starting_weights(config, overrides)
     if show_model(setup, args):
         return
     if args.compile_only:

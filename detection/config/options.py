@@ -216,7 +216,7 @@ OPTIONS: dict[str, Option] = {
 
     "dataset.path": Option("", text,
         "The dataset: a folder (COCO, YOLO, VOC or an unzipped Roboflow export), a COCO JSON "
-        "file, a data.yaml, a Darknet .data file or a list of images. `{GENERATED}` means "
+        f"file, a data.yaml, a Darknet .data file or a list of images. `{GENERATED}` means "
         "synthetic scenes."),
     "dataset.split": Option("", text,
         "The dataset split, such as test. Default: the validation split."),
@@ -249,8 +249,8 @@ OPTIONS: dict[str, Option] = {
         "The most detections per image and class that count towards AP (COCO's maxDets). "
         "Default: 100."),
     "eval.min_precision": Option(0.0, share,
-        "Choose the confidence threshold with the best recall at this precision or more, such as "
-        "0.9. With 0, the one with the best F1 is chosen."),
+        "Choose the confidence threshold with the best recall at this precision or more. Write it "
+        "as 0.9 or 90%. 0 means no minimum."),
     "eval.min_recall": Option(0.0, share,
         "Choose the confidence threshold with the best precision at this recall or more."),
     "eval.backend": Option("hotcoco", OneOf(("hotcoco", "pycocotools")),

@@ -92,8 +92,11 @@ def _slowdown(baseline: Run, run: Run, most: float) -> Verdict:
             "machine in the same way: its config.yaml repeats it."
         )
     ratio = Ratio.of(baseline, run)
+    conditions = (each.record.conditions for each in (baseline, run))
+    is_noisy = any(each and (each.busy or each.drifted) for each in conditions)
+    doubt = " The machine was busy or its speed drifted, so measure again." if is_noisy else ""
     return Verdict(
         ratio.value <= most,
         f"The median latency went from {ratio.before:.2f} to {ratio.after:.2f} ms per image, "
-        f"{ratio.value:.2f}x. The maximum is {most:g}x (--max-slowdown).",
+        f"{ratio.value:.2f}x. The maximum is {most:g}x (--max-slowdown).{doubt}",
     )

@@ -52,7 +52,7 @@ class Recommendation:
         in_ap = [x for x in others if chosen.ap is not None and ties.in_ap(chosen, x)]
         in_time = [x for x in others if ties.in_time(chosen, x)]
         reasons = [
-            _rule(questions, has_ap=chosen.ap is not None),
+            _rule(questions, chosen, best),
             *_tie_break(chosen, [x for x in equals if x is not chosen]),
             *_price(chosen, max(points, key=_ap), ties),
         ]
@@ -93,18 +93,19 @@ def _shortfall(points: Sequence[Point], questions: Questions) -> list[str]:
     return reasons
 
 
-def _rule(questions: Questions, *, has_ap: bool) -> str:
+def _rule(questions: Questions, chosen: Point, best: Point) -> str:
     among = (
         f"Of the cases with {_limits_in_words(questions)}" if questions.limits else "Of all cases"
     )
-    if not has_ap:
+    if chosen.ap is None:
         return f"{among}, none is significantly faster. Accuracy was not measured."
     if questions.limits & {"min_ap", "keep"}:
         return f"{among}, none is significantly faster."
-    return (
-        f"{among}, its AP is tied with the best or within {100 * (1 - questions.keep):g} % of it, "
-        "and no such case is significantly faster."
-    )
+    if _ap(chosen) >= _ap(best):
+        return f"{among}, it has the best AP. Any clearly faster case is less accurate."
+    is_near = _ap(chosen) >= questions.keep * _ap(best)
+    near = f"within {100 * (1 - questions.keep):g} % of" if is_near else "tied with"
+    return f"{among}, its AP is {near} the best. No case that is as accurate is clearly faster."
 
 
 def _complexity(point: Point) -> dict[str, float]:

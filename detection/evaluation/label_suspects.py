@@ -56,7 +56,7 @@ class Suspect:
         return {
             MISSING: f"Possibly missing label: {seen} is detected here",
             WRONG_CLASS: f"Possibly wrong class: labelled {self.label}, detected as {seen}",
-            BAD_BOX: f"Possibly misplaced box: {seen} is detected with another box",
+            BAD_BOX: f"Possibly bad box: {seen} is detected with another box",
             DUPLICATE: f"Possible duplicate: labelled {self.label}, and again {self.other_class}",
         }[self.kind]
 

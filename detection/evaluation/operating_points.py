@@ -254,7 +254,7 @@ def _shortfall(goal: Goal, precision: Array, recall: Array) -> str:
     highest = _rounded_down(precision[recall >= goal.min_recall].max())
     return (
         f"No confidence threshold reaches a precision of {goal.min_precision:g}{beside}. The "
-        f"highest is {highest}."
+        f"highest precision is {highest}."
     )
 
 

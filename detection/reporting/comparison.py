@@ -69,7 +69,7 @@ def _sections(comparison: Comparison) -> Iterator[_Section]:
     if differences := comparison.protocol_differences:
         yield [
             f"The protocols differ: {'; '.join(differences)}.",
-            "Any change below includes the effect of that, beside that of the model or runtime.",
+            "In each pair, A comes first. These differences also affect the figures below.",
         ]
     yield _accuracy(comparison)
     if comparison.ap:
@@ -131,9 +131,8 @@ def _latency(comparison: Comparison) -> _Section:
     titles = ("A", "B", "B / A", _INTERVAL)
     table = Table([Column("Median ms per image", ""), *(Column(t, "", 2) for t in titles)], rows)
     notes = [
-        "The confidence intervals cover only the noise within each run.",
-        f"So a significant change must also exceed {comparison.noise:.0%}, for the noise between "
-        "runs (--noise).",
+        f"A significant change must exceed {comparison.noise:.0%}, to allow for timing noise "
+        "between runs (--noise)."
     ]
     if whose_nms(comparison.baseline.record) != whose_nms(comparison.candidate.record):
         notes.append("The two select their boxes in different stages, so compare only the total.")

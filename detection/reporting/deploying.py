@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from detection.errors import printable
+from detection.errors import counted, printable
 from detection.evaluation.label_suspects import (
     BAD_BOX,
     DUPLICATE,
@@ -22,7 +22,7 @@ _WIDE_INTERVAL = 0.1
 _KINDS = {
     MISSING: "missing",
     WRONG_CLASS: "of a wrong class",
-    BAD_BOX: "misplaced",
+    BAD_BOX: "with a bad box",
     DUPLICATE: "duplicated",
 }
 COMMAND_TITLES = {
@@ -76,7 +76,7 @@ def failing_images_words(review: Review) -> str:
 def suspects_words(review: Review) -> str:
     kinds = Counter(each.kind for each in review.suspects if each.score >= STRONG_SUSPICION)
     if not kinds:
-        return "No label is strongly suspect"
+        return "No label is strongly suspect" if review.suspects else "No label looks wrong"
     counts = ", ".join(f"{count} {_KINDS[kind]}" for kind, count in kinds.most_common())
     more = "at least " if kinds.total() == len(review.suspects) >= SHORTEST_LIST else ""
     return f"Labels that may be wrong: {more}{counts}"
@@ -99,14 +99,18 @@ def format_commands(commands: dict[str, str]) -> str:
 
 def format_next_steps(run: Run) -> str:
     """What to look at after a scored run, and how to deploy its model."""
-    if run.record.accuracy is None:
+    if (accuracy := run.record.accuracy) is None:
         return ""
     review = run.review
     worst = ", ".join(f"{x.file_name} ({x.errors})" for x in review.worst_images()[:3])
+    stand_in = "" if accuracy.operating_point else ", which is used only for this count"
     lines = [
-        f"{failing_images_words(review)}. See {IMAGES}.",
+        f"{failing_images_words(review)}{stand_in}. See {IMAGES}.",
         worst and printable(f"  The most errors: {worst}"),
-        f"{suspects_words(review)}. See {SUSPECTS}.",
+        f"{suspects_words(review)}. {SUSPECTS} has {counted(len(review.suspects), 'row')}.",
     ]
-    commands = format_commands(run.commands) if run.record.accuracy.operating_point else ""
+    commands = format_commands(run.commands) if accuracy.operating_point else ""
+    if commands and (model := run.record.model) and model.classes > len(accuracy.per_class):
+        scored = counted(len(accuracy.per_class), "class", "classes")
+        commands += f"\nThe figures cover {scored}. The model still detects any others that it has."
     return "\n\n".join(filter(None, ["\n".join(filter(None, lines)), commands]))

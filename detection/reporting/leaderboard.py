@@ -19,8 +19,8 @@ _FIGURES = [
     Column("AP", "ap", 4),
     Column("AP50", "ap50", 4),
     Column("ms/image", "ms_per_image", 2),
-    Column("CI low", "ms_per_image_low", 2),
-    Column("CI high", "ms_per_image_high", 2),
+    Column("ms low", "ms_per_image_low", 2),
+    Column("ms high", "ms_per_image_high", 2),
     Column("p90 ms", "p90_ms", 2),
     Column("Images/s", "images_per_second", 1),
     Column("Peak MB", "peak_memory_mb", 0),
@@ -46,10 +46,9 @@ _FACTS = ("input_size", "parameters_millions", "file_mb", "precision", "runtime"
 _USUAL_SCORE_CUT = 0.01  # up to here, a threshold costs next to no AP
 LEGEND = (
     "A star marks the Pareto frontier: no faster case is as accurate. ms/image is the median "
-    "total latency, including preprocessing and NMS. CI is its 95 % confidence interval. p90 is "
-    "the 90th "
-    "percentile per batch (the maximum, with under 10 batches), or per query in a scenario. "
-    "A tie means no significant difference from the recommended case."
+    "total latency, including preprocessing and NMS. ms low and ms high are its 95 % confidence "
+    "interval. p90 is the 90th percentile per batch (the maximum, with under 10 batches), or per "
+    "query in an MLPerf scenario. A tie means no significant difference from the recommended case."
 )
 
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from detection.builder.memory import require_memory
 from detection.builder.parts import model_info
-from detection.builder.setup import Setup, input_size, resolve_setup
+from detection.builder.setup import Setup, input_size, resolve_setup, warn_of_starting_weights
 from detection.config.merging import checked
+from detection.config.options import precision_name
 from detection.config.reading import find_config, read_config
 from detection.errors import InputError, listing, notify
 from detection.export.darknet_files import DarknetFiles
@@ -57,7 +58,13 @@ def run_export(
     is_darknet, given = suffix == ".weights", checked(overrides, origin)
     if not is_darknet:
         _require_free([target], force)
+    warn_of_starting_weights(config, overrides)
     setup = resolve_setup(config, overrides, origin, download=download)
+    precision = setup.settings["model.precision"]
+    is_storable = precision in ("auto", "single") or (precision, suffix) == ("int8", ".onnx")
+    if not is_storable and "model.precision" not in given:
+        notify(f"This format cannot hold the config's {precision_name(precision)}, so it is FP32.")
+        setup = setup.with_settings({"model.precision": "single"})
     is_pt = setup.checkpoint and setup.checkpoint.format == "scaled-yolov4"
     if is_pt and not config and "model.image_size" not in given:
         notify(

@@ -14,6 +14,12 @@ from detection.extras import require
 from detection.models.network import Network
 from detection.postprocess.nms import Thresholds
 
+_RESIZING = {
+    "letterbox": "Letterbox it: scale it to fit, and centre it on a padding of 114.",
+    "rect": "Scale it to fit, and pad it evenly with 114 to a multiple of the stride.",
+    "stretch": "Stretch it to that size bilinearly, without padding.",
+}
+
 
 @dataclass(frozen=True)
 class OnnxOptions:
@@ -63,7 +69,7 @@ def export_onnx(setup: Setup, path: Path, options: OnnxOptions) -> list[str]:
     boxes, probabilities = check_onnx(path, network, form, quantized)
     colours = "RGB" if network.input_channels == 3 else "grey"
     lines.append(
-        f"The input is {colours} as float32, divided by 255 and resized by {form.resizer.mode}."
+        f"The input is {colours} as float32, divided by 255. {_RESIZING[form.resizer.mode]}"
     )
     if form.outputs != "raw":
         lines.append("Output boxes are in pixels of the resized input, and are not clipped to it.")

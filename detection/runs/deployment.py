@@ -15,8 +15,8 @@ def deployment_commands(folder: Path, record: Record) -> dict[str, str]:
     Only a YOLOv4 network has `export`. Scored results and callables have neither. Without an
     operating point, the commands keep their own default thresholds.
     """
-    model, runtime, protocol = record.model, record.runtime, record.protocol
-    if not (model and model.weights_sha256 and runtime) or record.is_of_callable:
+    model, protocol = record.model, record.protocol
+    if not (model and model.weights_sha256) or record.is_of_callable:
         return {}
     # A training's config.yaml names the weights that it started from.
     best = folder / "best.safetensors"
@@ -34,7 +34,6 @@ def deployment_commands(folder: Path, record: Record) -> dict[str, str]:
             "export",
             *words,
             *(["--outputs", "nms"] if point else []),
-            *([] if runtime.precision in ("single", "int8") else ["--precision", "fp32"]),
             *(["--dynamic-size"] if protocol.resize == "rect" else []),
             *("--output", str(folder / "deploy.onnx")),
         ]

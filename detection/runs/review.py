@@ -1,5 +1,6 @@
 """Which images fail and which labels look wrong. It is stored as review.json, and as CSV files."""
 
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from operator import attrgetter
 from pathlib import Path
@@ -11,7 +12,7 @@ from detection.evaluation.image_errors import ImageErrors, image_errors
 from detection.evaluation.label_suspects import Suspect, suspect_labels
 from detection.evaluation.matches import Matches
 from detection.evaluation.metrics import Accuracy
-from detection.evaluation.operating_points import best_f1
+from detection.evaluation.operating_points import Goal, UnreachableError, operating_point
 from detection.evaluation.results import Results
 from detection.files import atomic_path, read_versioned, write_csv
 from detection.runs.folder import IMAGES, REVIEW, SUSPECTS
@@ -39,13 +40,11 @@ class Review:
         last_resort: float,
     ) -> "Review":
         """Counts errors at the operating point; without one, at the best F1 or at `last_resort`."""
-        point = accuracy.operating_point
-        if point and not (point.min_precision or point.min_recall):
-            balanced: float | None = point.threshold
-        else:
-            balanced = best_f1(matches.outcomes_at_iou_50()[:, 1:], len(matches.objects)).get(
-                "threshold"
-            )
+        point = best = accuracy.operating_point
+        if not point or point.goal != Goal():
+            with suppress(UnreachableError):
+                best = operating_point(matches, Goal())
+        balanced = best.threshold if best else None
         threshold = point.threshold if point else balanced or last_resort
         suspects = suspect_labels(dataset, results, matches.categories.tolist(), balanced)
         return cls(VERSION, threshold, image_errors(dataset, matches, threshold), suspects)

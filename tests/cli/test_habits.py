@@ -102,6 +102,11 @@ def test_graphcores_benchmark_command_prints_what_its_scripts_read(cli):
     assert float(throughput) == pytest.approx(1000 / mean, rel=1e-3)
 
 
+@pytest.mark.parametrize("command", ["measure", *parsers.COMMANDS])
+def test_no_help_has_an_unfilled_placeholder(command):
+    assert not re.findall(r"\{[A-Z_]+\}", getattr(parsers, f"{command}_parser")().format_help())
+
+
 def test_a_log_gets_whole_lines_of_progress_and_only_for_long_work(cli, squares, monkeypatch):
     assert "Detecting" not in cli(*squares.words).err
     monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0.05)

@@ -103,7 +103,7 @@ BOX, ELSEWHERE = [10, 10, 50, 50], [300, 300, 50, 50]
     [
         (
             ["--min-precision", "90%"],
-            "No confidence threshold reaches a precision of 0.9. The highest is 0.666.",
+            "No confidence threshold reaches a precision of 0.9. The highest precision is 0.666.",
         ),
         (["--min-recall", 0.8], "a recall of 0.8. With every detection kept, the recall is 0.666."),
         (["--min-recall", 0.5, "--min-precision", 0.7], "a precision of 0.7 with a recall of 0.5"),
@@ -117,7 +117,7 @@ def test_a_goal_that_no_threshold_meets_gives_none(cli, words, message):
     assert message in result.out
     assert result.record["accuracy"]["operating_point"] is None
     run = Run.open(result.folder)
-    assert {row["threshold"] for row in run.per_image()} == {0.7}  # that of the best F1
+    assert {row["threshold"] for row in run.per_image()} == {0.6999}  # that of the best F1
     with pytest.raises(InputError, match="No confidence threshold reaches"):
         run.operating_point()
 
@@ -175,3 +175,10 @@ def test_a_users_own_images_csv_is_not_replaced(cli, squares):
     Path("run/images.csv").write_text("mine")
     assert "which its run did not write" in cli(*squares.words, "--output", "run", "--force").err
     assert Path("run/images.csv").read_text() == "mine"
+
+
+def test_a_run_in_a_precision_that_no_file_holds_is_exported_in_fp32(cli, squares):
+    run = Run.open(cli(*squares.words, "--precision", "bf16").folder)
+    result = cli("export", "--config", run.folder / "config.yaml", "--output", "out.weights")
+    assert "cannot hold the config's BF16, so it is FP32" in result.err
+    assert Path("out.weights").read_bytes() == squares.weights.read_bytes()
