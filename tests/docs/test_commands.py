@@ -94,7 +94,9 @@ def _users_files(cli, squares):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if commands_in(page)], ids=lambda page: page.name
 )
-def test_the_commands_of_a_page(cli, page):
+def test_the_commands_of_a_page(cli, page, tmp_path_factory, monkeypatch):
+    # The pages share a cache, so that torch.compile builds each network once.
+    monkeypatch.setenv("YOLOMETER_HOME", str(tmp_path_factory.getbasetemp() / "pages"))
     for folder in _EARLIER.get(page.name, ()):
         cli("--weights", "best.pt", "--data", "data.yaml", *_SMALL, "--output", folder)
     for program, *words in commands_in(page):
