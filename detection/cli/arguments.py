@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from detection.cli import graphcore
 from detection.config.keywords import refuse_height_first
+from detection.config.merging import checked
 from detection.config.options import OPTIONS
 from detection.config.values import OneOf, Parser
 from detection.errors import InputError, suggestion
@@ -114,6 +115,9 @@ class CommandParser(argparse.ArgumentParser):
             if flag == "--imgsz":
                 refuse_height_first(word.partition("=")[2] or following)
         args = self.parse_intermixed_args(argv)
+        for flag in (word.partition("=")[0] for word in argv):  # so that errors name the flag
+            if (action := self._option_string_actions.get(flag)) and action.dest in OPTIONS:
+                checked({action.dest: getattr(args, action.dest)}, flag)
         args.overrides = graphcore.settings_of(vars(args)) | {
             key: value for key, value in vars(args).items() if key in OPTIONS and value is not None
         }

@@ -145,9 +145,10 @@ def check_results(origin: str, results: Results, dataset: Dataset) -> None:
     refuse_fractions(origin, results)
     images = len(dataset.samples)
     if silent := images - len(np.unique(results[:, 0])):
+        hint = " If the results are from a run with --limit, give the same --limit."
         notify(
             f"{origin}: there are no detections for {silent} of the {counted(images, 'image')}. "
-            "Any objects there count as false negatives."
+            f"Any objects there count as false negatives.{hint if 2 * silent >= images else ''}"
         )
     if absent := dataset.unmatched(np.unique(results[:, 6]).astype(int).tolist()):
         notify(f"{origin}: nothing is detected as {listing(absent)}, so these categories score 0.")

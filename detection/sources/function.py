@@ -60,7 +60,18 @@ class _CallableRuntime(Runtime):
 
     def __call__(self, images: ArrayOrTensor) -> list[Any]:
         # Copying to the host waits for a GPU, so its work is within the time.
-        return [on_host(self._function(image)) for image in as_array(images)]
+        return [on_host(self._detect(image)) for image in as_array(images)]
+
+    def _detect(self, image: Image) -> Any:
+        try:
+            return self._function(image)
+        except Exception as error:
+            if hasattr(self._function, "forward"):  # a PyTorch module, told without importing torch
+                error.add_note(
+                    f"The model was given one RGB image, as a uint8 NumPy array {image.shape}. If "
+                    "it takes tensors, wrap it in a function that converts the image."
+                )
+            raise
 
     def profile(self, images: ArrayOrTensor, runs: int) -> list[list[Span]]:
         raise InputError("A callable has no layers to profile.")

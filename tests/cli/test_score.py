@@ -24,6 +24,7 @@ def test_a_runs_own_detections_score_what_it_scored_without_the_images(cli, squa
     shutil.rmtree(squares.images)
     scored = cli("score", run.folder / "detections.json", "--data", squares.data, "--limit", 4)
     assert scored.record["accuracy"] == run.record["accuracy"]
+    assert "--limit" not in scored.err
     assert (scored.record["latency_ms"], scored.record["protocol"]["mode"]) == (None, "score")
     again = cli(
         "score", scored.folder / "detections.json", "--config", scored.folder / "config.yaml"
@@ -35,6 +36,12 @@ def test_a_subset_drops_the_other_images_detections(cli, squares, perfect):
     result = cli("score", write(RESULTS, perfect), "--data", squares.data, "--limit", 2)
     assert result.record["accuracy"]["ap"] == pytest.approx(1)
     assert 0 < result.record["results"]["detections"] < 7
+
+
+def test_results_for_a_subset_suggest_the_limit(cli, squares):
+    run = cli(*squares.words, "--limit", 2)
+    scored = cli("score", run.folder / "detections.json", "--data", squares.data)
+    assert "give the same --limit" in scored.err
 
 
 def test_quoted_numbers_and_a_byte_order_mark(cli, squares, perfect):

@@ -51,7 +51,7 @@ def test_a_wrapped_detector_scores_the_same(form):
     detector = Detector.load("demo.yaml")
     wrapped = Detector.from_callable(lambda image: form(detector(image)), detector.class_names)
     options = dict(limit=8, settings={"dataset.scenes": 20})
-    expected, actual = (evaluate(each, "generated", **options) for each in (detector, wrapped))
+    expected, actual = (evaluate(side, "generated", **options) for side in (detector, wrapped))
     assert 0.3 < expected.ap < 1
     assert actual.to_dict()["accuracy"] == expected.to_dict()["accuracy"]
 
@@ -74,8 +74,8 @@ def test_it_is_timed_as_one_stage_and_says_so(cli, squares, monkeypatch):
     assert record["model"]["parameters"] is None
 
     run = evaluate(detector, squares.data, output="function", settings={"report.html": True})
-    ours = cli(*squares.words, "--output", "ours")
-    assert list(compare(ours.folder, run).latency) == ["total"]
+    command = cli(*squares.words, "--output", "ours")
+    assert list(compare(command.folder, run).latency) == ["total"]
     assert "does its own resizing and NMS" in cli("compare", "ours", "function").out
     assert cli("report", "ours", "function", "--output", "both.html").status == 0
     for page in ("both.html", "function/report.html"):
@@ -162,6 +162,12 @@ def test_a_call_sorts_filters_and_names():
 def test_class_names_must_have_an_order(names):
     with pytest.raises(InputError, match="class_names must be a list"):
         Detector.from_callable(find_squares, names)
+
+
+def test_a_bare_module_is_told_what_it_was_given():
+    with pytest.raises(TypeError, match="conv2d") as raised:
+        Detector.from_callable(torch.nn.Conv2d(3, 6, 1), NAMES)(noise(8, 6))
+    assert "a uint8 NumPy array (8, 6, 3)" in raised.value.__notes__[0]
 
 
 def test_a_batch_is_refused(squares):
