@@ -46,7 +46,7 @@ def stages_and_threads(args: argparse.Namespace) -> Rows:
             alone = timed(lambda: singles[0].runtime(batch))[0]
             ratios.append(alone / timed(lambda: two.runtime(batch))[0])
             # Two engines that share no work and never wait: what the machine's two cores give.
-            apart = pool.map(lambda each: timed(lambda: each.runtime(batch))[0], singles)
+            apart = pool.map(lambda single: timed(lambda: single.runtime(batch))[0], singles)
             ceilings.append(sum(alone / seconds for seconds in apart))
     return [
         ("Loading and packing, after the imports", f"{seconds:.2f} s"),
@@ -83,7 +83,7 @@ def nms(args: argparse.Namespace) -> Rows:
         for classes in (1, 80):
             labels = torch.randint(classes, [30_000], generator=generator)
             case = boxes, torch.randperm(30_000, generator=generator) / 30_000, labels, 0.65
-            (ours, kept), (theirs, expected) = (
+            (native, kept), (peer, expected) = (
                 min((timed(run) for _ in range(3)), key=lambda result: result[0])
                 for run in (
                     lambda c=case: per_class_nms(*c, 300),
@@ -91,7 +91,7 @@ def nms(args: argparse.Namespace) -> Rows:
                 )
             )
             verdict = "the same" if torch.equal(kept, expected) else "DIFFERENT"
-            figures = f"{1000 * ours:.1f} ms against torchvision's {1000 * theirs:.1f}, {verdict}"
+            figures = f"{1000 * native:.1f} ms against torchvision's {1000 * peer:.1f}, {verdict}"
             rows.append((f"NMS of 30,000 boxes, {layout}, classes: {classes}", figures))
     return rows
 

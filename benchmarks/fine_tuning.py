@@ -33,11 +33,13 @@ def split_in_two(annotations: Path, folder: Path) -> list[str]:
     images = [image | {"file_name": places[image["id"]]} for image in content["images"]]
     parts = {"--data": images[::3], "--train-data": images[1::3] + images[2::3]}
     words = []
-    for flag, own in parts.items():
-        ids = {image["id"] for image in own}
-        objects = [each for each in content["annotations"] if each["image_id"] in ids]
+    for flag, part in parts.items():
+        ids = {image["id"] for image in part}
+        objects = [
+            annotation for annotation in content["annotations"] if annotation["image_id"] in ids
+        ]
         path = folder / f"{flag.lstrip('-')}.json"
-        path.write_text(json.dumps(content | {"images": own, "annotations": objects}))
+        path.write_text(json.dumps(content | {"images": part, "annotations": objects}))
         words += [flag, str(path)]
     return words
 

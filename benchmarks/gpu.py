@@ -59,12 +59,12 @@ def main() -> None:
     rows = []
     for case, detector in detectors.items():
         network, after = (
-            1000 * statistics.median(own)
-            for own in zip(*seconds[case][RUNS_PER_ROUND:], strict=True)
+            1000 * statistics.median(stage_seconds)
+            for stage_seconds in zip(*seconds[case][RUNS_PER_ROUND:], strict=True)
         )
         error = max(
-            each.relative
-            for each in map(Difference.between, detector.runtime(batch.images), expected)
+            difference.relative
+            for difference in map(Difference.between, detector.runtime(batch.images), expected)
         )
         rows.append((*case, network, after, (rows[0][2] if rows else network) / network, error))
     card = reference.runtime.info.details.get("gpu", args.device)

@@ -66,7 +66,7 @@ def plant(
             "repeated": [old, replace(old, box=(x + 0.02 * width, y, width, height))],
         }[change]
     pairs = zip(dataset.samples, objects, strict=True)
-    samples = tuple(replace(sample, annotations=tuple(own)) for sample, own in pairs)
+    samples = tuple(replace(sample, annotations=tuple(objects)) for sample, objects in pairs)
     return replace(dataset, samples=samples), faults
 
 
@@ -90,7 +90,7 @@ def trial(run: Run, large: list[Fault], plan: list[str], seed: int) -> list[int]
     verdicts = Diagnosis(dataset, results, categories, cap).verdicts(
         threshold, range(matches.images)
     )
-    wrong = np.array([row for each in verdicts.values() for row in each.wrong])
+    wrong = np.array([row for verdict in verdicts.values() for row in verdict.wrong])
     rankings = suspects, wrong[np.argsort(-wrong[:, 5])]
     return [sum(lies_on(rows[:FIRST], fault).any() for fault in faults) for rows in rankings]
 
@@ -105,8 +105,8 @@ def main() -> None:
         dataset, results, _, _ = run._scored
         pools = {"any": large_objects(dataset), "detected": large_objects(dataset, results)}
         for (name, plan), (kind, large) in product(PLANS.items(), pools.items()):
-            ours, plain = np.array([trial(run, large, plan, x) for x in range(args.seeds)]).T
-            figures = ours.mean(), f"{(ours >= 11).mean():.0%}", str(ours[:5])
+            ranked, plain = np.array([trial(run, large, plan, x) for x in range(args.seeds)]).T
+            figures = ranked.mean(), f"{(ranked >= 11).mean():.0%}", str(ranked[:5])
             rows.append(
                 (run.folder, name, f"{kind} ({len(large)})", *figures, plain.mean(), str(plain[:5]))
             )

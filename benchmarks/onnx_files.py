@@ -46,7 +46,9 @@ def measure(path: Path, threads: int, rounds: int) -> list[str]:
             stages = latency_pass(detector, samples, 1, Budget(2, _RUNS, 0)).seconds
         for name, seconds in stages.items():
             medians.setdefault(name, []).append(statistics.median(seconds))
-    ratios = [ours / bare for ours, bare in zip(medians["network"], medians["bare"], strict=True)]
+    ratios = [
+        network / bare for network, bare in zip(medians["network"], medians["bare"], strict=True)
+    ]
     low, middle, high = statistics.quantiles(ratios)
     names = "bare", "network", "preprocess", "postprocess"
     times = [f"{1000 * statistics.median(medians[name]):.2f}" for name in names]

@@ -105,14 +105,14 @@ def report(title: str, case: Case, contestants: list[Contestant], data: str | No
         )
     if native.name in rough or not all(error[entry][1] <= OTHER_NETWORK for entry in in_fp32):
         raise SystemExit("The outputs do not agree, so the times mean nothing.")
-    for ours, rivals, which in (
+    for mode, rivals, which in (
         (int16, [native], "our FP32"),
         (int16, peers, "the best peer at any precision"),
         (native, in_fp32[1:], "the best peer in FP32"),
     ):
         if best := min(rivals, key=lambda entry: entry.median, default=None):
             print(
-                f"{ours.name} is {best.median / ours.median:.2f}x as fast as {best.name}, {which}"
+                f"{mode.name} is {best.median / mode.median:.2f}x as fast as {best.name}, {which}"
             )
 
 

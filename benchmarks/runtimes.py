@@ -73,19 +73,19 @@ def milliseconds(
     samples = generated_scenes(1, 0).samples
     bare = bare_run(name, detector) if name in ("onnxruntime", "openvino") else None
     seconds = latency_pass(detector, samples, 1, Budget(1, 1, 0)).seconds["network"][0]
-    count, ours, theirs = max(round(BLOCK_SECONDS / seconds), 1), [], []
+    count, measured, bare_times = max(round(BLOCK_SECONDS / seconds), 1), [], []
     for _ in range(rounds):
         time.sleep(SETTLE_SECONDS)
         with detector.being_timed():
             measurement = latency_pass(detector, samples, 1, Budget(0, count, 0))
-        ours.append(1000 * statistics.median(measurement.seconds["network"]))
+        measured.append(1000 * statistics.median(measurement.seconds["network"]))
         if bare:
             time.sleep(SETTLE_SECONDS)
-            theirs.append(1000 * statistics.median(timed(bare) for _ in range(count)))
+            bare_times.append(1000 * statistics.median(timed(bare) for _ in range(count)))
     if not bare:
-        return statistics.median(ours), None, None
-    ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-    return statistics.median(ours), statistics.median(theirs), statistics.median(ratios)
+        return statistics.median(measured), None, None
+    ratios = [a / b for a, b in zip(measured, bare_times, strict=True)]
+    return statistics.median(measured), statistics.median(bare_times), statistics.median(ratios)
 
 
 def main() -> None:

@@ -493,7 +493,7 @@ def _serve(module: ModuleType) -> None:
     def lookup(name: str) -> Any:
         rest = import_module(f"{_PACKAGE}.{names['*']}") if "*" in names else None
         if name == "__all__" and rest:
-            return [each for each in {**vars(rest), **names} if each[0] not in "_*"]
+            return [attribute for attribute in {**vars(rest), **names} if attribute[0] not in "_*"]
         target = names.get(name)
         if target is None and not name.startswith("__") and hasattr(rest, name):
             target = f"{names['*']}:{name}"
@@ -536,7 +536,7 @@ class _Finder:
             return ModuleSpec(name, self)  # type: ignore[arg-type]
         others = (finder for finder in sys.meta_path if not isinstance(finder, _Finder))
         spec: Any = next(
-            filter(None, (each.find_spec(name, path, target) for each in others)), None
+            filter(None, (finder.find_spec(name, path, target) for finder in others)), None
         )
         if spec:
             spec.loader = _Loader(spec.loader)

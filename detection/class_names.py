@@ -38,7 +38,7 @@ def plain_name(name: str) -> str:
     return _DARKNET_SPELLINGS.get(plain, plain)
 
 
-def name_key(ours: Iterable[str], theirs: Iterable[str]) -> Callable[[str], str]:
+def name_key(first: Iterable[str], second: Iterable[str]) -> Callable[[str], str]:
     """Gives what to match names by: `plain_name`, except where both lists have, say, K and k."""
 
     def exact(name: str) -> str:
@@ -48,7 +48,7 @@ def name_key(ours: Iterable[str], theirs: Iterable[str]) -> Callable[[str], str]
         spellings = Counter(map(plain_name, set(map(exact, names))))
         return {plain for plain, count in spellings.items() if count > 1}
 
-    kept_apart = alike(ours) & alike(theirs)
+    kept_apart = alike(first) & alike(second)
     return lambda name: exact(name) if plain_name(name) in kept_apart else plain_name(name)
 
 

@@ -47,16 +47,18 @@ def draw_verdicts(image: Image, verdicts: Verdicts, names: Sequence[str]) -> Ima
         x, y, width, height = (side * scale for side in box)
         return _Mark((x, y, x + width, y + height), colour, caption)
 
-    mistakes = [mark(each.box, _MISSED, names[each.category]) for each in verdicts.missed]
+    mistakes = [mark(label.box, _MISSED, names[label.category]) for label in verdicts.missed]
     mistakes += [
         mark(row[1:5], _WRONG, f"{names[int(row[6])]} {row[5]:.2f}") for row in verdicts.wrong
     ]
-    mistakes.sort(key=lambda each: (each.box[0] - each.box[2]) * (each.box[3] - each.box[1]))
+    mistakes.sort(
+        key=lambda mistake: (mistake.box[0] - mistake.box[2]) * (mistake.box[3] - mistake.box[1])
+    )
     marks = mistakes[:_MOST_CAPTIONS] + [
-        each._replace(caption="") for each in mistakes[_MOST_CAPTIONS:]
+        mistake._replace(caption="") for mistake in mistakes[_MOST_CAPTIONS:]
     ]
     marks += [mark(row[1:5], _RIGHT) for row in verdicts.right]
-    marks += [mark(each.box, _FOUND) for each in verdicts.found]
+    marks += [mark(detection.box, _FOUND) for detection in verdicts.found]
     return _draw(scaled, marks)
 
 
@@ -70,13 +72,13 @@ def draw_suspect(image: Image, suspect: Suspect) -> Image:
     left, top = start = ((low + high - sides) / 2).clip(0, limits - sides).astype(int)
     width, height = np.ceil(sides).astype(int)
     crop, scale = _fitted(image[top : top + height, left : left + width], _CROP)
-    own, other = ((boxes - np.tile(start, 2)) * scale).tolist()
+    labelled, other = ((boxes - np.tile(start, 2)) * scale).tolist()
     if suspect.confidence is None:
         marks = [_Mark(other, _FOUND, suspect.other_class)]
     else:
         marks = [_Mark(other, _WRONG, f"{suspect.other_class} {suspect.confidence:.2f}")]
     if suspect.label is not None:
-        marks.append(_Mark(own, _MISSED, f"label: {suspect.label}"))
+        marks.append(_Mark(labelled, _MISSED, f"label: {suspect.label}"))
     return _draw(crop, marks)
 
 
@@ -95,21 +97,21 @@ def _draw(image: Image, marks: Sequence[_Mark]) -> Image:
     """Earlier marks lie on top."""
     picture = with_channels(image, 3).copy()
     scale = max(max(picture.shape[:2]) / 640, 0.8)
-    boxes = np.clip([each.box for each in marks], -_FAR, _FAR).round().astype(int).tolist()
-    for box, each in reversed(list(zip(boxes, marks, strict=True))):
-        cv2.rectangle(picture, box[:2], box[2:], each.colour, max(round(2 * scale), 1))
+    boxes = np.clip([mark.box for mark in marks], -_FAR, _FAR).round().astype(int).tolist()
+    for box, mark in reversed(list(zip(boxes, marks, strict=True))):
+        cv2.rectangle(picture, box[:2], box[2:], mark.colour, max(round(2 * scale), 1))
 
     font_scale, weight, margin = 0.42 * scale, max(round(0.7 * scale), 1), round(2 * scale)
-    captioned = [(box, each) for box, each in zip(boxes, marks, strict=True) if each.caption]
+    captioned = [(box, mark) for box, mark in zip(boxes, marks, strict=True) if mark.caption]
     taken: list[_Rectangle] = []
-    for box, each in captioned:
-        (width, height), descent = cv2.getTextSize(each.caption, _FONT, font_scale, weight)
+    for box, mark in captioned:
+        (width, height), descent = cv2.getTextSize(mark.caption, _FONT, font_scale, weight)
         taken.append(_place(box, width + 2 * margin, height + descent + margin, picture, taken))
-    for (_, each), (left, top, right, bottom) in reversed(list(zip(captioned, taken, strict=True))):
-        cv2.rectangle(picture, (left, top), (right - 1, bottom - 1), each.colour, cv2.FILLED)
+    for (_, mark), (left, top, right, bottom) in reversed(list(zip(captioned, taken, strict=True))):
+        cv2.rectangle(picture, (left, top), (right - 1, bottom - 1), mark.colour, cv2.FILLED)
         origin = left + margin, bottom - 2 * margin
         cv2.putText(
-            picture, each.caption, origin, _FONT, font_scale, (0, 0, 0), weight, cv2.LINE_AA
+            picture, mark.caption, origin, _FONT, font_scale, (0, 0, 0), weight, cv2.LINE_AA
         )
     return picture
 

@@ -33,7 +33,7 @@ class GateError(Exception):
 @contextmanager
 def quiet_logger(name: str) -> Iterator[None]:
     """Keeps a library's advice, and that of all its parts, out of our output."""
-    known = [each for each in logging.root.manager.loggerDict if each.partition(".")[0] == name]
+    known = [child for child in logging.root.manager.loggerDict if child.partition(".")[0] == name]
     levels = {logger: logger.level for logger in map(logging.getLogger, [name, *known])}
     for logger in levels:
         logger.setLevel(logging.CRITICAL)

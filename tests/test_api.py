@@ -155,8 +155,8 @@ def test_score_takes_a_file_a_list_and_detections_by_name():
     expected = evaluate(detector, limit=6, output="run", settings={"report.html": False})
     entries = json.loads(Path("run/detections.json").read_text())
     with_numpy = [
-        each | {"bbox": np.array(each["bbox"]), "score": np.float64(each["score"])}
-        for each in entries
+        entry | {"bbox": np.array(entry["bbox"]), "score": np.float64(entry["score"])}
+        for entry in entries
     ]
     by_name = {x.name: detector(x.read()) for x in expected.contents.dataset.samples}
     as_tuples = {name: (x.boxes, x.scores, x.labels) for name, x in by_name.items()}

@@ -41,8 +41,8 @@ def test_threads_share_one_detector(runtime):
     batches = [noise(1, 32 * (1 + seed % 3), 64, 3, seed=seed) for seed in range(12)]
     expected = [detector.candidates(batch) for batch in batches]
     with ThreadPoolExecutor(4) as pool:
-        for actual, own in zip(pool.map(detector.candidates, batches), expected, strict=True):
-            assert_same_candidates(actual, own)
+        for actual, wanted in zip(pool.map(detector.candidates, batches), expected, strict=True):
+            assert_same_candidates(actual, wanted)
 
 
 @pytest.mark.parametrize(
@@ -82,8 +82,8 @@ def test_thresholds_of_a_call_give_what_detect_finds(cli):
     expected = json.loads((folder / "detections.json").read_text())["files"][0]["detections"]
     detector = Detector.load("demo.yaml")
     found = detector("scene.png", confidence=0.01, iou=0.45)
-    assert found.names == [each["name"] for each in expected]
-    np.testing.assert_allclose(found.boxes, [each["box"] for each in expected], atol=0.01)
+    assert found.names == [entry["name"] for entry in expected]
+    np.testing.assert_allclose(found.boxes, [entry["box"] for entry in expected], atol=0.01)
     assert len(detector("scene.png").above(0.01)) > len(found)  # and the call changed nothing
     assert len(Detector.load("demo.yaml", confidence=0.01, iou=0.45)(image)) == len(found)
 
@@ -141,6 +141,6 @@ def test_detections_are_indexed_sliced_and_masked(index, rows):
     found = Detections(boxes, scores, np.array([2, 0, 1]), ["b", "c", "a"])
     assert found[index].boxes.tolist() == [boxes[row].tolist() for row in rows]
     assert found[index].names == ["abc"[row] for row in rows]
-    assert [each.names for each in found] == [["a"], ["b"], ["c"]]
+    assert [image.names for image in found] == [["a"], ["b"], ["c"]]
     with pytest.raises(TypeError, match="one value per detection"):
         found[found.names == "a"]

@@ -71,7 +71,7 @@ def test_a_detector_from_parts(setup, squares):
     strict = replace(build_thresholds(setup.config), max_detections=1)
     by_hand = DetectorParts(parts.resizer, parts.runtime, parts.heads, parts.thresholds, 2, None)
     detectors = Detector(by_hand), Detector(replace(parts, thresholds=strict))
-    assert [len(each(squares.images / "1.png")) for each in detectors] == [3, 1]
+    assert [len(detector(squares.images / "1.png")) for detector in detectors] == [3, 1]
     assert detectors[0].heads[0].anchors == ((32, 32),)
     detectors[0].resizer = replace(parts.resizer, mode="stretch")
     assert detectors[0].preprocessor.mode == "stretch"

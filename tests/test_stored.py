@@ -35,10 +35,10 @@ def test_a_finished_run_is_repeated_compared_and_reported(cli):
 def test_a_journal_is_resumed(cli, folder):
     result = cli("--resume", folder)
     assert "Resumed after 2 of 5" in result.err
-    ours, theirs = (
+    resumed, stored = (
         json.loads(Path(x, "detections.json").read_text()) for x in (folder, "finished")
     )
-    assert [each["bbox"] for each in ours] == [each["bbox"] for each in theirs]
+    assert [row["bbox"] for row in resumed] == [row["bbox"] for row in stored]
 
 
 def stored_json(*parts):
@@ -78,11 +78,11 @@ def test_a_stopped_training_ends_as_the_releases_unbroken_one(cli):
     result = cli("train", "--resume", "training")
     assert result.status == 0
     assert "differ" not in result.err
-    ours, theirs = (load_file(f"{name}/last.safetensors") for name in ("training", "trained"))
-    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-3)
+    resumed, stored = (load_file(f"{name}/last.safetensors") for name in ("training", "trained"))
+    torch.testing.assert_close(resumed, stored, atol=1e-4, rtol=1e-3)
     epochs = json.loads(Path("training/history.json").read_text())["epochs"]
     assert epochs[:1] == stored_json("training", "history.json")["epochs"]
-    assert [each["steps"] for each in epochs] == [3, 6, 9]
+    assert [epoch["steps"] for epoch in epochs] == [3, 6, 9]
 
 
 def test_a_finished_training_is_reported_measured_and_extended(cli):

@@ -16,7 +16,7 @@ from detection.runtimes.torch_network import DTYPES, on_device
 
 TOLERANCES = {"single": 2e-2, "mixed": 0.3, "half": 0.3, "bfloat16": 0.7}
 _RATE, _MOMENTUM = 1e-2, 0.9
-_LOSS_SCALE = 1024  # keeps half precision's gradients from vanishing
+_LOSS_SCALE = 1024  # keeps FP16 gradients from vanishing
 _FLOOR = 1e-2  # of the median gradient: some are zero in exact arithmetic, and only noise is left
 _LEAST_CHANGE = 1e-4  # of a weight: a smaller change is mostly lost to the weight's own rounding
 
@@ -57,7 +57,9 @@ def take_steps(
     module = copy.deepcopy(source).to(device, dtype).train().requires_grad_()
     recompute_in_backward(module, setting.recomputation)
     start = {
-        name: each.clone() for name, each in module.state_dict().items() if each.is_floating_point()
+        name: tensor.clone()
+        for name, tensor in module.state_dict().items()
+        if tensor.is_floating_point()
     }
     forward = torch.compile(module) if setting.compiled else module
     optimiser = torch.optim.SGD(module.parameters(), _RATE / _LOSS_SCALE, _MOMENTUM)
@@ -66,7 +68,7 @@ def take_steps(
     for step in range(steps):
         with on_device(device, len(inputs[0])):
             with torch.autocast(device.type, DTYPES.get(setting.precision), enabled=is_autocast):
-                result = forward(*(each.to(device, dtype) for each in inputs))
+                result = forward(*(tensor.to(device, dtype) for tensor in inputs))
             maps = [raw.to(dtype) for raw in ([result] if isinstance(result, Tensor) else result)]
             optimiser.zero_grad()
             (_LOSS_SCALE * _loss(maps)).backward()
@@ -74,7 +76,9 @@ def take_steps(
             outputs = {f"output {index}": raw.detach() for index, raw in enumerate(maps)}
             named = module.named_parameters()
             gradients = {
-                name: each.grad / _LOSS_SCALE for name, each in named if each.grad is not None
+                name: parameter.grad / _LOSS_SCALE
+                for name, parameter in named
+                if parameter.grad is not None
             }
         optimiser.step()
     state = module.state_dict()
@@ -97,11 +101,12 @@ def compare(actual: Trajectory, reference: Trajectory) -> dict[str, dict[str, Di
     """For outputs, gradients and changes, the difference of each tensor."""
     result = {}
     for kind in ("outputs", "gradients", "changes"):
-        own, expected = getattr(actual, kind), getattr(reference, kind)
+        tensors, expected = getattr(actual, kind), getattr(reference, kind)
         floors = dict.fromkeys(expected, _FLOOR * statistics.median(map(_size, expected.values())))
         if kind == "changes":
             floors = {n: max(floors[n], _LEAST_CHANGE * _size(reference.start[n])) for n in floors}
         result[kind] = {
-            name: Difference.between(own[name], expected[name], floors[name]) for name in expected
+            name: Difference.between(tensors[name], expected[name], floors[name])
+            for name in expected
         }
     return result

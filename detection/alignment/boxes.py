@@ -27,13 +27,13 @@ def match_detections(
     """
     counts: Counter[str] = Counter()
     found = [select_detections(candidates, thresholds) for candidates in (ours, theirs)]
-    for own, kept, candidates in ((found[0], found[1], theirs), (found[1], found[0], ours)):
-        same = _has_match(own, torch.from_numpy(kept.boxes), _scores_by_class(own, kept), slack)
+    for side, kept, candidates in ((found[0], found[1], theirs), (found[1], found[0], ours)):
+        same = _has_match(side, torch.from_numpy(kept.boxes), _scores_by_class(side, kept), slack)
         counts["same"] += int(same.sum())
         corners = corners_of(candidates)
         for index in (~same).nonzero().ravel().tolist():
-            one = Detections(own.boxes[[index]], own.scores[[index]], own.labels[[index]])
-            scores = candidates[:, 4] * candidates[:, 5 + own.labels[index]]
+            one = Detections(side.boxes[[index]], side.scores[[index]], side.labels[[index]])
+            scores = candidates[:, 4] * candidates[:, 5 + side.labels[index]]
             counts["tied" if _has_match(one, corners, scores[None], slack) else "different"] += 1
     return counts
 
@@ -48,11 +48,11 @@ class Listed:
     iou: float | None = None  # of an NMS within the model, whose losers are missing too
 
 
-def match_lists(ours: Listed, theirs: Listed, slack: float) -> Counter[str]:
+def match_lists(subject: Listed, reference: Listed, slack: float) -> Counter[str]:
     """Does what `match_detections` does, for models of any family. The order does not matter."""
     counts: Counter[str] = Counter()
-    for own, other in ((ours.kept, theirs), (theirs.kept, ours)):
-        rest = own[~_is_among(own, other.kept, slack)]
+    for kept, other in ((subject.kept, reference), (reference.kept, subject)):
+        rest = kept[~_is_among(kept, other.kept, slack)]
         is_tied = _is_among(rest, other.candidates, slack)
         is_tied |= rest.scores <= other.lowest + min(slack, _MOST_CUT_SLACK)
         if other.iou is not None:
@@ -62,7 +62,7 @@ def match_lists(ours: Listed, theirs: Listed, slack: float) -> Counter[str]:
             )
             is_tied |= ((overlaps >= other.iou - slack) & is_better).any(dim=1).numpy()
         tied = int(is_tied.sum())
-        counts.update(same=len(own) - len(rest), tied=tied, different=len(rest) - tied)
+        counts.update(same=len(kept) - len(rest), tied=tied, different=len(rest) - tied)
     return counts
 
 
@@ -81,9 +81,11 @@ def _has_match(
     found: Detections, boxes: Tensor, scores: Tensor, slack: float, pixels: float = _PIXELS
 ) -> Tensor:
     """`scores` is (found, boxes): what each box scores in each detection's class."""
-    own = torch.from_numpy(found.boxes)
+    corners = torch.from_numpy(found.boxes)
     # IoU says little about a box of almost no area.
-    is_near = (box_iou(own, boxes) >= 1 - slack) | (torch.cdist(own, boxes, p=torch.inf) <= pixels)
+    is_near = (box_iou(corners, boxes) >= 1 - slack) | (
+        torch.cdist(corners, boxes, p=torch.inf) <= pixels
+    )
     return (is_near & ((scores - torch.from_numpy(found.scores)[:, None]).abs() <= slack)).any(
         dim=1
     )

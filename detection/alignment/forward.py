@@ -39,7 +39,12 @@ class Alignment:
     @property
     def first_layer_past(self) -> str | None:
         return next(
-            (name for name, each in self.layers.items() if each.relative > self.tolerance), None
+            (
+                name
+                for name, difference in self.layers.items()
+                if difference.relative > self.tolerance
+            ),
+            None,
         )
 
     @property
@@ -49,7 +54,7 @@ class Alignment:
 
     @property
     def passes(self) -> bool:
-        heads_agree = all(each.relative <= self.tolerance for each in self.heads.values())
+        heads_agree = all(head.relative <= self.tolerance for head in self.heads.values())
         boxes_agree = not (self.detections["different"] or self.is_mostly_tied)
         return heads_agree and boxes_agree and not self.first_layer_past
 
@@ -75,16 +80,16 @@ def align(
     slack = min(_SLACK_PER_TOLERANCE * tolerance, _MOST_SLACK)
     worst: tuple[tuple[float, int], Tensor, Tensor] | None = None
     for image in images:
-        ours = Outputs.of(subject, image, preprocessor)
-        theirs = Outputs.of(reference, image, reference.preprocessor)
-        differences = _differences(ours, theirs)
+        actual = Outputs.of(subject, image, preprocessor)
+        expected = Outputs.of(reference, image, reference.preprocessor)
+        differences = _differences(actual, expected)
         for name, difference in differences.items():
             result.heads[name] = difference.worst(result.heads.get(name, Difference()))
         largest = max((difference.relative for difference in differences.values()), default=0)
-        counts = _detections(ours, theirs, slack) if largest < torch.inf else Counter()
+        counts = _detections(actual, expected, slack) if largest < torch.inf else Counter()
         result.detections += counts
         if worst is None or (largest, counts["different"]) > worst[0]:
-            worst = (largest, counts["different"]), ours.batch, theirs.batch
+            worst = (largest, counts["different"]), actual.batch, expected.batch
         result.images += 1
     # A network's layers end after their activations, and a file's before them.
     if worst is not None and is_packaged[0] == is_packaged[1]:
@@ -97,42 +102,42 @@ def align(
     return result
 
 
-def _differences(ours: Outputs, theirs: Outputs) -> dict[str, Difference]:
-    if ours.placement.canvas != theirs.placement.canvas:
+def _differences(subject: Outputs, reference: Outputs) -> dict[str, Difference]:
+    if subject.placement.canvas != reference.placement.canvas:
         raise InputError(
-            f"The subject's input is {ours.placement.canvas}, and the reference's is "
-            f"{theirs.placement.canvas}. Give both the same --image-size and --resize."
+            f"The subject's input is {subject.placement.canvas}, and the reference's is "
+            f"{reference.placement.canvas}. Give both the same --image-size and --resize."
         )
-    if (own := ours.heads()) and (expected := theirs.heads()):
-        if len(own) != len(expected):
+    if (actual := subject.heads()) and (expected := reference.heads()):
+        if len(actual) != len(expected):
             raise InputError("The two sides have other heads. Compare one network.")
-        differences = map(Difference.between, own.values(), expected.values())
+        differences = map(Difference.between, actual.values(), expected.values())
         return dict(zip(expected, differences, strict=True))
-    if not (ours.is_finite and theirs.is_finite):
+    if not (subject.is_finite and reference.is_finite):
         return {"values that are not finite": Difference(torch.inf, torch.inf)}
-    (encoding, own), (expected_encoding, expected) = ours.dense(), theirs.dense()
-    shapes = [{name: field.shape for name, field in side.items()} for side in (own, expected)]
+    (encoding, actual), (expected_encoding, expected) = subject.dense(), reference.dense()
+    shapes = [{name: field.shape for name, field in side.items()} for side in (actual, expected)]
     if encoding != expected_encoding or shapes[0] != shapes[1]:
         return {}
-    return {name: Difference.between(own[name], expected[name], _FLOOR) for name in expected}
+    return {name: Difference.between(actual[name], expected[name], _FLOOR) for name in expected}
 
 
-def _detections(ours: Outputs, theirs: Outputs, slack: float) -> Counter[str]:
-    if ours.heads() and theirs.heads() and (thresholds := theirs.detector.thresholds):
-        return match_detections(ours.candidates(), theirs.candidates(), thresholds, slack)
-    return match_lists(ours.listed(), theirs.listed(), slack)
+def _detections(subject: Outputs, reference: Outputs, slack: float) -> Counter[str]:
+    if subject.heads() and reference.heads() and (thresholds := reference.detector.thresholds):
+        return match_detections(subject.candidates(), reference.candidates(), thresholds, slack)
+    return match_lists(subject.listed(), reference.listed(), slack)
 
 
 def _compare_layers(
     subject: Detector, reference: Detector, batch: Tensor, its_batch: Tensor, result: Alignment
 ) -> None:
-    if not (ours := subject.runtime.layer_outputs(batch)):
+    if not (actual := subject.runtime.layer_outputs(batch)):
         return
-    theirs = reference.runtime.layer_outputs(its_batch)
+    expected = reference.runtime.layer_outputs(its_batch)
     skipped: list[str] = []
-    for name in max(theirs, ours, key=len):
-        if name in ours and name in theirs:
-            result.layers[name] = Difference.between(ours[name][:1], theirs[name][:1])
+    for name in max(expected, actual, key=len):
+        if name in actual and name in expected:
+            result.layers[name] = Difference.between(actual[name][:1], expected[name][:1])
             result.hidden[name], skipped = skipped, []
         else:
             skipped.append(name)

@@ -82,17 +82,21 @@ class Outputs:
 
     def listed(self) -> Listed:
         """The detections, and the boxes that just failed to be among them."""
-        decoder, own = self.detector.decoder, self.detector.model.postprocessing
+        decoder, built_in = self.detector.decoder, self.detector.model.postprocessing
         (kept,) = decoder(self.tensors, [self.placement])
         thresholds = decoder.thresholds
-        if own.nms == "model" or thresholds is None:
+        if built_in.nms == "model" or thresholds is None:
             asked = thresholds or Thresholds()
-            is_full = len(kept) >= min(asked.max_detections, own.max_detections or len(kept) + 1)
-            lowest = max(asked.score, own.score or 0, float(kept.scores.min()) if is_full else 0)
-            return Listed(kept, kept, lowest, own.iou or _UNKNOWN_IOU)
-        score = 0.0 if own.nms == "none" else thresholds.score / 2
+            is_full = len(kept) >= min(
+                asked.max_detections, built_in.max_detections or len(kept) + 1
+            )
+            lowest = max(
+                asked.score, built_in.score or 0, float(kept.scores.min()) if is_full else 0
+            )
+            return Listed(kept, kept, lowest, built_in.iou or _UNKNOWN_IOU)
+        score = 0.0 if built_in.nms == "none" else thresholds.score / 2
         lenient = copy.copy(decoder)
         lenient.thresholds = Thresholds(0, score, 1, None, _MOST_CANDIDATES)  # type: ignore[misc]
         (candidates,) = lenient(self.tensors, [self.placement])
-        is_cut = own.nms == "none" and len(candidates)  # by the model, to its best rows
+        is_cut = built_in.nms == "none" and len(candidates)  # by the model, to its best rows
         return Listed(kept, candidates, float(candidates.scores.min()) if is_cut else score)

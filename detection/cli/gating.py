@@ -17,7 +17,7 @@ _UNLIKELY_SLOWDOWN = 5.0
 
 
 def gates_of(args: argparse.Namespace) -> Gates:
-    gates = Gates(*(flag_value(args, each.name, _PARSERS[each.name]) for each in fields(Gates)))
+    gates = Gates(*(flag_value(args, gate.name, _PARSERS[gate.name]) for gate in fields(Gates)))
     if (gates.max_slowdown or 0) >= _UNLIKELY_SLOWDOWN and args.max_slowdown[-1:].isdigit():
         given = args.max_slowdown
         raise InputError(f"--max-slowdown {given} is ambiguous. Write {given}% or {given}x.")

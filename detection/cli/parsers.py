@@ -125,7 +125,7 @@ mine.yaml:
     parser.add_flags("runtime", RUNTIME_FLAGS + INT8_FLAGS)
     parser.add_flags("detection", DETECTION_FLAGS)
     parser.add_flags(flags.THRESHOLD_TITLE, flags.THRESHOLD)
-    parser.add_flags("timing", [each for each in flags.BENCHMARK if each.sets is None])
+    parser.add_flags("timing", [flag for flag in flags.BENCHMARK if flag.sets is None])
     return parser
 
 

@@ -35,7 +35,9 @@ def signals_as_interruptions() -> Iterator[None]:
             raise Terminated(number)
 
     may_handle = threading.current_thread() is threading.main_thread()
-    handled = [each for each in _SIGNALS if may_handle and signal.getsignal(each) == signal.SIG_DFL]
+    handled = [
+        number for number in _SIGNALS if may_handle and signal.getsignal(number) == signal.SIG_DFL
+    ]
     for number in handled:
         signal.signal(number, interrupt)
     try:

@@ -72,7 +72,7 @@ def _file_and_flags(args: argparse.Namespace) -> tuple[SweepFile, Settings]:
 
 
 def _split_at_keys(words: list[str]) -> tuple[list[str], list[str]]:
-    """Parts files from the `KEY VALUE` pairs after them. A misspelt key is not taken for a file."""
+    """Splits files from the `KEY VALUE` pairs after them. A misspelt key counts as a key."""
     sections = {key.partition(".")[0] for key in OPTIONS}
     for index, word in enumerate(words):
         key = re.fullmatch(r"(\w+)\.[\w.-]+", word.partition("=")[0])
@@ -85,7 +85,7 @@ def _split_at_keys(words: list[str]) -> tuple[list[str], list[str]]:
 def _short_names() -> dict[str, str]:
     """In a sweep's file, a flag's name may stand for its config key."""
     actions = parsers.sweep_parser()._option_string_actions
-    names = {flag[2:]: each.dest for flag, each in actions.items() if each.nargs != 0}
+    names = {flag[2:]: action.dest for flag, action in actions.items() if action.nargs != 0}
     more = {"batch": "model.micro_batch_size", "label": LABEL}
     return {name: key for name, key in names.items() if key in OPTIONS and name != MODEL} | more
 

@@ -22,16 +22,16 @@ def accuracy_obstacle(a: Record, b: Record) -> str | None:
         return f"{which} an AP ({a.accuracy_note or b.accuracy_note or 'there are no objects'})"
     have_same_objects = a.data.objects_sha256 and a.data.objects_sha256 == b.data.objects_sha256
     if a.data.annotations_sha256 != b.data.annotations_sha256 and not have_same_objects:
-        ours, theirs = (f"{each.images} images of {each.source}" for each in (a.data, b.data))
-        if ours == theirs:
+        in_a, in_b = (f"{data.images} images of {data.source}" for data in (a.data, b.data))
+        if in_a == in_b:
             return f"the data differ: the annotations or the sample of {a.data.source} changed"
-        return f"the data differ: {ours}, and {theirs}"
+        return f"the data differ: {in_a}, and {in_b}"
     digests = {a.data.images_sha256, b.data.images_sha256} - {None}
     if len(digests) > 1:
         return "the data differ: the annotations are the same, but the image files are not"
     scored = [
-        {each.category_id for each in own.per_class if each.objects}
-        for own in (a.accuracy, b.accuracy)
+        {row.category_id for row in accuracy.per_class if row.objects}
+        for accuracy in (a.accuracy, b.accuracy)
     ]
     if scored[0] != scored[1]:
         return f"they score different classes ({len(scored[0])} and {len(scored[1])})"
@@ -49,9 +49,7 @@ def latency_obstacle(a: Record, b: Record) -> str | None:
     ]
     cards = a.runtime.details.get("gpu"), b.runtime.details.get("gpu")
     traits += [("GPU", *cards)] if all(cards) else []
-    if differing := [
-        f"{name} {ours} and {theirs}" for name, ours, theirs in traits if ours != theirs
-    ]:
+    if differing := [f"{name} {in_a} and {in_b}" for name, in_a, in_b in traits if in_a != in_b]:
         return f"the machines differ: {'; '.join(differing)}"
     if len(methods := {_method(a), _method(b)}) > 1:
         return f"they were timed differently: {' and '.join(sorted(methods))}"
@@ -76,12 +74,12 @@ def protocol_differences(a: Record, b: Record) -> list[str]:
         return []
     if a.is_of_callable != b.is_of_callable:
         return ["one of the models does its own resizing and NMS"]
-    ours, theirs = _protocol(a), _protocol(b)
+    in_a, in_b = _protocol(a), _protocol(b)
     return [
-        f"{key} {ours[key] or 'none'} and {theirs[key] or 'none'}"
-        for key in ours
+        f"{key} {in_a[key] or 'none'} and {in_b[key] or 'none'}"
+        for key in in_a
         # What only one side's family has is no difference in the settings.
-        if ours[key] != theirs[key] and not (key in _OF_SOME and None in (ours[key], theirs[key]))
+        if in_a[key] != in_b[key] and not (key in _OF_SOME and None in (in_a[key], in_b[key]))
     ]
 
 

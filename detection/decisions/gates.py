@@ -92,8 +92,8 @@ def _slowdown(baseline: Run, run: Run, most: float) -> Verdict:
             "machine in the same way: its config.yaml repeats it."
         )
     ratio = Ratio.of(baseline, run)
-    conditions = (each.record.conditions for each in (baseline, run))
-    is_noisy = any(each and (each.busy or each.drifted) for each in conditions)
+    conditions = (side.record.conditions for side in (baseline, run))
+    is_noisy = any(condition and (condition.busy or condition.drifted) for condition in conditions)
     doubt = " The machine was busy or its speed drifted, so measure again." if is_noisy else ""
     return Verdict(
         ratio.value <= most,

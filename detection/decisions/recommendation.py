@@ -131,11 +131,11 @@ def _complexity(point: Point) -> dict[str, float]:
 def _tie_break(chosen: Point, equals: Sequence[Point]) -> list[str]:
     if not equals:
         return []
-    own, rival = (
+    winner, rival = (
         _complexity(chosen),
         _complexity(min(equals, key=lambda x: [*_complexity(x).values()])),
     )
-    merit = next((name for name in own if own[name] < rival[name]), "it is listed first")
+    merit = next((name for name in winner if winner[name] < rival[name]), "it is listed first")
     return [f"It wins a tie with {listing([x.entry.label for x in equals], 4)}, because {merit}."]
 
 

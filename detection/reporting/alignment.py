@@ -45,20 +45,26 @@ def format_backward(
     result: Mapping[str, Mapping[str, Difference]], tolerance: float, *, all_tensors: bool
 ) -> str:
     rows = []
-    for kind, own in result.items():
-        order = sorted(own, key=lambda name: -own[name].relative)
-        past = sum(each.relative > tolerance for each in own.values())
+    for kind, tensors in result.items():
+        order = sorted(tensors, key=lambda name: -tensors[name].relative)
+        past = sum(difference.relative > tolerance for difference in tensors.values())
         rows.append(
-            (_KINDS[kind], order[0], f"{own[order[0]].relative:.1e}", f"{past} of {len(own)}")
+            (
+                _KINDS[kind],
+                order[0],
+                f"{tensors[order[0]].relative:.1e}",
+                f"{past} of {len(tensors)}",
+            )
         )
     blocks = [table(("", "Largest error in", "Relative error", "Over the tolerance"), rows, left=2)]
     if all_tensors:
-        blocks += [_differences(_KINDS[kind], own) for kind, own in result.items()]
+        blocks += [_differences(_KINDS[kind], tensors) for kind, tensors in result.items()]
     return "\n\n".join(blocks)
 
 
 def _differences(title: str, differences: Mapping[str, Difference]) -> str:
     rows = [
-        (name, f"{each.absolute:.1e}", f"{each.relative:.1e}") for name, each in differences.items()
+        (name, f"{difference.absolute:.1e}", f"{difference.relative:.1e}")
+        for name, difference in differences.items()
     ]
     return table((title, "Absolute", "Relative"), rows)

@@ -204,10 +204,10 @@ def precision_recall(axes: Axes, curves: Sequence[Curve]) -> None:
 
 @_chart
 def losses(axes: Axes, kinds: Sequence[Loss]) -> None:
-    gains = [each.ap50 for each in kinds]
+    gains = [loss.ap50 for loss in kinds]
     bars = axes.barh(range(len(kinds)), gains, 0.6)
     axes.bar_label(bars, [f"{gain:.3f}" for gain in gains], padding=3)
-    _rows(axes, [error_name(each.kind) for each in kinds])
+    _rows(axes, [error_name(loss.kind) for loss in kinds])
     axes.set(xlabel="Gain in AP50 if these errors were fixed", xlim=(0, 1.18 * max(0.01, *gains)))
 
 

@@ -81,10 +81,10 @@ def _accuracy(comparison: Comparison) -> _Section:
     if comparison.ap is None:
         return [comparison.accuracy_verdict]
     # A class with few objects jumps by chance, so those that surely moved come first.
-    moved = [each for each in comparison.per_class if abs(each.change) >= LEAST_AP_CHANGE]
-    moved.sort(key=lambda each: (not each.significant, -abs(each.change)))
+    moved = [row for row in comparison.per_class if abs(row.change) >= LEAST_AP_CHANGE]
+    moved.sort(key=lambda row: (not row.significant, -abs(row.change)))
     rows = [_row(comparison.ap.name, comparison.ap)]
-    rows += [_row(f"{each.name} ({each.objects})", each) for each in moved[:_MOST_CLASSES]]
+    rows += [_row(f"{row.name} ({row.objects})", row) for row in moved[:_MOST_CLASSES]]
     titles = ("A", "B", "B - A", _INTERVAL)
     table = Table([Column("AP", ""), *(Column(title, "", 4) for title in titles)], rows)
     notes = [

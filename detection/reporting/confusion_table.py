@@ -39,7 +39,7 @@ class ConfusionTable:
 
         cells: Counter[tuple[int, int]] = Counter()
         for truth, found, count in analysis.confusion:
-            row, column = (each if each in order else _OTHER for each in (truth, found))
+            row, column = (category if category in order else _OTHER for category in (truth, found))
             cells[row, column] += count
         rows = []
         for row in order:

@@ -74,7 +74,9 @@ def failing_images_words(review: Review) -> str:
 
 
 def suspects_words(review: Review) -> str:
-    kinds = Counter(each.kind for each in review.suspects if each.score >= STRONG_SUSPICION)
+    kinds = Counter(
+        suspect.kind for suspect in review.suspects if suspect.score >= STRONG_SUSPICION
+    )
     if not kinds:
         return "No label is strongly suspect" if review.suspects else "No label looks wrong"
     counts = ", ".join(f"{count} {_KINDS[kind]}" for kind, count in kinds.most_common())

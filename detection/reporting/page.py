@@ -74,7 +74,7 @@ def write_leaderboard_report(
         undetailed=len(runs) - len(detailed),
         curves=curves[:_MOST_CURVES],
         times=times,
-        totals={label: own["total"] for label, own in times.items()},
+        totals={label: stages["total"] for label, stages in times.items()},
     )
 
 

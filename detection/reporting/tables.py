@@ -50,7 +50,7 @@ class Table:
             cells,
             [column.title for column in self.columns],
             "pipe" if markdown else "simple",
-            colalign=["left" if each.decimals is None else "right" for each in self.columns]
+            colalign=["left" if column.decimals is None else "right" for column in self.columns]
             if cells
             else None,
             disable_numparse=True,
@@ -86,11 +86,11 @@ def rank_table(ranks: Sequence[RankFigures]) -> Table:
         columns + [Column(title, title.lower(), decimals) for title, decimals in figures.items()],
         [
             [
-                *(each.rank, each.host, each.device, each.threads, each.images),
-                each.images / each.seconds,
-                *(each.latency_ms.p50, each.latency_ms.p90, each.peak_memory_mb),
+                *(rank.rank, rank.host, rank.device, rank.threads, rank.images),
+                rank.images / rank.seconds,
+                *(rank.latency_ms.p50, rank.latency_ms.p90, rank.peak_memory_mb),
             ]
-            for each in ranks
+            for rank in ranks
         ],
     )
 
@@ -99,5 +99,5 @@ def latency_table(stages: dict[str, Latency]) -> Table:
     figures = ("min", "mean", "p50", "p90", "p99", "max")
     return Table(
         [Column("Stage", "stage"), *(Column(name, name, 2) for name in figures)],
-        [[name, *(getattr(stage, each) for each in figures)] for name, stage in stages.items()],
+        [[name, *(getattr(stage, figure) for figure in figures)] for name, stage in stages.items()],
     )

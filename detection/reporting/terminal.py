@@ -260,8 +260,8 @@ def _latency(record: Record, stages: dict[str, Latency]) -> str:
         memory = " in all"
     lines += ["", f"{record.images_per_second:.2f} images per second{memory}"]
     lines += [
-        f"{each.joules_per_image:.3g} J per image at {each.watts:.0f} W, by {each.source.upper()}"
-        for each in record.energy or ()
+        f"{use.joules_per_image:.3g} J per image at {use.watts:.0f} W, by {use.source.upper()}"
+        for use in record.energy or ()
     ]
     lines.append(f"Not included in the latency: {startup}")
     return "\n".join([*lines, record.speed_hint] if record.speed_hint else lines)

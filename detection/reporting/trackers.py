@@ -57,7 +57,7 @@ class Wandb(Tracker):
     def log_pictures(self, name: str, pictures: Mapping[str, PIL.Image.Image]) -> None:
         # Not as one list, which must be of one size.
         images = [self._wandb.Image(picture, caption=text) for text, picture in pictures.items()]
-        self._run.log({f"{name}/{number}": each for number, each in enumerate(images, start=1)})
+        self._run.log({f"{name}/{number}": image for number, image in enumerate(images, start=1)})
 
     def close(self) -> None:
         folder = Path(self._run.dir).parent
@@ -144,7 +144,9 @@ def _figures(run: Run) -> dict[str, float]:
 
 def _pictures(run: Run) -> dict[str, PIL.Image.Image]:
     try:
-        return {each.name: PIL.Image.open(io.BytesIO(each.jpeg)) for each in run.analysis.worst}
+        return {
+            picture.name: PIL.Image.open(io.BytesIO(picture.jpeg)) for picture in run.analysis.worst
+        }
     except InputError as error:
         notify(f"No example images are logged. {error}")
         return {}

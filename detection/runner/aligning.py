@@ -29,7 +29,11 @@ class BackwardAlignment:
     @property
     def passes(self) -> bool:
         groups = self.differences.values()
-        return all(each.relative <= self.tolerance for group in groups for each in group.values())
+        return all(
+            difference.relative <= self.tolerance
+            for group in groups
+            for difference in group.values()
+        )
 
 
 def align_forward(

@@ -107,13 +107,13 @@ def _worst_images(
     dataset: Dataset, verdicts: Mapping[int, Verdicts], names: Sequence[str]
 ) -> list[WorstImage]:
     worst = []
-    for index, own in verdicts.items():
+    for index, verdict in verdicts.items():
         sample = dataset.samples[index]
         try:
-            picture = draw_verdicts(sample.read(), own, names)
+            picture = draw_verdicts(sample.read(), verdict, names)
         except InputError:  # a results file can be scored without the images
             continue
-        counts = len(own.found), len(own.missed), len(own.wrong)
+        counts = len(verdict.found), len(verdict.missed), len(verdict.wrong)
         worst.append(WorstImage(sample.name, *counts, as_jpeg(picture)))
     return worst
 

@@ -147,7 +147,7 @@ def empty_run_folder(chosen: Path | None, name: str, keeping: Path | None = None
     """Removes an earlier run's files from `chosen`, except `keeping`. None makes a new folder."""
     if chosen is None:
         return new_run_folder(name)
-    for file in (chosen / each for each in RUN_FILES):
+    for file in (chosen / file_name for file_name in RUN_FILES):
         if file.is_file() and not (keeping and file.samefile(keeping)):
             file.unlink()
     return chosen

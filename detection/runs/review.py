@@ -61,9 +61,9 @@ class Review:
             (IMAGES, ImageErrors, self.images),
             (SUSPECTS, Suspect, self.suspects),
         ):
-            header = [each.name for each in fields(kind)]
+            header = [column.name for column in fields(kind)]
             write_csv(folder / name, header, map(attrgetter(*header), rows))
 
     def worst_images(self) -> list[ImageErrors]:
         """Returns the images that have errors, those with the most first."""
-        return sorted((each for each in self.images if each.errors), key=lambda x: -x.errors)
+        return sorted((image for image in self.images if image.errors), key=lambda x: -x.errors)

@@ -409,7 +409,9 @@ class Run:
         accuracy, contents = self._accuracy, self.contents
         dataset, results = (contents.dataset, contents.results) if contents else self._read_again()
         ids = {entry.category_id for entry in accuracy.per_class}
-        categories = [index for index, each in enumerate(dataset.categories) if each.id in ids]
+        categories = [
+            index for index, category in enumerate(dataset.categories) if category.id in ids
+        ]
         return dataset, results, categories, accuracy.max_detections
 
     def _read_again(self) -> tuple[Dataset, Results]:

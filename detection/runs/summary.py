@@ -27,7 +27,7 @@ def as_html(record: Record, folder: Path | None) -> str:
 
 def few_objects_caveat(record: Record, accuracy: Accuracy) -> str | None:
     """Says so if a subset is too small for its AP to be taken at face value."""
-    counts = [each.objects for each in accuracy.per_class if each.objects]
+    counts = [row.objects for row in accuracy.per_class if row.objects]
     if not record.data.subset or 2 * sum(count < _FEW_OBJECTS for count in counts) <= len(counts):
         return None
     return f"Most classes have under {_FEW_OBJECTS} objects in this subset, so AP is biased upward."

@@ -56,13 +56,13 @@ def plan_cases(sweep: SweepFile, flags: Settings, download: bool) -> list[Case]:
         notify(f"Your flags override the sweep's values of {', '.join(fixed)}.")
     repeats = _occurrences([repr(sorted(case.items())) for case in sweep.cases])
     left = [{key: value for key, value in case.items() if key not in flags} for case in sweep.cases]
-    own = list(
+    distinct = list(
         {(repr(sorted(x.items())), n): x for x, n in zip(left, repeats, strict=True)}.values()
     )
     planner = _Planner(download)
     cases = [
         planner.plan(label, case, _DEFAULTS | sweep.common, flags)
-        for label, case in zip(_labels(own), own, strict=True)
+        for label, case in zip(_labels(distinct), distinct, strict=True)
     ]
     return [
         replace(case, name=f"{case.name}-{number}") if number > 1 else case
@@ -78,7 +78,7 @@ def _occurrences(items: Sequence[str]) -> list[int]:
 
 def _text(value: Any) -> str:
     if isinstance(value, list):
-        return ("x" if all(isinstance(each, int) for each in value) else ", ").join(map(str, value))
+        return ("x" if all(isinstance(item, int) for item in value) else ", ").join(map(str, value))
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 

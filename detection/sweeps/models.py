@@ -51,16 +51,16 @@ def with_model_opened(settings: Settings, *, has_own_config: bool) -> Settings:
             "and a second config."
         )
 
-    own = {key: value}
+    of_model = {key: value}
     if path.suffix.lower() == ".cfg" or (path.suffix.lower() == ".weights" and not has_own_config):
-        own = _darknet_partners(path, settings) | own
+        of_model = _darknet_partners(path, settings) | of_model
     if (
-        CONFIG in own
+        CONFIG in of_model
         and (shared := settings.get(CONFIG))
-        and not Path(shared).samefile(own[CONFIG])
+        and not Path(shared).samefile(of_model[CONFIG])
     ):
-        notify(f"{model} has the config {own[CONFIG]}, so {shared} does not apply to it.")
-    return settings | own
+        notify(f"{model} has the config {of_model[CONFIG]}, so {shared} does not apply to it.")
+    return settings | of_model
 
 
 def _darknet_partners(path: Path, settings: Settings) -> Settings:

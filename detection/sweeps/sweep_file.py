@@ -163,8 +163,8 @@ class _Reader:
         pairs = self.pairs(section, "each case")
         if pairs.get("system.runtime") != "installed":
             return [self.settings(pairs, "each case")]
-        each = (pairs | {"system.runtime": name} for name in installed_runtimes())
-        return [self.settings(case, "each case") for case in each]
+        per_runtime = (pairs | {"system.runtime": name} for name in installed_runtimes())
+        return [self.settings(case, "each case") for case in per_runtime]
 
     def settings(self, section: Any, what: str) -> Settings:
         pairs = self.pairs(section, what)

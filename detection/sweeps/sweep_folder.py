@@ -58,8 +58,8 @@ def entries_in(folders: Sequence[Path]) -> list[Entry]:
         if run:
             entries.append(Entry(name, run))
             continue
-        own, prefix = Index.read(folder).entries(folder), f"{name}: " if len(folders) > 1 else ""
-        entries += [replace(entry, label=prefix + entry.label) for entry in own]
+        cases, prefix = Index.read(folder).entries(folder), f"{name}: " if len(folders) > 1 else ""
+        entries += [replace(entry, label=prefix + entry.label) for entry in cases]
     return entries
 
 

@@ -38,19 +38,19 @@ def test_runtimes_agree_with_unfused_eager_layer_by_layer(cli, built_engine, mod
 
 @pytest.mark.parametrize("name", ["native", "openvino"])
 @pytest.mark.parametrize(
-    ("theirs", "ours"),
+    ("module", "layer"),
     [
         ("model.6.m.1.cv2.conv", "backbone.stage3.block.pairs.1.second"),
         ("model.21.cv2", "neck.top_down.p3.block.short"),
         ("model.31.m.1", "head.p4.predict"),
     ],
 )
-def test_a_disturbed_layer_is_named(cli, built_engine, model, name, theirs, ours):
-    model.get_submodule(theirs).weight.data[1, 2] += 0.02
+def test_a_disturbed_layer_is_named(cli, built_engine, model, name, module, layer):
+    model.get_submodule(module).weight.data[1, 2] += 0.02
     plain_scaled.save(dict(model=model), "disturbed.pt")
     result = cli(*MODEL, "--runtime", name, "--against", "weights=disturbed.pt")
     assert result.status == 1
-    assert f"First layer over the tolerance: {ours}," in result.out
+    assert f"First layer over the tolerance: {layer}," in result.out
 
 
 def test_the_tolerance_follows_the_precision(cli, model):
@@ -62,9 +62,9 @@ def test_a_tie_is_not_a_difference():
     def candidates(*rows):
         return torch.tensor([[x, 50, 40, 40, score, 1] for x, score in rows])
 
-    ours = candidates((50, 0.8), (52, 0.79999), (150, 0.5), (250, 0.10001), (350, 0.9))
-    theirs = candidates((50, 0.79999), (52, 0.8), (150, 0.5), (250, 0.09999), (350, 0.6))
-    counts = match_detections(ours, theirs, Thresholds(score=0.1), 1e-3)
+    subject = candidates((50, 0.8), (52, 0.79999), (150, 0.5), (250, 0.10001), (350, 0.9))
+    reference = candidates((50, 0.79999), (52, 0.8), (150, 0.5), (250, 0.09999), (350, 0.6))
+    counts = match_detections(subject, reference, Thresholds(score=0.1), 1e-3)
     assert counts == {"same": 2, "tied": 3, "different": 2}
 
 
@@ -74,8 +74,8 @@ def test_lists_match_in_any_order_and_ties_pass():
         found = Detections(boxes, [row[1] for row in rows], [row[2] for row in rows])
         return Listed(found, found, lowest, iou)
 
-    def counts(ours, theirs):
-        return +match_lists(ours, theirs, 1e-3)
+    def counts(subject, reference):
+        return +match_lists(subject, reference, 1e-3)
 
     a, b = (0, 0.8, 0), (100, 0.8, 1)
     assert counts(listed(a, b), listed(b, a)) == {"same": 4}
@@ -121,7 +121,7 @@ def test_an_onnx_file_agrees_with_another_runtime_and_its_source(
 def test_a_disturbed_onnx_file_is_found(cli, export, outputs):
     words, model = export(outputs), onnx.load("a.onnx")
     (convolution,) = [node for node in model.graph.node if node.op_type == "Conv"]
-    (bias,) = [each for each in model.graph.initializer if each.name == convolution.input[2]]
+    (bias,) = [tensor for tensor in model.graph.initializer if tensor.name == convolution.input[2]]
     bias.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(bias) + 0.5, bias.name))
     onnx.save(model, "b.onnx")
     result = cli(*words, "--against", "weights=b.onnx")
@@ -220,9 +220,12 @@ BLOCKS = {
 def furthest(name, setting):
     make, shapes = BLOCKS[name]
     block, inputs = make(), [torch.randn(2, channels, side, side) for channels, side in shapes]
-    result = compare(*(take_steps(block, inputs, each, 2) for each in (setting, REFERENCE)))
+    result = compare(*(take_steps(block, inputs, side, 2) for side in (setting, REFERENCE)))
     assert len(result["gradients"]) == len(list(block.parameters()))
-    return {kind: max(each.relative for each in own.values()) for kind, own in result.items()}
+    return {
+        kind: max(difference.relative for difference in tensors.values())
+        for kind, tensors in result.items()
+    }
 
 
 @pytest.mark.parametrize("recomputation", [(), ("*",)], ids=["plain", "recomputed"])

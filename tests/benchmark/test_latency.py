@@ -132,7 +132,7 @@ def test_warming_up_ends_when_times_settle(times, seconds, outcome):
 @pytest.mark.parametrize(("count", "spell"), [(6, 1), (40, 1), (600, 1), (600, 20)])
 def test_the_medians_interval_covers_it_also_when_slow_batches_come_in_spells(count, spell):
     draws = np.random.default_rng(0).lognormal(size=(400, count // spell)).repeat(spell, axis=1)
-    intervals = np.array([median_interval(each.tolist()) for each in draws])
+    intervals = np.array([median_interval(draw.tolist()) for draw in draws])
     assert 0.92 <= np.mean((intervals[:, 0] <= 1) & (intervals[:, 1] >= 1)) <= 0.99
 
 

@@ -57,7 +57,7 @@ def test_the_search_closes_in_on_the_highest_rate_that_holds(monkeypatch):
     monkeypatch.setattr(scenarios, "_test", trial)
     able = SimpleNamespace(images_per_second=128)
     result = scenarios._search(scenarios.Scenario("server"), able, None, Path())[1]
-    assert ([each.rate for each in result.trials], result.rate) == ([64, 32, 48, 40, 36, 38], 36)
+    assert ([trial.rate for trial in result.trials], result.rate) == ([64, 32, 48, 40, 36, 38], 36)
 
 
 def test_the_command_runs_a_child_and_labels_a_short_run(cli, squares):
@@ -77,7 +77,7 @@ def test_an_error_in_a_callback_is_handed_over_and_never_reaches_loadgen(squares
     samples = generated_scenes(1, 0).samples
     with streams.Streams(
         [detector], samples, 1, Budget(1, 1, 1), print, errors.append, False
-    ) as own:
-        own.begin()
-        own.issue([SimpleNamespace(index=5)])
-    assert [type(each) for each in errors] == [IndexError]
+    ) as started:
+        started.begin()
+        started.issue([SimpleNamespace(index=5)])
+    assert [type(error) for error in errors] == [IndexError]

@@ -23,7 +23,7 @@ def detect(cli, squares):
 
 
 def boxes(detections):
-    return sorted((each["name"], *map(round, each["box"])) for each in detections)
+    return sorted((entry["name"], *map(round, entry["box"])) for entry in detections)
 
 
 def test_an_image_gets_its_boxes_drawn_and_listed(detect, squares):

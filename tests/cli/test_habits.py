@@ -92,9 +92,9 @@ def test_graphcores_flags_are_treated_as_its_config_keys_are(cli):
 
 
 def test_graphcores_benchmark_command_prints_what_its_scripts_read(cli):
-    theirs = "--device-iterations 5 --image-size 896 --micro-batch-size 1 --benchmark --mode test_inference --nms-max-detections 200 --pre-nms-topk-k 1800"
+    graphcores = "--device-iterations 5 --image-size 896 --micro-batch-size 1 --benchmark --mode test_inference --nms-max-detections 200 --pre-nms-topk-k 1800"
     small = "model.width_multiple 0.125 model.depth_multiple 0.1 benchmark.iterations 2"
-    result = cli(*theirs.split(), *small.split())
+    result = cli(*graphcores.split(), *small.split())
     (throughput,) = re.findall(r"throughput: *(.*?) samples\/sec", result.out)
     (latency,) = re.findall(r"latency avg: *(.*?) ms", result.out)
     mean = sum(result.record["latency_ms"]["total"]["samples"]) / 2

@@ -25,12 +25,20 @@ def faulty(squares, edit):
     (squares.images / "0.png").unlink()
     (squares.images / "3.png").write_bytes((squares.images / "3.png").read_bytes()[:-40])
     cv2.imwrite(squares.images / "4.png", noise(9, 9, 3))
-    edit(lambda own: own.extend([own[5] | {"category_id": 77}, own[5] | {"image_id": 5}]))
+    edit(
+        lambda objects: objects.extend(
+            [objects[5] | {"category_id": 77}, objects[5] | {"image_id": 5}]
+        )
+    )
     return squares
 
 
 def test_all_faults_are_reported_at_once(cli, faulty, edit, tmp_path):
-    edit(lambda own: own.extend(own[5] | {"bbox": [9, 9, width, 9]} for width in (0, -1, 400)))
+    edit(
+        lambda objects: objects.extend(
+            objects[5] | {"bbox": [9, 9, width, 9]} for width in (0, -1, 400)
+        )
+    )
     result = cli(*faulty.words)
     assert result.status == 2
     assert not (tmp_path / "runs").exists()
@@ -53,7 +61,7 @@ def test_skipped_images_count_as_missed_and_are_recorded(cli, faulty):
 
 
 def test_doubtful_boxes_are_scored_as_they_are_with_a_notice(cli, squares, edit):
-    edit(lambda own: own.extend([own[5] | {"bbox": [9, 9, 400, 9]}, own[5]]))
+    edit(lambda objects: objects.extend([objects[5] | {"bbox": [9, 9, 400, 9]}, objects[5]]))
     result = cli(*squares.words)
     assert result.record["accuracy"]["per_class"][1]["recall"] == pytest.approx(4 / 6)
     assert [finding["count"] for finding in result.record["data"]["findings"]] == [1, 1]
@@ -61,7 +69,11 @@ def test_doubtful_boxes_are_scored_as_they_are_with_a_notice(cli, squares, edit)
 
 
 def test_fractions_in_a_coco_file_are_named(cli, squares, edit):
-    edit(lambda own: [each.update(bbox=[value / 512 for value in each["bbox"]]) for each in own])
+    edit(
+        lambda objects: [
+            entry.update(bbox=[value / 512 for value in entry["bbox"]]) for entry in objects
+        ]
+    )
     assert "normalised (0 to 1). This format needs pixels" in cli(*squares.words).err
 
 

@@ -51,7 +51,7 @@ def coco(annotations, **of_image):
     return dict(
         images=[dict(id=1, file_name="a.png", width=SIDE, height=SIDE, **of_image)],
         categories=[dict(id=1, name="cup")],
-        annotations=[dict(image_id=1, category_id=1) | each for each in annotations],
+        annotations=[dict(image_id=1, category_id=1) | fields for fields in annotations],
     )
 
 
@@ -265,7 +265,7 @@ def names_of(text, used, data_file=""):
 def test_which_name_a_label_gets(text, used, data_file, names, note):
     found, notes = names_of(text, used, data_file)
     assert found == names
-    assert [note in each for each in notes] == ([True] if note else [])
+    assert [note in text for text in notes] == ([True] if note else [])
 
 
 def test_the_models_class_count_tells_if_a_blank_line_counts():
@@ -303,7 +303,7 @@ def test_classes_that_differ_only_in_case(cli, squares):
     trained = cli(
         "train", *squares.model, "--data", squares.data, "--epochs", 1, "--num-workers", 0
     )
-    assert {each["name"] for each in trained.record["accuracy"]["per_class"]} == {"K", "k"}
+    assert {row["name"] for row in trained.record["accuracy"]["per_class"]} == {"K", "k"}
 
 
 @pytest.mark.parametrize(

@@ -191,7 +191,7 @@ def test_models_with_91_and_80_labels_are_comparable(reference):
         return evaluate(detector, reference / "coco", limit=8)
 
     categories = json.loads((reference / "coco/annotations/instances_val2017.json").read_text())
-    by_id = {each["id"]: each["name"] for each in categories["categories"]}
+    by_id = {category["id"]: category["name"] for category in categories["categories"]}
     runs = run(list(by_id.values())), run([by_id.get(label, "N/A") for label in range(91)])
     assert compare(*runs).ap.change == 0
 

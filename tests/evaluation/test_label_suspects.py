@@ -18,10 +18,10 @@ BOX = [100, 100, 200, 200]
 
 def suspects(objects, found, scale=1.0):
     """Image 0 has these, and ten more images have a label that the detector confirms."""
-    objects = [(0, *each) for each in objects] + [(n, 1, BOX) for n in range(1, 11)]
-    found = [(0, *each) for each in found] + [(n, 1, BOX, 0.25 + n / 20) for n in range(1, 11)]
+    objects = [(0, *label) for label in objects] + [(n, 1, BOX) for n in range(1, 11)]
+    found = [(0, *row) for row in found] + [(n, 1, BOX, 0.25 + n / 20) for n in range(1, 11)]
     found += [(1, 2, [0, 0, 9, 9], 0.001)]
-    rows = results([(*each[:3], each[3] * scale) for each in found])
+    rows = results([(*row[:3], row[3] * scale) for row in found])
     return score(rows, write_truth(objects, range(11))).suspected_labels()
 
 
@@ -69,7 +69,7 @@ def test_overlaps_equal_pycocotools(seed, monkeypatch):
     monkeypatch.setattr(overlaps, "_PAIRS_AT_ONCE", 17)
     random = np.random.default_rng(seed)
     images = [np.sort(random.integers(9, size=count)) for count in (60, 25)]
-    xywh = [random.integers(0, 12, (len(each), 4)).astype(float) for each in images]
+    xywh = [random.integers(0, 12, (len(image), 4)).astype(float) for image in images]
     a, b = (overlaps.Boxes.of(i, i, boxes) for i, boxes in zip(images, xywh, strict=True))
     pairs, same_image = overlaps.Overlaps.of(a, b), images[0][:, None] == images[1]
     for values, is_crowd in ((pairs.iou, 0), (pairs.inside, 1)):
@@ -85,12 +85,12 @@ def test_faults_planted_in_coco_come_first(cli, reference):
     confident = [x for x in json.loads(file.read_text()) if x["score"] > 0.5]
 
     def is_found(label):
-        own = [
+        in_image = [
             x["bbox"]
             for x in confident
             if all(x[key] == label[key] for key in ("image_id", "category_id"))
         ]
-        return own and iou(own, [label["bbox"]], [0]).max() > 0.6
+        return in_image and iou(in_image, [label["bbox"]], [0]).max() > 0.6
 
     large = [x for x in content["annotations"] if x["area"] > 96**2 and is_found(x)]
     planted = np.random.default_rng(0).choice(large, 15, replace=False).tolist()

@@ -21,7 +21,7 @@ def one_image(names, *annotations):
     categories = tuple(Category(10 * index, name) for index, name in enumerate(names))
     sample = Sample(1, "a.jpg", Size(1000, 1000), annotations, read=None)
     return Dataset(
-        "coco", "test", categories, (sample,), frozenset(each.category for each in annotations)
+        "coco", "test", categories, (sample,), frozenset(label.category for label in annotations)
     )
 
 
@@ -62,8 +62,8 @@ def test_figures_equal_pycocotools_used_directly(cli, tmp_path, backend, seed):
     coco = COCO(tmp_path / "truth.json")
     oracle = COCOeval(coco, coco.loadRes(found), "bbox")
     oracle.evaluate(), oracle.accumulate(), oracle.summarize()
-    ours = [-1 if value is None else value for value in list(accuracy.values())[:12]]
-    assert ours == pytest.approx(oracle.stats.tolist(), abs=1e-9)
+    actual = [-1 if value is None else value for value in list(accuracy.values())[:12]]
+    assert actual == pytest.approx(oracle.stats.tolist(), abs=1e-9)
     for position, entry in enumerate(accuracy["per_class"]):
         expected = oracle.eval["precision"][:, :, position, 0, 2].mean()
         assert entry["ap"] == (

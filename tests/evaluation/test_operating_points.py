@@ -86,7 +86,7 @@ def test_a_real_detectors_point_and_its_csv(cli, reference):
     result = cli("score", file, "--data", truth)
     point = result.record["accuracy"]["operating_point"]
     objects, detections = brute_force(truth, json.loads(file.read_text()))
-    confident = [each for each in detections if each[0] > 0.1]
+    confident = [row for row in detections if row[0] > 0.1]
     best = max(figures_at(s, objects, confident)["f1"] for s, _, hit in confident if hit)
     assert point["f1"] == pytest.approx(best)
     assert f"confidence threshold {point['threshold']} (the best F1" in result.out

@@ -83,7 +83,7 @@ def test_names_from_another_dataset_are_refused(score):
 
 
 @pytest.mark.parametrize(
-    ("written", "own", "words"),
+    ("written", "dataset_ids", "words"),
     [
         ((0, 1, 2), (5, 7, 9), "class indices from 0"),
         ((1, 2, 3), (0, 1, 2), "Ultralytics adds 1"),
@@ -91,8 +91,8 @@ def test_names_from_another_dataset_are_refused(score):
         (["Person", "stop_sign", "toothbrush"], (5, 7, 9), "names"),
     ],
 )
-def test_categories_are_read_in_the_only_way_that_fits(score, written, own, words):
-    result = score(found(written), truth(own))
+def test_categories_are_read_in_the_only_way_that_fits(score, written, dataset_ids, words):
+    result = score(found(written), truth(dataset_ids))
     assert result.ap == 1
     assert words in result.err
 

@@ -16,7 +16,9 @@ CLASSES = range(3)
 
 
 def dataset_of(objects):
-    samples = [Sample(n, f"{n}", Size(500, 500), tuple(own), None) for n, own in enumerate(objects)]
+    samples = [
+        Sample(n, f"{n}", Size(500, 500), tuple(labels), None) for n, labels in enumerate(objects)
+    ]
     categories = tuple(Category(n, f"c{n}") for n in CLASSES)
     return Dataset("coco", "made up", categories, tuple(samples), frozenset(CLASSES))
 
@@ -26,16 +28,16 @@ def made_up(images, *blurs):
     random = np.random.default_rng(0)
     objects, found = [], [[] for _ in blurs]
     for image in range(images):
-        hardness, own = random.uniform(0.3, 2), []
+        hardness, labels = random.uniform(0.3, 2), []
         for _ in range(random.integers(5)):
             box, category = random.uniform([0, 0, 40, 40], [400, 400, 90, 90]), random.integers(3)
-            own.append(Annotation(tuple(box), category, box[2] * box[3], random.random() < 0.1))
+            labels.append(Annotation(tuple(box), category, box[2] * box[3], random.random() < 0.1))
             for rows, blur in zip(found, blurs, strict=True):
                 for _ in range(random.integers(1, 3)):
                     near = box + random.normal(0, blur * hardness, 4)
                     label = category if random.random() < 0.85 else random.integers(3)
                     rows.append([image, *np.abs(near), random.random(), label])
-        objects.append(own)
+        objects.append(labels)
     return dataset_of(objects), [np.array(rows) for rows in found]
 
 
@@ -174,7 +176,7 @@ def test_resampled_ap_gives_the_confidence_interval_of_a_paired_change():
 
 def test_the_intervals_cover_the_truth_and_are_not_wide():
     dataset, found = made_up(300, 3, 3.5)
-    both = [evaluate_with_matches(dataset, each, CLASSES, "hotcoco", 100) for each in found]
+    both = [evaluate_with_matches(dataset, rows, CLASSES, "hotcoco", 100) for rows in found]
     (first, second), within = (
         (accuracy.ap for accuracy, _ in both),
         bootstrap.resampling_weights(50, 80),
@@ -208,7 +210,7 @@ def test_the_worst_images_are_those_with_most_mistakes():
     dataset, (results,) = made_up(30, 6)
     matches = evaluate_with_matches(dataset, results, CLASSES, "hotcoco", 100)[1]
     verdicts = Diagnosis(dataset, results, CLASSES, 100).verdicts(0.3, range(30))
-    counts = {index: len(own.missed + own.wrong) for index, own in verdicts.items()}
+    counts = {index: len(verdict.missed + verdict.wrong) for index, verdict in verdicts.items()}
     assert most_mistaken(matches, 0.3) == sorted(
         filter(counts.get, counts), key=lambda n: -counts[n]
     )
@@ -241,9 +243,9 @@ def test_each_kind_of_mistake_is_counted():
     ]
     results = np.array([[0, x, 0, 40, 40, score, label] for x, score, label in rows], float)
     diagnosis = Diagnosis(dataset, results, CLASSES, 100)
-    counts = {each.kind: each.count for each in diagnosis.losses() if each.count}
+    counts = {loss.kind: loss.count for loss in diagnosis.losses() if loss.count}
     assert counts == {"duplicate": 1, "class": 1, "place": 1, "background": 1}
     cells = [(0, 0), (0, 1), (1, NOTHING), (2, NOTHING), (NOTHING, 0), (NOTHING, 1), (NOTHING, 2)]
     assert diagnosis.confusion(0.25) == [(*cell, 1) for cell in cells]
     verdicts = diagnosis.verdicts(0.25, [0])[0]
-    assert [len(each) for each in vars(verdicts).values()] == [1, 3, 1, 4]
+    assert [len(group) for group in vars(verdicts).values()] == [1, 3, 1, 4]

@@ -174,9 +174,9 @@ def narrow_p5_layers():
     for width in (32, 64):
         unit(width, 3, stride=2), add(route(-1, top_down[width]))
         levels[width] = neck_block(width)
-    for (width, level), own in zip(levels.items(), narrow_p5().heads, strict=True):
+    for (width, level), stage_head in zip(levels.items(), narrow_p5().heads, strict=True):
         add(route(level)), unit(2 * width, 3)
-        add(*head(range(4), anchors=own.anchors, new_coords=1, scale_x_y=2))
+        add(*head(range(4), anchors=stage_head.anchors, new_coords=1, scale_x_y=2))
     return layers
 
 

@@ -30,27 +30,27 @@ needs_signals = pytest.mark.skipif(sys.platform == "win32", reason="needs signal
 
 @pytest.mark.parametrize("name", ["config.yaml", "classes.csv", "result.json", "report.html"])
 def test_force_spares_files_that_are_no_runs(cli, squares, name):
-    mine = write(OUT / name, '{"images": "mine"}')
+    users_file = write(OUT / name, '{"images": "mine"}')
     result = cli(*squares.words, "--output", OUT, "--force")
     assert result.status == 2
     assert f"holds {name}, but no run" in result.err
-    assert mine.read_text() == '{"images": "mine"}'
+    assert users_file.read_text() == '{"images": "mine"}'
 
 
 @pytest.mark.parametrize(
     ("name", "force"), [("best.safetensors", ["--force"]), ("epoch0001.safetensors", [])]
 )
 def test_training_spares_weights_that_it_did_not_write(cli, squares, name, force):
-    mine = write(OUT / name, "mine")
+    users_file = write(OUT / name, "mine")
     assert cli("train", *squares.words, "--epochs", 1, "--output", OUT, *force).status == 2
-    assert mine.read_text() == "mine"
+    assert users_file.read_text() == "mine"
 
 
 def test_a_profile_replaces_only_an_earlier_one(cli, squares):
-    mine = write(OUT / "layers.csv", "mine")
+    users_file = write(OUT / "layers.csv", "mine")
     assert cli(*squares.words, "--profile-dir", OUT).status == 2
-    assert mine.read_text() == "mine"
-    mine.unlink()
+    assert users_file.read_text() == "mine"
+    users_file.unlink()
     assert [cli(*squares.words, "--profile-dir", OUT).status for _ in range(2)] == [0, 0]
 
 

@@ -105,7 +105,7 @@ def test_two_builds_serve_every_shape():
 def test_the_half_precision_graph_for_gpus(precision):
     network, batch = narrow_p5(fuse_batch_norm=True), noise(1, 64, 64, 3)
     model = OnnxSource(network, precision).for_bytes()
-    types = {each.name: each.data_type for each in model.graph.initializer}
+    types = {tensor.name: tensor.data_type for tensor in model.graph.initializer}
     in_single = [
         node.name
         for node in model.graph.node

@@ -164,7 +164,10 @@ def test_gradients_on_a_gpu():
         for setting in (backward.TorchSetting("cuda"), backward.REFERENCE)
     )
     gradients = backward.compare(*steps)["gradients"]
-    assert max(each.relative for each in gradients.values()) < backward.TOLERANCES["single"]
+    assert (
+        max(difference.relative for difference in gradients.values())
+        < backward.TOLERANCES["single"]
+    )
 
 
 @pytest.mark.gpu

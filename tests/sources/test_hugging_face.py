@@ -145,7 +145,7 @@ def test_detections_are_those_of_transformers(saved, kind):
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs"),
+    ("settings", "processor_options"),
     [
         ({"model.image_size": 48}, {"size": SHORT_SIDE | {"shortest_edge": 48}}),
         ({"preprocess.long_side": 70}, {"size": SHORT_SIDE | {"longest_edge": 70}}),
@@ -155,9 +155,9 @@ def test_detections_are_those_of_transformers(saved, kind):
         ({"preprocess.mean": [1, 2, 3], "preprocess.std": [50, 60, 70], "preprocess.scale": 1}, {"image_mean": [1, 2, 3], "image_std": [50, 60, 70], "do_rescale": False}),
     ],
 )  # fmt: skip
-def test_settings_reach_the_processor(folder, ours, theirs):
-    found = Detector.load(model="hf:tiny", settings=ours)(IMAGE)
-    assert_same_detections(found, by_transformers(folder, IMAGE, **theirs), IMAGE)
+def test_settings_reach_the_processor(folder, settings, processor_options):
+    found = Detector.load(model="hf:tiny", settings=settings)(IMAGE)
+    assert_same_detections(found, by_transformers(folder, IMAGE, **processor_options), IMAGE)
     with pytest.raises(AssertionError):
         assert_same_detections(found, by_transformers(folder, IMAGE), IMAGE)
 

@@ -174,7 +174,7 @@ def test_each_image_of_a_batch_gets_its_own_detections(name, form):
     planted = Planted(feed(PHOTO), classes)
     detector = load(write("m.onnx", planted, **{"dynamic": []} | form))
     found = detector([BLACK, PHOTO, BLACK, BLACK, PHOTO])  # an empty batch, and a short one
-    assert [index for index, each in enumerate(found) if len(each.boxes)] == [1, 4]
+    assert [index for index, image in enumerate(found) if len(image.boxes)] == [1, 4]
     assert len(found) == 5
     assert_finds(found[1], planted, has_nms)
     assert_finds(found[4], planted, has_nms)
@@ -437,9 +437,9 @@ def test_both_of_cocos_numberings_are_matched(name, labels_as, tmp_path):
     assert evaluate(load(write("m.onnx", planted)), data).ap == pytest.approx(1)
 
 
-def assert_same_detections(found, theirs):
-    order = theirs["scores"].argsort(descending=True, stable=True)
-    boxes, scores, labels = (theirs[key][order].numpy() for key in ("boxes", "scores", "labels"))
+def assert_same_detections(found, expected):
+    order = expected["scores"].argsort(descending=True, stable=True)
+    boxes, scores, labels = (expected[key][order].numpy() for key in ("boxes", "scores", "labels"))
     assert len(found.boxes) == len(boxes) >= 10
     np.testing.assert_allclose(found.scores, scores, atol=1e-4)
     # Random weights give near ties, which may come in either order.
@@ -469,11 +469,11 @@ def test_a_real_torchvision_export_finds_what_torchvision_does(kind, built_engin
             module.momentum = 1
     with torch.no_grad():
         model.backbone(torch.randn(2, 3, 160, 160))
-        theirs = model.eval()([torch.tensor(PHOTO).permute(2, 0, 1) / 255])[0]
+        in_torch = model.eval()([torch.tensor(PHOTO).permute(2, 0, 1) / 255])[0]
     inputs = {"image": [torch.rand(3, 150, 200)]}
     detector = load(graphs.export("m.onnx", model, inputs, None, {"image": [0, 1, 2]}, opset=11))
-    assert_same_detections(detector(PHOTO), theirs)
-    assert_same_detections(load("m.onnx", "native")(PHOTO), theirs)
+    assert_same_detections(detector(PHOTO), in_torch)
+    assert_same_detections(load("m.onnx", "native")(PHOTO), in_torch)
     fixed = detector.model.postprocessing
     expected = {
         "MaskRCNN": (0.05, 0.5, 12),
@@ -516,7 +516,7 @@ def test_a_real_hugging_face_export_finds_what_transformers_does(kind, tmp_path,
     )
     processor = getattr(transformers, f"{kind}ImageProcessorPil")(size=size)
     outputs = model(**processor(images=PHOTO, return_tensors="pt"))
-    theirs = processor.post_process_object_detection(outputs, 0.001, [PHOTO.shape[:2]])[0]
+    expected = processor.post_process_object_detection(outputs, 0.001, [PHOTO.shape[:2]])[0]
 
     config.save_pretrained(tmp_path)
     processor.save_pretrained(tmp_path)
@@ -529,4 +529,4 @@ def test_a_real_hugging_face_export_finds_what_transformers_does(kind, tmp_path,
         {"pixel_values": [0, 1, 2, 3]},
     )
     for runtime in ("onnxruntime", "native"):
-        assert_same_detections(load(path, runtime)(PHOTO), theirs)
+        assert_same_detections(load(path, runtime)(PHOTO), expected)

@@ -75,8 +75,10 @@ def test_a_dynamic_export_takes_other_batches_and_sizes(export, measure, squares
     source = Detector.load(squares.cfg, squares.weights, "eager", **keywords)(images)
     found = Detector.load(weights=path, runtime=runtime, **keywords)(images)
     assert sum(map(len, source)) > 0
-    for ours, theirs in zip(found, source, strict=True):
-        np.testing.assert_allclose(np.sort(ours.scores), np.sort(theirs.scores), atol=1e-4)
+    for from_file, from_source in zip(found, source, strict=True):
+        np.testing.assert_allclose(
+            np.sort(from_file.scores), np.sort(from_source.scores), atol=1e-4
+        )
     assert "multiples of 32. Use --image-size 96" in refusal(measure(path, "--image-size", 100))
 
 

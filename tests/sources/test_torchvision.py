@@ -204,9 +204,9 @@ def test_published_weights_are_loaded_as_torchvision_loads_them(publish):
     tensors["backbone.body.bn1.weight"][:8] = 0.01
     older = {key.replace("inner_blocks.0.0", "inner_blocks.0"): x for key, x in tensors.items()}
     server = publish(name, {key: x for key, x in older.items() if "num_batches" not in key})
-    theirs = models.get_model(name, weights="DEFAULT", progress=False).eval()
+    published = models.get_model(name, weights="DEFAULT", progress=False).eval()
     detector = load(name, image_size=64, max_detections=20)  # from torchvision's own cache
-    expected = by_torchvision(theirs, IMAGE, 64, detections_per_img=20)
+    expected = by_torchvision(published, IMAGE, 64, detections_per_img=20)
     assert_same_detections(detector(IMAGE), expected, IMAGE)
     assert detector.class_names[:2] == ("N/A", "person")
     assert len(server.requests) == 1

@@ -42,16 +42,18 @@ def renumber(content, key, new_ids):
 def objects(content):
     """For each image, its objects as a name and a box."""
     names = {category["id"]: category["name"] for category in content["categories"]}
-    own = defaultdict(list)
+    by_image = defaultdict(list)
     for annotation in content["annotations"]:
-        own[annotation["image_id"]].append((names[annotation["category_id"]], annotation["bbox"]))
-    return [(image, own[image["id"]]) for image in content["images"]]
+        by_image[annotation["image_id"]].append(
+            (names[annotation["category_id"]], annotation["bbox"])
+        )
+    return [(image, by_image[image["id"]]) for image in content["images"]]
 
 
 def write_labels(content, names, folder, polygons=False, gap=" ", end="\n"):
-    for image, own in objects(content):
+    for image, annotations in objects(content):
         lines = []
-        for name, (x, y, w, h) in own:
+        for name, (x, y, w, h) in annotations:
             values = (
                 [x, y + h / 2, x + w / 3, y, x + w, y + h]
                 if polygons
@@ -65,9 +67,9 @@ def write_labels(content, names, folder, polygons=False, gap=" ", end="\n"):
 
 
 def write_xml(content, folder, origin):
-    for image, own in objects(content):
+    for image, annotations in objects(content):
         parts = [f"<size><width>{image['width']}</width><height>{image['height']}</height></size>"]
-        for name, (x, y, w, h) in own:
+        for name, (x, y, w, h) in annotations:
             corners = dict(xmin=x + origin, ymin=y + origin, xmax=x + w, ymax=y + h)
             box = "".join(f"<{tag}>{value:g}</{tag}>" for tag, value in corners.items())
             part = "<part><name>hand</name><bndbox><xmin>9</xmin></bndbox></part>"

@@ -118,7 +118,7 @@ def _convolve(x, options, random, stored):
     down, across = options.get("stride_y", stride), options.get("stride_x", stride)
     windows = _windows(np.pad(x, [(0, 0), (pad, pad), (pad, pad)]), size, down, across, dilation)
     parts = zip(np.split(windows, groups), np.split(kernel, groups), strict=True)
-    y = np.concatenate([np.einsum("chwij,fcij->fhw", part, own) for part, own in parts])
+    y = np.concatenate([np.einsum("chwij,fcij->fhw", part, filters) for part, filters in parts])
     return (y - mean) / np.sqrt(variance + 1e-5) * scale + bias
 
 

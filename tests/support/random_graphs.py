@@ -247,9 +247,9 @@ def _padding(g, x, _):
 def _attention(g, x, _):
     batch, channels, height, width = g.shape(x)
     heads = math.gcd(channels, 2)
-    each = channels // heads
-    packed = g("Reshape", g.conv(x, heads * (6 + each)), [batch, heads, -1, height * width])
-    query, key, value = g.split(packed, [3, 3, each], 2)
+    per_head = channels // heads
+    packed = g("Reshape", g.conv(x, heads * (6 + per_head)), [batch, heads, -1, height * width])
+    query, key, value = g.split(packed, [3, 3, per_head], 2)
     scores = g("Mul", g("MatMul", g("Transpose", query, perm=[0, 1, 3, 2]), key), 0.3)
     weights = g("Transpose", g("Softmax", scores, axis=-1), perm=[0, 1, 3, 2])
     return g("Reshape", g("MatMul", value, weights), list(g.shape(x)))
@@ -323,6 +323,8 @@ def plain_outputs(model, x):
 
 def assert_close(found, expected, tolerance=2e-4, message=""):
     """The tolerance is relative to each output's largest value, as Winograd's rounding is."""
-    for ours, theirs in zip(found, expected, strict=True):
-        size = np.abs(theirs[np.isfinite(theirs)]).max(initial=1)
-        np.testing.assert_allclose(ours, theirs, 0, tolerance * size, err_msg=message, strict=True)
+    for actual, wanted in zip(found, expected, strict=True):
+        size = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
+        np.testing.assert_allclose(
+            actual, wanted, 0, tolerance * size, err_msg=message, strict=True
+        )

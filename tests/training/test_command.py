@@ -74,10 +74,10 @@ def test_it_learns_from_scratch_and_reports_what_the_saved_weights_score(cli, sq
     result = cli("train", "--config", "net.cfg", *on_squares(squares), *recipe)
     assert result.record["accuracy"]["ap50"] > 0.9
     assert "training set contains 5 of the 5 validation images" in result.err
-    assert [each["epoch"] for each in epochs() if each["ap"] is not None] == [30, 60]
+    assert [epoch["epoch"] for epoch in epochs() if epoch["ap"] is not None] == [30, 60]
     again = cli("--weights", BEST, "--data", squares.data).record
     assert again["accuracy"] == result.record["accuracy"]
-    assert again["accuracy"]["ap"] == max(each["ap"] or 0 for each in epochs())
+    assert again["accuracy"]["ap"] == max(epoch["ap"] or 0 for epoch in epochs())
     assert again["model"]["weights_sha256"] == result.record["model"]["weights_sha256"]
     page = (RUN / "report.html").read_text()
     assert "Chart: Loss" in page
@@ -206,7 +206,7 @@ def test_frozen_modules_sizes_anchors_and_clipping(cli, brief, start):
     before, after = load_file(start), load_file(LAST)
     moved = {name.split(".")[0] for name in before if not torch.equal(before[name], after[name])}
     assert moved == {"neck", "head"}
-    assert [each["image_size"] for each in epochs()] == [[32, 32], [96, 64]]
+    assert [epoch["image_size"] for epoch in epochs()] == [[32, 32], [96, 64]]
     assert Detector.load(weights=BEST).decoder.heads != Detector.load(weights=start).decoder.heads
     momenta = torch.cat(
         [x.flatten() for name, x in after.items() if name.endswith("momentum_buffer")]
@@ -252,8 +252,8 @@ def test_a_resumed_training_ends_as_an_unbroken_one(cli, brief, failing, words, 
     assert result.status == 0
     assert "differ" not in result.err
     assert_identical(whole.folder / LAST.name, LAST)
-    assert [each["losses"] for each in epochs()] == [
-        each["losses"] for each in epochs(whole.folder)
+    assert [epoch["losses"] for epoch in epochs()] == [
+        epoch["losses"] for epoch in epochs(whole.folder)
     ]
     assert (RUN / "config.yaml").read_text() == (whole.folder / "config.yaml").read_text()
 
@@ -282,7 +282,7 @@ def test_a_resume_names_what_differs_and_needs_no_starting_weights(cli, brief, s
     assert "training.optimizer was sgd and is adamw" in refused.err
     result = cli("train", "--resume", RUN, "--epochs", 2, "training.flip", 0)
     assert "training.epochs was 1 and is 2; training.flip was 0.5 and is 0.0" in result.err
-    assert [each["steps"] for each in epochs()] == [2, 4]
+    assert [epoch["steps"] for epoch in epochs()] == [2, 4]
     assert result.record["model"]["name"] == "mine"
     assert "has already trained for 2 epochs" in cli("train", "--resume", RUN, "--epochs", 1).err
     assert "earlier training" in cli(*brief, "--output", RUN).err
@@ -328,7 +328,7 @@ def test_average(cli, brief, squares):
     for words, shares in (([], [1, 1, 1]), (["--decay", 0.5], [1, 2, 4])):
         assert cli("average", *files, *words, "--output", "mean.safetensors", "--force").status == 0
         for name in ("head.p3.predict.conv.bias", "backbone.stem.norm.running_var"):
-            expected = np.average([load_file(each)[name] for each in files], 0, shares)
+            expected = np.average([load_file(file)[name] for file in files], 0, shares)
             np.testing.assert_allclose(load_file("mean.safetensors")[name], expected, rtol=1e-6)
     assert Detector.load(weights="mean.safetensors").classes == 5
     assert (

@@ -17,7 +17,7 @@ IMAGE = Size(96, 64)
 def loss_of(loss, maps, targets, image=IMAGE):
     grids = [Size(raw.shape[3], raw.shape[2]) for raw in maps]
     assigned = loss.assign(targets, grids, image)
-    return loss(maps, assigned, [len(each) for each in assigned], len(maps[0]))
+    return loss(maps, assigned, [len(level) for level in assigned], len(maps[0]))
 
 
 def test_the_reference_terms(reference):
@@ -52,7 +52,7 @@ def plain_loss(heads, maps, targets, weights, smoothing):
     total = np.zeros(3)
     for head, raw, weight in zip(heads, maps, weights, strict=True):
         rows, columns = raw.shape[2:]
-        found = np.stack([decode([each], [head], IMAGE) for each in raw]).astype(float)
+        found = np.stack([decode([level], [head], IMAGE) for level in raw]).astype(float)
         found = found.reshape(len(raw), len(head.anchors), rows, columns, -1)
         wanted, boxes, classes = np.zeros(found.shape[:4]), [], []
         reach = (head.scale_xy - 1) / 2

@@ -63,7 +63,7 @@ def test_without_augmentation_an_image_is_as_in_evaluation_or_mirrored():
     one = Examples([painted(0)], {0: 0}, Resizer("letterbox", Size(160, 128), 32))
     plain = Augmentation(hsv=(0, 0, 0)).plain()
     images = Epoch(one, plain, Batching(12), Size(160, 128), 0, 0)[0][0].images.numpy()
-    kinds = [((each == source).all(), (each[:, ::-1] == source).all()) for each in images]
+    kinds = [((image == source).all(), (image[:, ::-1] == source).all()) for image in images]
     assert set(kinds) == {(True, False), (False, True)}
 
 
@@ -79,10 +79,10 @@ def test_colours_change_within_their_gains(channels):
 
 def test_a_step_has_the_same_images_however_they_are_shared_out():
     def images(batching, workers=0, epoch=0, kept=0):
-        own = examples()
-        own.keep_in_memory(kept)
-        step = next(Epoch(own, Augmentation(), batching, SIZE, 5, epoch).load(1, workers))
-        return torch.cat([each.images for each in step])
+        source = examples()
+        source.keep_in_memory(kept)
+        step = next(Epoch(source, Augmentation(), batching, SIZE, 5, epoch).load(1, workers))
+        return torch.cat([batch.images for batch in step])
 
     whole = images(Batching(4))
     assert torch.equal(images(Batching(2, 2), workers=1, kept=10), whole)
@@ -104,7 +104,7 @@ def test_groups_decay_and_schedule():
     network = narrow_p5()
     recipe = Recipe(layer_decay=0.5, warmup_steps=10, total_steps=111, images_per_step=16)
     optimizer = build_optimizer(network, network, recipe)
-    groups = {each: group for group in optimizer.param_groups for each in group["params"]}
+    groups = {parameter: group for group in optimizer.param_groups for parameter in group["params"]}
     for module in network.modules():
         for name, parameter in module.named_parameters(recurse=False):
             is_kernel = isinstance(module, nn.Conv2d) and name == "weight"

@@ -40,7 +40,7 @@ def record(folder):
 
 def detections(folder):
     found = json.loads(Path(folder, "detections.json").read_text())
-    assert len({each["image_id"] for each in found}) == 7
+    assert len({row["image_id"] for row in found}) == 7
     return found
 
 
@@ -50,13 +50,13 @@ def succeeded(result):
     return result
 
 
-def assert_close_detections(ours, theirs):
+def assert_close_detections(actual, expected):
     def table(found):
         rows = [(x["image_id"], x["category_id"], *x["bbox"], 1e3 * x["score"]) for x in found]
         return torch.tensor(rows, dtype=torch.float64)
 
-    assert len(ours) == len(theirs)
-    assert torch.cdist(table(ours), table(theirs)).amin(dim=1).max() < 0.05
+    assert len(actual) == len(expected)
+    assert torch.cdist(table(actual), table(expected)).amin(dim=1).max() < 0.05
 
 
 @pytest.mark.parametrize(("ranks", "shares"), [(2, [4, 3]), (3, [3, 2, 2])])
@@ -66,7 +66,7 @@ def test_evaluation_is_sharded_without_padding(cli, scenes, ranks, shares):
     succeeded(run_ranks(ranks, *words, "--output", "run"))
     assert detections("run") == detections(alone.folder)
     assert record("run")["accuracy"] == alone.record["accuracy"]
-    assert [each["images"] for each in record("run")["ranks"]] == shares
+    assert [rank["images"] for rank in record("run")["ranks"]] == shares
 
 
 def die_in_the_second_batch(rank):
@@ -118,9 +118,9 @@ def test_replicas_add_their_throughput_up(squares):
     words = ["--benchmark", "--iterations", 6, "benchmark.settle_seconds", 0, "--output", "run"]
     result = succeeded(run_ranks(2, *squares.words, *words))
     ranks = record("run")["ranks"]
-    assert [(each["rank"], each["latency_ms"]["count"]) for each in ranks] == [(0, 6), (1, 6)]
+    assert [(rank["rank"], rank["latency_ms"]["count"]) for rank in ranks] == [(0, 6), (1, 6)]
     assert 2 * ranks[0]["threads"] <= max(len(os.sched_getaffinity(0)), 2)
-    longest = max(sum(each["latency_ms"]["samples"]) for each in ranks)
+    longest = max(sum(rank["latency_ms"]["samples"]) for rank in ranks)
     assert record("run")["images_per_second"] == pytest.approx(12_000 / longest, rel=1e-3)
     assert len(record("run")["batch_sizes"]) == 12
     assert "in all" in result.out[0]
@@ -204,7 +204,9 @@ def test_one_step_equals_the_plain_step(cli, brief, start, ranks, words, both):
     assert cli(*words).status == 0 if ranks == 1 else succeeded(run_ranks(ranks, *words))
     differences = compare(trajectory("run", start), trajectory(plain.folder, start))
     assert len(differences["gradients"]) > 100
-    worst = {kind: max(x.relative for x in own.values()) for kind, own in differences.items()}
+    worst = {
+        kind: max(x.relative for x in tensors.values()) for kind, tensors in differences.items()
+    }
     assert max(worst.values()) < 2e-3, worst
     assert record("run")["data"]["images"] == 3
 

@@ -152,8 +152,8 @@ def use_sanitized_engine(path):
 
     def view(layout, value, _):
         buffer, first = layout.homes[value]
-        own = vars(layout).setdefault(buffer, np.full(layout.shapes[buffer], np.nan, np.float32))
-        return own[..., first : first + layout.shapes[value].channels]
+        array = vars(layout).setdefault(buffer, np.full(layout.shapes[buffer], np.nan, np.float32))
+        return array[..., first : first + layout.shapes[value].channels]
 
     Layout.view = view
 

@@ -147,7 +147,7 @@ def test_the_demo_keeps_its_ap_and_the_record_says_what_ran(instruction_set):
         for name in (None, "int16")
     )
     assert run.ap == pytest.approx(plain.ap, abs=0.001)
-    assert [each.record.runtime.precision for each in (plain, run)] == ["single", "int16"]
+    assert [side.record.runtime.precision for side in (plain, run)] == ["single", "int16"]
     assert " convolutions in int16 by " in run.record.runtime.details["int16"]
 
 

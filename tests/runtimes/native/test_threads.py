@@ -46,11 +46,11 @@ def test_results_are_identical_on_any_number_of_threads():
 def test_the_threads_sleep_when_idle_and_end_with_the_runtime():
     before, runtime = threads(), native_runtime(model(), threads=3)
     runtime(IMAGES)
-    own = threads() - before
-    assert len(own) == 4  # two help the engine, and two the subgraph
-    assert eventually(lambda: {state(thread) for thread in own} == {"S"})
+    started = threads() - before
+    assert len(started) == 4  # two help the engine, and two the subgraph
+    assert eventually(lambda: {state(thread) for thread in started} == {"S"})
     del runtime
-    assert eventually(lambda: not own & threads())
+    assert eventually(lambda: not started & threads())
 
 
 def test_the_threads_stay_on_the_cores_that_the_caller_may_use():
