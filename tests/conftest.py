@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 import os
 import subprocess
@@ -13,6 +14,7 @@ import torch
 from detection import locations
 from detection.cli.main import main
 from detection.config.options import OPTIONS
+from detection.data import scenes
 from detection.runtimes.native.engine import usable_instruction_sets
 from tests.support import plain_darknet
 from tests.support.checks import noise
@@ -20,6 +22,21 @@ from tests.support.squares import write_square_detector
 
 ROOT = Path(__file__).resolve().parent.parent
 REFERENCE = Path(os.environ.get("YOLOMETER_REFERENCE", ROOT.parent / "shared")).resolve()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all of torch's modules, for half a second
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _cached_scenes():
+    """Draws each generated scene once: a thousand tests ask for the same few."""
+    draw = functools.lru_cache(256)(scenes._draw)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            scenes, "_draw", functools.wraps(scenes._draw)(lambda *key: draw(*key).copy())
+        )
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,6 +1,6 @@
 """From the model that the user named to the one that is trained, with its starting weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -51,10 +51,11 @@ class Start(NamedTuple):
     knows_classes: bool = False  # so that it can be scored as it is
 
 
-def starting_network(start: Setup, target: Setup, images: Tensor) -> Start:
+def starting_network(start: Setup, target: Setup, images: Tensor | Callable[[], Tensor]) -> Start:
     """Builds the network to train, with its initial weights.
 
     `images` is a small input batch, used to re-estimate batch norms that a checkpoint has fused.
+    If it is a function, it is called only then.
     """
     network = blank_network(target)
     starting.initialize(network, input_size(target.config), target.config.system.seed)
@@ -78,7 +79,7 @@ def starting_network(start: Setup, target: Setup, images: Tensor) -> Start:
     old_classes = _old_classes(start, target)
     starting.take_over(network, source, old_classes)
     if unfolded := starting.unfolded_units(network, source):
-        starting.settle_norms(network, unfolded, images)
+        starting.settle_norms(network, unfolded, images() if callable(images) else images)
         notify(
             f"{checkpoint.path} has its batch norms fused into the convolutions, so they are "
             "re-estimated from a few training images. An unfused checkpoint is a better starting "

@@ -88,7 +88,7 @@ def plan_training(start: Setup, resumed: Path | None, download: bool) -> Plan:
         begin = Start(blank_network(target), f"from {last}")
     else:
         target = _with_checked_anchors(target, examples)
-        begin = starting_network(start, target, _some_images(examples, schedule))
+        begin = starting_network(start, target, lambda: _some_images(examples, schedule))
     validation = builder.for_validation(target)
     model = replace(model_info(replace(validation, checkpoint=None)), is_trained=True)
     scoring = plan_scoring(options_of(validation), model, data.validation)

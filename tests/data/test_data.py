@@ -8,7 +8,7 @@ import torch
 from detection.data.images import size_of
 from detection.data.loader import load_batches, plan_batches
 from detection.data.resizing import Resizer
-from detection.data.scenes import SHAPES, generated_scenes
+from detection.data.scenes import SHAPES, _draw, generated_scenes
 from detection.structures import Size
 from tests.support.checks import noise
 
@@ -97,7 +97,8 @@ def test_loader_gives_every_image_once_as_it_would_be_alone(mode, workers):
             assert placement == own_placement
 
 
-def test_scenes_are_seeded_varied_and_labelled_where_they_are_drawn():
+def test_scenes_are_seeded_varied_and_labelled_where_they_are_drawn(monkeypatch):
+    monkeypatch.setattr("detection.data.scenes._draw", _draw)  # as imported, without the cache
     scenes = generated_scenes(24, seed=0).samples
     assert np.array_equal(scenes[2].read(), generated_scenes(3, seed=0).samples[2].read())
     assert scenes[2].annotations != generated_scenes(3, seed=1).samples[2].annotations
