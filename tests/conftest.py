@@ -15,6 +15,7 @@ from detection import locations
 from detection.cli.main import main
 from detection.config.options import OPTIONS
 from detection.data import scenes
+from detection.process_state import without_garbage_collection
 from detection.runtimes.native.engine import usable_instruction_sets
 from tests.support import plain_darknet
 from tests.support.checks import noise
@@ -24,8 +25,13 @@ ROOT = Path(__file__).resolve().parent.parent
 REFERENCE = Path(os.environ.get("YOLOMETER_REFERENCE", ROOT.parent / "shared")).resolve()
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each full collection walks all of torch's modules, for half a second
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the imported modules from the garbage collector, which needs half a second for them."""
+    with without_garbage_collection():
+        result = yield
+        gc.freeze()
+    return result
 
 
 @pytest.fixture(scope="session", autouse=True)

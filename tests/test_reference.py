@@ -80,6 +80,7 @@ def test_trained_detector_scores_its_ap(reference, cli, runtime, name):
 
 
 @pytest.mark.parametrize("runtime", OTHER_RUNTIMES)
+@pytest.mark.thorough
 def test_trained_detector_scores_its_ap_on_the_other_runtimes(reference, cli, runtime):
     check_ap(reference, cli, runtime, XL)
 

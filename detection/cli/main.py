@@ -1,6 +1,8 @@
 """The entry point: picks the command and turns its outcome into an exit status."""
 
+import atexit
 import contextlib
+import gc
 import io
 import os
 import sys
@@ -29,6 +31,8 @@ BROKEN_PIPE = 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:  # the process is ours, and collecting torch's modules at exit takes a second
+        atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not fail in an ASCII terminal
         sys.stdout.reconfigure(errors="backslashreplace")
     with signals_as_interruptions():

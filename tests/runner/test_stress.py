@@ -90,6 +90,7 @@ def test_detect_keeps_what_it_found_on_sigterm(squares):
 
 
 @needs_signals
+@pytest.mark.thorough
 def test_a_run_is_resumed_after_sighup(cli):
     journal = OUT / "journal.jsonl"
     words = ["--config", "demo.yaml", "dataset.scenes", 150, "--no-report"]

@@ -1,5 +1,6 @@
 """Several ranks of the command line, forked from one process that has done the slow imports."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -21,6 +22,7 @@ _CONTEXT.set_forkserver_preload(
 def _rank(words, environment, before):
     from detection.cli.main import main
 
+    gc.freeze()  # a collection would copy the pages that it shares with the server
     os.environ.update(environment)
     for stream in (sys.stdout, sys.stderr):
         log = f"rank{environment['RANK']}.{stream.fileno()}"

@@ -87,6 +87,7 @@ def test_a_faulty_file(text, message):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+@pytest.mark.thorough
 def test_a_killed_sweep_goes_on_and_failures_are_rows(cli, squares):
     def finished():
         return {path: path.stat().st_mtime_ns for path in Path("out").glob("cases/*/result.json")}

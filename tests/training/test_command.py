@@ -259,6 +259,7 @@ def test_a_resumed_training_ends_as_an_unbroken_one(cli, brief, failing, words, 
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+@pytest.mark.thorough
 def test_after_kill(cli, brief):
     words = [*brief, "--epochs", 5, "--no-eval", "--no-report"]
     with subprocess.Popen(

@@ -169,6 +169,9 @@ ONE_STEP = [
 ]
 
 
+thorough = functools.partial(pytest.param, marks=pytest.mark.thorough)
+
+
 def trajectory(folder, start):
     """After one step of SGD, the momentum is the gradient."""
     before, state = load_file(start), load_file(Path(folder, "last.safetensors"))
@@ -191,8 +194,8 @@ def trajectory(folder, start):
         ),
         (2, ["--micro-batch-size", 2, "--accumulate", 2], []),
         (3, ["--micro-batch-size", 2, "--accumulate", 4, *SPLITS], []),
-        (3, ["--micro-batch-size", 4, "--accumulate", 2, *SPLITS], ["--freeze", "backbone"]),
-        (4, ["--micro-batch-size", 2, "--accumulate", 2, *ONE_SPLIT], []),
+        thorough(3, ["--batch-size", 4, "--accumulate", 2, *SPLITS], ["--freeze", "backbone"]),
+        thorough(4, ["--micro-batch-size", 2, "--accumulate", 2, *ONE_SPLIT], []),
     ],
     ids=["accumulated", "recomputed", "replicas", "pipeline", "frozen stage", "pipeline replicas"],
 )
