@@ -1,6 +1,7 @@
 """Installs the project as its users do, outside the checkout, and runs it there.
 
-The environment is new, and has no extras until the ONNX file is run. Its dependencies are installed once, with the wheel.
+The environment is new, and has no extras until the ONNX file is run. Its dependencies are
+installed once, with the wheel.
 """
 
 import argparse

@@ -21,7 +21,7 @@ from detection.runtimes.protocol import Runtime, RuntimeOptions
 from detection.runtimes.selection import onnx_reader, prefers_cuda, refuse_others_keys
 
 _RUNTIMES = ("native", "onnxruntime", "openvino")
-_FASTER_WITH = ("avx512", "avx2")  # ONNX files were timed with AVX2, and YOLOv4 networks with both
+_FASTER_WITH = ("avx512", "avx2")  # those on which it has been timed
 _ANY_SIZE = ("short-side", "none")  # nearly every image would need a plan of its own
 _MIN_CONV_FRACTION = 0.4
 
