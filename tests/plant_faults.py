@@ -24,7 +24,7 @@ FAULTS = [
     ("decoding ignores the offset of scale_xy", "postprocess/decoding.py",
      "(head.scale_xy - 1) / 2", "0.5", "postprocess/test_postprocess.py"),
     ("boxes come back with one scale for both axes", "data/resizing.py",
-     "(limits / resized)", "(max(self.original) / max(self.resized))", "data/test_data.py"),
+     "else limits / resized", "else max(self.original) / max(self.resized)", "data/test_data.py"),
     ("images shrink bilinearly", "data/resizing.py",
      "cv2.INTER_AREA if shrinks", "cv2.INTER_LINEAR if shrinks", "data/test_data.py"),
     ("NMS works across classes", "postprocess/selecting.py",
