@@ -34,7 +34,8 @@ HARDWARE = {
 }
 # The switches that there are. MNN, ncnn and ONNX Runtime have none, and keep their advantage.
 AVX2_ONLY = {
-    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    # The engine's AVX2 build uses AVX-VNNI where there is one, so the peers may too.
+    "ONEDNN_MAX_CPU_ISA": "AVX2_VNNI" if "avx_vnni" in instruction_sets() else "AVX2",
     "ATEN_CPU_CAPABILITY": "avx2",
     "OPENCV_CPU_DISABLE": "AVX512F,AVX512-COMMON,AVX512-SKX",
 }

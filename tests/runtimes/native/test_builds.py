@@ -37,6 +37,7 @@ def test_every_vector_width_in_portable_code_under_sanitizers(lanes):
     ("needs", "flags", "kernels"),
     [
         ("avx2", "-mavx2 -mfma", "avx2"),
+        ("avx_vnni", "-mavx2 -mfma", "avx_vnni avx2"),
         ("avx512_vnni", "-mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma", "avx512_vnni avx512"),
         ("avx512_vnni", "-mavx2 -mfma -DYOLOMETER_EVEX_VNNI", "avx_vnni avx2"),
     ],
