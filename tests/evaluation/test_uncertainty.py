@@ -42,7 +42,11 @@ def made_up(images, *blurs):
 
 
 @pytest.mark.parametrize("cap", [100, 1])
-def test_weights_give_the_ap_of_repeating_the_images(cap):
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-6), ("float64", 1e-9)])
+def test_weights_give_the_ap_of_repeating_the_images(cap, dtype, tolerance, monkeypatch):
+    if dtype == "float64":
+        monkeypatch.setattr(weighted_ap, "_FLOAT32_DETECTIONS", 0)
+        monkeypatch.setattr(weighted_ap, "_FLOAT32_OBJECTS", 0)
     dataset, (results,) = made_up(25, 3)
     matches = evaluate_with_matches(dataset, results, CLASSES, "hotcoco", cap)[1]
     weights = bootstrap.draw_weights(25, 3)
@@ -58,7 +62,7 @@ def test_weights_give_the_ap_of_repeating_the_images(cap):
             for row in results[results[:, 0] == old]
         ]
         assert ap == pytest.approx(
-            evaluate(again, np.array(rows), CLASSES, "pycocotools", cap).ap, abs=1e-6
+            evaluate(again, np.array(rows), CLASSES, "pycocotools", cap).ap, abs=tolerance
         )
 
 
