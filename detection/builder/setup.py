@@ -17,7 +17,9 @@ from detection.checkpoints.first_bytes import is_onnx
 from detection.config.merging import Settings, as_settings, as_tree, changed, checked, flatten
 from detection.config.options import (
     OF_CALLABLE,
+    OPTIONS,
     SEEDED,
+    STAGE_TABLE_KEYS,
 )
 from detection.config.reading import DEFAULT_CONFIG, find_config, read_config, with_absolute_paths
 from detection.config.validation import validate_scenario
@@ -91,9 +93,37 @@ def resolve_setup(
         )
     from detection.builder.network_setup import resolve_network  # it imports torch
 
-    return Setup(
+    darknet = weights if weights and weights.suffix.lower() == ".weights" else None
+    if darknet and not config and (found := _files_beside(darknet, from_user)):
+        config = path = Path(found["model.darknet_cfg"])
+        from_file = found
+    setup = Setup(
         *resolve_network(weights, path, from_file, from_user, has_config=config is not None)
     )
+    names = darknet and darknet.with_suffix(".names")
+    if names and names.is_file() and not setup.config.model.class_names:
+        notify(f"The model has no class names. To use {names}, give it as --class-name-path.")
+    return setup
+
+
+def _files_beside(weights: Path, from_user: Settings) -> Settings:
+    """Finds the cfg and names of Darknet weights that were given without a config."""
+    is_default = weights.name == OPTIONS["model.default_weights"].default
+    is_described = from_user.keys() & {*STAGE_TABLE_KEYS, "model.darknet_cfg"}
+    if is_default or is_described or not weights.is_file():
+        return {}
+    cfg, names = weights.with_suffix(".cfg"), weights.with_suffix(".names")
+    if not cfg.is_file():
+        notify(
+            f"Darknet weights do not describe their network, and there is no {cfg}. So they are "
+            f"loaded into {DEFAULT_CONFIG}. For another network, give its cfg as --config."
+        )
+        return {}
+    found = {"model.darknet_cfg": str(cfg)}
+    if names.is_file() and not from_user.keys() & {"model.class_name_path", "model.class_names"}:
+        found["model.class_name_path"] = str(names)
+    notify(f"Using {' and '.join(found.values())}, found beside the weights.")
+    return found
 
 
 def warn_of_starting_weights(config: str | Path | None, overrides: Mapping[str, Any]) -> None:

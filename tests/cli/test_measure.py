@@ -176,3 +176,16 @@ def test_help_does_not_import_torch():
     assert "--benchmark" in done.stdout
     assert "detection.cli" in done.stderr
     assert "torch" not in done.stderr
+
+
+def test_darknet_weights_without_a_config_use_the_cfg_and_names_beside_them(cli, squares):
+    alone = cli("--weights", squares.weights, "--data", squares.data)
+    assert alone.record["accuracy"]["ap"] == pytest.approx(1)  # by order, it would be 0
+    assert f"Using {squares.cfg} and {squares.names}" in alone.err
+    swapped = squares.names.with_stem("swapped")
+    swapped.write_text("green\nred\n")
+    words = ["--weights", squares.weights, "--data", squares.data]
+    assert cli(*words, "--class-name-path", swapped).record["accuracy"]["ap"] == 0
+    assert f"To use {squares.names}, give" in cli(*words, "--config", squares.cfg).err
+    squares.cfg.unlink()
+    assert "loaded into yolov4_p5.yaml" in cli(*words).err
