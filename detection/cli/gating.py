@@ -1,13 +1,14 @@
 """From the gates' flags to an exit status."""
 
 import argparse
+from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 
 from detection.builder.setup import Setup
 from detection.cli.arguments import flag_value
 from detection.config.values import positive, share, slowdown
-from detection.decisions.gates import Gates, judge
+from detection.decisions.gates import Gates, Verdict, check_gates, require_checked
 from detection.errors import GateError, InputError
 from detection.reporting.comparison import format_comparison
 from detection.runs.run import Run
@@ -59,8 +60,13 @@ def check_beforehand(gates: Gates, setup: Setup) -> None:
 def enforce(gates: Gates, run: Run, baseline: Run | None, *, compare: bool = True) -> None:
     if baseline and compare:
         print(f"\n{format_comparison(baseline, run)}")
-    verdicts = judge(gates, run, baseline)
+    verdicts = check_gates(gates, run, baseline)
     if verdicts:
         print("", *verdicts, sep="\n")
+    exit_unless_passed(verdicts)
+
+
+def exit_unless_passed(verdicts: Sequence[Verdict]) -> None:
+    require_checked(verdicts)
     if not all(verdict.passed for verdict in verdicts):
         raise GateError

@@ -1,5 +1,6 @@
 """Limits that a CI job sets on a run, alone or against a baseline."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from detection.decisions.comparability import accuracy_obstacle, latency_obstacle
@@ -28,13 +29,25 @@ class Gates:
 class Verdict:
     passed: bool
     text: str
+    checked: bool = True  # a gate that cannot be checked has not passed
+
+    @property
+    def word(self) -> str:
+        return "PASS" if self.passed else "FAIL" if self.checked else "NOT CHECKED"
 
     def __str__(self) -> str:
-        return f"{'PASS' if self.passed else 'FAIL'}  {self.text}"
+        return f"{self.word}  {self.text}"
 
 
 def judge(gates: Gates, run: Run, baseline: Run | None = None) -> list[Verdict]:
     """Checks the measured figures, not their confidence intervals, or raises InputError."""
+    verdicts = check_gates(gates, run, baseline)
+    require_checked(verdicts)
+    return verdicts
+
+
+def check_gates(gates: Gates, run: Run, baseline: Run | None) -> list[Verdict]:
+    """Returns a verdict for every gate that is set, also for those that cannot be checked."""
     verdicts = []
     if gates.min_ap is not None:
         verdicts.append(_ap(run, gates.min_ap))
@@ -49,16 +62,26 @@ def judge(gates: Gates, run: Run, baseline: Run | None = None) -> list[Verdict]:
     return verdicts
 
 
+def require_checked(verdicts: Sequence[Verdict]) -> None:
+    """Raises InputError if a gate could not be checked."""
+    if reasons := [verdict.text for verdict in verdicts if not verdict.checked]:
+        raise InputError(" ".join(reasons))
+
+
+def _unchecked(reason: str) -> Verdict:
+    return Verdict(False, reason, checked=False)
+
+
 def _ap(run: Run, least: float) -> Verdict:
     if run.ap is None:
         reason = run.record.accuracy_note or "the images hold no object of the model's classes"
-        raise InputError(f"--min-ap cannot be checked, because {run.folder} has no AP: {reason}.")
+        return _unchecked(f"--min-ap cannot be checked, because {run.folder} has no AP: {reason}.")
     return Verdict(run.ap >= least, f"AP is {run.ap:.4f}. The minimum is {least:g} (--min-ap).")
 
 
 def _p90(run: Run, most: float) -> Verdict:
     if run.p90_ms is None:
-        raise InputError(f"--max-p90-ms cannot be checked: {run.folder} was scored, not timed.")
+        return _unchecked(f"--max-p90-ms cannot be checked: {run.folder} was scored, not timed.")
     is_few = len(run.record.batch_sizes) < 10 and not run.record.scenario
     what = "The slowest batch (there are too few for p90)" if is_few else "The p90 latency"
     return Verdict(
@@ -69,7 +92,7 @@ def _p90(run: Run, most: float) -> Verdict:
 
 def _ap_drop(baseline: Run, run: Run, most: float) -> Verdict:
     if obstacle := accuracy_obstacle(baseline.record, run.record):
-        raise InputError(
+        return _unchecked(
             f"--max-ap-drop cannot be checked, because {obstacle}. Score both on the same data."
         )
     before, after = baseline.ap or 0.0, run.ap or 0.0
@@ -87,7 +110,7 @@ def _ap_drop(baseline: Run, run: Run, most: float) -> Verdict:
 
 def _slowdown(baseline: Run, run: Run, most: float) -> Verdict:
     if obstacle := latency_obstacle(baseline.record, run.record):
-        raise InputError(
+        return _unchecked(
             f"--max-slowdown cannot be checked, because {obstacle}. Measure the baseline on this "
             "machine in the same way: its config.yaml repeats it."
         )

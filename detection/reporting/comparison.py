@@ -44,7 +44,7 @@ def as_markdown_page(comparison: Comparison, gates: Sequence[Verdict] = ()) -> s
         return as_markdown(printable(str(line)))
 
     names = [f"- **{letter}:** {text(name)}" for letter, name in _names(comparison).items()]
-    verdicts = [f"- **{'PASS' if gate.passed else 'FAIL'}** {text(gate.text)}" for gate in gates]
+    verdicts = [f"- **{gate.word}** {text(gate.text)}" for gate in gates]
     blocks = ["### Comparison of B with the baseline A", "\n".join(names + verdicts)]
     for verdict, *rest in _sections(comparison):
         blocks.append(f"**{text(verdict)}**")

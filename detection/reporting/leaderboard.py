@@ -112,9 +112,11 @@ def threshold_in_words(choice: Recommendation) -> str | None:
     """The recommended case's operating point, or why it has none."""
     if not (accuracy := choice.point and choice.point.run.record.accuracy):
         return None
-    if (point := accuracy.operating_point) is None:
-        return accuracy.operating_point_note
-    return f"A confidence threshold of {point}."
+    point, note = accuracy.operating_point, accuracy.operating_point_note
+    if point is None:
+        has_commands = note and choice.point and choice.point.run.commands
+        return f"{note} So the commands use their own default thresholds." if has_commands else note
+    return " ".join(filter(None, [f"A confidence threshold of {point}.", note]))
 
 
 def _format_recommendation(choice: Recommendation, *, markdown: bool) -> str:
@@ -192,9 +194,11 @@ def remarks(leaderboard: Leaderboard) -> list[tuple[str, str]]:
         if reason := leaderboard.unranked.get(entry):
             notes.append(f"Not ranked with the others, because {reason}.")
         if entry.run and entry.run.ap is not None and whose_nms(entry.run.record) == "model":
-            cut = entry.run.record.protocol.class_conf_threshold
-            if cut and cut > _USUAL_SCORE_CUT:
+            protocol = entry.run.record.protocol
+            if (cut := protocol.class_conf_threshold or 0) > _USUAL_SCORE_CUT:
                 notes.append(f"It drops scores under {cut:g}, which lowers its AP.")
+            if (least := protocol.obj_threshold or 0) > max(cut, _USUAL_SCORE_CUT):
+                notes.append(f"It drops boxes of objectness under {least:g}, which lowers its AP.")
         if scenario := entry.run and entry.run.record.scenario:
             notes += [f"{line}." for line in describe_verdict(scenario)]
         if conditions := entry.run and entry.run.record.conditions:

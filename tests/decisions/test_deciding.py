@@ -225,9 +225,21 @@ def test_json_holds_the_comparison_and_the_gates_and_nothing_else(cli, runs, squ
     assert [gate["passed"] for gate in content.pop("gates")] == [True, False]
     assert content == compare(a, b).to_dict()
     other = runs("other", 10, environment=dict(cpu="Z80"))
-    refused = cli("compare", a, other, "--format", "json", "--max-slowdown", "10%")
+    gates = ["--max-slowdown", "10%", "--min-ap", 0.4]
+    refused = cli("compare", a, other, "--format", "json", *gates)
     assert refused.status == 2
     assert not json.loads(refused.out)["latency"]["comparable"]
+    assert [gate["passed"] for gate in json.loads(refused.out)["gates"]] == [True, False]
+    assert [gate["checked"] for gate in json.loads(refused.out)["gates"]] == [True, False]
+    assert "**NOT CHECKED**" in cli("compare", a, other, "--format", "markdown", *gates).out
+
+
+def test_a_recommendation_without_a_threshold_says_what_its_commands_use(cli, squares):
+    shutil.copy(squares.images / "4.png", squares.images / "0.png")  # hides two objects
+    words = [*squares.words, "--min-recall", 1]
+    out = cli("report", cli(*words).folder, cli(*words).folder).out
+    assert "So the commands use their own default thresholds." in out
+    assert "--conf " not in out
 
 
 def test_markdown_keeps_a_label_as_text(cli, squares):
