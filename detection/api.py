@@ -21,7 +21,12 @@ from detection.errors import InputError, collected_notices, printed_notices
 from detection.evaluation.result_ids import IdOptions
 from detection.progress import showing_progress
 from detection.runner.loaded import job_settings, measure_loaded
-from detection.runner.scoring_results import ResultsSource, score_results, scoring_settings
+from detection.runner.scoring_results import (
+    ResultsSource,
+    inherited_settings,
+    score_results,
+    scoring_settings,
+)
 from detection.runs.run import Run
 
 
@@ -183,10 +188,11 @@ def score(
     """Computes the COCO accuracy of detections that you already have, without running a model.
 
     Args:
-        results: The detections, in one of three forms. (1) The path of a COCO results file.
-            (2) The list of dicts that such a file holds, where each `bbox` is x, y, width, height
-            in pixels. (3) A dict from each image's file name to its `Detections` or to a tuple
-            `(boxes, scores, labels)`, where boxes are (N, 4) as x1, y1, x2, y2 in pixels.
+        results: The detections, in one of three forms. (1) The path of a COCO results file, or
+            of a run's folder, whose images, classes and settings are kept. (2) The list of dicts
+            that a results file holds, where each `bbox` is x, y, width, height in pixels. (3) A
+            dict from each image's file name to its `Detections` or to a tuple `(boxes, scores,
+            labels)`, where boxes are (N, 4) as x1, y1, x2, y2 in pixels.
         data: The dataset with the ground truth, in any format in docs/datasets.md.
         class_names: For form (3) only: the name of each label, as a list, a dict from labels to
             names, or a file. Not needed if the `Detections` have class names. Without any names,
@@ -200,7 +206,8 @@ def score(
         limit: Use a random sample of this many images. The seed is fixed, so the sample is
             reproducible. Default: all images, as with 0.
         class_map: Maps the dataset's class names to the model's, where they differ, as in
-            `{"pedestrian": "person"}`.
+            `{"pedestrian": "person"}`. `{"person": ""}` leaves a class out. For forms (1) and
+            (2), classes can only be left out.
         skip_bad: Continue after bad data instead of raising an error, as in `evaluate`.
         eval_max_detections: The maximum number of detections that are scored per image and class
             (COCO's maxDets). Default: 100.
@@ -230,7 +237,8 @@ def score(
         "eval_max_detections": eval_max_detections, "min_precision": min_precision,
         "min_recall": min_recall, "label": label,
     }  # fmt: skip
-    merged = scoring_settings({}, _given("score", keywords, settings))
+    given = _given("score", keywords, settings)
+    merged = scoring_settings(inherited_settings(results, given), given)
     names = None if class_names is None else given_class_names(class_names)
     ids = IdOptions(image_ids, category_ids)
     with _call(progress) as notes:

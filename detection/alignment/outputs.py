@@ -90,9 +90,8 @@ class Outputs:
             is_full = len(kept) >= min(
                 asked.max_detections, built_in.max_detections or len(kept) + 1
             )
-            lowest = max(
-                asked.score, built_in.score or 0, float(kept.scores.min()) if is_full else 0
-            )
+            cut = max(asked.score, built_in.score or 0, built_in.objectness or 0)
+            lowest = max(cut, float(kept.scores.min()) if is_full else 0)
             return Listed(kept, kept, lowest, built_in.iou or _UNKNOWN_IOU)
         score = 0.0 if built_in.nms == "none" else thresholds.score / 2
         lenient = copy.copy(decoder)

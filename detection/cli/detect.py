@@ -4,6 +4,7 @@ import argparse
 from itertools import takewhile
 from pathlib import Path
 
+from detection.builder.parts import model_info
 from detection.builder.setup import resolve_setup, warn_of_starting_weights
 from detection.cli.arguments import COMMAND_LINE, key_value_pairs
 from detection.config.options import OPTIONS
@@ -11,6 +12,7 @@ from detection.data.media import find_media
 from detection.errors import InputError, listing, printable
 from detection.progress import print_above_bars
 from detection.runner.detecting import annotate_files
+from detection.runs.deployment import warn_of_replaced_weights
 
 
 def run(args: argparse.Namespace) -> None:
@@ -21,6 +23,7 @@ def run(args: argparse.Namespace) -> None:
     overrides = args.overrides | key_value_pairs(args.words[len(names) :])
     warn_of_starting_weights(args.config, overrides)
     setup = resolve_setup(args.config, overrides, COMMAND_LINE, download=bool(args.download))
+    warn_of_replaced_weights(args.config, model_info(setup))
     output = Path(args.output).expanduser() if args.output else None
     folder, failures = annotate_files(setup, overrides.keys(), sources, output, _show_file)
     print(f"Results are in {folder}")

@@ -76,15 +76,23 @@ def score_parser() -> CommandParser:
     parser = CommandParser(
         "yolometer score",
         "RESULTS --data PATH [flags] [KEY VALUE ...]",
-        "Compute AP from a COCO results file that any detector has written.",
+        "Compute AP from a COCO results file that any detector has written. RESULTS may also be a\n"
+        "run's folder, to score it again with other limits or labels. --data is then optional.",
         """examples:
   yolometer score predictions.json --data annotations/instances_val2017.json
-  yolometer score runs/dense/detections.json --data shelves --eval-max-detections 300""",
+  yolometer score runs/dense/detections.json --data shelves --eval-max-detections 300
+  yolometer score runs/v8 --min-precision 0.9""",
     )
     config = Flag(
         "--config", "config", "FILE", help="A config file. Its dataset and eval keys apply."
     )
-    parser.add_flags("data", (*flags.DATA, *flags.RESULT_IDS, config))
+    class_map = Flag(
+        "--class-map",
+        "dataset.class_map",
+        "NAME=,...",
+        help="Leave these classes out of the evaluation.",
+    )
+    parser.add_flags("data", (*flags.DATA, class_map, *flags.RESULT_IDS, config))
     parser.add_flags(flags.THRESHOLD_TITLE, flags.THRESHOLD)
     parser.add_flags(flags.GATES_TITLE, (*flags.AP_GATES, flags.BASELINE))
     parser.add_flags("output", flags.OUTPUT + flags.REPORT)

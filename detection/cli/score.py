@@ -12,18 +12,18 @@ from detection.config.reading import find_config, read_config
 from detection.errors import InputError
 from detection.evaluation.result_ids import IdOptions
 from detection.reporting.trackers import chosen_trackers, track_run
-from detection.runner.scoring_results import score_results, scoring_settings
+from detection.runner.scoring_results import inherited_settings, score_results, scoring_settings
 from detection.runs.folder import REPORT
 
 
 def run(args: argparse.Namespace) -> None:
     if not args.words:
-        raise InputError("Give score a COCO results file. See score --help.")
+        raise InputError("Give score a COCO results file, or a run's folder. See score --help.")
     gates, baseline = gating.gates_of(args), gating.baseline_of(args)
     trackers = chosen_trackers(vars(args))
     overrides = checked(args.overrides | key_value_pairs(args.words[1:]), COMMAND_LINE)
     from_file = read_config(find_config(args.config)) if args.config else {}
-    settings = scoring_settings(from_file, overrides)
+    settings = scoring_settings(inherited_settings(args.words[0], overrides) | from_file, overrides)
     output = Path(args.output).expanduser() if args.output else None
     gating.spare_baseline(baseline, output)
     finished = score_results(

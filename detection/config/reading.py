@@ -28,6 +28,8 @@ def find_config(name: str | Path) -> Path:
     for path in (given, CONFIGS / given, CONFIGS / f"{given}.yaml"):
         if path.is_file():
             return path
+    if given.parent != Path():
+        raise InputError(f"There is no config file {name}. Check the path, and the working folder.")
     bundled = sorted(path.name for path in CONFIGS.glob("*.yaml") if path != COCO_NAMES)
     hint = suggestion(given.name, bundled) or f" The bundled ones are {', '.join(bundled)}."
     raise InputError(f"There is no config file {name}.{hint}")

@@ -69,6 +69,23 @@ def match_classes(
     return ClassMatch(_by_order(classes, dataset), "by order")
 
 
+def categories_to_score(dataset: Dataset, class_map: Mapping[str, str]) -> list[int]:
+    """Returns the categories that a class map keeps, for detections that use the dataset's own."""
+    left_out = {name: "" for name, to in class_map.items() if not to and name != _THE_REST}
+    if ignored := [f"{name}={to}" for name, to in class_map.items() if name not in left_out]:
+        notify(
+            f"--class-map {listing(ignored)} has no effect, since COCO results do not tell the "
+            "model's classes. Only `NAME=` applies. To score a run on the same classes again, give "
+            "its folder."
+        )
+    names = [category.name for category in dataset.categories]
+    keys = _mapped(names, dataset, left_out, name_key(names, names))
+    kept = [index for index, key in enumerate(keys) if key is not None]
+    if not dataset.used_categories.intersection(kept):
+        raise InputError("--class-map leaves out every labelled class. Keep at least one.")
+    return kept
+
+
 def _by_order(classes: int, dataset: Dataset) -> dict[int, int]:
     categories = dataset.categories
     # A first category without objects is a background class, or Roboflow's parent of the rest.
@@ -123,10 +140,10 @@ def _by_name(
             "`NAME=` leaves a category out of the scores, and `*=` leaves out all unmatched "
             "categories."
         )
-    if left_out:
+    if unexplained:
         notify(
-            f"The model has no class for {listing(dataset.unmatched(matched.values()))}: "
-            "those objects are left out of the scores."
+            f"The model has no class for {listing(unexplained)}: those objects are left out of the "
+            "scores."
         )
     return matched
 

@@ -18,6 +18,7 @@ from detection.evaluation.operating_points import (
     UnreachableError,
     best_f1,
     operating_point,
+    score_cut_note,
 )
 from detection.evaluation.results import Results
 
@@ -132,7 +133,10 @@ def evaluate_with_matches(
     ]
     try:
         point = operating_point(matches, goal or Goal())
-        note = _note_on_unlabelled_classes(dataset, matches, point)
+        may_be_lower = not (point.threshold_interval and point.threshold_interval[0])
+        cut = score_cut_note(matches) if may_be_lower else None
+        strays = _note_on_unlabelled_classes(dataset, matches, point)
+        note = " ".join(filter(None, [cut, strays])) or None
     except UnreachableError as error:
         point, note = None, str(error)
     accuracy = Accuracy(

@@ -15,7 +15,7 @@ from detection.data.dataset import Dataset
 from detection.evaluation.bootstrap import FEWEST_IMAGES, Interval, draw_weights
 from detection.evaluation.coco_api import CocoApi
 from detection.evaluation.matches import Matches, match_detections
-from detection.evaluation.results import Results
+from detection.evaluation.results import HIGH_SCORE_CUT, Results
 
 Array = NDArray[Any]
 _RESAMPLES, _RESAMPLED_THRESHOLDS = 200, 64
@@ -126,7 +126,10 @@ def operating_point(matches: Matches, goal: Goal) -> OperatingPoint:
     objects = len(matches.objects)
     thresholds, hits, kept = _curve(scores, is_hit)
     if (best := goal.best(hits, kept, objects)) is None:
-        raise UnreachableError(_shortfall(goal, hits / kept, hits / max(objects, 1)))
+        shortfall = _shortfall(goal, hits / kept, hits / max(objects, 1))
+        is_recall_short = not len(hits) or hits[-1] / objects < goal.min_recall
+        cut = score_cut_note(matches) if is_recall_short else None
+        raise UnreachableError(f"{shortfall} {cut}" if cut else shortfall)
 
     lowest, found, shown = float(thresholds[best]), int(hits[best]), int(kept[best])
     precision, recall = _wilson(found, shown), _wilson(found, objects)
@@ -142,7 +145,8 @@ def operating_point(matches: Matches, goal: Goal) -> OperatingPoint:
         recall = _widened(recall, drawn_hits[:, at] / drawn_objects.clip(min=1))
         plausible = _plausible_steps(goal, at, drawn_hits, drawn_kept, drawn_objects)
         low, high = grid[np.clip([min(plausible) - 1, max(plausible) + 1], 0, len(grid) - 1)]
-        spread = float(low), float(high)
+        is_open = low == grid[0] and score_cut_note(matches)  # the best may lie below the cut
+        spread = 0.0 if is_open else float(low), float(high)
     threshold = _short_number_below(lowest, scores.max(where=scores < lowest, initial=-np.inf))
     return OperatingPoint(
         threshold=threshold,
@@ -158,6 +162,17 @@ def operating_point(matches: Matches, goal: Goal) -> OperatingPoint:
         threshold_interval=spread and (min(spread[0], threshold), spread[1]),
         min_precision=goal.min_precision or None,
         min_recall=goal.min_recall or None,
+    )
+
+
+def score_cut_note(matches: Matches) -> str | None:
+    """Says so if weak detections seem to have been dropped, which might have found more objects."""
+    has_found_all = np.count_nonzero(matches.right & ~matches.ignored & 1) == len(matches.objects)
+    if has_found_all or not len(matches.score) or (lowest := matches.score.min()) < HIGH_SCORE_CUT:
+        return None
+    return (
+        f"No detection scores below {_rounded_down(lowest)}, so lower thresholds could not be "
+        "tried. If a confidence threshold dropped them, measure again with a threshold of 0.001."
     )
 
 
@@ -251,10 +266,11 @@ def _shortfall(goal: Goal, precision: Array, recall: Array) -> str:
             f"detection kept, the recall is {_rounded_down(recall.max())}."
         )
     beside = f" with a recall of {goal.min_recall:g}" if goal.min_recall else ""
+    there = " at that recall" if goal.min_recall else ""
     highest = _rounded_down(precision[recall >= goal.min_recall].max())
     return (
         f"No confidence threshold reaches a precision of {goal.min_precision:g}{beside}. The "
-        f"highest precision is {highest}."
+        f"highest precision{there} is {highest}."
     )
 
 

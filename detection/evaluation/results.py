@@ -10,6 +10,8 @@ from detection.structures import Detections
 Results = NDArray[np.float64]
 """A row per detection: index of the image, x, y, width, height, score, index of the category."""
 
+HIGH_SCORE_CUT = 0.05  # if no score is lower, weak detections have probably been dropped
+
 
 def tabulate_results(found: Mapping[int, Detections], categories: Mapping[int, int]) -> Results:
     """Converts detections, keyed by image index, to a table. Unmapped classes are left out.

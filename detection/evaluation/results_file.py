@@ -1,6 +1,6 @@
 """COCO results files: writing ours, and reading any detector's."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -19,12 +19,11 @@ from detection.evaluation.result_ids import (
     read_category_ids,
     read_image_ids,
 )
-from detection.evaluation.results import Results
+from detection.evaluation.results import HIGH_SCORE_CUT, Results
 from detection.files import atomic_path, read_json
 
 _CHUNK = 50_000
 _TELLING_COUNT = 50  # of detections, from which a pattern in all of them is no chance
-_HIGH_CUT = 0.05
 _EXPECTED = (
     "It must be a list of objects with image_id, category_id, bbox [x, y, width, height] and score."
 )
@@ -79,16 +78,25 @@ def write_results(
         file.write(b"]")
 
 
-def read_results(path: Path, dataset: Dataset, ids: IdOptions = _AUTO) -> Results:
-    """Reads a COCO results file. Detections in the images that a subset leaves out are dropped."""
+def read_results(
+    path: Path, dataset: Dataset, ids: IdOptions = _AUTO, left_out: Collection[int] = ()
+) -> Results:
+    """Reads a COCO results file, without the categories `left_out` or images outside a subset."""
     try:
         content = read_json(path, _Content)
     except msgspec.ValidationError as error:
+        if isinstance(whole := read_json(path), dict) and whole.keys() >= {"schema", "files"}:
+            raise InputError(
+                f"{path} is from `detect`, which keeps only confident boxes, and cannot be scored. "
+                "Measure the model instead: yolometer --weights FILE --data DATASET"
+            ) from None
         raise InputError(f"{path} is not a COCO results file: {error}. {_EXPECTED}") from None
-    return _tabulated(str(path), content, dataset, ids)
+    return _tabulated(str(path), content, dataset, ids, left_out)
 
 
-def convert_results(entries: Any, dataset: Dataset, ids: IdOptions = _AUTO) -> Results:
+def convert_results(
+    entries: Any, dataset: Dataset, ids: IdOptions = _AUTO, left_out: Collection[int] = ()
+) -> Results:
     """Reads what such a file holds. Its numbers may be NumPy's or torch's."""
     try:
         plain = msgspec.to_builtins(entries, enc_hook=lambda value: value.tolist())
@@ -98,10 +106,12 @@ def convert_results(entries: Any, dataset: Dataset, ids: IdOptions = _AUTO) -> R
             f"The results are not a COCO results list: {error}. {_EXPECTED} Or give a dict from "
             "file names to Detections."
         ) from None
-    return _tabulated("The results list", content, dataset, ids)
+    return _tabulated("The results list", content, dataset, ids, left_out)
 
 
-def _tabulated(origin: str, content: _Content, dataset: Dataset, ids: IdOptions) -> Results:
+def _tabulated(
+    origin: str, content: _Content, dataset: Dataset, ids: IdOptions, left_out: Collection[int]
+) -> Results:
     whole = _CocoObject(content) if isinstance(content, list) else content
     entries = whole.annotations
     results = np.zeros((len(entries), 7))
@@ -126,8 +136,9 @@ def _tabulated(origin: str, content: _Content, dataset: Dataset, ids: IdOptions)
     category_ids = [entry.category_id for entry in entries]
     reading = read_category_ids(origin, category_ids, names, results, dataset, ids.categories)
     results[:, 6] = np.fromiter(map(reading.__getitem__, category_ids), float, len(entries))
-    results = results[(results[:, 0] < len(dataset.samples)) & (results[:, 6] != LEFT_OUT)]
-    check_results(origin, results, dataset)
+    is_left_out = np.isin(results[:, 6], [LEFT_OUT, *left_out])
+    results = results[(results[:, 0] < len(dataset.samples)) & ~is_left_out]
+    check_results(origin, results, dataset, left_out)
     warn_of_boxes_off_objects(origin, dataset, results)
     boxes = results[:, 1:5]
     if len(results) >= _TELLING_COUNT and (boxes[:, 2:] > boxes[:, :2]).all():
@@ -140,7 +151,9 @@ def _tabulated(origin: str, content: _Content, dataset: Dataset, ids: IdOptions)
     return results
 
 
-def check_results(origin: str, results: Results, dataset: Dataset) -> None:
+def check_results(
+    origin: str, results: Results, dataset: Dataset, left_out: Collection[int] = ()
+) -> None:
     """Looks for signs that detections from elsewhere mean something else than they say."""
     refuse_fractions(origin, results)
     images = len(dataset.samples)
@@ -150,7 +163,7 @@ def check_results(origin: str, results: Results, dataset: Dataset) -> None:
             f"{origin}: there are no detections for {silent} of the {counted(images, 'image')}. "
             f"Any objects there count as false negatives.{hint if 2 * silent >= images else ''}"
         )
-    if absent := dataset.unmatched(np.unique(results[:, 6]).astype(int).tolist()):
+    if absent := dataset.unmatched([*np.unique(results[:, 6]).astype(int).tolist(), *left_out]):
         notify(f"{origin}: nothing is detected as {listing(absent)}, so these categories score 0.")
     warn_of_score_cut(origin, results)
 
@@ -166,7 +179,7 @@ def refuse_fractions(origin: str, results: Results) -> None:
 
 def warn_of_score_cut(origin: str, results: Results) -> None:
     """Warns if the weak detections that AP needs have been dropped."""
-    if len(results) >= _TELLING_COUNT and (least := results[:, 5].min()) >= _HIGH_CUT:
+    if len(results) >= _TELLING_COUNT and (least := results[:, 5].min()) >= HIGH_SCORE_CUT:
         notify(
             f"{origin}: no score is below {least:.2f}. A confidence threshold that high lowers AP: "
             "the usual one for evaluation is 0.001."

@@ -52,12 +52,15 @@ def interval_words(interval: tuple[float, float]) -> str:
 def operating_point_caveats(accuracy: Accuracy, point: OperatingPoint) -> list[str]:
     """Says how far the threshold and its figures can be trusted."""
     lines = []
-    if max(b - a for a, b in (point.precision_interval, point.recall_interval)) > _WIDE_INTERVAL:
-        objects = f"{point.objects} object{'' if point.objects == 1 else 's'}"
+    if point.recall_interval[1] - point.recall_interval[0] > _WIDE_INTERVAL:
+        objects = counted(point.objects, "object")
         lines.append(f"With only {objects}, this is uncertain. Label more images to be sure.")
+    elif point.precision_interval[1] - point.precision_interval[0] > _WIDE_INTERVAL:
+        kept = counted(point.true_positives + point.false_positives, "detection")
+        lines.append(f"With only {kept} above the threshold, the precision is uncertain.")
     if spread := point.threshold_interval:
         lines.append(
-            "With more images, the best threshold may lie anywhere from {:.2f} to {:.2f}.".format(
+            "With more images, the best threshold may lie anywhere from {:.2g} to {:.2g}.".format(
                 *spread
             )
         )

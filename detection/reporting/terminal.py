@@ -219,7 +219,8 @@ def accuracy_caveats(record: Record, accuracy: Accuracy) -> list[str]:
         lines.append(f"Counted as having no detections: {counted(skipped, 'bad image')}")
     if unscored := record.data.unscored_categories:
         lines.append(
-            f"Not scored, because the model lacks these classes: {printable(listing(unscored))}"
+            "Not scored, because the model lacks these classes or --class-map leaves them out: "
+            + printable(listing(unscored))
         )
     if record.accuracy_from:
         lines.append(

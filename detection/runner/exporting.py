@@ -24,6 +24,7 @@ from detection.runner.exporting_darknet import (
 )
 from detection.runner.exporting_onnx import OnnxOptions, export_onnx
 from detection.runner.exporting_safetensors import export_safetensors
+from detection.runs.deployment import warn_of_replaced_weights
 
 __all__ = ["OnnxOptions", "export_model", "run_export"]
 
@@ -60,6 +61,7 @@ def run_export(
         _require_free([target], force)
     warn_of_starting_weights(config, overrides)
     setup = resolve_setup(config, overrides, origin, download=download)
+    warn_of_replaced_weights(config, model_info(setup))
     precision = setup.settings["model.precision"]
     is_storable = precision in ("auto", "single") or (precision, suffix) == ("int8", ".onnx")
     if not is_storable and "model.precision" not in given:

@@ -144,9 +144,10 @@ def describe_protocol(
         return protocol
     built_in, limit = model.postprocessing, thresholds.max_detections
     uses_our_nms = built_in.nms == "yolometer"
+    uses_our_objectness = uses_our_nms and built_in.has_objectness
     return replace(
         protocol,
-        obj_threshold=thresholds.objectness if uses_our_nms and built_in.has_objectness else None,
+        obj_threshold=thresholds.objectness if uses_our_objectness else built_in.objectness,
         class_conf_threshold=max(thresholds.score, built_in.score or 0),
         iou_threshold=thresholds.iou if uses_our_nms else built_in.iou,
         pre_nms_topk_k=thresholds.max_boxes if uses_our_nms else None,

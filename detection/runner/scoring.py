@@ -81,6 +81,8 @@ def _warn_of_fixed_thresholds(model: ModelInfo) -> None:
     built_in, usual = model.postprocessing, Thresholds()
     stricter = [
         (built_in.score or 0) > usual.score and f"a confidence threshold of {built_in.score:g}",
+        (built_in.objectness or 0) > max(usual.objectness, built_in.score or 0)
+        and f"an objectness threshold of {built_in.objectness:g}",
         built_in.iou is not None
         and built_in.iou < _LEAST_USUAL_IOU
         and f"NMS at IoU {built_in.iou:g}",

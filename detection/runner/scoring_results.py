@@ -1,4 +1,4 @@
-"""Scoring detections that were made elsewhere: a COCO results file or list, or `Detections`."""
+"""Scoring detections that were made elsewhere: COCO results, `Detections`, or an earlier run."""
 
 import hashlib
 import os
@@ -13,6 +13,7 @@ from detection.config.merging import Settings, flatten
 from detection.config.values import pairs_as_map
 from detection.data.dataset import Dataset
 from detection.errors import InputError, muted_notices
+from detection.evaluation.class_matching import categories_to_score
 from detection.evaluation.confusion import warn_of_confused_classes, warn_of_misplaced_boxes
 from detection.evaluation.metrics import evaluate_with_matches, warn_of_dense_scenes
 from detection.evaluation.operating_points import Goal
@@ -26,12 +27,13 @@ from detection.runner.artifacts import write_report
 from detection.runner.named_detections import names_in, tabulate_by_name
 from detection.runs import folder as run_folder
 from detection.runs.record import DataRecord, ProtocolRecord, Record, ResultsRecord
-from detection.runs.run import Contents, Run
+from detection.runs.run import Contents, Run, class_names_of
 
 ResultsSource = str | os.PathLike[str] | Sequence[Mapping[str, Any]] | Mapping[Any, Any]
 
 # The keys that scoring reads.
 _SECTIONS = ("schema", "system.seed", "dataset.", "eval.", "report.", "inference.plot_threshold")
+_MINIMUMS = {"eval.min_precision", "eval.min_recall"}
 
 
 def scoring_settings(base: Settings, overrides: Settings) -> Settings:
@@ -46,6 +48,16 @@ def scoring_settings(base: Settings, overrides: Settings) -> Settings:
             "score needs the dataset that the results were made on. Pass it with --data."
         )
     return settings
+
+
+def inherited_settings(source: ResultsSource, overrides: Settings) -> Settings:
+    """Returns the settings of the run whose folder is `source`, or none for other sources."""
+    if not (isinstance(source, str | os.PathLike) and Path(source).expanduser().is_dir()):
+        return {}
+    replaced = {"dataset.class_map"}  # the run's record has its outcome
+    if overrides.keys() & _MINIMUMS:
+        replaced |= _MINIMUMS
+    return {key: x for key, x in Run.open(source).settings.items() if key not in replaced}
 
 
 def score_results(
@@ -71,6 +83,9 @@ def score_results(
         on_result: Called as soon as the record is written, before the slower report.
     """
     path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
+    earlier = _open_earlier_run(path, output) if path and path.is_dir() else None
+    if earlier:
+        path = earlier.stored_folder / run_folder.DETECTIONS
     with ExitStack() as stack:
         if output:
             stack.enter_context(run_folder.claimed_run_folder(output, replace=force, keeping=path))
@@ -78,7 +93,7 @@ def score_results(
             run_folder.check_run_folder(None)
         # The collector would walk millions of detections again and again, and find no cycle.
         stack.enter_context(without_garbage_collection())
-        run = _score(path or source, settings, notes, class_names, ids or IdOptions())
+        run = _score(path or source, settings, notes, class_names, ids or IdOptions(), earlier)
         if in_new_folder and not output:
             output = stack.enter_context(run_folder.claimed_new_folder("score"))
         if output is None:
@@ -88,6 +103,18 @@ def score_results(
         if settings["report.html"]:
             write_report(run)
         return run
+
+
+def _open_earlier_run(folder: Path, output: Path | None) -> Run:
+    run = Run.open(folder)
+    if output and output.resolve() == folder.resolve():
+        raise InputError(f"{output} is the run to score, and would be lost. Give another --output.")
+    if run.record.accuracy is None:
+        raise InputError(
+            f"{folder} has no accuracy: {run.record.accuracy_note}. Measure it with accuracy, or "
+            f"score its {run_folder.DETECTIONS} if it has one."
+        )
+    return run
 
 
 @dataclass(frozen=True)
@@ -103,6 +130,7 @@ def _score(
     notes: list[str],
     class_names: Sequence[str] | None,
     ids: IdOptions,
+    earlier: Run | None,
 ) -> Run:
     if _is_by_file_name(source):
         class_names = class_names or names_in(source)
@@ -111,6 +139,8 @@ def _score(
             "COCO results use the dataset's category ids, so class_names has no effect. Leave out "
             "class_names."
         )
+    elif earlier:
+        class_names = class_names_of(earlier)
     if class_names:  # they also name the classes of a dataset that does not
         settings = settings | {
             "model.n_classes": len(class_names),
@@ -123,7 +153,8 @@ def _score(
         raise InputError(f"{dataset.source} has no annotations to score against. Check --data.")
     evaluator, cap = settings["eval.backend"], settings["eval.max_detections"]
     warn_of_dense_scenes(dataset, cap)
-    table = _tabulate(source, dataset, settings, class_names, ids)
+    skipped = earlier.record.data.unscored_categories if earlier else ()
+    table = _tabulate(source, dataset, settings, class_names, ids, skipped)
     results = table.results
     warn_of_confused_classes(dataset, results)
     accuracy, matches = evaluate_with_matches(
@@ -132,7 +163,8 @@ def _score(
     if _is_by_file_name(source):
         warn_of_misplaced_boxes("The results", matches)
     if isinstance(source, Path):
-        origin = ResultsRecord(str(source.absolute()), sha256_of(source), len(results))
+        given = earlier.stored_folder if earlier else source
+        origin = ResultsRecord(str(given.absolute()), sha256_of(source), len(results))
     else:
         origin = ResultsRecord(None, hashlib.sha256(results.tobytes()).hexdigest(), len(results))
     unscored = dataset.unmatched(table.categories)
@@ -158,7 +190,9 @@ def _tabulate(
     settings: Settings,
     class_names: Sequence[str] | None,
     ids: IdOptions,
+    skipped: Sequence[str],
 ) -> _Table:
+    class_map = pairs_as_map(settings["dataset.class_map"])
     if _is_by_file_name(source):
         whole = dataset
         if dataset.other_image_ids:  # a subset knows only the ids of the other images
@@ -167,14 +201,16 @@ def _tabulate(
                 whole = dataset_from_settings(
                     everything, class_names=class_names, needs_images=False
                 )
-        class_map = pairs_as_map(settings["dataset.class_map"])
         results, match = tabulate_by_name(source, dataset, whole, class_names, class_map)
         return _Table(results, sorted(match.categories.values()), match.method)
+    absent = {category.name: "" for category in dataset.categories if category.name in skipped}
+    scored = categories_to_score(dataset, absent | class_map)
+    left_out = set(range(len(dataset.categories))).difference(scored)
     if isinstance(source, Path):
-        results = read_results(source, dataset, ids)
+        results = read_results(source, dataset, ids, left_out)
     else:
-        results = convert_results(source, dataset, ids)
-    return _Table(results, range(len(dataset.categories)), "by id")
+        results = convert_results(source, dataset, ids, left_out)
+    return _Table(results, scored, "by id")
 
 
 def _is_by_file_name(source: ResultsSource) -> TypeGuard[Mapping[Any, Any]]:

@@ -1,10 +1,14 @@
 """The commands that put a run's model to use at its operating point."""
 
 import shlex
+from contextlib import suppress
 from pathlib import Path
 
-from detection.runs.folder import CONFIG
+from detection.errors import InputError, notify
+from detection.files import read_versioned
+from detection.runs.folder import CONFIG, RECORD
 from detection.runs.record import Record
+from detection.sources.components import ModelInfo
 
 SOURCE = "IMAGES"  # stands for the user's images or videos
 
@@ -24,9 +28,9 @@ def deployment_commands(folder: Path, record: Record) -> dict[str, str]:
     words = ["--weights", str(best)] if is_training else ["--config", str(folder / CONFIG)]
     if point := record.accuracy and record.accuracy.operating_point:
         words += ["--conf", str(point.threshold)]
-        if (protocol.obj_threshold or 0) > point.threshold:
-            words += ["--obj-threshold", str(protocol.obj_threshold)]
-        if protocol.nms == "yolometer":  # detect's own default differs, and would move the figures
+        if protocol.nms == "yolometer":  # detect's own defaults differ, and would move the figures
+            if (protocol.obj_threshold or 0) > point.threshold:
+                words += ["--obj-threshold", str(protocol.obj_threshold)]
             words += ["--iou", str(protocol.iou_threshold)]
     commands = {"detect": ["detect", SOURCE, *words]}
     if model.family is None:
@@ -38,3 +42,17 @@ def deployment_commands(folder: Path, record: Record) -> dict[str, str]:
             *("--output", str(folder / "deploy.onnx")),
         ]
     return {name: shlex.join(["yolometer", *words]) for name, words in commands.items()}
+
+
+def warn_of_replaced_weights(config: str | Path | None, model: ModelInfo) -> None:
+    """Warns if `config` is a run's, and its weights file has changed since that run."""
+    if not config or (path := Path(config).expanduser()).name != CONFIG:
+        return
+    with suppress(InputError):  # not every config.yaml is in a finished run's folder
+        measured = read_versioned(path.with_name(RECORD), Record, Record.schema, "").model
+        is_same_path = measured and model.weights and measured.weights == model.weights
+        if measured and is_same_path and measured.weights_sha256 != model.weights_sha256:
+            notify(
+                f"{model.weights} has changed since the run in {path.parent}, so that run's "
+                "threshold and figures do not apply to it. Measure it again."
+            )

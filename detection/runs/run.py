@@ -415,11 +415,9 @@ class Run:
         return dataset, results, categories, accuracy.max_detections
 
     def _read_again(self) -> tuple[Dataset, Results]:
-        model, folder = self.record.model, self._own_folder()
+        folder = self._own_folder()
         try:
-            numbered = model and [f"class {label}" for label in range(model.classes)]
-            learnt = self.history and self.settings["training.class_names"]
-            names = learnt or self.settings["model.class_names"] or numbered or None
+            names = class_names_of(self)
             with muted_notices(), showing_progress(False):  # the run has given its notices
                 dataset = dataset_from_settings(
                     self.settings, class_names=names, needs_images=False
@@ -432,3 +430,11 @@ class Run:
                 f"The run in {self.folder} needs its dataset for this, but cannot use it. {error} "
                 "Set dataset.path in the run's config.yaml to the dataset that it was run on."
             ) from None
+
+
+def class_names_of(run: Run) -> list[str] | None:
+    """Returns the model's class names, which also name the classes of a dataset that does not."""
+    model = run.record.model
+    numbered = model and [f"class {label}" for label in range(model.classes)]
+    learnt = run.history and run.settings["training.class_names"]
+    return learnt or run.settings["model.class_names"] or numbered or None

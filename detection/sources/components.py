@@ -37,6 +37,7 @@ class Postprocessing:
     score: float | None = None
     iou: float | None = None
     max_detections: int | None = None
+    objectness: float | None = None
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,15 @@
 
 import json
 import re
+import shlex
 import shutil
 from pathlib import Path
 
 import pytest
 
+from detection import Run, score
 from tests.support.exports import write
+from tests.support.squares import CATEGORY_IDS
 
 RESULTS = Path("results.json")
 
@@ -109,3 +112,58 @@ def test_dense_scenes(cli, backend):
     assert "cap" not in raised.err
     assert accuracy["per_class"][0]["recall"] == 1
     assert "AR300 1.0000" in raised.out
+
+
+@pytest.mark.parametrize("class_map", ["green=", "*="])
+def test_a_runs_folder_is_scored_again_on_its_own_images_and_classes(cli, squares, class_map):
+    squares.names.write_text("red\nlime\n")
+    run = cli(*squares.words, "--resize", "stretch", "--limit", 4, "--class-map", class_map)
+    assert [entry["name"] for entry in run.record["accuracy"]["per_class"]] == ["red"]
+    again = cli("score", run.folder)
+    assert again.record["accuracy"] == run.record["accuracy"]
+    assert "green" not in again.err
+    repeated = cli(*shlex.split(Run.open(again.folder).command)[1:])
+    assert repeated.record["accuracy"] == run.record["accuracy"]
+    assert score(run.folder, squares.data).to_dict()["accuracy"] == run.record["accuracy"]
+
+
+def test_a_runs_folder_names_the_classes_of_labels_that_have_no_names(cli, squares):
+    Path("plain/labels").mkdir(parents=True)
+    shutil.copytree(squares.images, "plain/images")
+    Path("plain/labels/0.txt").write_text("0 0.125 0.125 0.25 0.25\n")
+    run = cli(*squares.words, "--data", "plain")
+    assert cli("score", run.folder).record["accuracy"] == run.record["accuracy"]
+
+
+def test_a_new_minimum_replaces_the_runs_own(cli, squares):
+    run = cli(*squares.words, "--min-precision", 0.9)
+    point = cli("score", run.folder, "--min-recall", 0.5).record["accuracy"]["operating_point"]
+    assert point["min_precision"] is None
+    assert point["min_recall"] == 0.5
+
+
+def test_a_run_is_not_replaced_by_its_own_score_nor_scored_without_accuracy(cli, squares):
+    run = cli(*squares.words)
+    assert "would be lost" in cli("score", run.folder, "--output", run.folder, "--force").err
+    assert Run.open(run.folder).to_dict() == run.record
+    assert "has no accuracy" in cli("score", cli(*squares.words, "--no-eval").folder).err
+
+
+def test_the_class_map_leaves_a_class_out_of_a_results_file(cli, squares, perfect):
+    for entry in perfect:
+        if entry["category_id"] == CATEGORY_IDS["green"]:
+            entry["bbox"] = [0, 0, 2, 3]
+    words = ["score", write(RESULTS, perfect), "--data", squares.data]
+    assert cli(*words).record["accuracy"]["ap"] == pytest.approx(0.5)
+    without = cli(*words, "--class-map", "Green=").record
+    assert without["accuracy"]["ap"] == pytest.approx(1)
+    assert without["accuracy"]["operating_point"]["false_positives"] == 0
+    assert without["data"]["unscored_categories"] == ["green"]
+    assert "*= has no effect" in cli(*words, "--class-map", "*=").err
+    assert "has no class gren" in cli(*words, "--class-map", "gren=").err
+    assert "every labelled class" in cli(*words, "--class-map", "green=,red=").err
+
+
+def test_the_file_that_detect_writes_is_named(cli, squares):
+    found = cli("detect", squares.images, *squares.model).folder / "detections.json"
+    assert "is from `detect`" in cli("score", found, "--data", squares.data).err

@@ -106,7 +106,10 @@ BOX, ELSEWHERE = [10, 10, 50, 50], [300, 300, 50, 50]
             "No confidence threshold reaches a precision of 0.9. The highest precision is 0.666.",
         ),
         (["--min-recall", 0.8], "a recall of 0.8. With every detection kept, the recall is 0.666."),
-        (["--min-recall", 0.5, "--min-precision", 0.7], "a precision of 0.7 with a recall of 0.5"),
+        (
+            ["--min-recall", 0.5, "--min-precision", 0.7],
+            "with a recall of 0.5. The highest precision at that recall is 0.666.",
+        ),
     ],
 )
 def test_a_goal_that_no_threshold_meets_gives_none(cli, words, message):
@@ -182,3 +185,55 @@ def test_a_run_in_a_precision_that_no_file_holds_is_exported_in_fp32(cli, square
     result = cli("export", "--config", run.folder / "config.yaml", "--output", "out.weights")
     assert "cannot hold the config's BF16, so it is FP32" in result.err
     assert Path("out.weights").read_bytes() == squares.weights.read_bytes()
+
+
+def test_a_score_cut_above_the_best_threshold_is_pointed_out():
+    truth, found = random_case(1, images=200)
+    found += results([(found[0]["image_id"], 1, ELSEWHERE, 0.001)])
+    whole = score(found, truth)
+    assert "could not be tried" not in repr(whole)
+    best = whole.operating_point()
+    assert 0.2 < best.threshold_interval[0] < best.threshold < 0.8
+
+    harmless = score([x for x in found if x["score"] >= 0.1], truth)
+    assert harmless.operating_point().threshold == best.threshold
+    assert "could not be tried" not in repr(harmless)
+
+    cut = score([x for x in found if x["score"] >= 0.8], truth)
+    low, high = cut.operating_point().threshold_interval
+    assert low <= best.threshold <= high
+    assert "No detection scores below 0.800, so lower thresholds could not be tried" in repr(cut)
+    with pytest.raises(InputError, match="lower thresholds could not be tried"):
+        cut.operating_point(min_recall=best.recall)
+
+
+def test_few_kept_detections_are_not_blamed_on_few_objects(cli):
+    truth = write_truth([(n, 1, BOX) for n in range(300)], range(300))
+    Path("found.json").write_text(json.dumps(results([(n, 1, BOX, 0.002) for n in range(4)])))
+    out = cli("score", "found.json", "--data", truth).out
+    assert "With only 4 detections above the threshold" in out
+    assert "300 objects" not in out
+    assert "to 0.002." in out
+
+
+def test_weights_that_were_replaced_after_the_run_are_pointed_out(cli, squares):
+    config = ["--config", cli(*squares.words).folder / "config.yaml"]
+    commands = ["detect", squares.images], ["export", "--output", "out.safetensors", "--force"]
+    for command in commands:
+        assert "has changed" not in cli(*command, *config).err
+    squares.weights.write_bytes(squares.weights.read_bytes()[:-4] + bytes([0, 0, 128, 63]))
+    for command in commands:
+        assert "squares.weights has changed since the run" in cli(*command, *config).err
+    other = shutil.copy(squares.weights, "other.weights")
+    assert "has changed" not in cli(*commands[0], *config, "--weights", other).err
+
+
+def test_an_exported_objectness_threshold_is_not_taken_for_the_scores(cli, squares):
+    pytest.importorskip("onnxruntime")
+    thresholds = ["--obj-threshold", 0.4, "--conf", 0.125]
+    model = [*squares.model, "--class-name-path", squares.names]
+    cli("export", *model, *thresholds, "--outputs", "nms", "--output", "out.onnx")
+    result = cli("--weights", "out.onnx", "--data", squares.data)
+    assert "objectness > 0.4, score > 0.125" in result.out
+    assert "threshold of 0.125 and an objectness threshold of 0.4 built in" in result.err
+    assert "--obj-threshold" not in result.out  # the file applies it

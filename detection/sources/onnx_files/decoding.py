@@ -91,8 +91,8 @@ def postprocessing_of(family: Family, fit: Fit) -> Postprocessing:
     if layout.nms == "model" and (fixed := file.graph.nms_settings()):
         limit = done.max_detections or fixed.max_detections
         done = replace(done, score=fixed.score, iou=fixed.iou, max_detections=limit)
-    if file.own and (exported := file.own.thresholds):  # its objectness threshold cuts scores too
-        done = replace(done, score=exported.min_objectness)
+    if file.own and (exported := file.own.thresholds):
+        done = replace(done, score=exported.score, objectness=exported.objectness)
     return done
 
 
