@@ -45,6 +45,12 @@ def stored_json(*parts):
     return json.loads(Path(STORED, "first_release", *parts).read_text())
 
 
+@pytest.mark.parametrize("folder", ["finished", "scored", "trained"])
+def test_a_run_is_scored_again_from_its_folder(cli, folder):
+    accuracy, stored = cli("score", folder).record["accuracy"], stored_json(folder, "result.json")
+    assert accuracy["per_class"] == stored["accuracy"]["per_class"]
+
+
 def test_matches_and_analysis_are_read_without_the_dataset(cli):
     shutil.rmtree("squares")
     assert "Accuracy on 5 images: no difference" in cli("compare", "analysed", "scored").out
