@@ -124,6 +124,12 @@ def format_runtime(runtime: Any) -> str:
     return str(runtime)
 
 
+def judge(gates: Any, run: Any, baseline: Any = None) -> Any:
+    verdicts = _new("decisions.gates:check_gates")(gates, run, baseline)
+    _new("decisions.gates:require_checked")(verdicts)
+    return verdicts
+
+
 def _with_preprocessor(detector: Any) -> Any:
     """The passes took any object with a resizer, a runtime and a postprocess method."""
     if hasattr(detector, "preprocessor"):
@@ -432,6 +438,7 @@ _TABLE: Mapping[str, Mapping[str, Any]] = {
     "data.formats.label_files": {"image_folder_for": "data.formats.label_places:image_folder_for"},
     "data.loader": {"resize_on_one_thread": resize_on_one_thread},
     "decisions.comparison": {"format_comparison": "reporting.comparison:format_comparison"},
+    "decisions.gates": {"judge": judge},
     "detector": {"Detector.heads": "decoder.heads", "Detector.resizer": "preprocessor"},
     "distributed": {"Group.leads": "is_main"},
     "export.quantization": {"Judge": "export.quantization:QuantizationEvaluator"},

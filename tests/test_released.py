@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from detection import Detector, _compat
+from detection.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore:detection:DeprecationWarning")
 
@@ -128,3 +129,14 @@ def test_a_trainings_plan(squares):
     assert describe_plan(plan)["Train"].startswith("5 images")
     detector = Detector(parts_with_weights(plan.validation, weights_in(plan.learner.state())))
     assert len(detect_in_dataset(plan.job_for(detector), ALONE).found) == 5
+
+
+def test_judge_raises_for_a_gate_that_cannot_be_checked(cli, squares):
+    from detection import Run
+    from detection.decisions.gates import Gates, judge
+
+    gates = Gates(min_ap=0.5)
+    (verdict,) = judge(gates, Run.open(cli(*squares.words).folder))
+    assert verdict.passed
+    with pytest.raises(InputError, match="--min-ap cannot be checked"):
+        judge(gates, Run.open(cli(*squares.words, "--no-eval").folder))

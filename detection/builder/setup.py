@@ -100,10 +100,16 @@ def resolve_setup(
     setup = Setup(
         *resolve_network(weights, path, from_file, from_user, has_config=config is not None)
     )
-    names = darknet and darknet.with_suffix(".names")
-    if names and names.is_file() and not setup.config.model.class_names:
+    if darknet and not setup.config.model.class_names and (names := names_beside(darknet, {})):
         notify(f"The model has no class names. To use {names}, give it as --class-name-path.")
     return setup
+
+
+def names_beside(path: Path, given: Settings) -> Path | None:
+    """Finds the names file beside a Darknet cfg or its weights, unless `given` has class names."""
+    names = path.with_suffix(".names")
+    is_named = given.keys() & {"model.class_name_path", "model.class_names"}
+    return names if names.is_file() and not is_named else None
 
 
 def _files_beside(weights: Path, from_user: Settings) -> Settings:
@@ -112,7 +118,7 @@ def _files_beside(weights: Path, from_user: Settings) -> Settings:
     is_described = from_user.keys() & {*STAGE_TABLE_KEYS, "model.darknet_cfg"}
     if is_default or is_described or not weights.is_file():
         return {}
-    cfg, names = weights.with_suffix(".cfg"), weights.with_suffix(".names")
+    cfg = weights.with_suffix(".cfg")
     if not cfg.is_file():
         notify(
             f"Darknet weights do not describe their network, and there is no {cfg}. So they are "
@@ -120,7 +126,7 @@ def _files_beside(weights: Path, from_user: Settings) -> Settings:
         )
         return {}
     found = {"model.darknet_cfg": str(cfg)}
-    if names.is_file() and not from_user.keys() & {"model.class_name_path", "model.class_names"}:
+    if names := names_beside(weights, from_user):
         found["model.class_name_path"] = str(names)
     notify(f"Using {' and '.join(found.values())}, found beside the weights.")
     return found

@@ -39,15 +39,11 @@ class Verdict:
         return f"{self.word}  {self.text}"
 
 
-def judge(gates: Gates, run: Run, baseline: Run | None = None) -> list[Verdict]:
-    """Checks the measured figures, not their confidence intervals, or raises InputError."""
-    verdicts = check_gates(gates, run, baseline)
-    require_checked(verdicts)
-    return verdicts
-
-
 def check_gates(gates: Gates, run: Run, baseline: Run | None) -> list[Verdict]:
-    """Returns a verdict for every gate that is set, also for those that cannot be checked."""
+    """Returns a verdict for every gate that is set, also for those that cannot be checked.
+
+    Gates check the measured figures, not their confidence intervals.
+    """
     verdicts = []
     if gates.min_ap is not None:
         verdicts.append(_ap(run, gates.min_ap))

@@ -167,7 +167,7 @@ def operating_point(matches: Matches, goal: Goal) -> OperatingPoint:
 
 def score_cut_note(matches: Matches) -> str | None:
     """Says so if weak detections seem to have been dropped, which might have found more objects."""
-    has_found_all = np.count_nonzero(matches.right & ~matches.ignored & 1) == len(matches.objects)
+    has_found_all = np.count_nonzero(matches.right & 1) == len(matches.objects)
     if has_found_all or not len(matches.score) or (lowest := matches.score.min()) < HIGH_SCORE_CUT:
         return None
     return (

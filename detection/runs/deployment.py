@@ -50,8 +50,9 @@ def warn_of_replaced_weights(config: str | Path | None, model: ModelInfo) -> Non
         return
     with suppress(InputError):  # not every config.yaml is in a finished run's folder
         measured = read_versioned(path.with_name(RECORD), Record, Record.schema, "").model
-        is_same_path = measured and model.weights and measured.weights == model.weights
-        if measured and is_same_path and measured.weights_sha256 != model.weights_sha256:
+        if not (measured and model.weights and measured.weights == model.weights):
+            return
+        if measured.weights_sha256 != model.weights_sha256:
             notify(
                 f"{model.weights} has changed since the run in {path.parent}, so that run's "
                 "threshold and figures do not apply to it. Measure it again."
