@@ -19,6 +19,7 @@ from detection.decisions.comparison import NOISE_BETWEEN_RUNS, Comparison
 from detection.detector import Detector, PathLike
 from detection.errors import InputError, collected_notices, printed_notices
 from detection.evaluation.result_ids import IdOptions
+from detection.files import user_path
 from detection.progress import showing_progress
 from detection.runner.loaded import job_settings, measure_loaded
 from detection.runner.scoring_results import (
@@ -294,7 +295,7 @@ def _given(
 
 
 def _path(output: PathLike | None) -> Path | None:
-    return None if output is None else Path(output).expanduser()
+    return None if output is None else user_path(output)
 
 
 def _as_run(run: Run | PathLike) -> Run:

@@ -2,6 +2,8 @@
 
 import difflib
 import logging
+import re
+import shlex
 import shutil
 import sys
 import textwrap
@@ -16,6 +18,8 @@ notices.addHandler(logging.NullHandler())  # a library prints nothing unless it 
 # By context, so that calls on other threads and the user's logging setup cannot change a record.
 _collectors: ContextVar[tuple[list[str], ...]] = ContextVar("collectors", default=())
 _is_muted = ContextVar("is_muted", default=False)
+# Control codes, line breaks, marks that reorder a line, and surrogates. Not spaces or joiners.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class InputError(Exception):
@@ -134,7 +138,26 @@ def labelled(label: str, text: str, stream: TextIO) -> str:
 
 
 def printable(text: str) -> str:
-    """Keeps names from users' files from acting as terminal control codes."""
-    if text.isprintable():
-        return text
-    return "".join(character if character.isprintable() else "?" for character in text)
+    """Replaces control codes with `?`, and spells out a file name's undecodable bytes."""
+    return _UNPRINTABLE.sub(lambda x: _escaped(x[0]) if _is_byte(x[0]) else "?", text)
+
+
+def shell_command(words: Iterable[object]) -> str:
+    """Quotes words as one printable command line, from which a shell gets the same words."""
+    return " ".join(_quoted(str(word)) for word in words)
+
+
+def _quoted(word: str) -> str:
+    if not _UNPRINTABLE.search(word):
+        return shlex.quote(word)
+    word = word.replace("\\", "\\\\").replace("'", "\\'")
+    return f"$'{_UNPRINTABLE.sub(lambda x: _escaped(x[0]), word)}'"
+
+
+def _is_byte(character: str) -> bool:
+    return "\udc80" <= character <= "\udcff"  # as os.fsdecode keeps a byte that is not UTF-8
+
+
+def _escaped(character: str) -> str:
+    data = character.encode(errors="surrogateescape" if _is_byte(character) else "surrogatepass")
+    return "".join(f"\\x{byte:02x}" for byte in data)

@@ -24,6 +24,11 @@ _ENCODINGS = ["utf_16", "cp1252"]  # with more, short files in Windows-1252 are 
 _Stored = TypeVar("_Stored")
 
 
+def user_path(name: str | os.PathLike[str]) -> Path:
+    """Returns the path that a user typed. As in a shell, `~name` stays if there is no such user."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111, since Path.expanduser raises there
+
+
 def _read_bytes(path: Path, limit: int) -> bytes:
     try:
         status = path.stat()
@@ -68,9 +73,16 @@ class _StrictLoader(yaml.SafeLoader):
             raise ValueError(f"its aliases stand for more than {_MOST_YAML_VALUES:,} values.")
         return super().construct_document(node)
 
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (AttributeError, LookupError, OverflowError, TypeError, ValueError):
+            problem = f"the value is no {node.tag.rpartition(':')[2]}"  # as in `!!bool x`
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
                     problem = f"the key {key.value} is given twice"
@@ -91,9 +103,14 @@ def _expanded_size(node: yaml.Node, known: dict[int, int]) -> int:
     return known[id(node)]
 
 
+def parse_yaml(text: str) -> Any:
+    """Parses YAML. Bad text raises YAMLError, ValueError or RecursionError, and nothing else."""
+    return yaml.load(text, _StrictLoader)
+
+
 def read_yaml(path: Path) -> Any:
     try:
-        return yaml.load(read_text(path, _YAML_LIMIT), _StrictLoader)
+        return parse_yaml(read_text(path, _YAML_LIMIT))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         fix = "Indent with plain spaces, and put a space after the colon in `key: value`"
@@ -189,8 +206,9 @@ def remove_partial_files(folder: Path, process: int) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Writes UTF-8. A file name's undecodable bytes become escapes, which JSON reads back."""
     with atomic_path(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def write_csv(

@@ -27,7 +27,7 @@ from detection.config.reading import read_config, with_absolute_paths
 from detection.config.validation import validate
 from detection.distributed import launched_ranks
 from detection.errors import InputError, listing, notify
-from detection.files import read_text
+from detection.files import read_text, user_path
 from detection.locations import CONFIGS
 from detection.models.darknet import network as darknet
 from detection.models.darknet.cfg import Section, parse_sections, weights_name
@@ -70,9 +70,7 @@ def resolve_network(
     text, sections = "", []
     if cfg := flatten(layers)["model.darknet_cfg"]:
         is_held = cfg == from_checkpoint.get("model.darknet_cfg")
-        text = (
-            checkpoint.darknet_cfg if checkpoint and is_held else read_text(Path(cfg).expanduser())
-        )
+        text = checkpoint.darknet_cfg if checkpoint and is_held else read_text(user_path(cfg))
         sections = parse_sections(text, cfg)
         layers.insert(0, _darknet_settings(sections, Path(cfg)))
         _check_against_cfg(flatten(layers), layers[0], cfg)
@@ -169,7 +167,7 @@ def _make_portable(settings: Settings) -> None:
     """Reads the class names and makes paths absolute, so that the config works from anywhere."""
     if names := settings["model.class_name_path"]:
         settings["model.class_names"] = read_class_names(
-            Path(names).expanduser(), count=settings["model.n_classes"]
+            user_path(names), count=settings["model.n_classes"]
         )
         if not settings["model.class_names"]:
             raise InputError(f"{names} holds no class names. Write one name per line.")

@@ -24,6 +24,7 @@ from detection.config.options import (
 from detection.config.reading import DEFAULT_CONFIG, find_config, read_config, with_absolute_paths
 from detection.config.validation import validate_scenario
 from detection.errors import InputError, notify
+from detection.files import user_path
 from detection.locations import download_folder, usual_places
 from detection.models.darknet.cfg import Section, weights_name
 from detection.sources.components import PackagedModel
@@ -169,7 +170,7 @@ def _find_weights(given: Settings, download: bool) -> Path | None:
             "Python."
         )
     if named := settings["model.weights"]:
-        return None if named == SEEDED else Path(named).expanduser()
+        return None if named == SEEDED else user_path(named)
     default = settings["model.default_weights"]
     if settings["model.darknet_cfg"] and "model.default_weights" not in given:
         default = weights_name(Path(settings["model.darknet_cfg"]))

@@ -10,7 +10,7 @@ from detection.config.merging import Settings, checked, flatten
 from detection.config.options import SEEDED, STAGE_TABLE_KEYS
 from detection.config.reading import read_config
 from detection.errors import InputError, muted_notices, notify
-from detection.files import sha256_of
+from detection.files import sha256_of, user_path
 from detection.training.saving import BEST, LAST
 
 _MICRO_BATCH_SIZE = 8
@@ -63,7 +63,7 @@ def resolve_start(
 
 def _names_in(classes: Settings) -> list[str]:
     if path := classes.get("model.class_name_path"):
-        return read_class_names(Path(path).expanduser())
+        return read_class_names(user_path(path))
     numbered = [f"class {label}" for label in range(classes.get("model.n_classes", 0))]
     return classes.get("model.class_names") or numbered
 
@@ -80,9 +80,7 @@ def _require_same_start(weights: str, folder: Path) -> None:
     first = flatten([read_config(folder / "config.yaml")])["model.weights"]
     if weights == first:
         return
-    given, *known = (
-        Path(name).expanduser() for name in (weights, first, folder / LAST, folder / BEST)
-    )
+    given, *known = (user_path(name) for name in (weights, first, folder / LAST, folder / BEST))
     if given.is_file() and sha256_of(given) in (
         sha256_of(path) for path in known if path.is_file()
     ):

@@ -14,6 +14,7 @@ from detection.config.merging import checked
 from detection.config.options import OPTIONS
 from detection.config.values import OneOf, Parser
 from detection.errors import InputError, suggestion
+from detection.files import user_path
 
 COMMAND_LINE = "On the command line"  # how a message names the origin of a flag or pair
 _LEAST_LIKENESS = 0.8
@@ -149,7 +150,7 @@ def flag_value(args: argparse.Namespace, name: str, parse: Parser, default: Any 
 
 def output_and_resume(args: argparse.Namespace) -> tuple[Path | None, Path | None]:
     """The folder to write to, and the one to resume. If both are given, they are the same."""
-    output, resumed = (Path(x).expanduser() if x else None for x in (args.output, args.resume))
+    output, resumed = (user_path(x) if x else None for x in (args.output, args.resume))
     if resumed and output and output.resolve() != resumed.resolve():
         raise InputError("--resume writes to the run's own folder. Leave out --output.")
     return resumed or output, resumed

@@ -1,18 +1,18 @@
 """The average command: one checkpoint from several of the same network."""
 
 import argparse
-from pathlib import Path
 
 from detection.builder.setup import resolve_setup
 from detection.cli.arguments import COMMAND_LINE, flag_value
 from detection.config.values import fraction
 from detection.errors import InputError, printable
+from detection.files import user_path
 from detection.runner.averaging import average_checkpoints
 from detection.training.averaging import shares_of
 
 
 def run(args: argparse.Namespace) -> None:
-    target = Path(args.output or "").expanduser()
+    target = user_path(args.output or "")
     if len(args.words) < 2:
         raise InputError("Give average two checkpoints or more, the oldest first.")
     if target.suffix.lower() != ".safetensors":

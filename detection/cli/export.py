@@ -1,9 +1,9 @@
 """The export command: a model as safetensors, ONNX or Darknet files, checked before it is kept."""
 
 import argparse
-from pathlib import Path
 
 from detection.cli.arguments import COMMAND_LINE, key_value_pairs
+from detection.files import user_path
 from detection.runner.exporting import OnnxOptions, run_export
 
 
@@ -16,7 +16,7 @@ def run(args: argparse.Namespace) -> None:
         args.config,
         args.overrides | key_value_pairs(args.words),
         COMMAND_LINE,
-        Path(args.output or "").expanduser(),
+        user_path(args.output or ""),
         onnx=onnx,
         force=bool(args.force),
         download=bool(args.download),

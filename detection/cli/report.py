@@ -1,13 +1,13 @@
 """The report command: one HTML file for any runs and sweeps."""
 
 import argparse
-import shlex
 from pathlib import Path
 
 from detection.cli.arguments import flag_value
 from detection.config.values import positive, share
 from detection.decisions.leaderboard import Leaderboard, Questions
-from detection.errors import InputError
+from detection.errors import InputError, shell_command
+from detection.files import user_path
 from detection.reporting.leaderboard import format_leaderboard
 from detection.reporting.trackers import chosen_trackers, track_run
 from detection.runs import folder as run_folder
@@ -18,7 +18,7 @@ def run(args: argparse.Namespace) -> None:
     if not args.words:
         raise InputError("Give report the folders of runs or sweeps. See report --help.")
     trackers = chosen_trackers(vars(args))
-    folders = [Path(word).expanduser() for word in dict.fromkeys(args.words)]
+    folders = [user_path(word) for word in dict.fromkeys(args.words)]
     entries = entries_in(folders)
     is_alone = len(folders) == 1
     index = Index.read(folders[0]) if is_alone and (folders[0] / INDEX).is_file() else None
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
         leaderboard = Leaderboard(entries, questions)
         print(format_leaderboard(leaderboard), end="\n\n")
         title = index.title if index else f"{len(entries)} runs"
-        command = index.command if index else shlex.join(["yolometer", *args.argv])
+        command = index.command if index else shell_command(["yolometer", *args.argv])
         page.write_leaderboard_report(path, leaderboard, title, command)
     print(f"The report is {path}")
     for entry in entries:
@@ -56,7 +56,7 @@ def questions_of(args: argparse.Namespace, defaults: Questions) -> Questions:
 def _target(args: argparse.Namespace, own_folder: Path | None) -> Path:
     if not args.output:
         return (own_folder or run_folder.new_run_folder("report")) / run_folder.REPORT
-    path = Path(args.output).expanduser()
+    path = user_path(args.output)
     path = path if path.suffix.lower() in (".html", ".htm") else path / run_folder.REPORT
     if path.exists() and not args.force:
         raise InputError(f"{path} exists. Choose another --output, or add --force.")

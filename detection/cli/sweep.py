@@ -2,7 +2,6 @@
 
 import argparse
 import re
-import shlex
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,7 +14,8 @@ from detection.config.options import OPTIONS
 from detection.config.reading import find_config
 from detection.config.values import positive
 from detection.decisions.leaderboard import Leaderboard, Questions
-from detection.errors import InputError, listing, printable
+from detection.errors import InputError, listing, printable, shell_command
+from detection.files import user_path
 from detection.locking import locked_folder
 from detection.reporting.leaderboard import format_leaderboard
 from detection.reporting.trackers import chosen_trackers
@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
     file, flags = _file_and_flags(args)
     questions, trackers = questions_of(args, Questions()), chosen_trackers(vars(args))
     time_limit, download = flag_value(args, "time_limit", positive, TIME_LIMIT), bool(args.download)
-    output = Path(args.output).expanduser() if args.output else None
+    output = user_path(args.output) if args.output else None
 
     with ExitStack() as stack:
         if output:
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
             raise InputError(str(cases[0].fault))
         name = file.path.stem
         folder = output or stack.enter_context(run_folder.claimed_new_folder(f"sweep-{name}"))
-        command = shlex.join(
+        command = shell_command(
             ["yolometer", *args.argv, *([] if output else ["--output", str(folder)])]
         )
         index = sweep_folder.Index(sweep_folder.VERSION, f"Sweep: {name}", command, questions, [])

@@ -1,13 +1,13 @@
 """The train command: from a model and a dataset to checkpoints, their scores and a report."""
 
 import argparse
-import shlex
 from pathlib import Path
 
 from detection.builder.training_setup import resolve_start
 from detection.cli.arguments import COMMAND_LINE, key_value_pairs, output_and_resume
 from detection.cli.presenting import show_artifacts, show_model, show_run
 from detection.distributed import muted_unless_leading
+from detection.errors import shell_command
 from detection.reporting.terminal import format_facts
 from detection.reporting.trackers import chosen_trackers
 from detection.runner.training import Callbacks, train
@@ -45,7 +45,7 @@ def _run(args: argparse.Namespace) -> None:
     )
     if finished:
         show_artifacts(start, finished)
-        print(f"To use the model: --weights {shlex.quote(str(finished.stored_folder / BEST))}")
+        print(f"To use the model: {shell_command(['--weights', finished.stored_folder / BEST])}")
 
 
 def _show_plan(plan: Plan, folder: Path) -> None:

@@ -232,9 +232,12 @@ OPTIONS: dict[str, Option] = {
     "dataset.long_labels": Option("auto", OneOf(("auto", "polygons", "keypoints")),
         "What a YOLO label of more than five values is: a polygon, or a box with keypoints. "
         "auto follows a data.yaml's kpt_shape, or else the values."),
+    "dataset.box_format": Option("auto", OneOf(("auto", "xywh", "xyxy", "cxcywh")),
+        "What the four numbers of a label's box are: top left and size, two corners, or centre "
+        "and size. auto takes the label format's own, unless the boxes show another."),
     "dataset.ignore_field": Option("", text,
-        "A field of COCO or VOC objects, such as ignore. Where it is true, a detection of that "
-        "object is neither a true nor a false positive."),
+        "A field of COCO or VOC objects that marks them as ignored, besides ignore, difficult and "
+        "the like. `none` scores marked objects like any other, as pycocotools does."),
     "dataset.name": Option("coco", text,
         "The folder to look for in data/ when dataset.path is empty."),
     "dataset.test.annotation": Option("instances_val2017.json", text,

@@ -8,7 +8,7 @@ from detection.config import graphcore
 from detection.config.merging import Settings, checked
 from detection.config.options import GENERATED, OF_CALLABLE, OPTIONS, SEEDED
 from detection.errors import InputError, suggestion
-from detection.files import read_text, read_yaml
+from detection.files import read_text, read_yaml, user_path
 from detection.locations import COCO_NAMES, CONFIGS
 
 DEFAULT_CONFIG = "yolov4_p5.yaml"
@@ -24,7 +24,7 @@ _PATH_KEYS = (
 
 def find_config(name: str | Path) -> Path:
     """A path, or the name of a bundled config, with or without its extension."""
-    given = Path(name).expanduser()
+    given = user_path(name)
     for path in (given, CONFIGS / given, CONFIGS / f"{given}.yaml"):
         if path.is_file():
             return path
@@ -68,7 +68,7 @@ def with_located_paths(settings: Settings, folder: Path) -> Settings:
 
 def with_absolute_paths(settings: Settings) -> Settings:
     """Makes the paths absolute, so that the settings work from any folder."""
-    absolute = {key: str(Path(name).expanduser().absolute()) for key, name in paths_in(settings)}
+    absolute = {key: str(user_path(name).absolute()) for key, name in paths_in(settings)}
     return settings | absolute
 
 
@@ -91,7 +91,7 @@ def dotted(tree: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def locate(name: str, config_folder: Path) -> Path:
-    given = Path(name).expanduser()
+    given = user_path(name)
     if given.is_absolute():
         return given
     portable = Path(name.replace("\\", "/"))

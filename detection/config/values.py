@@ -8,6 +8,8 @@ from typing import Any
 
 import yaml
 
+from detection.files import parse_yaml
+
 Parser = Callable[[Any], Any]
 """Takes a value from YAML or text from the command line. A ValueError says what it must be."""
 
@@ -150,7 +152,7 @@ def list_of(item: Parser) -> Parser:
     def parse(value: Any) -> list[Any]:
         try:
             if isinstance(value, str):
-                value = yaml.safe_load(value if value.lstrip().startswith("[") else f"[{value}]")
+                value = parse_yaml(value if value.lstrip().startswith("[") else f"[{value}]")
             if not isinstance(value, list | tuple):
                 raise ValueError("a list, such as [1, 2]")
             return [item(entry) for entry in value]

@@ -1,6 +1,5 @@
 """The settings of the two sides that `align` compares."""
 
-from pathlib import Path
 from typing import Any
 
 from detection.builder.setup import Setup, resolve_setup
@@ -8,6 +7,7 @@ from detection.checkpoints.first_bytes import is_onnx
 from detection.config.options import OPTIONS, PREPROCESS_KEYS
 from detection.config.values import name_pairs, pairs_as_map
 from detection.errors import InputError, suggestion
+from detection.files import user_path
 
 _SHORT_KEYS = {
     "runtime": "system.runtime", "precision": "model.precision", "device": "system.device",
@@ -44,7 +44,7 @@ def resolve_sides(
     other_config = against.pop("config", config)
     if "model.source" in against:
         against.setdefault("model.weights", "")
-    weights = Path((subject.settings | against)["model.weights"]).expanduser()
+    weights = user_path((subject.settings | against)["model.weights"])
     if weights.is_file() and is_onnx(weights):
         plain = _PLAIN | _PLAIN_ONNX
     elif (subject.settings | against)["model.source"]:

@@ -10,6 +10,7 @@ import numpy as np
 from detection.data.loader import make_batch
 from detection.detector import Detector
 from detection.drawing import draw_detections, write_picture
+from detection.files import user_path
 from detection.reporting.profile import write_profile
 from detection.reporting.tables import class_table
 from detection.runner.job import Job
@@ -35,8 +36,8 @@ class Artifacts:
         plots = options.plots
         return cls(
             report=folder / run_folder.REPORT if options.report else None,
-            plots=Path(plots.folder or folder / "plots").expanduser() if plots else None,
-            profile=Path(profile_dir).expanduser() if profile_dir else None,
+            plots=user_path(plots.folder or folder / "plots") if plots else None,
+            profile=user_path(profile_dir) if profile_dir else None,
         )
 
 

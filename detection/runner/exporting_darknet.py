@@ -1,7 +1,6 @@
 """Exporting a model as Darknet's weights, cfg and names files."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 
@@ -13,7 +12,7 @@ from detection.errors import InputError, counted, listing, muted_notices, notify
 from detection.export import opencv4
 from detection.export.darknet_check import batch_norms, difference, sample_candidates
 from detection.export.darknet_files import DarknetFiles, name_lines, write_darknet_files
-from detection.files import file_stamp
+from detection.files import file_stamp, user_path
 from detection.models.network import Network
 from detection.postprocess.nms import Thresholds
 
@@ -69,7 +68,7 @@ def protect_sources(files: DarknetFiles, layers: Sequence[Settings], setup: Setu
     """Refuses to replace a file that the user named, even one that the checkpoint overrides."""
     keys = ("model.weights", "model.darknet_cfg", "model.class_name_path")
     named = [layer[key] for layer in (*layers, setup.settings) for key in keys if layer.get(key)]
-    stamps = {file_stamp(Path(name).expanduser()) for name in named} - {()}
+    stamps = {file_stamp(user_path(name)) for name in named} - {()}
     for path in files:
         if file_stamp(path) in stamps:
             raise InputError(

@@ -10,6 +10,7 @@ from detection.builder.setup import Setup
 from detection.distributed import is_main_process
 from detection.errors import InputError
 from detection.extras import require
+from detection.files import user_path
 from detection.reporting.profile import check_profile_folder
 from detection.runner import ranks, resuming
 from detection.runner.artifacts import write_artifacts
@@ -35,7 +36,7 @@ def measure(
         raise InputError("A benchmark without accuracy cannot be resumed. Leave out --benchmark.")
     ranks.check_with_ranks(setup, request.profile_dir)
     if request.profile_dir and is_main_process():
-        check_profile_folder(Path(request.profile_dir).expanduser())
+        check_profile_folder(user_path(request.profile_dir))
     with ExitStack() as stack:
         output = Path(request.output) if request.output else None
         if output and is_main_process():

@@ -1,7 +1,6 @@
 """Resuming a run, provided that nothing that matters has changed."""
 
 import contextlib
-import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -14,7 +13,7 @@ from detection.builder.setup import Setup, resolve_setup
 from detection.config.merging import Settings
 from detection.data.dataset import Dataset
 from detection.distributed import world
-from detection.errors import InputError, listing, muted_notices, notify
+from detection.errors import InputError, listing, muted_notices, notify, shell_command
 from detection.runner import fingerprint
 from detection.runner.fingerprint import FIGURES, Effect, Fingerprint, as_json
 from detection.runner.job import Job, load_dataset, options_of
@@ -139,7 +138,7 @@ def offering_to_resume(folder: Path) -> Iterator[None]:
         yield
     except (Exception, KeyboardInterrupt) as stop:
         if (folder / journal.NAME).is_file():
-            command = shlex.join(["yolometer", "--resume", str(folder)])
+            command = shell_command(["yolometer", "--resume", str(folder)])
             stop.add_note(f"The work so far is kept. To resume: {command}")
         raise
 

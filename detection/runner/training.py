@@ -1,6 +1,5 @@
 """Running a training: from a model and a dataset to checkpoints, their scores and a report."""
 
-import shlex
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -17,7 +16,7 @@ from detection.builder.training import components_with_weights
 from detection.checkpoints.opening import open_checkpoint
 from detection.detector import Detector
 from detection.distributed import Group, is_main_process
-from detection.errors import InputError, notify
+from detection.errors import InputError, notify, shell_command
 from detection.evaluation.metrics import Accuracy, evaluate
 from detection.evaluation.results import tabulate_results
 from detection.locking import locked_folder
@@ -149,7 +148,7 @@ def _run_epochs(
             callbacks.on_starting_ap(before)
         training.run()
     except (InputError, KeyboardInterrupt) as stop:
-        resume = f"yolometer train --resume {shlex.quote(str(folder))}"
+        resume = shell_command(["yolometer", "train", "--resume", folder])
         if isinstance(stop, NotFiniteError):
             stop.add_note(
                 "Lower the learning rate (--lr), or clip gradients with training.max_gradient_norm."

@@ -1,11 +1,10 @@
 """The commands that put a run's model to use at its operating point."""
 
-import shlex
 from contextlib import suppress
 from pathlib import Path
 
-from detection.errors import InputError, notify
-from detection.files import read_versioned
+from detection.errors import InputError, notify, shell_command
+from detection.files import read_versioned, user_path
 from detection.runs.folder import CONFIG, RECORD
 from detection.runs.record import Record
 from detection.sources.components import ModelInfo
@@ -41,12 +40,12 @@ def deployment_commands(folder: Path, record: Record) -> dict[str, str]:
             *(["--dynamic-size"] if protocol.resize == "rect" else []),
             *("--output", str(folder / "deploy.onnx")),
         ]
-    return {name: shlex.join(["yolometer", *words]) for name, words in commands.items()}
+    return {name: shell_command(["yolometer", *words]) for name, words in commands.items()}
 
 
 def warn_of_replaced_weights(config: str | Path | None, model: ModelInfo) -> None:
     """Warns if `config` is a run's, and its weights file has changed since that run."""
-    if not config or (path := Path(config).expanduser()).name != CONFIG:
+    if not config or (path := user_path(config)).name != CONFIG:
         return
     with suppress(InputError):  # not every config.yaml is in a finished run's folder
         measured = read_versioned(path.with_name(RECORD), Record, Record.schema, "").model

@@ -7,6 +7,7 @@ from detection.builder.setup import names_beside
 from detection.config.merging import Settings
 from detection.config.reading import find_config
 from detection.errors import InputError, notify
+from detection.files import user_path
 from detection.locations import CONFIGS
 
 CONFIG, MODEL = "config", "model"  # among a case's settings, the two that are no config keys
@@ -21,7 +22,7 @@ def is_of_library(model: str) -> bool:
 def located_model(model: str, folder: Path) -> str:
     """Tries a relative path from the working folder, and then from `folder`."""
     prefix = "hf:" if model.startswith("hf:") else ""
-    given = Path(model.removeprefix(prefix)).expanduser()
+    given = user_path(model.removeprefix(prefix))
     return (
         f"{prefix}{folder / given}" if not given.exists() and (folder / given).exists() else model
     )
@@ -36,7 +37,7 @@ def with_model_opened(settings: Settings, *, has_own_config: bool) -> Settings:
     settings = dict(settings)
     if (model := settings.pop(MODEL, None)) is None:
         return settings
-    path = Path(model).expanduser()
+    path = user_path(model)
     is_bundled = not path.exists() and (CONFIGS / f"{model}.yaml").is_file()
     if is_of_library(model):
         key, value = "model.source", model

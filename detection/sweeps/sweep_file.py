@@ -14,7 +14,7 @@ from detection.config.keywords import refuse_height_first
 from detection.config.merging import Settings, checked
 from detection.config.reading import dotted, find_config, locate, with_located_paths
 from detection.errors import InputError, notify, suggestion
-from detection.files import read_yaml
+from detection.files import read_yaml, user_path
 from detection.locations import CONFIGS
 from detection.sweeps.models import CONFIG, MODEL, located_model
 
@@ -66,7 +66,7 @@ def read_sweep(name: str, short_names: Mapping[str, str]) -> SweepFile:
 
 def read_model(word: str, short_names: Mapping[str, str]) -> Settings:
     """Reads a word of --models: `MODEL`, or `MODEL,KEY=VALUE,...` with settings for it alone."""
-    is_one_path = Path(word).expanduser().exists()
+    is_one_path = user_path(word).exists()
     model, *pairs = [word] if is_one_path else re.split(r",(?=[\w.-]+=)", word)
     if _is_sweep(model):
         raise InputError(f"{model} is a sweep, not a model. Put it before --models.")
@@ -106,7 +106,7 @@ def with_models(
 
 def _find(name: str) -> Path:
     """A path, or a bundled sweep by its name or by the path that it has in a checkout."""
-    given, bundled = Path(name).expanduser(), CONFIGS / "sweeps"
+    given, bundled = user_path(name), CONFIGS / "sweeps"
     for path in (given, bundled / given, bundled / f"{given}.yaml", CONFIGS.parent / given):
         if path.is_file():
             return path
