@@ -92,7 +92,7 @@ def check_dataset(
         annotations = _placed(entry, sample.size, inventory.in_fractions, len(categories), seen)
         if entry.size or (is_opened and not sample.fault):
             _check_boxes(entry.name, annotations, sample.size, seen)
-        samples.append(replace(sample, annotations=annotations))
+        samples.append(replace(sample, annotations=annotations, coverage=entry.coverage))
 
     if not inventory.in_fractions:
         _refuse_fractions(inventory, samples)
@@ -106,6 +106,7 @@ def check_dataset(
         other_image_ids=tuple(other.id for other in inventory.entries if other.id not in taken),
         other_image_names=tuple(other.name for other in inventory.entries if other.id not in taken),
         split=inventory.split,
+        is_training_split=inventory.is_training_split,
         layout=inventory.layout,
         names_classes=inventory.categories is not None,
         findings=_report(inventory.source, seen, samples, skip_bad),

@@ -38,6 +38,18 @@ class Annotation:
         return not (self.crowd or self.difficult)
 
 
+@dataclass(frozen=True, slots=True)
+class Coverage:
+    """Which categories were checked in an image of a federated dataset, such as LVIS.
+
+    Both sets hold indices into the dataset's categories. A category that has no object in the
+    image and is not among the `negative` ones was not looked for.
+    """
+
+    negative: frozenset[int]  # verified to be absent: `neg_category_ids`
+    not_exhaustive: frozenset[int]  # only some objects are labelled: `not_exhaustive_category_ids`
+
+
 @dataclass(frozen=True)
 class Sample:
     id: Id
@@ -47,6 +59,7 @@ class Sample:
     read: Callable[[], Image]  # can be pickled, for the loader's workers
     digest: str = ""  # of the image's file
     fault: str | None = None  # why the image cannot be used
+    coverage: Coverage | None = None  # None if every object of every category is labelled
 
 
 @dataclass(frozen=True)
@@ -71,6 +84,12 @@ class Dataset:
     names_classes: bool = True  # if not, the categories are the model's
     findings: tuple[Finding, ...] = ()
     other_image_names: tuple[str, ...] = ()  # in the order of `other_image_ids`
+    is_training_split: bool = False  # by its name, or by the file that describes the dataset
+
+    @property
+    def is_federated(self) -> bool:
+        """Whether only some categories were checked in each image, as in LVIS."""
+        return any(sample.coverage for sample in self.samples)
 
     @property
     def total_images(self) -> int:
@@ -107,6 +126,9 @@ class Dataset:
                 (a.box, a.category, a.area, a.crowd, a.difficult) for a in sample.annotations
             ]
             digest.update(ascii((sample.id, sample.name, objects)).encode())
+            if coverage := sample.coverage:
+                checked = sorted(coverage.negative), sorted(coverage.not_exhaustive)
+                digest.update(ascii(checked).encode())
         return digest.hexdigest()
 
     def images_digest(self) -> str | None:

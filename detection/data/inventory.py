@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from detection.data.dataset import Annotation, Category, Id
+from detection.data.dataset import Annotation, Category, Coverage, Id
 from detection.structures import Size
 
 
@@ -15,6 +15,7 @@ class Entry:
     size: Size | None = None  # as annotated
     annotations: list[Annotation] = field(default_factory=list)
     unknown_classes: list[str] = field(default_factory=list)  # an example for each such object
+    coverage: Coverage | None = None
 
 
 @dataclass(frozen=True)
@@ -30,4 +31,5 @@ class Inventory:
     images_sharing_labels: tuple[str, ...] = ()
     source: str = ""  # with the split, it opens the same images again
     split: str = ""
+    is_training_split: bool = False
     labels_in_other_format: tuple[str, ...] = ()  # of images that have none in the dataset's own

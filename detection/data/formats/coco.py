@@ -5,20 +5,21 @@ import reprlib
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from detection.data.dataset import Annotation, Category, Id
+from detection.data.dataset import Annotation, Category, Coverage, Id
 from detection.data.formats import box_fields
 from detection.data.formats.paths import locate_all, portable
 from detection.data.formats.unread_formats import CONVERT, json_format
 from detection.data.inventory import Entry, Inventory
-from detection.errors import InputError, listing, notify
+from detection.errors import InputError, listing
 from detection.files import read_json
 from detection.structures import Size
 
 _Parsed = TypeVar("_Parsed")
-_FEDERATED = {"neg_category_ids", "not_exhaustive_category_ids"}
+_FEDERATED = ("neg_category_ids", "not_exhaustive_category_ids")
 
 
 def read_coco(path: Path, ignore_field: str = "") -> Inventory:
@@ -31,12 +32,16 @@ def read_coco(path: Path, ignore_field: str = "") -> Inventory:
         return [parse_entry(f"{path}: {key}", i, e, parse) for i, e in enumerate(content[key])]
 
     # The scorer breaks ties by the order of images, and a model without names goes by order.
-    entries = sorted(parsed("images", _image), key=lambda entry: id_order(entry.id))
+    entries = parsed("images", _image)
     if not entries:
         raise InputError(f"{path} lists no images.")
     categories = parsed("categories", lambda item: Category(as_id(item["id"]), str(item["name"])))
     categories.sort(key=lambda category: id_order(category.id))
     category_index = _index(path, "categories", (category.id for category in categories))
+    coverages = parsed("images", partial(_coverage, category_index=category_index))
+    for entry, coverage in zip(entries, coverages, strict=True):
+        entry.coverage = coverage
+    entries.sort(key=lambda entry: id_order(entry.id))
     image_index = _index(path, "images", (entry.id for entry in entries))
 
     strays = []
@@ -65,12 +70,6 @@ def read_coco(path: Path, ignore_field: str = "") -> Inventory:
     box_fields.warn_of_unread(path, unread, "annotations")
     if field_names:
         box_fields.warn_of_absent_field(path, ignore_field, field_names)
-    if any(_FEDERATED & image.keys() for image in content["images"]):
-        notify(
-            f"{path} has LVIS-style labels: only some categories were checked in each image. It is "
-            "scored by COCO's rules, which do not use neg_category_ids or "
-            "not_exhaustive_category_ids, so AP will be too low."
-        )
     places = locate_all([entry.name for entry in entries], _image_folders(path))
     for entry, place in zip(entries, places, strict=True):
         entry.path = place
@@ -128,6 +127,19 @@ def _image(image: dict[str, Any]) -> Entry:
     size = Size(*(int(float(image.get(side) or 0)) for side in ("width", "height")))
     name = portable(str(image.get("file_name") or image.get("coco_url") or image["file_name"]))
     return Entry(as_id(image["id"]), name, Path(), size if min(size) > 0 else None)
+
+
+def _coverage(image: dict[str, Any], category_index: dict[str, int]) -> Coverage | None:
+    """Reads LVIS's fields. A file that was cut to some categories may still list the others."""
+
+    def indices(key: str) -> frozenset[int]:
+        if not isinstance(ids := image.get(key) or [], list):
+            raise TypeError(f"{key} must be a list of ids, not {reprlib.repr(ids)}")
+        texts = (str(as_id(value)) for value in ids)
+        return frozenset(category_index[text] for text in texts if text in category_index)
+
+    is_federated = any(image.get(key) is not None for key in _FEDERATED)
+    return Coverage(*map(indices, _FEDERATED)) if is_federated else None
 
 
 def _annotation(annotation: dict[str, Any], category: int) -> Annotation:

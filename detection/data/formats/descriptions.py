@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,10 +11,10 @@ from typing import Any
 from detection.class_names import numbered_names
 from detection.data.formats import paths
 from detection.data.formats.label_files import ClassCount, LabelOptions, read_labelled_images
-from detection.data.formats.splits import Split, split_in
+from detection.data.formats.splits import Split, is_training_name, split_at, split_in
 from detection.data.images import is_image_name
 from detection.data.inventory import Inventory
-from detection.errors import InputError
+from detection.errors import InputError, counted
 from detection.files import read_text, read_yaml
 
 _SPLIT_KEYS = ("train", "val", "valid", "validation", "test")
@@ -58,25 +59,59 @@ def _splits(
         options = replace(options, class_count=ClassCount(count, f"{path}: {count_key}"))
     options = replace(options, suffixes=_LABELS)
     return [
-        Split(key, path, partial(_read_split, path, content[key], folders, options))
+        Split(key, path, partial(_read_split, path, content, key, folders, options))
         for key in _SPLIT_KEYS
         if content.get(key)
     ]
 
 
-def _read_split(path: Path, given: Any, folders: list[Path], options: LabelOptions) -> Inventory:
+def _read_split(
+    path: Path, content: Any, key: str, folders: list[Path], options: LabelOptions
+) -> Inventory:
     images: list[Path] = []
-    for written in given if isinstance(given, list) else [given]:
+    places = _places(path, content[key], folders)
+    for place in places:
+        found = list(paths.images_under(place)) if place.is_dir() else _listed(place, folders)
+        if not found:
+            raise InputError(f"{path} names {place}, which holds no images. Fix the path.")
+        images += found
+    inventory = read_labelled_images(images, path.parent, options)
+    if key == "train":
+        return inventory
+    if not content.get("train"):
+        is_training = all(is_training_name(split_at(place)) for place in places)
+        return replace(inventory, is_training_split=is_training)
+    shared = _count_in_training(set(images), path, content["train"], folders)
+    overlap = f"; {counted(shared, 'image is', 'images are')} also in the training split"
+    return replace(
+        inventory,
+        layout=inventory.layout + (overlap if shared else ""),
+        is_training_split=2 * shared > len(inventory.entries),
+    )
+
+
+def _places(path: Path, given: Any, folders: list[Path]) -> list[Path]:
+    """Finds the folders and image lists that a split's entry names."""
+    names = given if isinstance(given, list) else [given]
+    for written in names:
         if type(written) not in (str, int):
             raise InputError(
                 f"{path}: {reprlib.repr(written)} is not the path of a folder or of an image list."
             )
-        place = paths.locate(str(written), path, folders)
-        found = list(paths.images_under(place)) if place.is_dir() else _listed(place, folders)
-        if not found:
-            raise InputError(f"{path} names {written}, but {place} holds no images. Fix the path.")
-        images += found
-    return read_labelled_images(images, path.parent, options)
+    return [paths.locate(str(written), path, folders) for written in names]
+
+
+def _count_in_training(images: set[Path], path: Path, given: Any, folders: list[Path]) -> int:
+    """Counts the images that the `train` entry names too, without listing its many files."""
+    shared: set[Path] = set()
+    names = {image.name for image in images}
+    with suppress(InputError):  # a machine that only evaluates often lacks the training split
+        for place in _places(path, given, folders):
+            if place.is_dir():
+                shared |= {image for image in images if image.is_relative_to(place)}
+            elif any(line.rpartition("/")[2] in names for line in _lines(place)):
+                shared |= images.intersection(_listed(place, folders))
+    return len(shared)
 
 
 def is_image_list(path: Path) -> bool:
@@ -97,9 +132,14 @@ def list_split(path: Path, options: LabelOptions) -> Split:
     )
 
 
+def _lines(path: Path) -> list[str]:
+    text = read_text(path, _LARGEST_LIST).replace("\\", "/")
+    lines = (line.strip().strip('"') for line in text.split("\n"))
+    return [line for line in lines if line and not line.startswith("#")]
+
+
 def _listed(path: Path, more_folders: Sequence[Path]) -> list[Path]:
-    lines = (line.strip().strip('"') for line in read_text(path, _LARGEST_LIST).split("\n"))
-    names = [line for line in lines if line and not line.startswith("#")]
+    names = _lines(path)
     if not any(is_image_name(Path(name).name) for name in names):
         raise InputError(
             f"{path} is not a dataset. Give --data a folder, a COCO annotation file, a data.yaml, "

@@ -11,10 +11,17 @@ from detection.data.formats import coco, descriptions
 from detection.data.formats.label_files import LabelOptions, read_labelled_images
 from detection.data.formats.label_places import image_folder_for, label_files_for
 from detection.data.formats.paths import absolute, children, images_under, with_suffix
-from detection.data.formats.splits import Split, choose_split, is_split_name, split_in
+from detection.data.formats.splits import (
+    Split,
+    choose_split,
+    is_split_name,
+    is_training_name,
+    split_at,
+    split_in,
+)
 from detection.data.images import is_image_name
 from detection.data.inventory import Inventory
-from detection.errors import InputError, notify
+from detection.errors import InputError
 from detection.files import read_text
 
 _OTHER_TASKS = ("captions_", "image_info_", "panoptic_", "person_keypoints_", "stuff_")
@@ -53,12 +60,14 @@ def open_dataset(
             refusals.append(error)  # another description of the folder may have that split
         else:
             name = chosen.name if len(splits) > 1 or is_split_name(chosen.name) else ""
-            if not split and name.lower().startswith("train"):
-                notify(
-                    f"{path} has only a training split. If the model was trained on these images, "
-                    "its scores will be too high."
-                )
-            return replace(chosen.read(), source=str(chosen.source), split=name)
+            inventory, part = (
+                chosen.read(),
+                name if is_split_name(name) else split_at(chosen.source),
+            )
+            is_training = inventory.is_training_split or is_training_name(part)
+            return replace(
+                inventory, source=str(chosen.source), split=name, is_training_split=is_training
+            )
     if refusals:
         raise refusals[0]
     raise NoDatasetError(

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from detection.data.images import is_image_name
 from detection.data.own_pictures import is_own_folder, own_pictures
 from detection.errors import InputError
+from detection.files import user_path
 
 _PROBES = 64
 _DEEPEST = 4  # parts at the end of a written path that are tried without those before them
@@ -15,7 +16,7 @@ _DEEPEST = 4  # parts at the end of a written path that are tried without those 
 
 def absolute(path: Path) -> Path:
     """Makes a path absolute without following links, since labels lie near an image's link."""
-    return Path(os.path.abspath(path.expanduser()))  # noqa: PTH100
+    return Path(os.path.abspath(user_path(path)))  # noqa: PTH100
 
 
 def portable(written: str) -> str:

@@ -11,6 +11,8 @@ from detection.errors import InputError, listing
 _SPLIT_NAME = re.compile(
     r"(train|training|trainval|val|valid|validation|eval|test|testing)([-_]?[0-9]*|-dev.*)"
 )
+# Words in the name of a split's file or folder that say nothing about which dataset it is.
+_PLAIN_WORD = re.compile(r"(jpeg)?images?|imgs?|labels?|annotations?|data|set|split|coco|v?[0-9]+")
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,26 @@ def split_in(name: str) -> str:
     """The split that a name such as val2017, val_images or autosplit_val stands for; or nothing."""
     words = [name, *re.split("[-_ ]", name)]
     return next(filter(is_split_name, words), "")
+
+
+def is_training_name(split: str) -> bool:
+    return split.lower().startswith("train")
+
+
+def split_at(path: Path) -> str:
+    """The split that a path names: images/train, train/images, train.txt. Empty if there is none.
+
+    Folders further up do not count, and nor does train_station: they name a project.
+    """
+    for place in (path, *path.parents[:2]):
+        is_file = place == path and path.is_file()
+        words = re.split("[-_ .]", place.stem if is_file else place.name)
+        words = [word for word in words if word and not _PLAIN_WORD.fullmatch(word.lower())]
+        if splits := list(filter(is_split_name, words if is_file else words[-1:])):
+            return splits[-1]
+        if words and not (is_file and path.suffix.lower() == ".json"):
+            break
+    return ""
 
 
 def split_to_name(source: str, split: str) -> str:
