@@ -10,12 +10,13 @@ from detection.config.merging import Settings, as_tree
 from detection.config.options import GENERATED
 from detection.data.checking import check_dataset
 from detection.data.dataset import Dataset, seeded_sample
-from detection.data.formats.label_files import LabelOptions
+from detection.data.formats.box_fields import NO_IGNORE_FIELD
 from detection.data.formats.layouts import NoDatasetError, open_dataset
+from detection.data.formats.options import LabelOptions
 from detection.data.inventory import Entry, Inventory
 from detection.data.scenes import generated_scenes
 from detection.downloads import coco
-from detection.errors import counted, notify
+from detection.errors import InputError, counted, notify, suggestion
 from detection.locations import download_folder, usual_places
 
 
@@ -40,6 +41,7 @@ def build_dataset(
     is_optional = bool(any_few) and not settings.path
     download = download and not is_optional
     inventory = None if settings.path == GENERATED else open_inventory(config, download)
+    _require_ignore_field(settings.ignore_field, inventory)
     entries = inventory.entries if inventory else ()
     if is_optional:  # a limited download leaves only some of them
         entries = tuple(entry for entry in entries if entry.path.is_file())
@@ -64,6 +66,7 @@ def build_dataset(
         class_names=class_names,
         skip_bad=settings.skip_bad,
         needs_images=needs_images,
+        pixel_range=settings.pixel_range,
     )
 
 
@@ -77,6 +80,7 @@ def label_options(config: CfgNode) -> LabelOptions:
         has_keypoints={"keypoints": True, "polygons": False}.get(config.dataset.long_labels),
         voc_origin=voc_origin(config),
         ignore_field=config.dataset.ignore_field,
+        box_format=None if config.dataset.box_format == "auto" else config.dataset.box_format,
     )
 
 
@@ -98,6 +102,16 @@ def open_inventory(config: CfgNode, download: bool) -> Inventory | None:
     if settings.path:
         raise refusal
     return None
+
+
+def _require_ignore_field(name: str, inventory: Inventory | None) -> None:
+    present = inventory.field_names if inventory else frozenset()
+    if name not in ("", NO_IGNORE_FIELD, *present):
+        source = inventory.source if inventory else "Generated scenes"
+        fix = suggestion(name, sorted(present)) or " Leave it out."
+        raise InputError(
+            f"{source}: no object has the field `{name}` that `dataset.ignore_field` names.{fix}"
+        )
 
 
 def _complete_coco(

@@ -3,57 +3,28 @@
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
-from detection.data.dataset import Annotation, Category, Dataset, Finding, Sample
+import cv2
+import numpy as np
+
+from detection.data import findings
+from detection.data.dataset import Annotation, Category, Dataset, Sample
+from detection.data.deep_images import with_pixel_range
+from detection.data.findings import Examples
 from detection.data.images import WrongSizeError, inspect_image, read_image
 from detection.data.inventory import Entry, Inventory
-from detection.errors import InputError, counted, notify
+from detection.errors import InputError
 from detection.files import sha256_of
 from detection.progress import progress_bar
 from detection.structures import Size
 
-_EXAMPLES = 3
 _SLACK = 1.0  # pixels by which rounding may push a box over the edge
 _NOMINAL_SIZE = Size(640, 480)  # for the areas of objects whose image has no known size
-
-
-@dataclass(frozen=True)
-class _Kind:
-    name: str  # stored in result.json as Finding.kind
-    consequence: str
-    stops: bool = False  # it is an error, unless --skip-bad is given
-
-
-_NO_DETECTIONS = "Each is scored as an image with no detections."
-_LEFT_OUT = "They are left out."
-_AS_GIVEN = "They are scored as they are."
-_MISSING = _Kind("missing images", _NO_DETECTIONS, stops=True)
-_UNREADABLE = _Kind("unreadable images", _NO_DETECTIONS, stops=True)
-_WRONG_SIZE = _Kind("images of another size than annotated", _NO_DETECTIONS, stops=True)
-_UNKNOWN_CLASS = _Kind("objects of unknown classes", _LEFT_OUT, stops=True)
-_UNKNOWN_IMAGE = _Kind("objects in images that are not listed", _LEFT_OUT, stops=True)
-_LONE_LABELS = _Kind("label files without an image", _LEFT_OUT)
-_OTHER_FORMAT = _Kind(
-    "label files in another format", "They are not read, so their images count as background."
-)
-_OUTSIDE = _Kind("boxes that reach outside their image", _AS_GIVEN)
-_NO_AREA = _Kind("boxes without area", _AS_GIVEN)
-_REPEATED = _Kind("boxes that are given twice", _AS_GIVEN)
-_TURNED = _Kind(
-    "images with an EXIF orientation",
-    "Their labels are assumed to refer to the rotated image, as a viewer shows it.",
-)
-_DIM = _Kind(
-    "16-bit images that use 12 bits or fewer", "They look nearly black once converted to 8 bits."
-)
-_UNOPENED = _Kind("images in formats that cannot be opened", _LEFT_OUT)
-_NAMESAKES = _Kind(
-    "images that share a label file with another", "Each of them is scored against that file."
-)
-
-_Seen = dict[_Kind, list[str]]
+_THUMBNAIL = 32  # pixels a side
+_COPY_DIFFERENCE = 24  # of 255, that compression may cause in a thumbnail's pixel
 
 
 def check_dataset(
@@ -63,6 +34,7 @@ def check_dataset(
     class_names: Sequence[str] | None = None,
     skip_bad: bool = False,
     needs_images: bool = True,
+    pixel_range: Sequence[float] = (),
 ) -> Dataset:
     """Checks `entries`, a subset of the inventory's, and returns them as a dataset.
 
@@ -75,29 +47,31 @@ def check_dataset(
         names = class_names or [f"class {index}" for index in range(max(used, default=0) + 1)]
         categories = tuple(Category(index, name) for index, name in enumerate(names))
 
-    seen: _Seen = defaultdict(list)
-    seen[_UNKNOWN_IMAGE] += inventory.objects_without_image
-    seen[_LONE_LABELS] += inventory.labels_without_image
-    seen[_OTHER_FORMAT] += inventory.labels_in_other_format
-    seen[_UNOPENED] += inventory.unopened_images
-    seen[_NAMESAKES] += inventory.images_sharing_labels
-    samples = []
+    seen: Examples = defaultdict(list)
+    seen[findings.UNKNOWN_IMAGE] += inventory.objects_without_image
+    seen[findings.MISNAMED_LABELS] += inventory.misnamed_labels
+    seen[findings.LONE_LABELS] += inventory.labels_without_image
+    seen[findings.UNOPENED] += inventory.unopened_images
+    seen[findings.UNOPENED_LABELLED] += inventory.unopened_labelled_images
+    _check_shared_labels(inventory.entries, seen)
+    samples, sized = [], []
     for entry in progress_bar(entries, desc="Checking", unit="image", delay=1):
-        size = entry.size or _NOMINAL_SIZE
-        sample = Sample(entry.id, entry.name, size, (), partial(read_image, entry.path, entry.size))
-        # Of an image that is only listed, nothing but its file says that it is in the dataset.
-        is_only_listed = inventory.format == "voc" and not (entry.size or entry.annotations)
-        is_opened = needs_images or inventory.in_fractions or is_only_listed
-        sample = _check_image(entry, sample, seen) if is_opened else sample
-        annotations = _placed(entry, sample.size, inventory.in_fractions, len(categories), seen)
-        if entry.size or (is_opened and not sample.fault):
-            _check_boxes(entry.name, annotations, sample.size, seen)
+        size, read = entry.size or _NOMINAL_SIZE, partial(read_image, entry.path, entry.size)
+        sample = Sample(entry.id, entry.name, size, (), read, path=entry.path)
+        is_opened = needs_images or _must_be_opened(entry, inventory)
+        sample = _check_image(entry, sample, seen, needs_images) if is_opened else sample
+        seen[findings.UNREAD_LABELS] += [entry.unread_labels] if entry.unread_labels else []
+        annotations = _placed(entry, sample.size, len(categories), seen)
+        annotations = _sound_boxes(entry.name, annotations, inventory.format == "coco", seen)
         samples.append(replace(sample, annotations=annotations, coverage=entry.coverage))
+        if entry.size or (is_opened and not sample.fault):
+            sized.append(samples[-1])
 
-    if not inventory.in_fractions:
+    if inventory.format != "yolo":
         _refuse_fractions(inventory, samples)
+    _check_placement(inventory, sized, seen)
     taken = {sample.id for sample in samples}
-    return Dataset(
+    dataset = Dataset(
         format=inventory.format,
         source=inventory.source,
         categories=categories,
@@ -109,38 +83,78 @@ def check_dataset(
         is_training_split=inventory.is_training_split,
         layout=inventory.layout,
         names_classes=inventory.categories is not None,
-        findings=_report(inventory.source, seen, samples, skip_bad),
+        findings=findings.report(inventory.source, seen, samples, skip_bad),
     )
+    return with_pixel_range(dataset, inventory, pixel_range, infers=needs_images)
 
 
-def _check_image(entry: Entry, sample: Sample, seen: _Seen) -> Sample:
+def _must_be_opened(entry: Entry, inventory: Inventory) -> bool:
+    """Tells whether an image's file matters even where no model is run."""
+    if inventory.format == "images":
+        return not os.path.isfile(entry.path)  # noqa: PTH113
+    # Of an image that is only listed, nothing but its file says that it is in the dataset.
+    is_only_listed = inventory.format != "coco" and not (entry.size or entry.annotations)
+    return entry.in_fractions or is_only_listed
+
+
+def _check_image(entry: Entry, sample: Sample, seen: Examples, needs_pixels: bool) -> Sample:
     if not os.path.isfile(entry.path):  # noqa: PTH113  (Path.is_file raises for a long name)
-        seen[_MISSING].append(str(entry.path))
+        seen[findings.MISSING].append(str(entry.path))
         return replace(sample, fault=f"{entry.path} is missing.")
     try:
-        header = inspect_image(entry.path, entry.size)
+        header = inspect_image(entry.path, entry.size, needs_pixels=needs_pixels)
     except InputError as error:
-        seen[_WRONG_SIZE if isinstance(error, WrongSizeError) else _UNREADABLE].append(str(error))
+        is_wrong_size = isinstance(error, WrongSizeError)
+        seen[findings.WRONG_SIZE if is_wrong_size else findings.UNREADABLE].append(str(error))
         return replace(sample, fault=str(error))
-    if header.is_dim:
-        seen[_DIM].append(entry.name)
+    if header.is_animated:
+        seen[findings.ANIMATED].append(entry.name)
+    sample = replace(sample, size=header.size, digest=sha256_of(entry.path), levels=header.levels)
     if entry.annotations and not header.is_certain:
-        seen[_TURNED].append(entry.name)
-    return replace(sample, size=header.size, digest=sha256_of(entry.path))
+        stored = Size(*header.size[::-1]) if header.orientation >= 5 else header.size
+        fits = [
+            not any(_is_outside(x, s) for x in entry.annotations) for s in (header.size, stored)
+        ]
+        if not entry.in_fractions and fits == [False, True]:
+            seen[findings.UNTURNED].append(entry.name)
+            return replace(sample, size=stored, read=partial(read_image, entry.path, stored))
+        seen[findings.TURNED].append(entry.name)
+    return sample
 
 
-def _placed(
-    entry: Entry, size: Size, in_fractions: bool, classes: int, seen: _Seen
-) -> tuple[Annotation, ...]:
+def _check_shared_labels(entries: Sequence[Entry], seen: Examples) -> None:
+    """Checks that a.jpg and a.png, which both have the labels in a.txt, show the same."""
+    sharing = defaultdict(list)
+    for entry in entries:
+        if entry.label_file and entry.annotations:
+            sharing[entry.label_file].append(entry)
+    for file, (first, *others) in sharing.items():
+        for other in others:
+            is_copy = _look_alike(first.path, other.path)
+            example = f"{first.name} and {other.name} ({file.name})"
+            seen[findings.COPIES if is_copy else findings.SHARED_LABELS].append(example)
+
+
+def _look_alike(*paths: Path) -> bool:
+    try:
+        images = [read_image(path) for path in paths]
+    except InputError:
+        return False
+    size = _THUMBNAIL, _THUMBNAIL
+    first, second = (cv2.resize(image, size, interpolation=cv2.INTER_AREA) for image in images)
+    return bool(np.max(cv2.absdiff(first, second)) <= _COPY_DIFFERENCE)
+
+
+def _placed(entry: Entry, size: Size, classes: int, seen: Examples) -> tuple[Annotation, ...]:
     """Returns the annotations of known classes, with their boxes in pixels."""
-    seen[_UNKNOWN_CLASS] += entry.unknown_classes
+    seen[findings.UNKNOWN_CLASS] += entry.unknown_classes
     placed = []
     for annotation in entry.annotations:
         if annotation.category >= classes:
-            seen[_UNKNOWN_CLASS].append(
+            seen[findings.UNKNOWN_CLASS].append(
                 f"class {annotation.category} in {entry.name} (the classes are 0 to {classes - 1})"
             )
-        elif in_fractions:
+        elif entry.in_fractions:
             x, y, width, height = annotation.box
             box = x * size.width, y * size.height, width * size.width, height * size.height
             placed.append(replace(annotation, box=box, area=max(box[2], 0) * max(box[3], 0)))
@@ -149,20 +163,65 @@ def _placed(
     return tuple(placed)
 
 
-def _check_boxes(name: str, annotations: Sequence[Annotation], size: Size, seen: _Seen) -> None:
-    earlier = set()
-    for annotation in annotations:
-        x, y, width, height = box = annotation.box
-        kind = None
-        if min(width, height) <= 0:
-            kind = _NO_AREA
-        elif max(-x, -y, x + width - size.width, y + height - size.height) > _SLACK:
-            kind = _OUTSIDE
-        elif (box, annotation.category) in earlier:
-            kind = _REPEATED
-        earlier.add((box, annotation.category))
+def _sound_boxes(
+    name: str, annotations: Sequence[Annotation], is_coco: bool, seen: Examples
+) -> tuple[Annotation, ...]:
+    """Turns boxes that were drawn backwards, and leaves out those that no detector can match.
+
+    A COCO file keeps them: its annotations may differ in their masks, and pycocotools counts them.
+    """
+    sound, earlier = [], set()
+    for written in annotations:
+        annotation, (x, y, width, height) = written, written.box
+        if min(width, height) < -1 and width * height:  # -1 stands for "no box"
+            seen[findings.BACKWARDS].append(_described(written, name))
+            turned = Annotation.of_corners((x, x + width), (y, y + height), written.category)
+            annotation = replace(written, box=turned.box, area=written.area or turned.area)
+        kind, key = None, (annotation.box, annotation.category, annotation.counts)
+        if min(annotation.box[2:]) <= 0:
+            kind = findings.NO_AREA_IN_COCO if is_coco else findings.NO_AREA
+        elif key in earlier:
+            kind = findings.REPEATED_IN_COCO if is_coco else findings.REPEATED
+        earlier.add(key)
         if kind:
-            seen[kind].append(f"{width:g} x {height:g} at ({x:g}, {y:g}) in {name} ({size})")
+            seen[kind].append(_described(annotation, name))
+        if is_coco or not kind:
+            sound.append(annotation)
+    return tuple(sound)
+
+
+def _described(annotation: Annotation, name: str) -> str:
+    x, y, width, height = annotation.box
+    return f"{width:g} x {height:g} at ({x:g}, {y:g}) in {name}"
+
+
+def _is_outside(annotation: Annotation, size: Size) -> bool:
+    x, y, width, height = annotation.box
+    return max(-x, -y, x + width - size.width, y + height - size.height) > _SLACK
+
+
+def _check_placement(inventory: Inventory, samples: Sequence[Sample], seen: Examples) -> None:
+    """Counts the boxes that overhang their image, and refuses labels of other images' sizes."""
+    total, astray = 0, []
+    for sample in samples:
+        total += len(sample.annotations)
+        for annotation in sample.annotations:
+            x, y, width, height = annotation.box
+            if min(width, height) > 0 and _is_outside(annotation, sample.size):
+                example = f"{_described(annotation, sample.name)} ({sample.size})"
+                seen[findings.OUTSIDE].append(example)
+                across, down = x + width / 2, y + height / 2
+                if not (0 <= across <= sample.size.width and 0 <= down <= sample.size.height):
+                    astray.append(example)
+    is_many = len(astray) > max(total / 10, 5) or len(astray) > max(total / 2, 1)
+    if is_many and not inventory.is_box_format_given:
+        usual = {"coco": "xywh", "voc": "xyxy", "yolo": "cxcywh"}[inventory.format]
+        raise InputError(
+            f"{inventory.source}: {len(astray):,} of {total:,} boxes lie mostly outside their "
+            f"image, such as {astray[0]}. Check that the images were not resized or cropped after "
+            "labelling, and that x comes before y. If the boxes are right as they are, set "
+            f"`dataset.box_format {usual}`."
+        )
 
 
 def _refuse_fractions(inventory: Inventory, samples: Sequence[Sample]) -> None:
@@ -172,40 +231,9 @@ def _refuse_fractions(inventory: Inventory, samples: Sequence[Sample]) -> None:
         if min(sample.size) > 4
         for annotation in sample.annotations
     ]
-    if boxes and all(0 < max(box) <= 1 for box in boxes):
+    if boxes and all(max(box) < 1.5 for box in boxes) and any(max(box) > 0 for box in boxes):
         raise InputError(
             f"{inventory.source}: no box is larger than one pixel, so the coordinates seem to be "
             "normalised (0 to 1). This format needs pixels: multiply them by each image's width "
             "and height."
         )
-
-
-def _report(
-    source: str, seen: _Seen, samples: Sequence[Sample], skip_bad: bool
-) -> tuple[Finding, ...]:
-    found = {kind: Finding(kind.name, len(e), e[:_EXAMPLES]) for kind, e in seen.items() if e}
-    has_images = not all(sample.fault for sample in samples)
-    if not has_images or (not skip_bad and any(kind.stops for kind in found)):
-        lines = [f"{source} has errors. In the {counted(len(samples), 'image')} checked:"]
-        for finding in found.values():
-            lines.append(f"  {finding.kind}: {finding.count}")
-            lines += [f"    {example}" for example in finding.examples]
-        lines.append(
-            (
-                "Fix them, or add --skip-bad. A bad image is then scored as having no detections, "
-                "and an object of an unknown class or image is left out."
-            )
-            if has_images
-            else "No image can be used. Check that the images are at the paths above."
-        )
-        raise InputError("\n".join(lines))
-    for kind, finding in found.items():
-        examples = "; ".join(example.rstrip(".") for example in finding.examples)
-        notify(f"Found {kind.name}: {finding.count}. {kind.consequence} For example: {examples}.")
-    if len(seen[_OUTSIDE]) > max(sum(len(sample.annotations) for sample in samples) / 4, 5):
-        notify(
-            "Many boxes reach outside their image, so the scores are probably wrong. Check that "
-            "boxes have a width and a height, not corners (x1, y1, x2, y2), and that the images "
-            "were not resized after labelling."
-        )
-    return tuple(found.values())

@@ -3,9 +3,10 @@
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Protocol, TypeVar
 
+from detection.data.depth import Levels, PixelRange
 from detection.structures import Image, Size
 
 Id = int | str
@@ -59,7 +60,10 @@ class Sample:
     read: Callable[[], Image]  # can be pickled, for the loader's workers
     digest: str = ""  # of the image's file
     fault: str | None = None  # why the image cannot be used
+    path: Path | None = None  # where the image's file is, or should be
     coverage: Coverage | None = None  # None if every object of every category is labelled
+    levels: Levels | None = None  # of an image with more than 8 bits per channel
+    file_digest: str = ""  # of such an image, whose `digest` also covers its pixel range
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,7 @@ class Dataset:
     names_classes: bool = True  # if not, the categories are the model's
     findings: tuple[Finding, ...] = ()
     other_image_names: tuple[str, ...] = ()  # in the order of `other_image_ids`
+    pixel_range: PixelRange | None = None  # None if no image has more than 8 bits per channel
     is_training_split: bool = False  # by its name, or by the file that describes the dataset
 
     @property

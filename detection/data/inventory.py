@@ -16,6 +16,9 @@ class Entry:
     annotations: list[Annotation] = field(default_factory=list)
     unknown_classes: list[str] = field(default_factory=list)  # an example for each such object
     coverage: Coverage | None = None
+    in_fractions: bool = False  # boxes are fractions of the image's sides
+    label_file: Path | None = None
+    unread_labels: str | None = None  # why a file that may hold its labels was not read
 
 
 @dataclass(frozen=True)
@@ -24,12 +27,13 @@ class Inventory:
     layout: str
     entries: tuple[Entry, ...]
     categories: tuple[Category, ...] | None  # None if a category is just a class's number
-    in_fractions: bool = False  # boxes are fractions of the image's sides
+    is_box_format_given: bool = False  # by the user, who has then vouched for the boxes
+    field_names: frozenset[str] = frozenset()  # all that any object has
     objects_without_image: tuple[str, ...] = ()
     labels_without_image: tuple[str, ...] = ()
     unopened_images: tuple[str, ...] = ()
-    images_sharing_labels: tuple[str, ...] = ()
+    unopened_labelled_images: tuple[str, ...] = ()
+    misnamed_labels: tuple[str, ...] = ()  # which were read all the same
     source: str = ""  # with the split, it opens the same images again
     split: str = ""
     is_training_split: bool = False
-    labels_in_other_format: tuple[str, ...] = ()  # of images that have none in the dataset's own

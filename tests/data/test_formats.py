@@ -125,10 +125,7 @@ def test_files_that_are_passed_over_are_named():
         write(Path("d", name), "")
     assert "not read: a.json" in open_dataset(Path("d")).layout
     inventory = open_dataset(write(Path("d/a.txt"), "").parent)
-    assert (len(inventory.unopened_images), inventory.images_sharing_labels) == (
-        1,
-        ("a.jpg", "a.png"),
-    )
+    assert len(inventory.unopened_images) == 1
 
 
 def test_unlabelled_images_give_latency_only(cli, squares):

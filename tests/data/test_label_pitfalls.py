@@ -10,50 +10,12 @@ import pytest
 
 from detection import InputError
 from detection.class_names import read_class_names
+from detection.data.checking import check_dataset
 from detection.data.formats.layouts import open_dataset
 from detection.errors import collected_notices
 from detection.files import read_text
+from tests.data.label_files import coco, detections, image, voc, yolo
 from tests.support.exports import write
-
-SIDE = 200
-
-
-def image(path):
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    cv2.imwrite(str(path), np.zeros((SIDE, SIDE, 3), np.uint8))
-
-
-def detections(boxes, category=0, image_id="a"):
-    return [dict(image_id=image_id, category_id=category, bbox=box, score=0.9) for box in boxes]
-
-
-@pytest.fixture
-def score(cli):
-    def run(results, data, *words):
-        result = cli("score", write(Path("results.json"), results), "--data", data, *words)
-        result.ap = result.record and pytest.approx(result.record["accuracy"]["ap"])
-        return result
-
-    return run
-
-
-def voc(boxes, source="", extra=""):
-    objects = "".join(
-        f"<object><name>cup</name>{extra}<bndbox><xmin>{x}</xmin><ymin>{y}</ymin>"
-        f"<xmax>{x + w}</xmax><ymax>{y + h}</ymax></bndbox></object>"
-        for x, y, w, h in boxes
-    )
-    source = source and f"<source><database>{source}</database></source>"
-    return f"<annotation>{source}{objects}</annotation>"
-
-
-def coco(annotations, **of_image):
-    return dict(
-        images=[dict(id=1, file_name="a.png", width=SIDE, height=SIDE, **of_image)],
-        categories=[dict(id=1, name="cup")],
-        annotations=[dict(image_id=1, category_id=1) | fields for fields in annotations],
-    )
-
 
 SMALL = [[1, 30, 9, 9], [40, 40, 8, 8]]
 
@@ -127,45 +89,82 @@ def test_the_guess_of_keypoints_can_be_overruled(score):
     assert score(detections([[20, 30, 136, 40]]), "d", "dataset.long_labels", "polygons").ap == 1
 
 
-@pytest.mark.parametrize("flag", [{"ignore": 1}, {"attributes": {"ignore": True}}])
-def test_an_ignore_flag_is_mentioned_or_honoured(score, flag):
+def test_lines_that_fit_a_polygon_and_keypoints_alike_are_refused(score):
+    image("d/a.png")
+    write(Path("d/a.txt"), "0 .5 .5 .4 .4 .35 .4 .65 .35 .6 .65")
+    found = detections([[60, 60, 80, 80]])
+    refused = score(found, "d")
+    assert (refused.status, "`dataset.long_labels keypoints`" in refused.err) == (2, True)
+    assert score(found, "d", "dataset.long_labels", "keypoints").ap == 1
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        {"ignore": 1},
+        {"Difficult": "true"},
+        {"attributes": {"ignore": True}},
+        {"extra": {"ignore": 1}},
+        {"IsGroupOf": 1},
+    ],
+    ids=str,
+)
+def test_an_object_that_is_marked_as_ignored_need_not_be_detected(score, flag):
     truth = write(
         Path("gt.json"), coco([dict(bbox=SMALL[0], ignore=0), dict(bbox=SMALL[1], **flag)])
     )
     found = detections(SMALL[:1], 1, 1)
-    plain = score(found, truth)
-    assert plain.ap == 51 / 101
-    assert "`dataset.ignore_field ignore`" in plain.err
-    honoured = score(found, truth, "dataset.ignore_field", "ignore")
-    assert honoured.ap == 1
-    assert "has no effect" not in honoured.err
+    assert score(found, truth).ap == 1
+    assert score(detections(SMALL, 1, 1), truth).ap == 1
+    assert score(found, truth, "dataset.ignore_field", "none").ap == 51 / 101  # as in pycocotools
+
+
+@pytest.mark.parametrize(
+    ("field", "words"), [("ignore", []), ("blurred", ["dataset.ignore_field", "blurred"])]
+)
+def test_voc_objects_can_be_marked_as_ignored_too(score, field, words):
+    image("d/a.png")
+    marked = voc(SMALL, "Unknown").replace("<object>", f"<object><{field}>1</{field}>", 1)
+    write(Path("d/a.xml"), marked)
+    assert score(detections(SMALL[1:], "cup"), "d", *words).ap == 1
 
 
 @pytest.mark.parametrize("data", ["gt.json", "voc", "yolo"])
-def test_an_ignore_field_that_no_object_has_is_mentioned(score, data):
-    write(Path("gt.json"), coco([dict(bbox=SMALL[0], ignore=0)]))
+def test_an_ignore_field_that_no_object_has_is_refused(score, data):
+    write(Path("gt.json"), coco([dict(bbox=SMALL[0], blurred=0)]))
     image("voc/a.png")
-    write(Path("voc/a.xml"), voc(SMALL, "Unknown", "<ignore>0</ignore>"))
+    write(Path("voc/a.xml"), voc(SMALL, "Unknown", "<blurred>0</blurred>"))
     image("yolo/a.png")
     write(Path("yolo/a.txt"), "0 .5 .5 .1 .1")
-    mistyped = score([], data, "dataset.ignore_field", "ingore")
-    assert mistyped.status == 0
-    assert "no object has the field `ingore`" in mistyped.err
-    assert "no object has the field" not in score([], data).err
+    mistyped = score([], data, "dataset.ignore_field", "blured")
+    assert mistyped.status == 2
+    assert "no object has the field `blured`" in mistyped.err
     if data != "yolo":  # which has no named fields
-        assert "Did you mean ignore?" in mistyped.err
-        present_but_false = score([], data, "dataset.ignore_field", "ignore")
-        assert "no object has the field" not in present_but_false.err
+        assert "Did you mean blurred?" in mistyped.err
+        assert score([], data, "dataset.ignore_field", "blurred").status == 0
 
 
-@pytest.mark.parametrize(("angle", "is_named"), [(30.0, True), (0.0, False)])
-def test_a_rotation_is_mentioned(score, angle, is_named):
-    truth = write(Path("gt.json"), coco([dict(bbox=SMALL[0], attributes=dict(rotation=angle))]))
-    assert ("`rotation` is set" in score([], truth).err) == is_named
+@pytest.mark.parametrize("angle", [0, 30, -90])
+def test_a_box_that_cvat_rotated_becomes_the_box_around_it(score, angle):
+    corners = cv2.boxPoints(((100, 100), (80, 20), angle))
+    around = [[*corners.min(0).tolist(), *np.ptp(corners, 0).tolist()]]
+    box = [60, 90, 80, 20]
+    truth = write(Path("gt.json"), coco([dict(bbox=box, attributes=dict(rotation=angle))]))
+    assert score(detections(around, 1, 1), truth).ap == 1
     image("d/a.png")
     cvat = f"<attributes><attribute><name>rotation</name><value>{angle}</value></attribute></attributes>"
-    write(Path("d/a.xml"), voc(SMALL, "Unknown", cvat))
-    assert ("`rotation` is set" in score([], "d").err) == is_named
+    write(Path("d/a.xml"), voc([box], "Unknown", cvat))
+    assert score(detections(around, "cup"), "d").ap == 1
+
+
+def test_an_angle_of_unknown_meaning_is_refused(score):
+    truth, found = (
+        write(Path("gt.json"), coco([dict(bbox=SMALL[0], angle=0.5)])),
+        detections(SMALL[:1], 1, 1),
+    )
+    refused = score(found, truth)
+    assert (refused.status, "`dataset.box_format xywh`" in refused.err) == (2, True)
+    assert score(found, truth, "dataset.box_format", "xywh").ap == 1
 
 
 def test_detectron2s_bbox_mode_is_honoured(score):
@@ -176,9 +175,13 @@ def test_detectron2s_bbox_mode_is_honoured(score):
     assert "bbox_mode 4 is not supported" in score([corners | {"bbox_mode": 4}], truth).err
 
 
-def test_lvis_is_said_to_be_understated(score):
-    truth = write(Path("gt.json"), coco([dict(bbox=SMALL[0])], neg_category_ids=[]))
-    assert "has LVIS-style labels" in score([], truth).err
+def test_a_subset_keeps_which_categories_were_checked():
+    content = coco([dict(bbox=SMALL[0])], neg_category_ids=[7, 99], not_exhaustive_category_ids=[1])
+    content["categories"].insert(0, dict(id=7, name="hat"))
+    content["images"].append(content["images"][0] | dict(id=2))
+    inventory = open_dataset(write(Path("gt.json"), content))
+    (sample,) = check_dataset(inventory, inventory.entries[1:], needs_images=False).samples
+    assert (sample.coverage.negative, sample.coverage.not_exhaustive) == ({1}, {0})
 
 
 @pytest.mark.parametrize(
@@ -207,7 +210,7 @@ BOX = "0 .5 .5 .2 .2"
     [
         (["a.png"], ["a.txt"], "b.txt"),
         (["images/a.png"], ["labels/a.txt"], "labels/night/b.txt"),
-        (["images/x/a.png", "images/y/IMG_b.png"], ["labels/x/a.txt"], "labels/y/b.txt"),
+        (["images/x/a.png", "images/y/c.png"], ["labels/x/a.txt"], "labels/y/b.txt"),
     ],
 )
 def test_a_label_file_without_an_image_is_named(images, labels, lone):
@@ -219,11 +222,77 @@ def test_a_label_file_without_an_image_is_named(images, labels, lone):
     assert open_dataset(Path("d")).labels_without_image == (str(Path("d", lone).absolute()),)
 
 
-def test_labels_in_a_second_format_are_named(score):
+@pytest.mark.parametrize(
+    ("text", "xml", "data", "category"),
+    [
+        ("abc", "d", "d", 1),
+        ("abcd", "d", "d", 1),
+        ("abc", "d", "d/data.yaml", 1),
+        ("ab", "abcd", "d/data.yaml", 1),
+        ("a", "bcd", "d", "cup"),
+        ("abcd", "abcd", "d", "cup"),
+    ],
+)
+def test_each_image_is_read_in_the_format_that_it_has(score, text, xml, data, category):
+    write(Path("d/classes.txt"), "hat\ncup")
+    if data.endswith("yaml"):
+        write(Path(data), "val: .\nnames: [hat, cup]")
+    found = []
+    for number, name in enumerate("abcd"):
+        image(f"d/{name}.png")
+        box = [[20 + 30 * number, 50, 20, 20]]
+        found += detections(box, category, name)
+        if name in text:
+            write(Path(f"d/{name}.txt"), yolo(box, 1))
+        if name in xml:
+            write(Path(f"d/{name}.xml"), voc(box, "Unknown"))
+    result = score(found, data)
+    assert result.ap == 1
+    assert sum(row["objects"] for row in result.record["accuracy"]["per_class"]) == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("b.xml", voc(SMALL, "Unknown"), "add a classes.txt"),
+        ("b.json", {"shapes": [{"label": "cup"}]}, "b.json is in a format that is not read"),
+    ],
+)
+def test_labels_in_a_second_format_that_cannot_be_read_are_refused(score, name, content, cause):
     image("d/a.png"), image("d/b.png")
-    write(Path("d/a.xml"), voc(SMALL, "Unknown"))
-    write(Path("d/b.txt"), BOX)
-    assert "label files in another format: 1" in score([], "d").err
+    write(Path("d/a.txt"), BOX)
+    write(Path("d", name), content)
+    refused = score([], "d")
+    assert (refused.status, cause in refused.err) == (2, True)
+    assert score([], "d", "--skip-bad").status == 0
+
+
+@pytest.mark.parametrize(
+    ("labels", "other"),
+    [
+        (
+            {"a.txt": yolo(SMALL)},
+            {"a.xml": "<camera/>", "b.xml": "<camera/>", "b.json": {"iso": 1}},
+        ),
+        ({"a.xml": voc(SMALL, "Unknown")}, {"a.txt": "two cups", "b.txt": "an empty table"}),
+    ],
+)
+def test_captions_and_metadata_are_not_labels(score, labels, other):
+    image("d/a.png"), image("d/b.png")
+    for name, content in (labels | other).items():
+        write(Path("d", name), content)
+    assert score(detections(SMALL, 0 if "a.txt" in labels else "cup"), "d").ap == 1
+
+
+@pytest.mark.parametrize("data", ["d/val.txt", "d/data.yaml"])
+@pytest.mark.parametrize("has_labels", [False, True])
+def test_a_list_whose_images_are_all_missing_says_so(score, data, has_labels):
+    write(Path("d/val.txt"), "images/a.png\nimages/b.png")
+    write(Path("d/data.yaml"), "val: val.txt\nnames: [cup]")
+    if has_labels:
+        write(Path("d/labels/a.txt"), BOX)
+    result = score([], data)
+    assert (result.status, "missing images: 2" in result.err) == (2, True)
 
 
 def test_a_listed_image_with_neither_file_nor_labels_is_named(score):
@@ -254,7 +323,6 @@ def names_of(text, used, data_file=""):
         ("cup\n\nhat\npen\n", [0, 2], "classes=4", ["cup", "hat"], "is counted as a class"),
         ("cup\n\nhat\npen\n", [0, 2], "classes=3", ["cup", "pen"], None),
         ("cup\n\nhat\npen\n", [0, 1, 2], "", ["cup", "hat", "pen"], None),
-        ("cup\n\nhat\npen\n", [0, 2], "", ["cup", "pen"], "line 2 is blank, and is not counted"),
         ("cup\n\nhat\n\npen\n\n", [0, 2], "", ["cup", "pen"], None),
         ("cup\r\r\nhat\r\r\npen\r\r\n", [1], "", ["hat"], None),
         ("cup\nhat\n \n\n", [1], "", ["hat"], None),
@@ -333,8 +401,8 @@ CASES = [
     ("pose-labels-as-polygons", "res.json", "split/images/val", 1, ""),
     ("pose-labels-as-polygons", "res.json", "set", 1, "keypoints"),
     ("pose-labels-as-polygons", "res.json", "vis", 1, "keypoints"),
-    ("coco-ignore-flag", "res.json", "gt.json", 51 / 101, "dataset.ignore_field ignore"),
-    ("lvis-federated", "res.json", "gt.json", 0.5, "AP will be too low"),
+    ("coco-ignore-flag", "res.json", "gt.json", 1, "dataset.ignore_field none"),
+    ("lvis-federated", "res.json", "gt.json", 1, ""),
     ("results-file-name-ignored", "res.json", "gt.json", 1, "file_name"),
     ("results-count-from-1", "res.json", "set", 1, "Ultralytics adds 1"),
     ("results-as-object", "res.json", "gt.json", 1, ""),

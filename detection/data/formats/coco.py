@@ -1,29 +1,30 @@
 """COCO's JSON format, as the common tools export it."""
 
-import math
 import reprlib
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from detection.data.dataset import Annotation, Category, Coverage, Id
-from detection.data.formats import box_fields
+from detection.data.dataset import Category, Coverage, Id
+from detection.data.formats.box_fields import pixels
+from detection.data.formats.box_formats import WrittenBoxes, infer_box_format
+from detection.data.formats.coco_objects import CocoObject, all_fields
+from detection.data.formats.options import LabelOptions
 from detection.data.formats.paths import locate_all, portable
 from detection.data.formats.unread_formats import CONVERT, json_format
 from detection.data.inventory import Entry, Inventory
-from detection.errors import InputError, listing
+from detection.errors import InputError, counted, listing, notify
 from detection.files import read_json
 from detection.structures import Size
 
 _Parsed = TypeVar("_Parsed")
+_MOST_CONFIRMATIONS = 1000  # comparing each box with its outline would be slow
 _FEDERATED = ("neg_category_ids", "not_exhaustive_category_ids")
 
 
-def read_coco(path: Path, ignore_field: str = "") -> Inventory:
-    """Reads an annotation file. An object whose `ignore_field` is true counts as difficult."""
+def read_coco(path: Path, options: LabelOptions = LabelOptions()) -> Inventory:  # noqa: B008
     content = read_json(path)
 
     def parsed(key: str, parse: Callable[[dict[str, Any]], _Parsed]) -> list[_Parsed]:
@@ -31,11 +32,11 @@ def read_coco(path: Path, ignore_field: str = "") -> Inventory:
             raise InputError(f"{path} is not a COCO annotation file: {_diagnosis(content, key)}")
         return [parse_entry(f"{path}: {key}", i, e, parse) for i, e in enumerate(content[key])]
 
-    # The scorer breaks ties by the order of images, and a model without names goes by order.
     entries = parsed("images", _image)
     if not entries:
         raise InputError(f"{path} lists no images.")
-    categories = parsed("categories", lambda item: Category(as_id(item["id"]), str(item["name"])))
+    categories = parsed("categories", lambda item: Category(as_id(item["id"]), _text(item, "name")))
+    # The scorer breaks ties by the order of images, and a model without names goes by order.
     categories.sort(key=lambda category: id_order(category.id))
     category_index = _index(path, "categories", (category.id for category in categories))
     coverages = parsed("images", partial(_coverage, category_index=category_index))
@@ -44,37 +45,50 @@ def read_coco(path: Path, ignore_field: str = "") -> Inventory:
     entries.sort(key=lambda entry: id_order(entry.id))
     image_index = _index(path, "images", (entry.id for entry in entries))
 
+    places = locate_all([entry.name for entry in entries], _image_folders(path))
+    for entry, place in zip(entries, places, strict=True):
+        entry.path = place
+
     strays = []
-    unread: Counter[str] = Counter()
+    objects: list[tuple[Entry, int, CocoObject]] = []
+    written = WrittenBoxes()
     field_names: set[str] = set()
 
     def add(annotation: dict[str, Any]) -> None:
         image, category = str(as_id(annotation["image_id"])), str(as_id(annotation["category_id"]))
         if image not in image_index:
             strays.append(f"image_id {image}")
-        elif category not in category_index:
-            entry = entries[image_index[image]]
+            return
+        entry = entries[image_index[image]]
+        if category not in category_index:
             entry.unknown_classes.append(f"category_id {category} in {entry.name}")
-        else:
-            attributes = annotation.get("attributes")  # CVAT's
-            fields = attributes | annotation if isinstance(attributes, dict) else annotation
-            unread.update(box_fields.unread(fields, ignore_field))
-            field_names.update(fields if ignore_field else ())
-            label = _annotation(annotation, category_index[category])
-            if ignore_field and box_fields.is_set(fields.get(ignore_field)):
-                label = replace(label, difficult=True)
-            entries[image_index[image]].annotations.append(label)
+            return
+        label = CocoObject.parse(annotation, options)
+        objects.append((entry, category_index[category], label))
+        field_names.update(all_fields(annotation) if options.ignore_field else ())
+        if not label.is_xywh:
+            written.add(entry, label.numbers)
+            if len(written.confirmations) < _MOST_CONFIRMATIONS:
+                written.confirmations.append(label.confirmed_formats(annotation))
 
     if "annotations" in content:  # a test split has none
         parsed("annotations", add)
-    box_fields.warn_of_unread(path, unread, "annotations")
-    if field_names:
-        box_fields.warn_of_absent_field(path, ignore_field, field_names)
-    places = locate_all([entry.name for entry in entries], _image_folders(path))
-    for entry, place in zip(entries, places, strict=True):
-        entry.path = place
+    box_format = options.box_format or infer_box_format(path, written, "xywh", ["xyxy", "cxcywh"])
+    for entry, category, label in objects:
+        entry.annotations.append(label.annotation(category, box_format))
+    if ignored := sum(label.difficult for _, _, label in objects):
+        notify(
+            f"{path} marks {counted(ignored, 'object')} as ignored or difficult, which need not be "
+            "detected. `dataset.ignore_field none` scores them like any other, as pycocotools does."
+        )
     return Inventory(
-        "coco", "COCO JSON", tuple(entries), tuple(categories), objects_without_image=tuple(strays)
+        "coco",
+        "COCO JSON",
+        tuple(entries),
+        tuple(categories),
+        is_box_format_given=options.box_format is not None,
+        field_names=frozenset(field_names),
+        objects_without_image=tuple(strays),
     )
 
 
@@ -123,9 +137,16 @@ def _index(path: Path, key: str, ids: Iterable[Id]) -> dict[str, int]:
     return {text: index for index, text in enumerate(texts)}
 
 
+def _text(entry: dict[str, Any], key: str) -> str:
+    if type(value := entry[key]) not in (str, int, float):
+        raise TypeError(f"{key} must be text, not {reprlib.repr(value)}")
+    return str(value)
+
+
 def _image(image: dict[str, Any]) -> Entry:
-    size = Size(*(int(float(image.get(side) or 0)) for side in ("width", "height")))
-    name = portable(str(image.get("file_name") or image.get("coco_url") or image["file_name"]))
+    size = Size(*(int(pixels(image.get(side) or 0, side)) for side in ("width", "height")))
+    is_by_url = image.get("coco_url") and not image.get("file_name")
+    name = portable(_text(image, "coco_url" if is_by_url else "file_name"))
     return Entry(as_id(image["id"]), name, Path(), size if min(size) > 0 else None)
 
 
@@ -140,25 +161,6 @@ def _coverage(image: dict[str, Any], category_index: dict[str, int]) -> Coverage
 
     is_federated = any(image.get(key) is not None for key in _FEDERATED)
     return Coverage(*map(indices, _FEDERATED)) if is_federated else None
-
-
-def _annotation(annotation: dict[str, Any], category: int) -> Annotation:
-    box, outlines = annotation.get("bbox"), annotation.get("segmentation")
-    mode = annotation.get("bbox_mode") if box else None
-    if not box and outlines and isinstance(outlines, list):
-        points = [float(value) for outline in outlines for value in outline]
-        box = list(Annotation.of_corners(points[::2], points[1::2], category).box)
-    if not isinstance(box, list) or len(box) != 4:
-        raise ValueError(f"bbox must be [x, y, width, height], not {reprlib.repr(box)}")
-    x, y, width, height = box_fields.as_xywh(list(map(float, box)), mode)
-    area = float(annotation.get("area") or 0)
-    if not math.isfinite(x + y + width * height + area):
-        raise ValueError(f"its bbox {box} or its area {area} is not finite")
-    if area <= 0:  # some tools write 0 or -1 for an area that they have not measured
-        area = max(width, 0) * max(height, 0)
-    crowd = str(annotation.get("iscrowd") or 0).lower()
-    is_crowd = crowd == "true" or (crowd != "false" and bool(float(crowd)))
-    return Annotation((x, y, width, height), category, area, is_crowd)
 
 
 def split_name(annotation_file: Path) -> str:

@@ -10,7 +10,8 @@ from typing import Any
 
 from detection.class_names import numbered_names
 from detection.data.formats import paths
-from detection.data.formats.label_files import ClassCount, LabelOptions, read_labelled_images
+from detection.data.formats.label_files import read_labelled_images
+from detection.data.formats.options import ClassCount, LabelOptions
 from detection.data.formats.splits import Split, is_training_name, split_at, split_in
 from detection.data.images import is_image_name
 from detection.data.inventory import Inventory

@@ -8,50 +8,64 @@ from statistics import fmean
 from typing import Any
 
 from detection.data.formats.yolo_labels import label_lines
-from detection.errors import notify
+from detection.errors import InputError, notify
 
 _SAMPLED_FILES = 200
-_NEARLY_ALL, _SOME = 0.9, 0.2
+_NEARLY_ALL, _MOST, _SOME = 0.9, 0.5, 0.2
 _REACH = 0.75  # of keypoints from their box's centre, in its sides
 
 
-def guess_keypoints(files: Sequence[Path]) -> bool:
-    """Tells whether long lines are a box with keypoints, and not a polygon. Says so if in doubt."""
+def are_keypoints(files: Sequence[Path], shape: Any) -> bool:
+    """Tells whether long lines are a box with keypoints, and not a polygon.
+
+    `shape` is a data.yaml's `kpt_shape`, if any. Raises InputError if the lines could be either.
+    """
     rows = _long_rows(files)
+    if not rows:
+        return bool(shape)
+    is_shape = isinstance(shape, list) and all(type(side) is int for side in shape)
+    expected = 4 + math.prod(shape) if shape and is_shape else None
+    lengths = {len(row) for row in rows}
+    if shape and (expected is None or lengths == {expected}):
+        return True
+    verdict = _look_like_keypoints(rows)
+    lines = f"lines with {min(lengths - {expected}) + 1} values in {files[0].parent}"
+    if verdict:
+        notify(f"Label {lines} are read as a box with keypoints, which is what the values fit.")
+    elif verdict is None or expected:
+        stated = f" kpt_shape {shape} needs {expected + 1} values per line." if expected else ""
+        raise InputError(
+            f"Label {lines} may be a polygon, or a box with keypoints.{stated} Set "
+            "`dataset.long_labels polygons` or `dataset.long_labels keypoints`."
+        )
+    return verdict
+
+
+def _look_like_keypoints(rows: Sequence[Sequence[float]]) -> bool | None:
+    """Judges by the values alone. Returns None if they fit a polygon and keypoints alike."""
     # Every object has the same number of keypoints. Boxes in pixels are refused later.
     if len({len(row) for row in rows}) != 1 or not max(rows[0][:4]) <= 2:
         return False
     length, flags = len(rows[0]), {flag for row in rows for flag in row[6::3]}
     has_flags = length % 3 == 1 and flags <= {0, 1, 2}  # of visibility
     steps = [step for step in (3, 2) if (length - 4) % step == 0]  # values per keypoint
-    boxed = [s for s in steps if fmean(_is_box_around_points(r, s) for r in rows) >= _NEARLY_ALL]
-    stray = [s for s in steps if fmean(_has_stray_second_point(r, s) for r in rows) >= _SOME]
+    in_box = {step: fmean(_is_box_around_points(row, step) for row in rows) for step in steps}
+    boxed = {step for step in steps if in_box[step] >= _NEARLY_ALL}
+    stray = {s for s in steps if fmean(_has_stray_second_point(r, s) for r in rows) >= _SOME}
     if length % 2:  # which no polygon has
-        is_certain = has_flags or bool(boxed)
-    else:
-        is_certain = (has_flags and (2 in flags or 3 in boxed)) or bool({*boxed} & {*stray})
-    if not is_certain and (length % 2 or not (boxed or stray)):
+        return has_flags or bool(boxed)
+    if (has_flags and (2 in flags or 3 in boxed)) or boxed & stray:
+        return True
+    if all(map(_is_rotated_box, rows)):
         return False
-    readings = ["a box with keypoints", "a polygon"]
-    taken, other = readings if is_certain else readings[::-1]
-    notify(
-        f"Label lines with {len(rows[0]) + 1} values in {files[0].parent} are read as {taken}. If "
-        f"each is {other}, set `dataset.long_labels {'polygons' if is_certain else 'keypoints'}`."
+    return None if boxed or any(in_box[step] >= _MOST for step in stray) else False
+
+
+def _is_rotated_box(row: Sequence[float]) -> bool:
+    """Tells four corners whose diagonals bisect each other, as a rectangle's do."""
+    return len(row) == 8 and all(
+        abs(row[axis] + row[axis + 4] - row[axis + 2] - row[axis + 6]) < 0.005 for axis in (0, 1)
     )
-    return is_certain
-
-
-def check_keypoints(files: Sequence[Path], shape: Any) -> None:
-    """Warns if the labels do not have the keypoints that a data.yaml's `kpt_shape` states."""
-    if not (isinstance(shape, list) and all(type(side) is int for side in shape)):
-        return
-    expected = 5 + math.prod(shape)
-    if others := sorted({len(row) + 1 for row in _long_rows(files)} - {expected}):
-        notify(
-            f"kpt_shape {shape} needs {expected} values per line, but labels in {files[0].parent} "
-            f"have {others[0]}. Each is read as a box with keypoints. If they are polygons, set "
-            "`dataset.long_labels polygons`."
-        )
 
 
 def _long_rows(files: Sequence[Path]) -> list[list[float]]:

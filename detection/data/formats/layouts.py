@@ -8,8 +8,9 @@ from functools import partial
 from pathlib import Path
 
 from detection.data.formats import coco, descriptions
-from detection.data.formats.label_files import LabelOptions, read_labelled_images
-from detection.data.formats.label_places import image_folder_for, label_files_for
+from detection.data.formats.label_files import read_labelled_images
+from detection.data.formats.label_places import has_labels, image_folder_for
+from detection.data.formats.options import LabelOptions
 from detection.data.formats.paths import absolute, children, images_under, with_suffix
 from detection.data.formats.splits import (
     Split,
@@ -21,7 +22,7 @@ from detection.data.formats.splits import (
 )
 from detection.data.images import is_image_name
 from detection.data.inventory import Inventory
-from detection.errors import InputError
+from detection.errors import InputError, counted
 from detection.files import read_text
 
 _OTHER_TASKS = ("captions_", "image_info_", "panoptic_", "person_keypoints_", "stuff_")
@@ -118,7 +119,7 @@ def _coco_split(file: Path, options: LabelOptions) -> Split:
     return Split(
         name if is_split_name(name) else next(holders, name),
         file,
-        partial(coco.read_coco, file, options.ignore_field),
+        partial(coco.read_coco, file, options),
     )
 
 
@@ -163,19 +164,20 @@ def _bare_splits(folder: Path | None, options: LabelOptions) -> list[Split]:
     for image in images:
         inner = image.parent.relative_to(folder).parts
         by_split[next(filter(None, map(split_in, inner)), "")].append(image)
-    labelled = {
-        parent
-        for parent in {image.parent for image in images}
-        if any(label_files_for(parent, suffix) for suffix in options.suffixes)
-    }
+    labelled = set(filter(has_labels, {image.parent for image in images}))
+    left_out = 0
     if labelled and "" in by_split:
         tops = {parent.relative_to(folder).parts[:1] for parent in labelled}
         kept = [
             image for image in by_split[""] if image.parent.relative_to(folder).parts[:1] in tops
         ]
-        by_split[""] = kept
-    return [
-        Split(name, folder, partial(read_labelled_images, members, folder, options))
-        for name, members in by_split.items()
-        if members
-    ]
+        left_out, by_split[""] = len(by_split[""]) - len(kept), kept
+
+    def read(name: str) -> Inventory:
+        inventory = read_labelled_images(by_split[name], folder, options)
+        if name or not left_out:
+            return inventory
+        others = f"{counted(left_out, 'image')} in folders without labels left out"
+        return replace(inventory, layout=f"{inventory.layout}; {others}")
+
+    return [Split(name, folder, partial(read, name)) for name in by_split if by_split[name]]

@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
@@ -38,9 +39,23 @@ def locate_all(written: Sequence[str], folders: Sequence[Path]) -> list[Path]:
     step = max(len(names) // _PROBES, 1)
     folder, chosen = max(
         rules,
-        key=lambda rule: sum(os.path.exists(rule[0] / name) for name in rule[1][::step]),  # noqa: PTH110
+        key=lambda rule: sum(os.path.exists(_on_disk(rule[0], x)) for x in rule[1][::step]),  # noqa: PTH110
     )
-    return [absolute(folder / name) for name in chosen]
+    return [absolute(_on_disk(folder, name)) for name in chosen]
+
+
+def _on_disk(folder: Path, name: PurePosixPath) -> Path:
+    """Joins a folder and a name, whose accents may be stored as on macOS, or in Latin-1."""
+    if str(name).isascii():
+        return folder / name
+    for part in name.parts:
+        composed = unicodedata.normalize("NFC", part)
+        latin = os.fsdecode(composed.encode("cp1252", "replace"))
+        spellings = (
+            folder / x for x in (part, composed, unicodedata.normalize("NFD", part), latin)
+        )
+        folder = next(filter(os.path.exists, spellings), folder / part)
+    return folder
 
 
 def _tail(name: PurePosixPath, kept: int) -> PurePosixPath:

@@ -4,8 +4,10 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from detection.data.dataset import Annotation
+from detection.data.formats.box_formats import Box, BoxFormat, to_xywh
 from detection.data.formats.unread_formats import CONVERT, line_format
 from detection.errors import InputError
 from detection.files import read_text
@@ -14,20 +16,33 @@ _LARGEST_FRACTION = 2.0  # a box may overhang its image, but not by a whole side
 _MOST_CLASSES = 100_000
 
 
-def read_yolo_labels(path: Path, *, has_keypoints: bool = False) -> list[Annotation]:
-    """Reads a YOLO label file. Boxes stay in fractions of the image's width and height.
+class YoloLabel(NamedTuple):
+    category: int  # the class's number
+    values: list[float]  # a box's four numbers, or a polygon's x1 y1 x2 y2 ...
 
-    A polygon, `class x1 y1 x2 y2 ...`, becomes its bounding box.
-    """
-    annotations = []
+    @property
+    def box(self) -> Box:
+        """The box by YOLO's own convention, or around the polygon, as x, y, width, height."""
+        if len(self.values) > 4:
+            return Annotation.of_corners(self.values[::2], self.values[1::2], self.category).box
+        return to_xywh(self.values, "cxcywh")
+
+    def annotation(self, category: int, box_format: BoxFormat) -> Annotation:
+        """Converts to an annotation, whose box stays in fractions of the image's sides."""
+        box = self.box if len(self.values) > 4 else to_xywh(self.values, box_format)
+        return Annotation(box, category, box[2] * box[3])
+
+
+def read_yolo_labels(path: Path, *, has_keypoints: bool = False) -> list[YoloLabel]:
+    labels = []
     for number, line, fields in label_lines(path):
         try:
-            annotations.append(_annotation(fields[:5] if has_keypoints else fields))
+            labels.append(_label(fields[:5] if has_keypoints else fields))
         except ValueError as error:
             kind = line_format(line)
             cause = f"this looks like {kind}, which is not supported. {CONVERT}" if kind else error
             raise InputError(f"{path}, line {number}: {cause}") from None
-    return annotations
+    return labels
 
 
 def are_yolo_labels(path: Path) -> bool:
@@ -54,7 +69,7 @@ def _fields(line: str) -> list[str]:
     return [field.replace(",", ".") for field in fields if field]
 
 
-def _annotation(fields: list[str]) -> Annotation:
+def _label(fields: list[str]) -> YoloLabel:
     label, *values = map(_number, fields)
     if not (label.is_integer() and 0 <= label < _MOST_CLASSES):
         raise ValueError(f"the first value must be a class index (0, 1, 2, ...), not {fields[0]}.")
@@ -74,10 +89,7 @@ def _annotation(fields: list[str]) -> Annotation:
             f"{largest:g} is not a fraction of the image: these look like pixels. "
             "Divide x and width by the image's width, and y and height by its height."
         )
-    if len(values) > 4:
-        return Annotation.of_corners(values[::2], values[1::2], int(label))
-    x, y, width, height = values
-    return Annotation((x - width / 2, y - height / 2, width, height), int(label), width * height)
+    return YoloLabel(int(label), values)
 
 
 def _number(field: str) -> float:
