@@ -5,7 +5,9 @@ import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+import numpy as np
 import psutil
 
 from detection.benchmark.energy import Energy, Meter
@@ -14,17 +16,27 @@ from detection.benchmark.statistics import median_interval
 _SHORTEST_SECONDS = 2.0  # the system counts processor time in hundredths of a second
 _MOST_CROWDING = 0.1  # of the time that the run's threads need
 _MOST_DRIFT = 0.1
+_MOST_WAITING = 0.9
 
 
 @dataclass(frozen=True)
 class Conditions:
-    """The machine's load and drift during a run. None means that the run was too short."""
+    """The machine's load and drift during a run. None means that it could not be measured."""
 
     seconds: float
     other_load: float | None  # in cores: other processes, and other guests of a virtual machine
     busy: bool
     drift: float | None  # the network's median in the last third over that in the first, minus 1
     drifted: bool
+    waited: float | None = None  # seconds lost in waiting for a core, also in a short run
+
+    def crowding(self, timed_seconds: float, cores: int) -> float:
+        """Returns the time that the run took, over the time in which it had its cores."""
+        if self.waited is None:
+            fraction = (self.other_load or 0.0) / cores if self.busy else 0.0
+        else:
+            fraction = self.waited / timed_seconds
+        return 1 / (1 - min(fraction, _MOST_WAITING))
 
     def warnings(self) -> list[str]:
         warnings = []
@@ -51,6 +63,7 @@ class Watch:
         has_affinity = hasattr(self._process, "cpu_affinity")
         self._cores = self._process.cpu_affinity() if has_affinity else None
         self._start, self._others = time.monotonic(), self._others_seconds()
+        self._threads = _thread_seconds()
         self._images = 0
 
     def count(self, images: int) -> None:
@@ -68,13 +81,24 @@ class Watch:
         `network_seconds` are in run order. Pass none if the batches cannot be compared.
         """
         seconds = time.monotonic() - self._start
+        others = max(self._others_seconds() - self._others, 0.0)
+        waited = self._waited(seconds, others)
         if seconds < _SHORTEST_SECONDS:
-            return Conditions(seconds, None, False, None, False)
-        load = max(self._others_seconds() - self._others, 0.0) / seconds
+            return Conditions(seconds, None, False, None, False, waited)
+        load = others / seconds
         cores = len(self._cores or psutil.cpu_times(percpu=True))
         # Even on cores that the run leaves free, much other work takes cache and memory from it.
         tolerated = min(max(cores - threads, 0) + _MOST_CROWDING * threads, cores / 2)
-        return Conditions(seconds, load, load > tolerated, *drift_of(network_seconds))
+        return Conditions(seconds, load, load > tolerated, *drift_of(network_seconds), waited)
+
+    def _waited(self, seconds: float, others: float) -> float | None:
+        """Returns how long the run's average thread waited for a core that other work held."""
+        if not (now := _thread_seconds()):
+            return None
+        spent = [np.subtract(total, self._threads.get(name, 0)) for name, total in now.items()]
+        running, queued = np.sum(spent, axis=0).clip(min=0).tolist()
+        threads = max((running + queued) / seconds, 1.0)
+        return min(queued, others) / threads  # the rest was spent behind its own threads
 
     def _others_seconds(self) -> float:
         per_core = psutil.cpu_times(percpu=True)
@@ -89,6 +113,16 @@ class Watch:
             with contextlib.suppress(psutil.Error):
                 busy -= sum(process.cpu_times()[:4])  # with its children that have ended
         return busy
+
+
+def _thread_seconds() -> dict[str, list[float]]:
+    """Returns how long each thread has run, and has waited for a core. Only Linux tells."""
+    seconds = {}
+    for thread in Path("/proc/self/task").glob("*"):
+        with contextlib.suppress(OSError):  # it has ended
+            nanoseconds = (thread / "schedstat").read_text().split()[:2]
+            seconds[thread.name] = [int(count) / 1e9 for count in nanoseconds]
+    return seconds
 
 
 def drift_of(samples: Sequence[float]) -> tuple[float | None, bool]:

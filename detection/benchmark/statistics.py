@@ -60,6 +60,17 @@ def median_interval(samples: Sequence[float]) -> tuple[float, float] | None:
     return ordered[outside], ordered[-1 - outside]
 
 
+def level_range(samples: Sequence[float]) -> tuple[float, float]:
+    """Returns the lowest and highest median of a run's parts, as multiples of the whole run's.
+
+    Another run may stay at any level that this one visited, so more samples do not narrow it.
+    """
+    if len(samples) < 3 * _STRETCHES:
+        return 1.0, 1.0
+    levels = [np.median(stretch) for stretch in np.array_split(np.asarray(samples), _STRETCHES)]
+    return float(min(levels) / np.median(samples)), float(max(levels) / np.median(samples))
+
+
 def _binomial_tail(count: int) -> int:
     """The largest k with P(X <= k) <= 2.5 %, for X heads in `count` tosses."""
     heads = np.arange(1, count + 1)

@@ -11,13 +11,12 @@ from contextvars import copy_context
 from dataclasses import replace
 from typing import Any, NoReturn
 
-import torch
-
 from detection.benchmark.measurement import Measurement
 from detection.benchmark.passes import Budget, images_in_memory, warmed_up
 from detection.data.dataset import Sample
 from detection.data.loader import make_batch
 from detection.detector import Detector
+from detection.threads import torch_threads_initializer
 
 _PACE_SECONDS = 1.0
 
@@ -40,10 +39,11 @@ class Streams:
     ) -> None:
         self._detectors, self._samples, self._batch_size = detectors, samples, batch_size
         self._budget, self._complete, self._give_up = budget, complete, give_up
-        self._queued, self._threads = queued, torch.get_num_threads()
+        self._queued = queued
         self._images = list(images_in_memory(samples, batch_size).items())
         self._queue: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._lock, self._pool = threading.Lock(), ThreadPoolExecutor(len(detectors))
+        self._lock = threading.Lock()
+        self._pool = ThreadPoolExecutor(len(detectors), initializer=torch_threads_initializer())
         self._all_warm = threading.Barrier(len(detectors))
         self._ready = threading.Barrier(len(detectors) + 1)
         self._warm: dict[Detector, Measurement] = {}
@@ -107,7 +107,6 @@ class Streams:
         self._paces.append(self._batch_size / statistics.median(times))
 
     def _serve(self, detector: Detector) -> None:
-        torch.set_num_threads(self._threads)
         self._warm_up(detector)
         self._ready.wait()
         while (first := self._queue.get()) is not None:

@@ -5,7 +5,7 @@ import argparse
 from detection.cli import gating
 from detection.cli.arguments import flag_value
 from detection.config.values import share
-from detection.decisions.comparison import NOISE_BETWEEN_RUNS, Comparison
+from detection.decisions.comparison import Comparison
 from detection.decisions.gates import check_gates
 from detection.errors import InputError
 from detection.reporting.comparison import FORMATS
@@ -15,8 +15,9 @@ from detection.runs.run import Run
 def run(args: argparse.Namespace) -> None:
     if len(args.words) != 2:
         raise InputError("Give compare the folders of two runs, the baseline first.")
-    gates, noise = gating.gates_of(args), flag_value(args, "noise", share, NOISE_BETWEEN_RUNS)
+    gates = gating.gates_of(args)
+    noise = flag_value(args, "noise", share, gating.noise_for(gates))
     baseline, candidate = map(Run.open, args.words)
-    verdicts = check_gates(gates, candidate, baseline)
+    verdicts = check_gates(gates, candidate, baseline, noise)
     print(FORMATS[args.format](Comparison.of(baseline, candidate, noise), verdicts))
     gating.exit_unless_passed(verdicts)

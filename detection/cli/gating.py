@@ -8,9 +8,19 @@ from pathlib import Path
 from detection.builder.setup import Setup
 from detection.cli.arguments import flag_value
 from detection.config.values import positive, share, slowdown
-from detection.decisions.gates import Gates, Verdict, check_gates, require_checked
-from detection.errors import GateError, InputError
+from detection.decisions.gates import (
+    Gates,
+    Verdict,
+    check_gates,
+    check_minimums,
+    require_able_to_fail,
+    require_checked,
+)
+from detection.decisions.latency_limits import default_noise
+from detection.decisions.leaderboard import Leaderboard
+from detection.errors import GateError, InputError, printable
 from detection.reporting.comparison import format_comparison
+from detection.reporting.leaderboard import recommendation_of
 from detection.runs.run import Run
 
 _PARSERS = {"min_ap": share, "max_p90_ms": positive, "max_ap_drop": share, "max_slowdown": slowdown}
@@ -22,12 +32,15 @@ def gates_of(args: argparse.Namespace) -> Gates:
     if (gates.max_slowdown or 0) >= _UNLIKELY_SLOWDOWN and args.max_slowdown[-1:].isdigit():
         given = args.max_slowdown
         raise InputError(f"--max-slowdown {given} is ambiguous. Write {given}% or {given}x.")
+    require_able_to_fail(gates)
     return gates
 
 
 def baseline_of(args: argparse.Namespace) -> Run | None:
     if args.baseline is not None:
-        return Run.open(args.baseline)
+        baseline = Run.open(args.baseline)
+        require_able_to_fail(gates_of(args), baseline)
+        return baseline
     if args.max_ap_drop is not None or getattr(args, "max_slowdown", None) is not None:
         raise InputError(
             "--max-ap-drop and --max-slowdown need an earlier run: add --baseline RUN."
@@ -57,16 +70,29 @@ def check_beforehand(gates: Gates, setup: Setup) -> None:
     raise InputError(f"--min-ap and --max-ap-drop need an AP, and this run has none: {fix}.")
 
 
-def enforce(gates: Gates, run: Run, baseline: Run | None, *, compare: bool = True) -> None:
-    if baseline and compare:
-        print(f"\n{format_comparison(baseline, run)}")
-    verdicts = check_gates(gates, run, baseline)
+def enforce(gates: Gates, run: Run, baseline: Run | None) -> None:
+    """Prints the comparison and the verdicts, and ends with the exit status that they call for."""
+    if baseline:
+        print(f"\n{format_comparison(baseline, run, noise_for(gates))}")
+    verdicts = [*check_minimums(run), *check_gates(gates, run, baseline)]
     if verdicts:
-        print("", *verdicts, sep="\n")
+        print("", *(printable(str(verdict)) for verdict in verdicts), sep="\n")
     exit_unless_passed(verdicts)
 
 
+def enforce_limits(leaderboard: Leaderboard) -> None:
+    """Ends with status 1 if no case meets the user's limits, or 2 if that cannot be told."""
+    if verdict := recommendation_of(leaderboard).verdict:
+        exit_unless_passed([verdict])
+
+
+def noise_for(gates: Gates) -> float:
+    """Returns the noise between runs for a comparison, so that it agrees with the gate."""
+    return default_noise(gates.max_slowdown or 1.0)
+
+
 def exit_unless_passed(verdicts: Sequence[Verdict]) -> None:
-    require_checked(verdicts)
-    if not all(verdict.passed for verdict in verdicts):
+    """A gate that fails settles the matter, whatever became of the others."""
+    if any(verdict.checked and not verdict.passed for verdict in verdicts):
         raise GateError
+    require_checked(verdicts)

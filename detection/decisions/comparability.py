@@ -22,7 +22,7 @@ def accuracy_obstacle(a: Record, b: Record) -> str | None:
         return f"{which} an AP ({a.accuracy_note or b.accuracy_note or 'there are no objects'})"
     have_same_objects = a.data.objects_sha256 and a.data.objects_sha256 == b.data.objects_sha256
     if a.data.annotations_sha256 != b.data.annotations_sha256 and not have_same_objects:
-        in_a, in_b = (f"{data.images} images of {data.source}" for data in (a.data, b.data))
+        in_a, in_b = (f"{data.images} images of {data.name}" for data in (a.data, b.data))
         if in_a == in_b:
             return f"the data differ: the annotations or the sample of {a.data.source} changed"
         return f"the data differ: {in_a}, and {in_b}"
@@ -35,6 +35,8 @@ def accuracy_obstacle(a: Record, b: Record) -> str | None:
     ]
     if scored[0] != scored[1]:
         return f"they score different classes ({len(scored[0])} and {len(scored[1])})"
+    if a.accuracy.federated != b.accuracy.federated:
+        return "only one is scored by LVIS's federated rules"
     if (caps := (a.accuracy.max_detections, b.accuracy.max_detections))[0] != caps[1]:
         return f"they score up to {caps[0]} and {caps[1]} detections per image and class"
     return None
@@ -53,6 +55,9 @@ def latency_obstacle(a: Record, b: Record) -> str | None:
         return f"the machines differ: {'; '.join(differing)}"
     if len(methods := {_method(a), _method(b)}) > 1:
         return f"they were timed differently: {' and '.join(sorted(methods))}"
+    # Resizing and NMS depend on the images. A benchmark hashes only those that it needs.
+    if a.data.source != b.data.source and a.data.images_sha256 != b.data.images_sha256:
+        return f"they were timed on different images: {a.data.name}, and {b.data.name}"
     return None
 
 

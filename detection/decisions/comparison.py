@@ -2,7 +2,7 @@
 
 import json
 import statistics
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from detection.benchmark.statistics import median_ratio
@@ -11,12 +11,12 @@ from detection.decisions.comparability import (
     latency_obstacle,
     protocol_differences,
 )
+from detection.decisions.timing_noise import NOISE_BETWEEN_RUNS as NOISE_BETWEEN_RUNS
+from detection.decisions.timing_noise import TimingNoise
 from detection.errors import counted, printable
 from detection.evaluation.bootstrap import FEWEST_IMAGES, Change, Interval, paired_change
 from detection.runs.run import Run
 
-# A confidence interval covers the noise within a run, but not the drift between two runs.
-NOISE_BETWEEN_RUNS = 0.1
 LEAST_AP_CHANGE = 5e-5  # below the last decimal that is shown
 
 
@@ -34,12 +34,14 @@ class Ratio:
     before: float
     after: float
     interval: Interval | None
+    _machine: TimingNoise = field(default_factory=TimingNoise, repr=False)
 
     @classmethod
     def of(cls, a: Run, b: Run, stage: str = "total") -> "Ratio":
         first, second = a.ms_per_image(stage), b.ms_per_image(stage)
-        interval = median_ratio(first, second)[1]
-        return cls(statistics.median(first), statistics.median(second), interval)
+        value, interval = median_ratio(first, second)
+        machine = TimingNoise.of(*((a, b) if value >= 1 else (b, a)), stage)
+        return cls(statistics.median(first), statistics.median(second), interval, machine)
 
     @property
     def value(self) -> float:
@@ -54,9 +56,10 @@ class Ratio:
 
         Returns:
             True if the whole confidence interval is above `1 + noise` or below `1 / (1 + noise)`.
+            The margin is wider if the machine was busy, its speed changed, or a run was short.
         """
-        low, high = self.interval or (1.0, 1.0)
-        return low > 1 + noise or high < 1 / (1 + noise)
+        (low, high), margin = self.interval or (1.0, 1.0), self._machine.ratio(noise)
+        return low > margin or high < 1 / margin
 
 
 @dataclass(frozen=True)
@@ -156,7 +159,9 @@ class Comparison:
             verdict = "no significant difference"
         else:
             verdict = f"B is significantly {'more' if self.ap.interval[0] > 0 else 'less'} accurate"
-        return f"Accuracy on {counted(self.baseline.matches.images, 'image')}: {verdict}."
+        images = counted(self.baseline.matches.images, "image")
+        is_training = any(x.record.data.training_split for x in (self.baseline, self.candidate))
+        return f"Accuracy on {images}{' of the training split' * is_training}: {verdict}."
 
     @property
     def latency_verdict(self) -> str:
@@ -166,6 +171,11 @@ class Comparison:
         if total.interval is None:
             return "Latency: too few batches for a significance test."
         if not total.is_significant(self.noise):
+            if Ratio(total.before, total.after, total.interval).is_significant(self.noise):
+                return (
+                    "Latency: no significant difference, since the runs were too short or the "
+                    "machine too unsteady to tell. Measure for longer, on an idle machine."
+                )
             return "Latency: no significant difference."
         if total.value > 1:
             return f"Latency: B is significantly slower: it takes {total.value:.2f}x as long."
@@ -239,6 +249,7 @@ def _described(run: Run) -> dict[str, Any]:
     return {
         "label": run.label,
         "subject": run.record.subject,
+        "training_split": run.record.data.training_split,
         "folder": run.folder and str(run.folder),
         "operating_point": point and asdict(point),
     }

@@ -63,6 +63,9 @@ class Leaderboard:
             if run.record.scenario and run.record.scenario.holds is False:
                 self.unranked[entry] = "it misses its latency bound"
                 del runs[entry]
+            elif run.p90_ms is None:
+                self.unranked[entry] = "a results file that was only scored has no times"
+                del runs[entry]
         if any(run.ap is not None for run in runs.values()):
             runs = self._largest_group(runs, accuracy_obstacle)
         runs = self._largest_group(runs, latency_obstacle)
@@ -106,7 +109,13 @@ class Leaderboard:
         if not runs:
             return runs
         records = [run.record for run in runs.values()]
-        typical = max(records, key=lambda a: sum(obstacle(a, b) is None for b in records))
+
+        def weight(a: Record) -> tuple[int, int]:
+            """Of equally large groups, the one that covers more objects is ranked."""
+            objects = sum(row.objects for row in a.accuracy.per_class) if a.accuracy else 0
+            return sum(obstacle(a, b) is None for b in records), objects
+
+        typical = max(records, key=weight)
         for entry, run in runs.items():
             if reason := obstacle(run.record, typical):
                 self.unranked[entry] = reason

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from detection.decisions.gates import Verdict, missed_minimums
+from detection.decisions.latency_limits import Doubt, p90_is_within
 from detection.decisions.leaderboard import Leaderboard, Point, Questions
 from detection.decisions.ties import Ties
 from detection.errors import listing
@@ -10,6 +12,7 @@ from detection.errors import listing
 # From simple to involved: int8 needs calibration, and a runtime may need a library or a compiler.
 _PRECISIONS = ("single", "int16", "half", "mixed", "bfloat16", "int8")
 _RUNTIMES = ("native", "eager", "onnxruntime", "openvino", "compile")
+_MOST_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Recommendation:
         tied_in_ap: The other cases whose AP cannot be told from this one's.
         tied_in_time: Likewise for the median time per image.
         other_ties: Groups of the remaining cases that are tied in both.
+        verdict: Set if no case is known to meet the user's limits.
     """
 
     point: Point | None
@@ -28,16 +32,27 @@ class Recommendation:
     tied_in_ap: list[Point] = field(default_factory=list)
     tied_in_time: list[Point] = field(default_factory=list)
     other_ties: list[list[Point]] = field(default_factory=list)
+    verdict: Verdict | None = None
 
     @classmethod
     def of(cls, leaderboard: Leaderboard) -> "Recommendation":
         """Takes the fastest case that is accurate enough, and of tied cases the simplest."""
         points, questions, ties = leaderboard.points, leaderboard.questions, Ties()
         if not points:
-            return cls(None, ["No case has figures that can be ranked."])
-        allowed = [point for point in points if _meets(point, questions, points)]
+            reason = "No case has figures that can be ranked."
+            return cls(None, [reason], verdict=_unranked(leaderboard, reason))
+        outcomes = {x: _meets(x, questions, points) for x in points}
+        wanted = _limits_in_words(questions, points)
+        allowed = [x for x, outcome in outcomes.items() if outcome is True]
+        doubts = [
+            f"{x.entry.label} cannot be held to the limits, because {doubt.cause}. {doubt.fix}"
+            for x, doubt in outcomes.items()
+            if isinstance(doubt, Doubt)
+        ][:_MOST_NAMED]
         if not allowed:
-            return cls(None, _shortfall(points, questions), other_ties=ties.groups(points))
+            reasons = doubts or [f"No case has {wanted}.", *_nearest(points, questions)]
+            verdict = Verdict(False, reasons[0], checked=not doubts)
+            return cls(None, reasons, other_ties=ties.groups(points), verdict=verdict)
 
         best = max(allowed, key=_ap)
         if not questions.limits & {"min_ap", "keep"}:
@@ -51,10 +66,13 @@ class Recommendation:
         others = [point for point in points if point is not chosen]
         in_ap = [x for x in others if chosen.ap is not None and ties.in_ap(chosen, x)]
         in_time = [x for x in others if ties.in_time(chosen, x)]
+        cases = "cases" if len(points) == len(leaderboard.entries) else "ranked cases"
+        among = f"Of the {cases} with {wanted}" if wanted else f"Of all {cases}"
         reasons = [
-            _rule(questions, chosen, best),
+            _rule(questions, chosen, best, among),
             *_tie_break(chosen, [x for x in equals if x is not chosen]),
             *_price(chosen, max(points, key=_ap), ties),
+            *doubts,
         ]
         rest = [x for x in others if x not in in_time or (x not in in_ap and x.ap is not None)]
         return cls(chosen, reasons, in_ap, in_time, ties.groups(rest))
@@ -64,39 +82,50 @@ def _ap(point: Point) -> float:
     return point.ap or 0.0
 
 
-def _meets(point: Point, questions: Questions, points: Sequence[Point]) -> bool:
-    """Holds the user's own limits to the measured figures, as gates are."""
-    holds = {
-        "under_ms": point.p90_ms <= questions.under_ms,
-        "min_ap": point.ap is not None and point.ap >= (questions.min_ap or 0),
-        "keep": point.ap is not None and point.ap >= questions.keep * max(map(_ap, points)),
-    }
-    return all(holds[name] for name in questions.limits)
+def _meets(point: Point, questions: Questions, points: Sequence[Point]) -> bool | Doubt:
+    """Holds a case to the user's own limits, as gates do."""
+    limits = questions.limits
+    if missed_minimums(point.run):
+        return False
+    if limits & {"min_ap", "keep"}:
+        if point.ap is None:
+            return Doubt("it has no AP", "Measure it with trained weights on labelled images.")
+        kept = questions.keep * max(map(_ap, points)) if "keep" in limits else 0
+        if point.ap < max(questions.min_ap or 0, kept):
+            return False
+    return "under_ms" not in limits or p90_is_within(point.run, questions.under_ms)
 
 
-def _limits_in_words(questions: Questions) -> str:
+def _unranked(leaderboard: Leaderboard, reason: str) -> Verdict | None:
+    """Returns the verdict where no case is ranked. One that missed its latency bound has failed."""
+    records = [entry.run.record for entry in leaderboard.entries if entry.run]
+    if records and all(x.scenario and x.scenario.holds is False for x in records):
+        return Verdict(False, reason)
+    return Verdict(False, reason, checked=False) if leaderboard.questions.limits else None
+
+
+def _limits_in_words(questions: Questions, points: Sequence[Point]) -> str:
     words = {
         "under_ms": f"a p90 latency within {questions.under_ms:g} ms",
         "min_ap": f"an AP of {questions.min_ap or 0:g} or more",
         "keep": f"{100 * questions.keep:g} % of the best AP or more",
     }
-    return " and ".join(text for name, text in words.items() if name in questions.limits)
+    limits = [text for name, text in words.items() if name in questions.limits]
+    if any(missed_minimums(point.run) for point in points):
+        limits.append("a confidence threshold for the minimum precision or recall")
+    return " and ".join(limits)
 
 
-def _shortfall(points: Sequence[Point], questions: Questions) -> list[str]:
-    reasons = [f"No case has {_limits_in_words(questions)}."]
+def _nearest(points: Sequence[Point], questions: Questions) -> list[str]:
+    reasons = []
     if "under_ms" in questions.limits:
         reasons.append(f"The lowest p90 is that of {min(points, key=lambda x: x.p90_ms)}.")
     if questions.limits - {"under_ms"}:
-        best = max(points, key=_ap)
-        reasons.append("No case has an AP." if best.ap is None else f"The most accurate is {best}.")
+        reasons.append(f"The most accurate is {max(points, key=_ap)}.")
     return reasons
 
 
-def _rule(questions: Questions, chosen: Point, best: Point) -> str:
-    among = (
-        f"Of the cases with {_limits_in_words(questions)}" if questions.limits else "Of all cases"
-    )
+def _rule(questions: Questions, chosen: Point, best: Point, among: str) -> str:
     if chosen.ap is None:
         return f"{among}, none is significantly faster. Accuracy was not measured."
     if questions.limits & {"min_ap", "keep"}:

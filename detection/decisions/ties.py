@@ -5,15 +5,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from detection.decisions.comparison import LEAST_AP_CHANGE, NOISE_BETWEEN_RUNS, Ratio
+from detection.benchmark.statistics import median_ratio
+from detection.decisions.comparison import LEAST_AP_CHANGE
 from detection.decisions.leaderboard import Point
-from detection.errors import InputError
+from detection.decisions.timing_noise import NOISE_BETWEEN_RUNS
 from detection.evaluation.bootstrap import FEWEST_IMAGES, Array, Change, interval_of, resampled_ap
 
 
 @dataclass
 class Ties:
-    """Applies the tests of `compare`. A run is resampled once, and only when that is needed.
+    """Tests differences as `compare` does. A run is resampled once, and only when that is needed.
 
     Where there are too few images or batches for a test, the measured figures decide. Otherwise
     the least accurate model would be tied with the best.
@@ -36,10 +37,10 @@ class Ties:
         return not change.is_significant if change.interval else abs(change.value) < LEAST_AP_CHANGE
 
     def in_time(self, a: Point, b: Point) -> bool:
-        ratio = Ratio.of(a.run, b.run)
-        if ratio.interval is None:
-            return max(ratio.value, 1 / ratio.value) <= 1 + NOISE_BETWEEN_RUNS
-        return not ratio.is_significant(NOISE_BETWEEN_RUNS)
+        # A busy machine widens no tie: the faster case is still the better guess.
+        value, interval = median_ratio(a.run.ms_per_image(), b.run.ms_per_image())
+        low, high = interval or (value, value)
+        return max(low, 1 / high) <= 1 + NOISE_BETWEEN_RUNS
 
     def groups(self, points: Sequence[Point]) -> list[list[Point]]:
         """Gathers the points that are tied in both with the first of their group."""
@@ -53,11 +54,12 @@ class Ties:
         return [group for group in groups if len(group) > 1]
 
     def _aps(self, point: Point) -> Array | None:
+        """Returns None with too few images. Matches that cannot be had raise InputError."""
         if point not in self._resampled:
-            try:
-                matches = point.run.matches
-            except InputError:  # an old run whose dataset is gone
-                return self._resampled.setdefault(point, None)
-            is_enough = len(np.unique(matches.objects[:, 0])) >= FEWEST_IMAGES
-            self._resampled[point] = resampled_ap(matches) if is_enough else None
+            run = point.run
+            is_enough = (
+                run.record.data.images >= FEWEST_IMAGES
+                and len(np.unique(run.matches.objects[:, 0])) >= FEWEST_IMAGES
+            )
+            self._resampled[point] = resampled_ap(run.matches) if is_enough else None
         return self._resampled[point]

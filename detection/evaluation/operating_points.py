@@ -4,18 +4,18 @@ The evaluators' precision arrays cannot give these: they are interpolated, and s
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from detection.data.dataset import Dataset
+from detection.errors import counted
 from detection.evaluation.bootstrap import FEWEST_IMAGES, Interval, draw_weights
-from detection.evaluation.coco_api import CocoApi
-from detection.evaluation.matches import Matches, match_detections
-from detection.evaluation.results import HIGH_SCORE_CUT, Results
+from detection.evaluation.lower_bounds import Proportion
+from detection.evaluation.matches import Matches
+from detection.evaluation.results import HIGH_SCORE_CUT
 
 Array = NDArray[Any]
 _RESAMPLES, _RESAMPLED_THRESHOLDS = 200, 64
@@ -42,6 +42,9 @@ class OperatingPoint:
             None with fewer than 20 labelled images.
         min_precision: The minimum precision that was asked for, or None.
         min_recall: The minimum recall that was asked for, or None.
+        precision_bound: The one-sided 95 % lower confidence bound of the precision, which
+            `min_precision` applies to. None if no minimum was asked for.
+        recall_bound: The same for the recall and `min_recall`.
     """
 
     threshold: float
@@ -57,6 +60,8 @@ class OperatingPoint:
     threshold_interval: Interval | None
     min_precision: float | None
     min_recall: float | None
+    precision_bound: float | None = None
+    recall_bound: float | None = None
 
     @property
     def objects(self) -> int:
@@ -74,7 +79,7 @@ class OperatingPoint:
 
 @dataclass(frozen=True)
 class Goal:
-    """What a threshold must achieve. 0 is no minimum."""
+    """What a threshold must achieve on new images, with 95 % confidence. 0 is no minimum."""
 
     min_precision: float = 0.0
     min_recall: float = 0.0
@@ -85,9 +90,19 @@ class Goal:
         return cls(settings["eval.min_precision"], settings["eval.min_recall"])
 
     def __str__(self) -> str:
-        minimums = {"precision": self.min_precision, "recall": self.min_recall}
-        wanted = " and ".join(f"{name} >= {x:g}" for name, x in minimums.items() if x)
+        wanted = " and ".join(f"{name} >= {x:g}" for name, x in self.minimums.items())
         return f"the best {self.maximised}" + (f" with {wanted}" if wanted else "")
+
+    @property
+    def minimums(self) -> dict[str, float]:
+        """The minimums that are set, under "precision" and "recall"."""
+        both = {"precision": self.min_precision, "recall": self.min_recall}
+        return {name: minimum for name, minimum in both.items() if minimum}
+
+    @property
+    def wanted(self) -> str:
+        """The minimums in words."""
+        return " with ".join(f"a {name} of {x:g}" for name, x in self.minimums.items())
 
     @property
     def maximised(self) -> str:
@@ -96,11 +111,18 @@ class Goal:
             return "F1"
         return "recall" if self.min_precision else "precision"
 
-    def best(self, hits: Array, kept: Array, objects: float) -> int | None:
-        """Chooses among thresholds, given their true positives and their detections."""
+    def best(
+        self, hits: Array, kept: Array, objects: float, bounds: Sequence[Array] = ()
+    ) -> int | None:
+        """Chooses among thresholds, given their true positives and their detections.
+
+        The minimums apply to `bounds`, of precision and recall, or else to the measured figures.
+        """
         precision, recall = hits / np.maximum(kept, 1), hits / max(objects, 1)
         f1 = 2 * hits / np.maximum(kept + objects, 1)
-        meets = (precision >= self.min_precision) & (recall >= self.min_recall) & (hits > 0)
+        least_precision, least_recall = bounds or (precision, recall)
+        meets = (least_precision >= self.min_precision) & (least_recall >= self.min_recall)
+        meets &= hits > 0
         if not meets.any():
             return None
         figure = {"F1": f1, "recall": recall, "precision": precision}[self.maximised]
@@ -115,6 +137,9 @@ class UnreachableError(ValueError):
 def operating_point(matches: Matches, goal: Goal) -> OperatingPoint:
     """Finds the best threshold for a goal, with the classes pooled.
 
+    A minimum applies to the one-sided 95 % lower confidence bound, since a threshold that only just
+    meets it on these images would miss it on half of all other samples.
+
     As in AP, a detection of a crowd or of a difficult object is neither a true nor a false
     positive, and only those within the cap per image and class count.
 
@@ -125,10 +150,14 @@ def operating_point(matches: Matches, goal: Goal) -> OperatingPoint:
     scores, is_hit = matches.score[counts], (matches.right[counts] & 1).astype(bool)
     objects = len(matches.objects)
     thresholds, hits, kept = _curve(scores, is_hit)
-    if (best := goal.best(hits, kept, objects)) is None:
-        shortfall = _shortfall(goal, hits / kept, hits / max(objects, 1))
-        is_recall_short = not len(hits) or hits[-1] / objects < goal.min_recall
-        cut = score_cut_note(matches) if is_recall_short else None
+    if not len(hits):
+        reason = "No confidence threshold can be recommended: no detection is a true positive."
+        raise UnreachableError(" ".join(filter(None, [reason, score_cut_note(matches)])))
+    evidence = _proportions(matches, counts, kept) if goal.minimums else ()
+    bounds = [proportion.bound for proportion in evidence]
+    if (best := goal.best(hits, kept, objects, bounds)) is None:
+        shortfall = _shortfall(goal, matches.images, *evidence)
+        cut = score_cut_note(matches) if bounds[1].max() < goal.min_recall else None
         raise UnreachableError(f"{shortfall} {cut}" if cut else shortfall)
 
     lowest, found, shown = float(thresholds[best]), int(hits[best]), int(kept[best])
@@ -162,6 +191,8 @@ def operating_point(matches: Matches, goal: Goal) -> OperatingPoint:
         threshold_interval=spread and (min(spread[0], threshold), spread[1]),
         min_precision=goal.min_precision or None,
         min_recall=goal.min_recall or None,
+        precision_bound=float(bounds[0][best]) if bounds else None,
+        recall_bound=float(bounds[1][best]) if bounds else None,
     )
 
 
@@ -171,16 +202,9 @@ def score_cut_note(matches: Matches) -> str | None:
     if has_found_all or not len(matches.score) or (lowest := matches.score.min()) < HIGH_SCORE_CUT:
         return None
     return (
-        f"No detection scores below {_rounded_down(lowest)}, so lower thresholds could not be "
+        f"No detection scores below {rounded_down(lowest)}, so lower thresholds could not be "
         "tried. If a confidence threshold dropped them, measure again with a threshold of 0.001."
     )
-
-
-def outcomes_at_iou_50(
-    dataset: Dataset, results: Results, api: CocoApi, cap: int
-) -> NDArray[np.float64]:
-    """Lists the detections that count: index of the category, score, and 1 for a true positive."""
-    return match_detections(dataset, results, api, cap).outcomes_at_iou_50()
 
 
 def best_f1(outcomes: NDArray[np.float64], objects: int) -> dict[str, Any]:
@@ -205,6 +229,20 @@ def _curve(scores: Array, is_hit: Array) -> tuple[Array, Array, Array]:
     misses = np.sort(scores[~is_hit])
     hits = new_hits[::-1].cumsum()
     return thresholds[::-1], hits, hits + len(misses) - np.searchsorted(misses, thresholds[::-1])
+
+
+def _proportions(matches: Matches, counts: Array, kept: Array) -> tuple[Proportion, Proportion]:
+    """Returns the precision and the recall of the best `kept[i]` detections, for each i."""
+    rows = np.flatnonzero(counts)
+    rows = rows[np.argsort(-matches.score[rows])[: kept[-1]]]
+    image, is_hit = matches.image[rows], matches.right[rows] & 1 == 1
+    labelled = len(np.unique(matches.objects[:, 0]))
+    precision = Proportion.of(image, is_hit, np.ones(len(rows), bool), kept, labelled)
+    # Every object is a trial from the start, and a later row tells that it was found.
+    is_object = np.arange(len(matches.objects) + is_hit.sum()) < len(matches.objects)
+    ends = len(matches.objects) + is_hit.cumsum()[kept - 1]
+    images = np.append(matches.objects[:, 0], image[is_hit])
+    return precision, Proportion.of(images, ~is_object, is_object, ends, labelled)
 
 
 def _resample(matches: Matches, counts: Array, grid: Array) -> tuple[Array, Array, Array]:
@@ -257,23 +295,38 @@ def _short_number_below(score: float, next_score: float) -> float:
     return score
 
 
-def _shortfall(goal: Goal, precision: Array, recall: Array) -> str:
-    if not len(precision):
-        return "No confidence threshold can be recommended: no detection is a true positive."
-    if recall.max() < goal.min_recall:
+def _shortfall(goal: Goal, images: int, precision: Proportion, recall: Proportion) -> str:
+    """Says whether the detector or the amount of data falls short, and by how much."""
+    if recall.value.max() < goal.min_recall:
         return (
             f"No confidence threshold reaches a recall of {goal.min_recall:g}. With every "
-            f"detection kept, the recall is {_rounded_down(recall.max())}."
+            f"detection kept, the recall is {rounded_down(recall.value.max())}."
         )
-    beside = f" with a recall of {goal.min_recall:g}" if goal.min_recall else ""
-    there = " at that recall" if goal.min_recall else ""
-    highest = _rounded_down(precision[recall >= goal.min_recall].max())
+    if (highest := precision.value[recall.value >= goal.min_recall].max()) < goal.min_precision:
+        return (
+            f"No confidence threshold reaches {goal.wanted}. The highest precision"
+            f"{' at that recall' if goal.min_recall else ''} is {rounded_down(highest)}."
+        )
+    growth = np.maximum(
+        precision.growth_to_reach(goal.min_precision), recall.growth_to_reach(goal.min_recall)
+    )
+    if np.isfinite(growth.min()):
+        more = max(math.ceil(images * growth.min()) - images, 1)
+        fix = f"Label about {counted(more, 'more image')} like these, or lower the minimum."
+    else:
+        fix = "The measured figure is no higher than the minimum, so lower the minimum."
+    proportions = {"precision": precision, "recall": recall}
+    margins = [proportions[name].bound - minimum for name, minimum in goal.minimums.items()]
+    closest = np.min(margins, axis=0).argmax()
+    shown = " with ".join(
+        f"a {name} of {rounded_down(proportions[name].bound[closest])}" for name in goal.minimums
+    )
     return (
-        f"No confidence threshold reaches a precision of {goal.min_precision:g}{beside}. The "
-        f"highest precision{there} is {highest}."
+        f"No confidence threshold reaches {goal.wanted} with 95 % confidence: "
+        f"{counted(images, 'image')} can show at most {shown}. {fix}"
     )
 
 
-def _rounded_down(figure: float) -> str:
+def rounded_down(figure: float) -> str:
     """Rounds down, so that the printed value is a minimum that can be reached."""
     return f"{math.floor(figure * 1000) / 1000:.3f}"

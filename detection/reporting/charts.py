@@ -2,7 +2,6 @@
 
 import io
 import statistics
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec
@@ -12,7 +11,8 @@ import numpy as np
 from detection.decisions.leaderboard import Leaderboard, Point
 from detection.errors import printable, quiet_logger
 from detection.evaluation.bootstrap import RECALLS
-from detection.evaluation.diagnosis import Loss
+from detection.evaluation.error_types import Loss
+from detection.process_state import ProcessLock, without_warnings
 from detection.reporting.error_types import error_name
 from detection.runs.analysis import Curve
 
@@ -47,6 +47,7 @@ _SIDES = (
     ((5, -8), "left", "top"), ((-5, -8), "right", "top"),
 )  # fmt: skip
 _P = ParamSpec("_P")
+_STYLE_LOCK = ProcessLock()  # Matplotlib's style is the whole process's
 
 
 def _chart(draw: Callable[Concatenate[Axes, _P], None]) -> Callable[_P, bytes]:
@@ -54,8 +55,9 @@ def _chart(draw: Callable[Concatenate[Axes, _P], None]) -> Callable[_P, bytes]:
     def as_svg(*args: _P.args, **kwargs: _P.kwargs) -> bytes:
         # Only the browser's fonts matter, so a glyph that Matplotlib lacks does not.
         with (
+            _STYLE_LOCK,
             matplotlib.style.context(["default", _STYLE]),
-            warnings.catch_warnings(action="ignore"),
+            without_warnings(),
         ):
             figure = Figure((_WIDTH, _HEIGHT), layout="constrained")
             draw(figure.add_subplot(), *args, **kwargs)

@@ -131,7 +131,7 @@ def _latency(comparison: Comparison) -> _Section:
     titles = ("A", "B", "B / A", _INTERVAL)
     table = Table([Column("Median ms per image", ""), *(Column(t, "", 2) for t in titles)], rows)
     notes = [
-        f"A significant change must exceed {comparison.noise:.0%}, to allow for timing noise "
+        f"A significant change must exceed {100 * comparison.noise:g}%, to allow for timing noise "
         "between runs (--noise)."
     ]
     if whose_nms(comparison.baseline.record) != whose_nms(comparison.candidate.record):

@@ -11,7 +11,7 @@ from detection.evaluation.label_suspects import (
     WRONG_CLASS,
 )
 from detection.evaluation.metrics import Accuracy
-from detection.evaluation.operating_points import OperatingPoint
+from detection.evaluation.operating_points import OperatingPoint, rounded_down
 from detection.reporting.tables import Column, Table
 from detection.runs.deployment import SOURCE
 from detection.runs.folder import IMAGES, SUSPECTS
@@ -49,9 +49,17 @@ def interval_words(interval: tuple[float, float]) -> str:
     return "95 % confidence interval {:.3f} to {:.3f}".format(*interval)
 
 
+def bounds_words(point: OperatingPoint) -> str:
+    """Gives the bounds that the minimums were held to."""
+    if point.precision_bound is None or point.recall_bound is None:
+        return "An earlier release chose it with no margin for new images. Score the run again."
+    precision, recall = map(rounded_down, (point.precision_bound, point.recall_bound))
+    return f"One-sided 95 % lower bounds: precision {precision}, recall {recall}."
+
+
 def operating_point_caveats(accuracy: Accuracy, point: OperatingPoint) -> list[str]:
     """Says how far the threshold and its figures can be trusted."""
-    lines = []
+    lines = [bounds_words(point)] if point.goal.minimums else []
     if point.recall_interval[1] - point.recall_interval[0] > _WIDE_INTERVAL:
         objects = counted(point.objects, "object")
         lines.append(f"With only {objects}, this is uncertain. Label more images to be sure.")

@@ -7,10 +7,12 @@ from functools import lru_cache
 from detection.benchmark.statistics import median_interval
 from detection.config.options import precision_name
 from detection.decisions.comparability import whose_nms
+from detection.decisions.gates import missed_minimums
 from detection.decisions.leaderboard import Entry, Leaderboard
 from detection.decisions.recommendation import Recommendation
 from detection.errors import printable
-from detection.reporting.deploying import COMMAND_TITLES, format_commands
+from detection.reporting.deploying import COMMAND_TITLES, bounds_words, format_commands
+from detection.reporting.local_paths import without_local_paths
 from detection.reporting.tables import Cell, Column, Table, as_markdown
 from detection.reporting.terminal import describe_setting, describe_verdict
 from detection.runs.summary import few_objects_caveat
@@ -114,9 +116,9 @@ def threshold_in_words(choice: Recommendation) -> str | None:
         return None
     point, note = accuracy.operating_point, accuracy.operating_point_note
     if point is None:
-        has_commands = note and choice.point and choice.point.run.commands
-        return f"{note} So the commands use their own default thresholds." if has_commands else note
-    return " ".join(filter(None, [f"A confidence threshold of {point}.", note]))
+        return note
+    bounds = bounds_words(point) if point.goal.minimums else None
+    return " ".join(filter(None, [f"A confidence threshold of {point}.", bounds, note]))
 
 
 def _format_recommendation(choice: Recommendation, *, markdown: bool) -> str:
@@ -126,7 +128,7 @@ def _format_recommendation(choice: Recommendation, *, markdown: bool) -> str:
     if markdown:
         blocks = [f"**{as_markdown(printable(title))}**", " ".join(map(as_markdown, sentences))]
         for name, command in commands.items():
-            blocks += [f"{COMMAND_TITLES[name]}:", f"    {printable(command)}"]  # a block of code
+            blocks += [f"{COMMAND_TITLES[name]}:", f"    {printable(without_local_paths(command))}"]
         return "\n\n".join(blocks)
     lines = [
         printable(title),
@@ -193,12 +195,16 @@ def remarks(leaderboard: Leaderboard) -> list[tuple[str, str]]:
         notes = [f"Failed: {entry.failure}"] if entry.failure else []
         if reason := leaderboard.unranked.get(entry):
             notes.append(f"Not ranked with the others, because {reason}.")
+        if entry.run and entry.run.ap is not None and entry.run.record.data.training_split:
+            notes.append("Its AP is on the training split.")
         if entry.run and entry.run.ap is not None and whose_nms(entry.run.record) == "model":
             protocol = entry.run.record.protocol
             if (cut := protocol.class_conf_threshold or 0) > _USUAL_SCORE_CUT:
                 notes.append(f"It drops scores under {cut:g}, which lowers its AP.")
             if (least := protocol.obj_threshold or 0) > max(cut, _USUAL_SCORE_CUT):
                 notes.append(f"It drops boxes of objectness under {least:g}, which lowers its AP.")
+        if missed := entry.run and missed_minimums(entry.run):
+            notes.append(missed)
         if scenario := entry.run and entry.run.record.scenario:
             notes += [f"{line}." for line in describe_verdict(scenario)]
         if conditions := entry.run and entry.run.record.conditions:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
+from detection import manifest
 from detection.benchmark.loadgen_log import ScenarioResult
 from detection.benchmark.measurement import Measurement
 from detection.benchmark.passes import latency_pass
@@ -16,6 +17,7 @@ GiveUp = Callable[[Exception], NoReturn]
 """Ends a child process with an error's message: LoadGen cannot be stopped from within."""
 
 LOGS = "loadgen"
+_LOG_FILES = f"{LOGS}/**/mlperf_log_*"
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ def run_benchmark(job: Job, folder: Path | None, give_up: GiveUp | None) -> Timi
     require("--scenario", "mlperf_loadgen")
     from detection.benchmark.scenarios import Scenario, run_scenario
 
-    for earlier in (folder / LOGS).glob("**/mlperf_log_*"):
+    for earlier in folder.glob(_LOG_FILES):  # of an attempt that was killed
         earlier.unlink()
     scenario = Scenario(wanted.scenario, wanted.rate, wanted.latency_bound_ms, wanted.seed)
     detectors = [job.detector, *(job.load_another() for _ in range(wanted.streams - 1))]
@@ -49,4 +51,5 @@ def run_benchmark(job: Job, folder: Path | None, give_up: GiveUp | None) -> Timi
         measurement, result = run_scenario(
             scenario, detectors, samples, batch_size, wanted.budget, folder / LOGS, give_up
         )
+    manifest.record(folder, (x.relative_to(folder).as_posix() for x in folder.glob(_LOG_FILES)))
     return Timing(measurement, result)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -11,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from detection import manifest
 from detection.builder.dataset import dataset_from_settings
 from detection.config.keywords import keyword_settings
 from detection.config.merging import Settings, flatten
 from detection.config.reading import read_config
 from detection.data.dataset import Dataset, Id
-from detection.errors import InputError, muted_notices
-from detection.evaluation.coco_api import CocoApi
-from detection.evaluation.matches import Matches, match_detections, read_matches, write_matches
+from detection.errors import InputError, muted_notices, notify, shell_command
+from detection.evaluation.matches import Matches, match_detections, write_matches
 from detection.evaluation.metrics import Accuracy
 from detection.evaluation.operating_points import (
     Goal,
@@ -26,9 +25,10 @@ from detection.evaluation.operating_points import (
     UnreachableError,
     operating_point,
 )
+from detection.evaluation.result_ids import Conventions
 from detection.evaluation.results import Results
-from detection.evaluation.results_file import read_results, write_results
-from detection.files import read_json, read_versioned
+from detection.evaluation.results_file import Context, read_results, write_results
+from detection.files import read_json, read_versioned, sha256_of, user_path
 from detection.progress import showing_progress
 from detection.runs import folder as run_folder
 from detection.runs import summary
@@ -37,9 +37,12 @@ from detection.runs.deployment import deployment_commands
 from detection.runs.folder import ANALYSIS, CONFIG, DETECTIONS, MATCHES, RECORD, REVIEW
 from detection.runs.record import Record
 from detection.runs.review import Review
+from detection.runs.stored_matches import read_verified_matches, require_figures
 from detection.structures import Detections
 from detection.training.history import NAME as HISTORY
 from detection.training.history import History
+
+_RESTORE_RECORD = "Restore the file, or repeat the run from its config.yaml."
 
 
 @dataclass(frozen=True)
@@ -58,9 +61,11 @@ class Contents:
         """Writes detections.json, unless that is the file `keeping`, and matches.npz."""
         if not (keeping and keeping.resolve() == (folder / DETECTIONS).resolve()):
             image_ids = [sample.id for sample in self.dataset.samples]
-            write_results(folder / DETECTIONS, self.results, image_ids, self.category_ids)
+            with manifest.writing(folder, DETECTIONS):
+                write_results(folder / DETECTIONS, self.results, image_ids, self.category_ids)
         if self.matches:
-            write_matches(folder / MATCHES, self.matches)
+            with manifest.writing(folder, MATCHES):
+                write_matches(folder / MATCHES, self.matches)
 
 
 @dataclass(eq=False, repr=False)
@@ -99,7 +104,7 @@ class Run:
                 f"Run.open needs the path of a run's folder, not {path!r}. A run has a folder "
                 "only after run.save(FOLDER), or if it was made with output=."
             )
-        path = Path(path).expanduser()
+        path = user_path(path)
         folder = path.parent if path.name == RECORD else path
         if not (folder / RECORD).is_file():
             if (folder / "sweep.json").is_file():
@@ -109,13 +114,12 @@ class Run:
                 )
             is_stopped = (folder / "journal.jsonl").is_file()
             fix = (
-                f"It was interrupted. Resume it with --resume {path}."
+                f"It was interrupted. Resume it with {shell_command(['--resume', path])}."
                 if is_stopped
                 else "Give the folder that a run was saved in."
             )
             raise InputError(f"{path} holds no finished run: it has no result.json. {fix}")
-        fix = "Restore the file, or repeat the run from its config.yaml."
-        run = cls(folder, read_versioned(folder / RECORD, Record, Record.schema, fix))
+        run = cls(folder, read_versioned(folder / RECORD, Record, Record.schema, _RESTORE_RECORD))
         run._json = json.dumps(read_json(folder / RECORD))  # with its own release's fields
         run._was_opened = True
         return run
@@ -133,17 +137,18 @@ class Run:
         Raises:
             InputError: If the folder already holds another run, and `force` is False.
         """
-        target = Path(folder).expanduser()
+        target = user_path(folder)
         if self.folder and self.folder.resolve() == target.resolve() and self._is_stored():
             return target
         source = None if self.contents else self._own_folder()
-        with run_folder.claimed_run_folder(target, replace=force):
-            run_folder.empty_run_folder(target, "")
+        names = run_folder.run_files(report=bool(self.contents and self.contents.write_report))
+        with run_folder.claimed_run_folder(target, names=names, replace=force):
             if source:
                 run_folder.copy_run(source, target)
                 return target
             assert self.contents is not None
-            stored = self.written_to(target)
+            weights = Path(self.contents.settings.get("model.weights", ""))
+            stored = self.written_to(run_folder.empty_run_folder(target, weights))
             if self.contents.write_report:
                 self.contents.write_report(stored)
         self.folder = self.folder or target
@@ -161,7 +166,8 @@ class Run:
         self.contents.write_detections(folder, keeping=keeping)
         stored = Run(folder, self.record, self.contents)
         if self.record.accuracy:
-            stored.review.write(folder)
+            with manifest.writing(folder, REVIEW, run_folder.IMAGES, run_folder.SUSPECTS):
+                stored.review.write(folder)
         run_folder.write_record(folder, self.record)
         return stored
 
@@ -200,7 +206,8 @@ class Run:
 
         Without arguments, it returns the threshold that was chosen during the run. By default,
         that is the one with the best F1. With arguments, it chooses again from the stored
-        detections, without running the model. See docs/deploying.md.
+        detections, without running the model. A minimum applies to the one-sided 95 % lower
+        confidence bound, so that it also holds on new images. See docs/deploying.md.
 
         Args:
             min_precision: From 0 to 1. Choose the threshold with the best recall among those
@@ -213,7 +220,8 @@ class Run:
 
         Raises:
             InputError: If the run has no accuracy, or no threshold reaches the minimum. The
-                message then gives the best value that can be reached.
+                message then gives the best value that can be reached, and how many more images
+                are needed if there are too few.
 
         Example:
             point = run.operating_point(min_precision=0.9)
@@ -221,12 +229,15 @@ class Run:
         """
         accuracy, asked = self._accuracy, {"min_precision": min_precision, "min_recall": min_recall}
         given = keyword_settings("operating_point", asked)
-        if not given and accuracy.operating_point:
-            return accuracy.operating_point
-        if not given and accuracy.operating_point_note:
+        goal = Goal.of(flatten([given]))
+        if not given and (point := accuracy.operating_point):
+            if point.precision_bound is not None or not point.goal.minimums:
+                return point
+            goal = point.goal  # an earlier release chose it without a bound
+        elif not given and accuracy.operating_point_note:
             raise InputError(accuracy.operating_point_note)
         try:
-            return operating_point(self.matches, Goal.of(flatten([given])))
+            return operating_point(self.matches, goal)
         except UnreachableError as error:
             raise InputError(str(error)) from None
 
@@ -315,7 +326,12 @@ class Run:
         if not record.latency_ms or stage not in record.latency_ms:
             return []
         streams = record.scenario.streams if record.scenario else 1
-        return (np.array(record.latency_ms[stage].samples) / record.batch_sizes / streams).tolist()
+        samples, sizes = record.latency_ms[stage].samples, record.batch_sizes
+        if len(samples) != len(sizes) or min(sizes, default=0) < 1 or min(samples) < 0:
+            raise InputError(
+                f"The times in the {RECORD} of {self.folder} are damaged. {_RESTORE_RECORD}"
+            )
+        return (np.array(samples) / sizes / streams).tolist()
 
     @property
     def stored_folder(self) -> Path:
@@ -331,10 +347,10 @@ class Run:
             return None
         config = ["--config", str(self.folder / CONFIG)]
         if scored := self.record.results:
-            return shlex.join(
+            return shell_command(
                 ["yolometer", "score", scored.path or str(self.folder / DETECTIONS), *config]
             )
-        return shlex.join(["yolometer", *(["train"] if self.history else []), *config])
+        return shell_command(["yolometer", *(["train"] if self.history else []), *config])
 
     @cached_property
     def settings(self) -> Settings:
@@ -353,13 +369,22 @@ class Run:
 
     @cached_property
     def matches(self) -> Matches:
-        """Which detections are true positives. If not saved, it is computed from the dataset."""
+        """Which detections are true positives. If missing or damaged, they need the dataset."""
         if self.contents and self.contents.matches:
             return self.contents.matches
-        if self.folder and (self.folder / MATCHES).is_file():
-            return read_matches(self._own_folder() / MATCHES)
-        dataset, results, categories, cap = self._scored
-        return match_detections(dataset, results, CocoApi(dataset, categories, "hotcoco"), cap)
+        accuracy, path = self._accuracy, self._own_folder() / MATCHES
+        if matches := read_verified_matches(path, accuracy):
+            return matches
+        is_there = path.exists()
+        fault = f"{path} is {'damaged, or belongs to another run' if is_there else 'missing'}."
+        try:
+            matches = match_detections(*self._scored)
+            require_figures(matches, accuracy, path.with_name(DETECTIONS))
+        except InputError as error:
+            raise InputError(f"{fault} {error}") from None
+        if is_there:
+            notify(f"{fault} Computed the matches again from {DETECTIONS}.")
+        return matches
 
     @cached_property
     def analysis(self) -> Analysis:
@@ -424,7 +449,11 @@ class Run:
                 )
                 if dataset.annotations_digest() != self.record.data.annotations_sha256:
                     raise InputError(f"{dataset.source} has changed since the run.")
-                return dataset, read_results(folder / DETECTIONS, dataset)
+                # Scored into its own folder, the user's file is kept as it was written.
+                scored, path = self.record.results, folder / DETECTIONS
+                is_kept = scored and scored.sha256 == sha256_of(path)
+                context = Context(Conventions()) if is_kept else None
+                return dataset, read_results(path, dataset, context)
         except InputError as error:
             raise InputError(
                 f"The run in {self.folder} needs its dataset for this, but cannot use it. {error} "

@@ -155,6 +155,17 @@ def test_other_work_on_the_machine_is_noticed(monkeypatch, others, is_busy):
     assert (seen.other_load, len(seen.warnings())) == (others / 10, is_busy)
 
 
+@pytest.mark.parametrize(("others", "crowding"), [(0.5, 2), (0.0, 1)])
+def test_waiting_for_a_core_counts_only_if_other_work_held_it(monkeypatch, others, crowding):
+    clock, busy = iter([0.0, 0.5]), iter([50.0, 50.0 + others])
+    # Each of two threads runs for half of the time, and waits for the other half.
+    threads = iter([{"1": [7.0, 3.0]}, {"1": [7.25, 3.25], "2": [0.25, 0.25]}])
+    monkeypatch.setattr(Watch, "_others_seconds", lambda _: next(busy))
+    monkeypatch.setattr(conditions, "time", SimpleNamespace(monotonic=clock.__next__))
+    monkeypatch.setattr(conditions, "_thread_seconds", threads.__next__)
+    assert Watch().conditions([], threads=2).crowding(0.5, cores=2) == crowding
+
+
 def test_energy_counts_packages_once_and_across_a_wrap(monkeypatch, tmp_path):
     def write(readings):
         for (zone, name), joules in zip(zones.items(), readings, strict=True):

@@ -55,6 +55,11 @@ def test_latency_is_compared_by_ratio(cli, runs, ms, words, verdict):
         ),
         (dict(protocol=dict(mode="accuracy")), "timed differently", "--max-slowdown"),
         (
+            dict(data=dict(source="other", images_sha256="0")),
+            "Latency is not comparable: they were timed on different images",
+            "--max-slowdown",
+        ),
+        (
             dict(data=dict(annotations_sha256="0")),
             "Accuracy is not comparable: the data",
             "--max-ap-drop",
@@ -84,13 +89,6 @@ def test_each_gate_on_both_sides_of_its_limit(cli, runs):
         assert [cli("compare", a, b, flag, limit).status for limit in (passes, fails)] == [0, 1], (
             flag
         )
-
-
-def test_a_gate_that_cannot_fail_is_pointed_out(cli, runs):
-    assert (
-        "can never fail"
-        in cli("compare", runs("a", 10, 0.5), runs("b", 10), "--max-ap-drop", 1).err
-    )
 
 
 def test_leaderboard_say_that_they_are_of_a_subset_and_pass_over_a_missed_bound(cli, runs):
@@ -232,14 +230,6 @@ def test_json_holds_the_comparison_and_the_gates_and_nothing_else(cli, runs, squ
     assert [gate["passed"] for gate in json.loads(refused.out)["gates"]] == [True, False]
     assert [gate["checked"] for gate in json.loads(refused.out)["gates"]] == [True, False]
     assert "**NOT CHECKED**" in cli("compare", a, other, "--format", "markdown", *gates).out
-
-
-def test_a_recommendation_without_a_threshold_says_what_its_commands_use(cli, squares):
-    shutil.copy(squares.images / "4.png", squares.images / "0.png")  # hides two objects
-    words = [*squares.words, "--min-recall", 1]
-    out = cli("report", cli(*words).folder, cli(*words).folder).out
-    assert "So the commands use their own default thresholds." in out
-    assert "--conf " not in out
 
 
 def test_markdown_keeps_a_label_as_text(cli, squares):

@@ -5,6 +5,7 @@ import json
 import shlex
 import shutil
 from collections import Counter
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -37,14 +38,36 @@ def figures_at(threshold, objects, detections):
     return dict(precision=hits / len(kept), recall=hits / total, f1=2 * hits / (len(kept) + total))
 
 
+def plain_bound(counts, labelled):
+    """The lower bound from each image's (successes, trials), as docs/deploying.md describes it."""
+    hits, trials = np.array([pair for pair in counts if pair[1]]).T
+    images, p = len(trials), hits.sum() / trials.sum()
+    freedom, z = max(images - 1, 1), 1.645
+    t = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
+    variance = ((hits - p * trials) ** 2).sum() * images / freedom * (t / z) ** 2
+    effect = variance / (trials.sum() * p * (1 - p)) if p < 1 else 1
+    n = trials.sum() / np.clip(effect, 1, (trials**2).sum() / trials.sum())
+    wilson = np.roots([n + z**2, -2 * n * p - z**2, n * p**2]).min()  # n (p - x)^2 = z^2 x (1 - x)
+    return min(wilson, 0.05 ** (1 / max(images, min(labelled, 2 * images))))
+
+
+def bounds_at(threshold, objects, detections):
+    kept = Counter(image for s, image, _ in detections if s >= threshold)
+    hits = Counter(image for s, image, hit in detections if s >= threshold and hit)
+    return {
+        name: plain_bound([(hits[image], count) for image, count in trials.items()], len(+objects))
+        for name, trials in (("precision", kept), ("recall", objects))
+    }
+
+
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize(
     ("goal", "maximised"),
     [
         ({}, "f1"),
-        (dict(min_precision=0.75), "recall"),
-        (dict(min_recall=0.45), "precision"),
-        (dict(min_precision=0.6, min_recall=0.1), "f1"),
+        (dict(min_precision=0.55), "recall"),
+        (dict(min_recall=0.35), "precision"),
+        (dict(min_precision=0.5, min_recall=0.1), "f1"),
     ],
 )
 def test_it_is_the_best_of_all_thresholds(seed, goal, maximised):
@@ -53,8 +76,11 @@ def test_it_is_the_best_of_all_thresholds(seed, goal, maximised):
     run = score(found, truth, eval_max_detections=cap, **goal)
     point = run.to_dict()["accuracy"]["operating_point"]
     objects, detections = brute_force(truth, found, cap)
-    every = [figures_at(s, objects, detections) for s, _, _ in detections]
-    allowed = [x for x in every if all(x[name[4:]] >= least for name, least in goal.items())]
+    allowed = [
+        figures_at(s, objects, detections)
+        for s in {s for s, _, is_hit in detections if is_hit}
+        if all(bounds_at(s, objects, detections)[name[4:]] >= x for name, x in goal.items())
+    ]
     if not allowed:
         assert point is None
         return
@@ -62,6 +88,8 @@ def test_it_is_the_best_of_all_thresholds(seed, goal, maximised):
     expected = figures_at(point["threshold"], objects, detections)
     assert expected in allowed
     assert {name: point[name] for name in expected} == pytest.approx(expected)
+    for name, bound in bounds_at(point["threshold"], objects, detections).items():
+        assert point[f"{name}_bound"] == (pytest.approx(bound) if goal else None)
     assert point["threshold"] not in [s for s, _, _ in detections]  # so > and >= agree
 
     kept = Counter((image, bool(hit)) for s, image, hit in detections if s >= point["threshold"])
@@ -117,12 +145,87 @@ def test_a_goal_that_no_threshold_meets_gives_none(cli, words, message):
     found = results([(1, 1, ELSEWHERE, 0.9), (1, 1, BOX, 0.8), (2, 1, BOX, 0.7)])
     Path("found.json").write_text(json.dumps(found))
     result = cli("score", "found.json", "--data", truth, *words)
+    assert result.status == 1
     assert message in result.out
     assert result.record["accuracy"]["operating_point"] is None
     run = Run.open(result.folder)
     assert {row["threshold"] for row in run.per_image()} == {0.6999}  # that of the best F1
     with pytest.raises(InputError, match="No confidence threshold reaches"):
         run.operating_point()
+
+
+def correlated_case(seed, images):
+    """Each image has six objects, and in one of five all detections are false positives.
+
+    Scores are uniform from 0 to 1. In the other images, a detection is right with a probability of
+    its score. So a threshold t has a precision of 0.4 (1 + t) and a recall of 0.4 (1 - t^2).
+    """
+    random, boxes = np.random.default_rng(seed), [[60 * n, 0, 50, 50] for n in range(6)]
+    truth = write_truth([(i, 1, box) for i in range(images) for box in boxes], range(images))
+    found = [
+        (i, 1, box if is_usual and random.random() < confidence else ELSEWHERE, confidence)
+        for i, is_usual in enumerate(random.random(images) < 0.8)
+        for box, confidence in zip(boxes, random.random(6).tolist(), strict=True)
+    ]
+    return results(found), truth
+
+
+def test_a_minimum_holds_on_new_images():
+    precisions, recalls = [], []
+    for seed in range(20):
+        run = score(*correlated_case(seed, 120))
+        precisions.append(0.4 * (1 + run.operating_point(min_precision=0.55).threshold))
+        recalls.append(0.4 * (1 - run.operating_point(min_recall=0.25).threshold ** 2))
+    assert sum(precision >= 0.55 for precision in precisions) >= 18
+    assert sum(recall >= 0.25 for recall in recalls) >= 18
+    assert np.mean(precisions) < 0.64  # and the margin is no more than about two standard errors
+    assert np.mean(recalls) < 0.30
+
+
+@pytest.mark.thorough
+def test_a_minimum_holds_on_the_other_half_of_real_images(reference):
+    truth = json.loads((reference / "coco/annotations/instances_val2017.json").read_text())
+    found = json.loads((reference / "evaluator/yolo-fastest-1.1-xl_results.json").read_text())
+    found = [x for x in found if x["score"] > 0.3]
+    Path("whole.json").write_text(json.dumps(truth))
+    objects, detections = brute_force("whole.json", found)
+    held = 0
+    for seed in range(20):
+        half = set(np.random.default_rng(seed).permutation(sorted(objects))[::2].tolist())
+        images = [x for x in truth["images"] if x["id"] in half]
+        labels = [x for x in truth["annotations"] if x["image_id"] in half]
+        Path("half.json").write_text(json.dumps(truth | dict(images=images, annotations=labels)))
+        run = score([x for x in found if x["image_id"] in half], "half.json", min_precision=0.8)
+        others = [row for row in detections if row[1] not in half]
+        held += figures_at(run.operating_point().threshold, objects, others)["precision"] >= 0.8
+    assert held >= 15
+
+
+@pytest.mark.parametrize("name", ["precision", "recall"])
+def test_too_few_images_show_no_minimum_and_the_missing_ones_are_counted(cli, name):
+    def scored(images, minimum=0.9):
+        objects = [(i, 1, [60 * n, 0, 50, 50]) for i in range(images) for n in range(8)]
+        Path("found.json").write_text(json.dumps(results([(*x, 0.9) for x in objects])))
+        truth = write_truth(objects, range(images))
+        return cli("score", "found.json", "--data", truth, f"--min-{name}", minimum)
+
+    # If one image in ten failed wholly, 28 would all be right 5.2 % of the time, and 29 4.7 %.
+    few = scored(10)
+    assert (few.status, few.record["accuracy"]["operating_point"]) == (1, None)
+    assert f"10 images can show at most a {name} of 0.741. Label about 19 more images" in few.out
+    assert [scored(images).status for images in (28, 29)] == [1, 0]
+    assert "lower the minimum" in scored(29, 1).out
+
+
+def test_a_threshold_that_an_earlier_release_chose_without_a_bound_is_chosen_again():
+    run = score(*correlated_case(0, 120), min_precision=0.55, output="run")
+    record = run.to_dict()
+    record["accuracy"]["operating_point"] = asdict(run.operating_point(min_precision=0.5))
+    point = record["accuracy"]["operating_point"]
+    del point["precision_bound"], point["recall_bound"]
+    point["min_precision"] = 0.55
+    Path("run/result.json").write_text(json.dumps(record))
+    assert Run.open("run").operating_point() == run.operating_point()
 
 
 def test_few_objects_are_called_uncertain_even_if_all_are_found(cli, squares):
@@ -176,7 +279,7 @@ def test_the_printed_commands_give_the_counted_detections(cli, reference):
 def test_a_users_own_images_csv_is_not_replaced(cli, squares):
     cli(*squares.words, "--benchmark", "--iterations", 2, "--output", "run")
     Path("run/images.csv").write_text("mine")
-    assert "which its run did not write" in cli(*squares.words, "--output", "run", "--force").err
+    assert "did not write" in cli(*squares.words, "--output", "run", "--force").err
     assert Path("run/images.csv").read_text() == "mine"
 
 

@@ -1,0 +1,58 @@
+"""How far apart the machine alone can put the latencies of two runs of one model.
+
+A confidence interval covers only the noise between a run's batches, which is the lesser part.
+benchmarks/slowdown_gate.py measures how often a model then fails against itself.
+"""
+
+from dataclasses import dataclass
+
+from detection.benchmark.statistics import level_range
+from detection.runs.run import Run
+
+NOISE_BETWEEN_RUNS = 0.1
+_SHORT_SECONDS = 1.0  # a shorter run sees one state of the clock speed and of the caches
+_DISTURBED = 1.5  # how much that state, or other work's use of caches and memory, can cost
+
+
+@dataclass(frozen=True)
+class TimingNoise:
+    """How many times as long as another a run can take, for reasons other than its model.
+
+    Attributes:
+        disturbance: By other work, and by chance in a short run. The usual noise comes on top.
+        wandering: By the changes of level that were seen within the two runs.
+        is_crowded: Whether other work is the main cause.
+    """
+
+    disturbance: float = 1.0
+    wandering: float = 1.0
+    is_crowded: bool = False
+
+    @classmethod
+    def of(cls, faster: Run, slower: Run, stage: str = "total") -> "TimingNoise":
+        # Threads wait for each other, so a run on half of its cores takes 2 to 4 times as long.
+        crowding = _crowding(slower) ** 2 / _crowding(faster)
+        is_busy = bool(slower.record.conditions and slower.record.conditions.busy)
+        is_short = any(
+            x.record.conditions and _seconds(x) < _SHORT_SECONDS for x in (faster, slower)
+        )
+        highest = level_range(faster.ms_per_image(stage))[1]
+        lowest = level_range(slower.ms_per_image(stage))[0]
+        return cls(
+            disturbance=max(crowding, _DISTURBED if is_busy or is_short else 1.0),
+            wandering=highest / lowest,
+            is_crowded=is_busy or crowding > _DISTURBED,
+        )
+
+    def ratio(self, noise: float) -> float:
+        """Returns the largest ratio that is no real change, given the `noise` between runs."""
+        return max((1 + noise) * self.disturbance, self.wandering)
+
+
+def _seconds(run: Run) -> float:
+    return sum(run.record.latency_samples["total"]) / 1000
+
+
+def _crowding(run: Run) -> float:
+    conditions, cores = run.record.conditions, run.record.environment.get("usable_cores", 1)
+    return conditions.crowding(_seconds(run), cores) if conditions else 1.0
