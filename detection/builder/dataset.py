@@ -1,6 +1,6 @@
 """From a resolved config to the images to run on."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +41,6 @@ def build_dataset(
     is_optional = bool(any_few) and not settings.path
     download = download and not is_optional
     inventory = None if settings.path == GENERATED else open_inventory(config, download)
-    _require_ignore_field(settings.ignore_field, inventory)
     entries = inventory.entries if inventory else ()
     if is_optional:  # a limited download leaves only some of them
         entries = tuple(entry for entry in entries if entry.path.is_file())
@@ -52,6 +51,7 @@ def build_dataset(
             notify(
                 f"No --data, and no dataset in data/{settings.name}: using generated scenes.{hint}"
             )
+        _require_ignore_field(settings.ignore_field, "Generated scenes", ())
         scenes = generated_scenes(settings.scenes, seed)
         return scenes.sample(settings.limit, seed) if settings.limit else scenes
 
@@ -90,9 +90,12 @@ def open_inventory(config: CfgNode, download: bool) -> Inventory | None:
     places = [Path(settings.path)] if settings.path else usual_places("data", settings.name)
     for place in places:
         try:
-            return open_dataset(place, settings.split, settings.test.annotation, options=options)
+            found = open_dataset(place, settings.split, settings.test.annotation, options=options)
         except NoDatasetError as error:
             refusal = error
+        else:
+            _require_ignore_field(settings.ignore_field, found.source, found.field_names)
+            return found
     folder = places[0] if settings.path else download_folder() / "data" / settings.name
     is_coco = settings.name == "coco" and coco.ANNOTATIONS.endswith(f"/{settings.test.annotation}")
     # A folder that holds anything but an interrupted download is the user's own.
@@ -104,10 +107,8 @@ def open_inventory(config: CfgNode, download: bool) -> Inventory | None:
     return None
 
 
-def _require_ignore_field(name: str, inventory: Inventory | None) -> None:
-    present = inventory.field_names if inventory else frozenset()
+def _require_ignore_field(name: str, source: str, present: Collection[str]) -> None:
     if name not in ("", NO_IGNORE_FIELD, *present):
-        source = inventory.source if inventory else "Generated scenes"
         fix = suggestion(name, sorted(present)) or " Leave it out."
         raise InputError(
             f"{source}: no object has the field `{name}` that `dataset.ignore_field` names.{fix}"

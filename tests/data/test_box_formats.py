@@ -3,9 +3,12 @@
 from pathlib import Path
 
 import numpy as np
+import PIL.Image
 import pytest
 
 import detection
+from detection.data.checking import check_dataset
+from detection.data.formats.layouts import open_dataset
 from tests.data.label_files import SIDE, coco, detections, image, voc, yolo
 from tests.support.exports import write
 
@@ -137,3 +140,17 @@ def test_a_box_that_was_drawn_backwards_is_turned(score):
 def test_a_box_that_no_detector_can_match_is_left_out(score, kind, box_format, extra):
     found, data = dataset(kind, [[100, 90, 20, 30], extra], box_format)
     assert score(found[:1], data).ap == 1
+
+
+@pytest.mark.parametrize(
+    ("box", "size"), [([150, 10, 40, 40], (200, 100)), ([10, 150, 40, 40], (100, 200))]
+)
+def test_boxes_show_whether_an_image_was_labelled_upright(box, size):
+    exif = PIL.Image.Exif()
+    exif[0x0112] = 6  # a quarter turn
+    Path("d").mkdir()
+    PIL.Image.new("RGB", (200, 100)).save("d/a.jpg", exif=exif)
+    write(Path("d/a.xml"), voc([box], "Unknown"))
+    inventory = open_dataset(Path("d"))
+    (sample,) = check_dataset(inventory, inventory.entries).samples
+    assert sample.size == size == sample.read().shape[1::-1]

@@ -275,6 +275,7 @@ def test_labels_in_a_second_format_that_cannot_be_read_are_refused(score, name, 
             {"a.xml": "<camera/>", "b.xml": "<camera/>", "b.json": {"iso": 1}},
         ),
         ({"a.xml": voc(SMALL, "Unknown")}, {"a.txt": "two cups", "b.txt": "an empty table"}),
+        ({"a.xml": voc(SMALL, "Unknown")}, {"a.txt": "684,8,273,116,0,0,0,0", "b.txt": ""}),
     ],
 )
 def test_captions_and_metadata_are_not_labels(score, labels, other):

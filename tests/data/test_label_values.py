@@ -20,7 +20,7 @@ BOX = [20, 30, 40, 50]
         ("images", "height", "1e30"),
         ("images", "file_name", ["a.png"]),
         ("images", "neg_category_ids", 3),
-        ("categories", "name", None),
+        ("categories", "name", {"en": "cup"}),
         ("annotations", "bbox", [20, 30, 1e30, 50]),
         ("annotations", "bbox", [20, 30, True, 50]),
         ("annotations", "bbox", [20, 30, 1e6, 1e6]),

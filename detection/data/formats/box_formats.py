@@ -83,8 +83,8 @@ def infer_box_format(
             is_suspect = wrong >= min(max(2, total / 2), max(8, total / 50))
         if is_suspect:
             raise _undecided(source, name, usual, reason)
-    if "xyxy" in others and (reason := _sign_of_corners(numbers, sizes, boxes.entries, usual)):
-        raise _undecided(source, "xyxy", usual, reason)
+    if "xyxy" in others and (sign := _sign_of_corners(numbers, sizes, boxes.entries, usual)):
+        raise _undecided(source, "xyxy", usual, sign)
     return usual
 
 

@@ -138,7 +138,7 @@ def _index(path: Path, key: str, ids: Iterable[Id]) -> dict[str, int]:
 
 
 def _text(entry: dict[str, Any], key: str) -> str:
-    if type(value := entry[key]) not in (str, int, float):
+    if isinstance(value := entry[key], list | dict):
         raise TypeError(f"{key} must be text, not {reprlib.repr(value)}")
     return str(value)
 

@@ -13,7 +13,13 @@ from detection.data.dataset import Category, Id
 from detection.data.formats import label_places, voc
 from detection.data.formats.box_formats import WrittenBoxes, infer_box_format
 from detection.data.formats.keypoints import are_keypoints
-from detection.data.formats.label_places import LABEL_FOLDERS, NAMES_FILES, has_objects, is_xml
+from detection.data.formats.label_places import (
+    LABEL_FOLDERS,
+    NAMES_FILES,
+    has_objects,
+    has_readable_objects,
+    is_xml,
+)
 from detection.data.formats.misnamed_labels import find_strays
 from detection.data.formats.options import ClassCount, LabelOptions
 from detection.data.formats.paths import children, with_suffix
@@ -54,9 +60,10 @@ def read_labelled_images(images: Sequence[Path], root: Path, options: LabelOptio
     background = [entry for entry in entries if entry.path not in files]
     as_json = label_places.own_labels((entry.path for entry in background), ".json")
     for entry in background:
-        if file := strays.doubtful.get(entry.path):
+        file = strays.doubtful.get(entry.path) or as_json.get(entry.path)
+        if file and has_readable_objects(file):
             entry.unread_labels = f"{file} may be meant for {entry.name}: rename or remove it"
-        elif (file := as_json.get(entry.path)) and has_objects(file):
+        elif file and has_objects(file):
             entry.unread_labels = f"{file} is in a format that is not read: convert it"
 
     where = os.path.relpath(place, root)
@@ -96,7 +103,9 @@ def _own_files(images: Sequence[Path], suffixes: tuple[str, str]) -> dict[Path, 
     if not (first and second):
         return first or second
     # A .txt among XML files may be a caption, and an .xml among text labels may be metadata.
-    full = [{x: f for x, f in files.items() if has_objects(f)} for files in (first, second)]
+    full = [
+        {x: f for x, f in files.items() if has_readable_objects(f)} for files in (first, second)
+    ]
     if full[1].keys() <= full[0].keys() and (full[0] or len(first) >= len(second)):
         return first
     if suffixes[0] == ".xml" and full[0].keys() <= full[1].keys():

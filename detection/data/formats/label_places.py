@@ -182,6 +182,10 @@ def is_xml(file: Path) -> bool:
     return file.suffix.strip().lower() == ".xml"
 
 
+def has_readable_objects(file: Path) -> bool:
+    return has_objects(file) if is_xml(file) else are_yolo_labels(file)
+
+
 def has_objects(file: Path) -> bool:
     """Tells a label file with objects, readable or not, from a caption or other metadata."""
     try:
@@ -236,7 +240,7 @@ def _holds_images(folder: Path) -> bool:
 
 
 def _label_folders(parent: Path) -> list[Path]:
-    found = []
+    found: list[Path] = []
     for name in LABEL_FOLDERS:
         spelt = [parent / x for x in (name, name.capitalize(), name.upper())]
         # Where the file system ignores case, all three are one folder.

@@ -71,7 +71,10 @@ def find_strays(images: Sequence[Path], labelled: Mapping[Path, Path]) -> Strays
         # With img_1.jpg and IMG_0002.jpg in one dataset, IMG_0001.txt may well be a leftover.
         is_rival = image.stem != file.stem and naming.has_pattern_of(file, besides=image)
         is_certain = uses[image] == uses[file] == 1 and not search.is_second_set(file.parent)
-        (strays.certain if is_certain and not is_rival else strays.doubtful)[image] = file
+        if is_certain and not is_rival and label_places.has_readable_objects(file):
+            strays.certain[image] = file
+        else:
+            strays.doubtful[image] = file
     strays.doubtful |= dict(sorted(alike))
     return strays
 
