@@ -16,7 +16,7 @@ from detection.benchmark.statistics import median_interval
 _SHORTEST_SECONDS = 2.0  # the system counts processor time in hundredths of a second
 _MOST_CROWDING = 0.1  # of the time that the run's threads need
 _MOST_DRIFT = 0.1
-_MOST_WAITING = 0.9
+_MOST_WAITING = 0.95
 
 
 @dataclass(frozen=True)

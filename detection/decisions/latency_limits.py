@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from detection.benchmark.statistics import median_ratio
-from detection.decisions.timing_noise import NOISE_BETWEEN_RUNS, TimingNoise
+from detection.decisions.timing_noise import NOISE_BETWEEN_RUNS, TimingNoise, handicap
 from detection.errors import counted
 from detection.runs.run import Run
 
@@ -51,9 +51,12 @@ def slowdown_is_within(baseline: Run, run: Run, limit: float, noise: float) -> b
         noise: How much the latency varies between identical runs on an idle machine.
     """
     value, interval = median_ratio(baseline.ms_per_image(), run.ms_per_image())
-    if value <= limit:
-        return True
     longer = "Measure both runs again with --benchmark --seconds 20 or more"
+    if value <= limit:
+        if value * handicap(baseline, run) <= limit:
+            return True
+        cause = "other work slowed the baseline, which may hide a slowdown"
+        return Doubt(cause, f"{longer}, when the machine is idle.")
     if interval is None:
         fewest = min(len(x.record.batch_sizes) for x in (baseline, run))
         return Doubt(
@@ -63,7 +66,7 @@ def slowdown_is_within(baseline: Run, run: Run, limit: float, noise: float) -> b
     if interval[0] > min(limit, 1) * machine.ratio(noise):
         return False
     if machine.is_crowded:
-        return Doubt("the machine was busy", f"{longer}, when it is idle.")
+        return Doubt("the machine was busy", f"{longer}, when the machine is idle.")
     if interval[0] > min(limit, 1) * machine.ratio(0) and interval[0] > limit:
         return Doubt(
             f"identical runs can differ by {100 * noise:g} %",

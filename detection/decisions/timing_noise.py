@@ -12,6 +12,8 @@ from detection.runs.run import Run
 NOISE_BETWEEN_RUNS = 0.1
 _SHORT_SECONDS = 1.0  # a shorter run sees one state of the clock speed and of the caches
 _DISTURBED = 1.5  # how much that state, or other work's use of caches and memory, can cost
+_CROWDED = 1.25  # a run has lost a fifth of its time in waiting for cores
+_UNEVEN = 2.0  # how far runs that waited alike can differ, since their threads wait for each other
 
 
 @dataclass(frozen=True)
@@ -30,23 +32,32 @@ class TimingNoise:
 
     @classmethod
     def of(cls, faster: Run, slower: Run, stage: str = "total") -> "TimingNoise":
-        # Threads wait for each other, so a run on half of its cores takes 2 to 4 times as long.
-        crowding = _crowding(slower) ** 2 / _crowding(faster)
         is_busy = bool(slower.record.conditions and slower.record.conditions.busy)
         is_short = any(
             x.record.conditions and _seconds(x) < _SHORT_SECONDS for x in (faster, slower)
         )
         highest = level_range(faster.ms_per_image(stage))[1]
         lowest = level_range(slower.ms_per_image(stage))[0]
+        is_crowded = _crowding(slower) > _CROWDED
+        chance = _UNEVEN if is_crowded else _DISTURBED if is_busy or is_short else 1.0
         return cls(
-            disturbance=max(crowding, _DISTURBED if is_busy or is_short else 1.0),
+            disturbance=max(chance * _crowding(slower) / _crowding(faster), 1.0),
             wandering=highest / lowest,
-            is_crowded=is_busy or crowding > _DISTURBED,
+            is_crowded=is_busy or is_crowded,
         )
 
     def ratio(self, noise: float) -> float:
         """Returns the largest ratio that is no real change, given the `noise` between runs."""
         return max((1 + noise) * self.disturbance, self.wandering)
+
+
+def handicap(baseline: Run, run: Run) -> float:
+    """Returns how much more the baseline was measurably slowed by waiting for cores, or else 1."""
+    is_measured = all(
+        x.record.conditions and x.record.conditions.waited is not None for x in (baseline, run)
+    )
+    ratio = _crowding(baseline) / _crowding(run)
+    return ratio if is_measured and ratio > _CROWDED else 1.0
 
 
 def _seconds(run: Run) -> float:

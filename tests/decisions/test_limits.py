@@ -161,6 +161,13 @@ def test_a_run_that_waited_for_its_cores_fails_no_gate_however_short(cli, stored
         assert cli("compare", base, new, "--max-slowdown", "10%").status == status
 
 
+def test_a_crowded_baseline_hides_no_slowdown(cli, stored):
+    base = stored("base", times(20), conditions=BUSY | dict(waited=2.0))  # 10 ms when idle
+    for name, ms, status in (("same", 10, 0), ("slow", 18, 2)):
+        new = stored(name, times(ms), conditions=IDLE | dict(waited=0.0))
+        assert cli("compare", base, new, "--max-slowdown", "10%").status == status
+
+
 def test_a_failed_gate_is_not_hidden_by_one_that_cannot_be_checked(cli, stored):
     runs = stored("a", times(10)), stored("b", times(20), range(30), BUSY)
     assert cli("compare", *runs, "--max-slowdown", "10%", "--max-ap-drop", 0.01).status == 1
