@@ -16,7 +16,6 @@ from tabulate import tabulate
 
 from detection import Run
 from detection.data.dataset import Annotation, Dataset
-from detection.evaluation.coco_api import CocoApi
 from detection.evaluation.diagnosis import Diagnosis
 from detection.evaluation.label_suspects import Suspect, suspect_labels
 from detection.evaluation.matches import match_detections
@@ -84,7 +83,7 @@ def trial(run: Run, large: list[Fault], plan: list[str], seed: int) -> list[int]
     """Counts the faults among the first suspects, and among the most confident false positives."""
     dataset, results, categories, cap = run._scored
     dataset, faults = plant(dataset, large, plan, seed)
-    matches = match_detections(dataset, results, CocoApi(dataset, categories, "hotcoco"), cap)
+    matches = match_detections(dataset, results, categories, cap)
     threshold = operating_point(matches, Goal()).threshold
     suspects = as_rows(dataset, suspect_labels(dataset, results, categories, threshold))
     verdicts = Diagnosis(dataset, results, categories, cap).verdicts(

@@ -38,7 +38,6 @@ inference:
   obj_threshold: 0.001
   class_conf_threshold: 0.001
   iou_threshold: 0.65
-  nms_max_detections: 300
 
 dataset:
   name: coco

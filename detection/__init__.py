@@ -7,7 +7,7 @@ Load a model with `Detector.load`, or wrap your own with `Detector.from_callable
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from detection import _compat
+from detection import forking  # noqa: F401, since it must see each fork from now on
 from detection._version import __version__
 
 if TYPE_CHECKING:
@@ -39,8 +39,6 @@ _HOMES = {
     "InputError": "errors",
     "Run": "runs.run",
 } | dict.fromkeys(("compare", "evaluate", "measure_latency", "score"), "api")
-
-_compat.install()
 
 
 def __getattr__(name: str) -> Any:

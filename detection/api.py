@@ -10,15 +10,16 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from detection.builder.idle import Usage, refuse_if_idle
 from detection.class_names import given_class_names
-from detection.config.keywords import keyword_settings
+from detection.config.keywords import keyword_settings, typed_keywords
 from detection.config.merging import Settings
 from detection.config.reading import with_absolute_paths
 from detection.config.values import fraction
 from detection.decisions.comparison import NOISE_BETWEEN_RUNS, Comparison
 from detection.detector import Detector, PathLike
 from detection.errors import InputError, collected_notices, printed_notices
-from detection.evaluation.result_ids import IdOptions
+from detection.evaluation.result_ids import Conventions
 from detection.files import user_path
 from detection.progress import showing_progress
 from detection.runner.loaded import job_settings, measure_loaded
@@ -68,7 +69,7 @@ def evaluate(
         skip_bad: Continue after bad data instead of raising an error. A missing or unreadable
             image counts as having no detections, and objects of unknown classes are left out.
         eval_max_detections: The maximum number of detections that are scored per image and class
-            (COCO's maxDets). Default: 100.
+            (COCO's maxDets). Default: 100, or more if an image has more objects of one class.
         min_precision: From 0 to 1. Choose the confidence threshold with the best recall among
             those with at least this precision. See `Run.operating_point`.
         min_recall: From 0 to 1. Choose the confidence threshold with the best precision among
@@ -103,6 +104,7 @@ def evaluate(
         "label": label,
     }  # fmt: skip
     merged = job_settings(detector, _given("evaluate", keywords, settings), is_benchmark=False)
+    refuse_if_idle([Usage("evaluate", typed_keywords(keywords, settings), merged)])
     with _call(progress) as notes:
         return measure_loaded(
             detector, merged, notes, _path(output), download=download, force=force, resume=resume
@@ -162,6 +164,7 @@ def measure_latency(
         raise InputError("measure_latency: iterations must be 1 or more.")
     given = _given("measure_latency", keywords, settings)
     merged = job_settings(detector, given, is_benchmark=True)
+    refuse_if_idle([Usage("measure_latency", typed_keywords(keywords, settings), merged)])
     with _call(progress) as notes:
         return measure_loaded(detector, merged, notes, _path(output), force=force)
 
@@ -173,6 +176,7 @@ def score(
     class_names: Sequence[str] | Mapping[int, str] | PathLike | None = None,
     image_ids: str = "auto",
     category_ids: str = "auto",
+    box_format: str = "auto",
     split: str | None = None,
     limit: int | None = None,
     class_map: Mapping[str, str] | None = None,
@@ -197,21 +201,24 @@ def score(
         data: The dataset with the ground truth, in any format in docs/datasets.md.
         class_names: For form (3) only: the name of each label, as a list, a dict from labels to
             names, or a file. Not needed if the `Detections` have class names. Without any names,
-            label 0 is the dataset's first category, and so on, with a warning.
+            label 0 is the dataset's first category, and so on.
         image_ids: How to read `image_id` in COCO results: "ids" for the dataset's image ids,
             "names" for file names, or "auto" to detect which.
         category_ids: How to read `category_id` in COCO results: "ids" for the dataset's category
             ids, "from-0" or "from-1" for class indices, "coco" for COCO's category ids, "coco-80"
             for indices into COCO's 80 classes, "names" for class names, or "auto" to detect which.
+        box_format: How to read the boxes: "xywh" for top left and size, "xyxy" for corners,
+            "cxcywh" for centre and size, "yxyx" for corners with y first, or "auto" for the
+            form's own format, unless the labels show that it is another.
         split: The split of the dataset, such as "test". Default: its validation split.
         limit: Use a random sample of this many images. The seed is fixed, so the sample is
             reproducible. Default: all images, as with 0.
         class_map: Maps the dataset's class names to the model's, where they differ, as in
             `{"pedestrian": "person"}`. `{"person": ""}` leaves a class out. For forms (1) and
-            (2), classes can only be left out.
+            (2), classes can be mapped only if the results name them.
         skip_bad: Continue after bad data instead of raising an error, as in `evaluate`.
         eval_max_detections: The maximum number of detections that are scored per image and class
-            (COCO's maxDets). Default: 100.
+            (COCO's maxDets). Default: 100, or more if an image has more objects of one class.
         min_precision: From 0 to 1. Choose the confidence threshold with the best recall among
             those with at least this precision. See `Run.operating_point`.
         min_recall: From 0 to 1. Choose the confidence threshold with the best precision among
@@ -241,7 +248,7 @@ def score(
     given = _given("score", keywords, settings)
     merged = scoring_settings(inherited_settings(results, given), given)
     names = None if class_names is None else given_class_names(class_names)
-    ids = IdOptions(image_ids, category_ids)
+    ids = Conventions(image_ids, category_ids, box_format)
     with _call(progress) as notes:
         return score_results(
             results, merged, notes, class_names=names, ids=ids, output=_path(output), force=force

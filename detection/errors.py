@@ -8,9 +8,12 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import TextIO
+
+from detection.process_state import overridden
 
 notices = logging.getLogger("yolometer")
 notices.addHandler(logging.NullHandler())  # a library prints nothing unless it is asked to
@@ -20,6 +23,9 @@ _collectors: ContextVar[tuple[list[str], ...]] = ContextVar("collectors", defaul
 _is_muted = ContextVar("is_muted", default=False)
 # Control codes, line breaks, marks that reorder a line, and surrogates. Not spaces or joiners.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# People paste passwords that hold / or @. What follows a host's colon is a port, or else one.
+_USER_INFO = re.compile(r"(\b(?:https?|ftps?):/+)(?:[^/\s:]*:(?!\d+(?:/|\s|$)).*|[^/\s]*)@", re.I)
+_QUERY = re.compile(r"(\b(?:https?|ftps?):/[^\s?]*)\?[^\s'\"]+", re.I)
 
 
 class InputError(Exception):
@@ -30,6 +36,10 @@ class ChildCrashError(InputError):
     """A job's process has met a bug, and printed its traceback. A sweep goes on to the next."""
 
 
+class LimitError(InputError):
+    """A limit that the user set cannot be met, so there is no result. The exit status is 1."""
+
+
 class GateError(Exception):
     """A check that the user asked for has failed, and its result has been printed."""
 
@@ -37,15 +47,13 @@ class GateError(Exception):
 @contextmanager
 def quiet_logger(name: str) -> Iterator[None]:
     """Keeps a library's advice, and that of all its parts, out of our output."""
-    known = [child for child in logging.root.manager.loggerDict if child.partition(".")[0] == name]
-    levels = {logger: logger.level for logger in map(logging.getLogger, [name, *known])}
-    for logger in levels:
-        logger.setLevel(logging.CRITICAL)
-    try:
+    existing = list(logging.root.manager.loggerDict)  # another thread may be adding one
+    known = [child for child in existing if child.partition(".")[0] == name]
+    with ExitStack() as stack:
+        for logger in map(logging.getLogger, [name, *known]):
+            level = partial(getattr, logger, "level")
+            stack.enter_context(overridden(logger, level, logger.setLevel, logging.CRITICAL))
         yield
-    finally:
-        for logger, level in levels.items():
-            logger.setLevel(level)
 
 
 def notify(message: str) -> None:
@@ -143,8 +151,13 @@ def printable(text: str) -> str:
 
 
 def shell_command(words: Iterable[object]) -> str:
-    """Quotes words as one printable command line, from which a shell gets the same words."""
-    return " ".join(_quoted(str(word)) for word in words)
+    """Quotes words as one printable command line, without the credentials of any URL."""
+    return " ".join(_quoted(without_credentials(str(word))) for word in words)
+
+
+def without_credentials(text: str) -> str:
+    """Removes the user name, the password and the query (which may be a token) from a URL."""
+    return _QUERY.sub(r"\1", _USER_INFO.sub(r"\1", text))
 
 
 def _quoted(word: str) -> str:

@@ -47,8 +47,11 @@ def optional(name: str) -> Any:
     # ONNX Runtime reads its switch when it is imported, so the variable need not stay.
     switch = {_ORT_SWITCH: os.environ.get(_ORT_SWITCH, "1")}
     # NNCF makes torch look for CUDA.
-    quiet = nullcontext() if name in sys.modules else quiet_logger("torch")
-    with environment_with(switch), quiet:
+    is_new = name not in sys.modules
+    with (
+        environment_with(switch if is_new else {}),
+        quiet_logger("torch") if is_new else nullcontext(),
+    ):
         library = import_module(name)
     if name == "onnxruntime":
         library.disable_telemetry_events()

@@ -1,6 +1,7 @@
 """Reading text as people save it, and writing files that are never left half written."""
 
 import csv
+import dataclasses
 import hashlib
 import io
 import json
@@ -182,7 +183,7 @@ def file_stamp(path: Path) -> tuple[int, ...]:
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yields a temporary path to write to, which replaces `path` only if the block succeeds."""
-    partial = path.with_name(f".{path.stem}.{os.getpid()}.partial{path.suffix}")
+    partial = path.with_name(f".{path.stem[:48]}.{os.getpid()}.partial{path.suffix}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
@@ -209,6 +210,12 @@ def write_text(path: Path, text: str) -> None:
     """Writes UTF-8. A file name's undecodable bytes become escapes, which JSON reads back."""
     with atomic_path(path) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def write_json(path: Path, content: object) -> None:
+    """Writes dataclasses and plain values as indented JSON."""
+    plain = json.dumps(content, default=dataclasses.asdict, indent=2, ensure_ascii=False)
+    write_text(path, plain + "\n")
 
 
 def write_csv(

@@ -3,18 +3,18 @@
 import contextlib
 import os
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
 from detection.errors import InputError
+from detection.process_state import ProcessLock
 
 LOCK = ".lock"
 # The system's lock belongs to the whole process, so its threads are told apart here.
 _held: set[Path] = set()
-_held_guard = threading.Lock()
+_held_guard = ProcessLock()
 
 
 @contextmanager
@@ -36,7 +36,8 @@ def locked_folder(folder: Path) -> Iterator[None]:
                 yield
             finally:
                 with contextlib.suppress(OSError):
-                    (place / LOCK).unlink()
+                    if not (place / LOCK).stat().st_size:  # or it is another program's
+                        (place / LOCK).unlink()
     finally:
         _held.remove(place)
         with contextlib.suppress(OSError):

@@ -9,6 +9,8 @@ from contextvars import ContextVar
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from detection.process_state import ProcessLock
+
 if TYPE_CHECKING:
     from tqdm import tqdm
 
@@ -26,7 +28,7 @@ def _bar_class() -> "type[tqdm]":
         monitor_interval = 0  # the monitor is a thread that would outlive the call
 
     # tqdm's own lock would fix multiprocessing's start method for the whole process.
-    Bar.set_lock(threading.RLock())
+    Bar.set_lock(ProcessLock())
     return Bar
 
 

@@ -245,6 +245,7 @@ def test_bad_arguments_raise_and_write_nothing(detector, squares, call, message)
 
 
 def test_notices_reach_the_record_whatever_the_logging_setup(squares, capsys):
+    squares.names.unlink()
     detector = Detector.load(squares.cfg, squares.weights)
     logging.disable(logging.CRITICAL)
     try:

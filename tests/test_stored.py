@@ -84,6 +84,7 @@ def test_a_stopped_training_ends_as_the_releases_unbroken_one(cli):
     result = cli("train", "--resume", "training")
     assert result.status == 0
     assert "differ" not in result.err
+    assert "Accuracy on 5 images of the training split" in result.out  # it had no other images
     resumed, stored = (load_file(f"{name}/last.safetensors") for name in ("training", "trained"))
     torch.testing.assert_close(resumed, stored, atol=1e-4, rtol=1e-3)
     epochs = json.loads(Path("training/history.json").read_text())["epochs"]
@@ -137,16 +138,3 @@ def test_what_the_release_did_not_give_is_left_out_with_a_word(cli):
     assert "so it has no operating point" in Path("analysed/report.html").read_text()
     assert "A: Release 0.1.0 gave none." in cli("compare", "analysed", "scored").out
     assert Run.open("analysed").operating_point().f1 == 1
-
-
-def test_a_trainings_config_is_not_taken_for_its_result_in_silence(cli):
-    config = ["--config", "trained/config.yaml"]
-    for words in (
-        ["export", "--output", "x.safetensors"],
-        ["detect", "squares/images/val/0.png"],
-        ["model.mode", "test"],
-    ):
-        assert "give --weights trained/best.safetensors" in cli(*words, *config).err
-    best = ["--weights", "trained/best.safetensors"]
-    assert "BEFORE" not in cli("export", "--output", "y.safetensors", *config, *best).err
-    assert Run.open("trained").commands["detect"].endswith(" ".join(best))

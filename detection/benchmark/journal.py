@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from detection import manifest
 from detection.benchmark.outcome import Outcome
 from detection.errors import InputError
 from detection.files import atomic_path
@@ -24,7 +25,7 @@ _SYNC_SECONDS = 5.0  # what a power cut can cost
 
 def create_journal(folder: Path, identity: dict[str, Any]) -> None:
     """Creates a journal. `identity` is the fingerprint that must match to resume the run."""
-    with atomic_path(folder / NAME) as partial:
+    with manifest.writing(folder, NAME), atomic_path(folder / NAME) as partial:
         partial.write_bytes(_line({"version": VERSION, "identity": identity}))
 
 

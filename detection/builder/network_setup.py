@@ -4,6 +4,7 @@ Each of these overrules those before it: the defaults, the input size and resizi
 a checkpoint suggests, the config file, what the checkpoint says of itself, the overrides.
 """
 
+from contextlib import suppress
 from pathlib import Path
 
 from yacs.config import CfgNode
@@ -23,10 +24,10 @@ from detection.config.options import (
     STAGE_TABLE_KEYS,
     SUGGESTED_KEYS,
 )
-from detection.config.reading import read_config, with_absolute_paths
+from detection.config.reading import DEFAULT_CONFIG, read_config, with_absolute_paths
 from detection.config.validation import validate
 from detection.distributed import launched_ranks
-from detection.errors import InputError, listing, notify
+from detection.errors import InputError, listing, muted_notices, notify
 from detection.files import read_text, user_path
 from detection.locations import CONFIGS
 from detection.models.darknet import network as darknet
@@ -65,6 +66,7 @@ def resolve_network(
                 f"Your settings override those in {checkpoint.path} for {listing(overruled, 6)}."
             )
         from_user["model.overruling_keys"] = overruled
+        _check_anchors(checkpoint, from_file if has_config else {}, from_user)
     layers = [suggested, from_file, from_checkpoint, from_user]
 
     text, sections = "", []
@@ -82,12 +84,51 @@ def resolve_network(
 
     settings = flatten(layers) | {"model.weights": str(weights or SEEDED)}
     refuse_keys_of_packaged(settings)
+    # A bundled config names the classes of the published weights, which these need not be.
+    naming = [from_checkpoint, from_user, {} if path.parent == CONFIGS else from_file]
+    if weights and not any(map(_names_classes, naming)):
+        settings |= _names_beside(weights, settings)
     _make_portable(settings)
     tree = as_tree(settings)
     validate(tree)
-    if tree.model.pipeline_splits and launched_ranks() == 1:
-        notify("model.pipeline_splits has no effect in one process. Start with torchrun.")
+    if from_file.get("model.pipeline_splits") and launched_ranks() == 1:
+        notify(f"The model.pipeline_splits in {path} have no effect without torchrun.")
     return name, tree, checkpoint, text, sections
+
+
+def _names_classes(layer: Settings) -> bool:
+    """A run's config.yaml lists its class names, and an empty list means that it had none."""
+    is_stored = "model.class_names" in layer and "model.overruling_keys" in layer
+    return is_stored or bool(layer.get("model.class_names") or layer.get("model.class_name_path"))
+
+
+def _names_beside(weights: Path, settings: Settings) -> Settings:
+    """Finds a Darknet model's names file: one of the same stem, or the only one that fits."""
+    cfg = user_path(settings["model.darknet_cfg"])
+    files = [weights, cfg] if cfg.suffix.lower() == ".cfg" and cfg.parent != CONFIGS else [weights]
+    names = next((x for file in files if (x := file.with_suffix(".names")).is_file()), None)
+    if not (names or settings["model.class_name_path"]) and cfg in files:
+        names = _only_names_file(files, settings["model.n_classes"])
+    if names is None:
+        return {}
+    notify(f"Using the class names in {names}, found beside the model.")
+    return {"model.class_name_path": str(names), "model.class_names": []}
+
+
+def _only_names_file(files: list[Path], classes: int) -> Path | None:
+    """As obj.names lies beside yolov4-custom.cfg. That of another network does not count."""
+    fitting = {}
+    for path in sorted({path for file in files for path in file.parent.glob("*.names")}):
+        with suppress(InputError), muted_notices():
+            is_taken = any(path.with_suffix(x).exists() for x in (".cfg", ".weights"))
+            if not is_taken and len(names := read_class_names(path, count=classes)) == classes:
+                fitting[tuple(names)] = path
+    if len(fitting) > 1:
+        raise InputError(
+            f"Each of {listing(list(fitting.values()), 3)} could name the classes of {files[0]}. "
+            "Give the right one as --class-name-path."
+        )
+    return next(iter(fitting.values()), None)
 
 
 def _checkpoint_layers(checkpoint: Checkpoint) -> tuple[Settings, Settings]:
@@ -113,6 +154,22 @@ def _family_settings(checkpoint: Checkpoint) -> Settings:
     if checkpoint.family_config is None:
         return {}
     return read_config(CONFIGS / checkpoint.family_config) | {"model.class_name_path": ""}
+
+
+def _check_anchors(checkpoint: Checkpoint, from_file: Settings, from_user: Settings) -> None:
+    """Refuses to guess the anchors of a state dict, unless it is of the published network."""
+    stated = (checkpoint.settings, from_user)
+    if checkpoint.darknet_cfg or any(k.startswith("model.anchors.") for x in stated for k in x):
+        return
+    classes = checkpoint.settings.get("model.n_classes")
+    if not (from_file or classes == OPTIONS["model.n_classes"].default):
+        raise InputError(
+            f"{checkpoint.path} holds no anchors, and training may have fitted its own. Give "
+            "those that it was trained with as model.anchors.*, or in a --config. For the "
+            f"published ones, give --config {checkpoint.family_config or DEFAULT_CONFIG}."
+        )
+    whose = "config's" if from_file else "published ones"
+    notify(f"{checkpoint.path} holds no anchors, so the {whose} are used.")
 
 
 def _conflicts(earlier: Settings, later: Settings) -> list[str]:

@@ -16,6 +16,8 @@ from detection.builder.packaged import (
 from detection.checkpoints.first_bytes import is_onnx
 from detection.config.merging import Settings, as_settings, as_tree, changed, checked, flatten
 from detection.config.options import (
+    DESCRIBING_KEYS,
+    NETWORK_KEYS,
     OF_CALLABLE,
     OPTIONS,
     SEEDED,
@@ -23,7 +25,7 @@ from detection.config.options import (
 )
 from detection.config.reading import DEFAULT_CONFIG, find_config, read_config, with_absolute_paths
 from detection.config.validation import validate_scenario
-from detection.errors import InputError, notify
+from detection.errors import InputError, notify, shell_command
 from detection.files import user_path
 from detection.locations import download_folder, usual_places
 from detection.models.darknet.cfg import Section, weights_name
@@ -32,6 +34,11 @@ from detection.structures import Size, as_size
 
 if TYPE_CHECKING:  # it needs torch
     from detection.checkpoints.checkpoint import Checkpoint
+
+# In a training's config, these describe the model that it started from, and how it was trained.
+_OF_TRAINING = (
+    *NETWORK_KEYS, *DESCRIBING_KEYS, "model.overruling_keys", "model.precision", "system.runtime"
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -76,15 +83,26 @@ def captions_of(config: CfgNode) -> list[str]:
 
 
 def resolve_setup(
-    config: str | Path | None, overrides: Mapping[str, Any], origin: str, *, download: bool = False
+    config: str | Path | None,
+    overrides: Mapping[str, Any],
+    origin: str,
+    *,
+    download: bool = False,
+    to_train: bool = False,
 ) -> Setup:
     """Opens a model's files, and merges their settings with the config file and the overrides.
 
-    `overrides` has dotted keys. `origin` says in messages where they came from.
+    Args:
+        overrides: Values under dotted keys.
+        origin: Says in messages where the overrides came from.
+        to_train: A training's config.yaml stands for the model that it started from, and not for
+            the trained one.
     """
     from_user = checked(overrides, origin)
     path = find_config(config or DEFAULT_CONFIG)
     from_file = read_config(path)
+    if not (to_train or from_user.get("model.weights") or from_user.get("model.source")):
+        from_file = _after_training(path, from_file)
     has_source = bool((from_file | from_user).get("model.source"))
     weights = None if has_source else _find_weights(from_file | from_user, download)
     if has_source or (weights and is_onnx(weights)):
@@ -94,56 +112,58 @@ def resolve_setup(
         )
     from detection.builder.network_setup import resolve_network  # it imports torch
 
-    darknet = weights if weights and weights.suffix.lower() == ".weights" else None
-    if darknet and not config and (found := _files_beside(darknet, from_user)):
-        config = path = Path(found["model.darknet_cfg"])
-        from_file = found
-    setup = Setup(
+    if weights and not config and (cfg := _cfg_beside(weights, from_user)):
+        config, path, from_file = cfg, cfg, {"model.darknet_cfg": str(cfg)}
+    return Setup(
         *resolve_network(weights, path, from_file, from_user, has_config=config is not None)
     )
-    if darknet and not setup.config.model.class_names and (names := names_beside(darknet, {})):
-        notify(f"The model has no class names. To use {names}, give it as --class-name-path.")
-    return setup
 
 
-def names_beside(path: Path, given: Settings) -> Path | None:
-    """Finds the names file beside a Darknet cfg or its weights, unless `given` has class names."""
-    names = path.with_suffix(".names")
-    is_named = given.keys() & {"model.class_name_path", "model.class_names"}
-    return names if names.is_file() and not is_named else None
+def require_weights(setup: Setup, overrides: Mapping[str, Any]) -> None:
+    """Refuses random weights, unless the user asked for them."""
+    if setup.is_trained or overrides.get("model.weights") == SEEDED:
+        return
+    default = setup.settings["model.default_weights"]
+    has_default = default and not setup.packaged
+    missing = f", and there is no {Path('weights', default)}" if has_default else ""
+    raise InputError(
+        f"No weights are given for {setup.name}{missing}. Give --weights FILE, or --download for "
+        f"published ones. For random weights, which detect nothing, give --weights {SEEDED}."
+    )
 
 
-def _files_beside(weights: Path, from_user: Settings) -> Settings:
-    """Finds the cfg and names of Darknet weights that were given without a config."""
+def _cfg_beside(weights: Path, from_user: Settings) -> Path | None:
+    """Finds the cfg of Darknet weights that were given without a config."""
     is_default = weights.name == OPTIONS["model.default_weights"].default
     is_described = from_user.keys() & {*STAGE_TABLE_KEYS, "model.darknet_cfg"}
-    if is_default or is_described or not weights.is_file():
-        return {}
+    if weights.suffix.lower() != ".weights" or is_default or is_described or not weights.is_file():
+        return None
     cfg = weights.with_suffix(".cfg")
     if not cfg.is_file():
         notify(
             f"Darknet weights do not describe their network, and there is no {cfg}. So they are "
             f"loaded into {DEFAULT_CONFIG}. For another network, give its cfg as --config."
         )
-        return {}
-    found = {"model.darknet_cfg": str(cfg)}
-    if names := names_beside(weights, from_user):
-        found["model.class_name_path"] = str(names)
-    notify(f"Using {' and '.join(found.values())}, found beside the weights.")
-    return found
+        return None
+    notify(f"Using {cfg}, found beside the weights.")
+    return cfg
 
 
-def warn_of_starting_weights(config: str | Path | None, overrides: Mapping[str, Any]) -> None:
-    """Warns that a training's config.yaml names the weights it started from, not its result."""
-    if not config or "model.weights" in overrides:
-        return
-    path = find_config(config)
-    best = path.with_name("best.safetensors")
-    if best.is_file() and read_config(path).get("model.mode") == "train":
-        notify(
-            f"{path} describes the model from BEFORE that training, so that is what is loaded. "
-            f"For the trained model, give --weights {best} instead of --config."
+def _after_training(path: Path, from_file: Settings) -> Settings:
+    """Puts the trained model in place of the one that a training's config.yaml started from."""
+    best, history = path.with_name("best.safetensors"), path.with_name("history.json")
+    is_of_training = path.name == "config.yaml" and from_file.get("model.mode") == "train"
+    if not (is_of_training and (best.is_file() or history.is_file())):
+        return from_file
+    if not best.is_file():
+        resume = shell_command(["yolometer", "train", "--resume", path.parent])
+        raise InputError(
+            f"The training in {path.parent} has no {best.name}. Give --weights, or finish the "
+            f"training: {resume}"
         )
+    notify(f"Using {best}, the weights that this training made.")
+    kept = {key: value for key, value in from_file.items() if key not in _OF_TRAINING}
+    return kept | {"model.weights": str(best)}
 
 
 def _packaged_setup(given: Settings, download: bool) -> Setup:

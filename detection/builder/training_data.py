@@ -13,12 +13,14 @@ from detection.config.merging import Settings
 from detection.config.options import GENERATED
 from detection.config.values import pairs_as_map
 from detection.data.checking import check_dataset
+from detection.data.copies import without_copies
 from detection.data.dataset import Dataset, seeded_sample
+from detection.data.deep_images import on_one_range
 from detection.data.formats.layouts import open_dataset
 from detection.data.formats.splits import NoSplitError, split_to_name
 from detection.data.inventory import Entry, Inventory
 from detection.data.scenes import generated_scenes
-from detection.errors import InputError, muted_notices, notify
+from detection.errors import InputError, counted, muted_notices, notify
 from detection.locations import usual_places
 
 _HELD_OUT = 0.1
@@ -32,7 +34,8 @@ class TrainingData:
     settings: Settings  # with these, the config finds the same images from anywhere
 
 
-def build_training_data(config: CfgNode, download: bool) -> TrainingData:
+def build_training_data(config: CfgNode, download: bool, *, is_resumed: bool) -> TrainingData:
+    """Reads the two sets, so that no image is in both."""
     wanted, seed = config.training, config.system.seed
     names = wanted.class_names or captions_of(config)
     if not config.dataset.path and wanted.data:
@@ -45,31 +48,45 @@ def build_training_data(config: CfgNode, download: bool) -> TrainingData:
 
     def checked(inventory: Inventory, entries: Sequence[Entry]) -> Dataset:
         dataset = check_dataset(
-            inventory, entries, class_names=names, skip_bad=config.dataset.skip_bad
+            inventory,
+            entries,
+            class_names=names,
+            skip_bad=config.dataset.skip_bad,
+            pixel_range=config.dataset.pixel_range,
         )
         return _named(dataset, config)
 
-    inventory = _training_split(config)
-    if inventory is None:
-        inventory, held = _holding_out(config, download)
-        settings: Settings = {"dataset.limit": len(held)}
-        validation = checked(inventory, held)
-        held_ids = {entry.id for entry in held}
-        entries = tuple(entry for entry in inventory.entries if entry.id not in held_ids)
-    else:
+    settings: Settings = {}
+    entries: Sequence[Entry] = ()
+    if inventory := _training_split(config):
         split = split_to_name(inventory.source, inventory.split)
         settings = {"training.data": inventory.source, "training.split": split}
         validation = _named(build_dataset(config, class_names=names, download=download), config)
-        entries = inventory.entries
-    training = checked(inventory, seeded_sample(entries, wanted.limit or len(entries), seed))
-
-    seen = {sample.digest for sample in training.samples} - {""}
-    if shared := sum(sample.digest in seen for sample in validation.samples):
-        notify(
-            f"The training set contains {shared} of the {len(validation.samples)} validation "
-            "images, so the scores are better than they will be on new images."
+        entries = without_copies(
+            inventory.entries, filter(None, (x.path for x in validation.samples))
         )
-    return TrainingData(training, validation, settings)
+    # Where the splits are mostly the same images, too few would be left to learn from.
+    is_one_set = inventory is not None and 2 * len(entries) < len(inventory.entries)
+    is_learnt = is_one_set and is_resumed  # it is too late to hold any out
+    if inventory and is_learnt:
+        entries = inventory.entries
+    elif inventory is None or is_one_set:
+        whole, held = _holding_out(config, download)
+        settings["dataset.limit"], validation = len(held), checked(whole, held)
+        inventory, held_ids = inventory or whole, set() if inventory else {x.id for x in held}
+        others = [entry for entry in inventory.entries if entry.id not in held_ids]
+        entries = without_copies(others, (entry.path for entry in held))
+    elif shared := len(inventory.entries) - len(entries):
+        notify(f"Left out {counted(shared, 'training image')} that the validation set has too.")
+    if not entries:
+        raise InputError(
+            "Every training image is a validation image too. Give other images with --train-data."
+        )
+    training = checked(inventory, seeded_sample(entries, wanted.limit or len(entries), seed))
+    training, validation = on_one_range(training, validation)
+    if training.pixel_range:
+        settings["dataset.pixel_range"] = list(training.pixel_range)
+    return TrainingData(training, replace(validation, is_training_split=is_learnt), settings)
 
 
 def _named(dataset: Dataset, config: CfgNode) -> Dataset:

@@ -7,9 +7,9 @@ from typing import Any
 from detection.builder.setup import Setup, resolve_setup
 from detection.class_names import read_class_names
 from detection.config.merging import Settings, checked, flatten
-from detection.config.options import SEEDED, STAGE_TABLE_KEYS
+from detection.config.options import STAGE_TABLE_KEYS
 from detection.config.reading import read_config
-from detection.errors import InputError, muted_notices, notify
+from detection.errors import InputError, muted_notices
 from detection.files import sha256_of, user_path
 from detection.training.saving import BEST, LAST
 
@@ -47,7 +47,7 @@ def resolve_start(
         with muted_notices():  # of course the checkpoint overrules what it started from
             setup = resolve_setup(source, given | {"model.weights": str(resumed / LAST)}, origin)
     else:
-        setup = resolve_setup(source, given, origin, download=download)
+        setup = resolve_setup(source, given, origin, download=download, to_train=True)
 
     model = setup.config.model
     is_meant = model.mode == "train" or model.micro_batch_size > 1
@@ -84,9 +84,6 @@ def _require_same_start(weights: str, folder: Path) -> None:
     if given.is_file() and sha256_of(given) in (
         sha256_of(path) for path in known if path.is_file()
     ):
-        return
-    if first != SEEDED and not known[0].is_file():
-        notify(f"--weights has no effect: the training resumes from {folder / LAST}.")
         return
     raise InputError(
         f"{folder} was not started from the weights {weights}. To resume it, leave out --weights. "

@@ -33,18 +33,6 @@ class Description:
     darknet_cfg: str
 
 
-def write_safetensors(
-    path: Path,
-    network: Network,
-    *,
-    settings: dict[str, Any],
-    defaults: dict[str, Any],
-    darknet_cfg: str,
-    fused: bool,
-) -> None:
-    write_tensors(path, network.state_dict(), Description(fused, settings, defaults, darknet_cfg))
-
-
 def write_tensors(
     path: Path,
     tensors: Mapping[str, Tensor],

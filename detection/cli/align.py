@@ -5,6 +5,7 @@ from pathlib import Path
 
 from detection.alignment import backward
 from detection.builder.dataset import dataset_from_settings
+from detection.builder.idle import refuse_idle
 from detection.builder.setup import Setup
 from detection.cli.arguments import COMMAND_LINE, flag_value, key_value_pairs
 from detection.config.values import positive, whole
@@ -28,6 +29,7 @@ def run(args: argparse.Namespace) -> None:
         download=bool(args.download),
         backward=bool(args.backward),
     )
+    refuse_idle("align", args.typed, subject, reference)
     dataset = dataset_from_settings(subject.settings, download=bool(args.download))
     images = [sample.read() for sample in dataset.samples if not sample.fault]
     source = "generated scenes" if dataset.format == "generated" else dataset.source

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from detection.cli import graphcore
-from detection.config.keywords import refuse_height_first
+from detection.config.keywords import Typed, refuse_height_first
 from detection.config.merging import checked
 from detection.config.options import OPTIONS
 from detection.config.values import OneOf, Parser
@@ -74,6 +74,7 @@ RUNTIME_FLAGS = (
     Flag("--provider", "system.provider", "NAME"),
     Flag("--hint", "system.hint"),
 )
+PIXEL_RANGE = Flag("--pixel-range", "dataset.pixel_range", "BLACK,WHITE")
 INT8_FLAGS = (
     Flag("--calibration", "int8.calibration", "DIR"),
     Flag("--int8-max-loss", "int8.max_loss", "FRACTION"),
@@ -89,7 +90,7 @@ DETECTION_FLAGS = (
 
 
 class CommandParser(argparse.ArgumentParser):
-    """Parses flags and `KEY VALUE` pairs into `overrides`, a dict of config keys."""
+    """Parses flags into `overrides`, by config key. `typed` has all flags and keys as written."""
 
     def __init__(self, prog: str, usage: str, description: str, examples: str) -> None:
         super().__init__(
@@ -116,13 +117,34 @@ class CommandParser(argparse.ArgumentParser):
             if flag == "--imgsz":
                 refuse_height_first(word.partition("=")[2] or following)
         args = self.parse_intermixed_args(argv)
-        for flag in (word.partition("=")[0] for word in argv):  # so that errors name the flag
-            if (action := self._option_string_actions.get(flag)) and action.dest in OPTIONS:
-                checked({action.dest: getattr(args, action.dest)}, flag)
+        args.typed = self._typed(argv, args)
         args.overrides = graphcore.settings_of(vars(args)) | {
             key: value for key, value in vars(args).items() if key in OPTIONS and value is not None
         }
         return args
+
+    def _typed(self, argv: Sequence[str], args: argparse.Namespace) -> dict[str, Typed]:
+        """Also checks each flag's value, so that an error names the flag."""
+        typed: dict[str, Typed] = {}
+        asked: dict[str, Any] = {}
+        for word, following in zip_longest(argv, argv[1:], fillvalue=""):
+            flag, equals, attached = word.partition("=")
+            if not (action := self._option_string_actions.get(flag)):
+                continue
+            key, value = action.dest, attached if equals else following
+            value = action.const if action.nargs == 0 else value
+            earlier = self._option_string_actions[typed[key].name] if key in typed else action
+            if earlier is not action and asked[key] != value:
+                raise InputError(f"{typed[key].name} and {flag} contradict each other. Give one.")
+            if key in OPTIONS:
+                checked({key: getattr(args, key)}, flag)
+            typed[key], asked[key] = Typed(flag, getattr(args, key)), value
+        words = [*args.words, *(getattr(args, "models", None) or ())]
+        for word, following in zip_longest(words, words[1:]):
+            key, equals, attached = word.partition("=")
+            if key in OPTIONS:
+                typed[key] = Typed(key, attached if equals else following)
+        return typed
 
     def _hint_for(self, unknown: str) -> str:
         """Suggests a flag only if it is spelt nearly alike, or one is the start of the other."""

@@ -8,16 +8,14 @@ from detection.runner.exporting import OnnxOptions, run_export
 
 
 def run(args: argparse.Namespace) -> None:
-    onnx = None
-    if args.outputs or args.dynamic_batch or args.dynamic_size:
-        outputs = args.outputs or OnnxOptions.outputs
-        onnx = OnnxOptions(outputs, bool(args.dynamic_batch), bool(args.dynamic_size))
+    outputs = args.outputs or OnnxOptions.outputs
     lines = run_export(
         args.config,
         args.overrides | key_value_pairs(args.words),
         COMMAND_LINE,
         user_path(args.output or ""),
-        onnx=onnx,
+        typed=args.typed,
+        onnx=OnnxOptions(outputs, bool(args.dynamic_batch), bool(args.dynamic_size)),
         force=bool(args.force),
         download=bool(args.download),
     )

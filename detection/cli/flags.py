@@ -1,11 +1,20 @@
 """The groups of flags that the commands are put together from."""
 
+from argparse import SUPPRESS
 from dataclasses import replace
 
-from detection.cli.arguments import DETECTION_FLAGS, INT8_FLAGS, MODEL_FLAGS, RUNTIME_FLAGS, Flag
+from detection.cli.arguments import (
+    DETECTION_FLAGS,
+    INT8_FLAGS,
+    MODEL_FLAGS,
+    PIXEL_RANGE,
+    RUNTIME_FLAGS,
+    Flag,
+)
 
 # fmt: off
 BATCH_SIZE = Flag("--micro-batch-size", "model.micro_batch_size", "N", aliases=("--batch-size",))
+_NO_BATCHES = replace(BATCH_SIZE, help=SUPPRESS)  # known, so that its refusal can say why
 JOB = (
     Flag("--benchmark", "model.mode", sets="test_inference",
         help="Measure only latency: warm up, then time batches for a minute. No dataset is "
@@ -44,7 +53,7 @@ SPEED_GATES = (
         help="Fail if the 90th percentile (p90) of the total latency is above this."),
     Flag("--max-slowdown", "max_slowdown", "FRACTION",
         help="Fail if the median time per image is more than this above the baseline's, written "
-        "as 10% or 1.1x."),
+        "as 10% or 1.1x, and the slowdown is significant."),
 )
 GATES_TITLE = "gates (pass/fail checks for CI; a failure gives exit status 1)"
 TRACKER = (
@@ -90,9 +99,13 @@ RESULT_IDS = (
         help="Whether image_id in the results is the dataset's id or a file name."),
     Flag("--category-ids", "category_ids", "auto|ids|from-0|from-1|coco|coco-80|names",
         help="Whether category_id is the dataset's id, a class index, COCO's id or a class name."),
+    Flag("--box-format", "box_format", "auto|xywh|xyxy|cxcywh|yxyx",
+        help="Whether bbox in the results is top left and size, corners, centre and size, or "
+        "corners with y first."),
 )
 LOADING = (
     Flag("--class-map", "dataset.class_map", "PAIRS"),
+    PIXEL_RANGE,
     BATCH_SIZE,
     Flag("--num-workers", "system.num_workers", "N"),
 )
@@ -114,7 +127,7 @@ DETECT = (
         help="The folder for the results. Default: a new folder under runs/."),
     Flag("--plot-threshold", "inference.plot_threshold", "T", aliases=("--threshold",),
         help="The confidence threshold, if --conf is not given. Default: 0.25."),
-    replace(BATCH_SIZE, help="Has no effect on the detections: images are run one at a time."),
+    _NO_BATCHES,
 )
 EXPORT = (
     Flag("--output", "output", "FILE",
@@ -131,6 +144,7 @@ ONNX = (
     BATCH_SIZE,
     Flag("--precision", "model.precision", "fp32|int8", help="Number format of the network."),
     *INT8_FLAGS,
+    PIXEL_RANGE,
 )
 ALIGN = (
     Flag("--against", "against", "SETTINGS",
@@ -145,7 +159,8 @@ ALIGN = (
     Flag("--data", "dataset.path", "PATH"),
     Flag("--limit", "dataset.limit", "N",
         help="The number of images to compare on. Default: 4, or 2 with --backward."),
-    replace(BATCH_SIZE, help="Has no effect on the comparison. --limit sets the number of images."),
+    PIXEL_RANGE,
+    _NO_BATCHES,
     Flag("--verbose", "eval.verbose", sets=True, help="List every layer or parameter."),
 )
 TRAINING = (
@@ -180,6 +195,7 @@ TRAINING_DATA = (
     Flag("--class-map", "dataset.class_map", "PAIRS"),
     Flag("--skip-bad", "dataset.skip_bad", sets=True,
         help="Leave out unreadable images and objects of unknown classes, instead of stopping."),
+    PIXEL_RANGE,
     Flag("--num-workers", "system.num_workers", "N"),
     Flag("--no-eval", "eval.metrics", sets=False,
         help="Do not validate. The last epoch then counts as the best."),

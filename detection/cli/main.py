@@ -16,6 +16,7 @@ from detection.errors import (
     ChildCrashError,
     GateError,
     InputError,
+    LimitError,
     collected_notices,
     printable,
     printed_notices,
@@ -47,6 +48,8 @@ def _status_of(argv: list[str]) -> int:
         return GATE_FAILED
     except InputError as error:
         _tell(f"error: {error}", error)
+        if isinstance(error, LimitError):
+            return GATE_FAILED
         return CRASHED if isinstance(error, ChildCrashError) else BAD_INPUT
     except Terminated as stop:
         _tell(f"\nStopped by {stop.signal.name}.", stop)

@@ -3,13 +3,13 @@
 import argparse
 from functools import partial
 
-from detection.builder.setup import Setup, resolve_setup, warn_of_starting_weights
+from detection.builder.idle import refuse_idle
+from detection.builder.setup import Setup, resolve_setup
 from detection.cli import gating
 from detection.cli.arguments import COMMAND_LINE, key_value_pairs, output_and_resume
 from detection.cli.presenting import show_artifacts, show_model, show_run
-from detection.config.merging import Settings, checked
+from detection.config.merging import checked
 from detection.distributed import muted_unless_leading
-from detection.errors import InputError
 from detection.locations import cache_folder
 from detection.reporting.trackers import chosen_trackers, track_run
 from detection.runner import resuming
@@ -31,16 +31,16 @@ def _run(args: argparse.Namespace) -> None:
     trackers = chosen_trackers(vars(args))
     output, resumed = output_and_resume(args)
     overrides = checked(args.overrides | key_value_pairs(args.words), COMMAND_LINE)
-    if resumed and resuming.is_finished(resumed):
+    if resumed and not (args.show_config or args.print_summary) and resuming.is_finished(resumed):
+        refuse_idle("reopen", args.typed)
         earlier = resuming.open_finished(resumed, args.config, overrides, COMMAND_LINE)
         print(f"That run has finished.\nResults are in {resumed}")
+        track_run(trackers, earlier)
         gating.enforce(gates, earlier, baseline)
         return
     config = args.config or (str(resumed / CONFIG) if resumed else None)
     setup = resolve_setup(config, overrides, COMMAND_LINE, download=bool(args.download))
-    _check_benchmark_flags(setup, overrides)
-    if setup.settings["model.mode"] != "train":  # which is refused
-        warn_of_starting_weights(config, overrides)
+    refuse_idle("measure", args.typed, setup)
     if show_model(setup, args):
         return
     if args.compile_only:
@@ -74,12 +74,3 @@ def compile_only(setup: Setup) -> None:
         print("This runtime compiles nothing ahead.")
     else:
         print(f"The cache is in {cache_folder()}")
-
-
-def _check_benchmark_flags(setup: Setup, overrides: Settings) -> None:
-    if options_of(setup).is_benchmark:
-        return
-    if "benchmark.iterations" in overrides:
-        raise InputError("--iterations counts a benchmark's batches: add --benchmark.")
-    if overrides.get("benchmark.scenario", "none") != "none":
-        raise InputError("--scenario is a way to run the benchmark: add --benchmark.")

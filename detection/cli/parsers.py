@@ -7,6 +7,7 @@ from detection.cli.arguments import (
     INT8_FLAGS,
     MODEL_FLAGS,
     OTHER_MODEL_FLAGS,
+    PIXEL_RANGE,
     RUNTIME_FLAGS,
     CommandParser,
     Flag,
@@ -66,6 +67,7 @@ def detect_parser() -> CommandParser:
   yolometer detect 'photos/**/*.jpg' street.mp4 --config net.cfg --weights net.weights""",
     )
     parser.add_flags("output", flags.DETECT)
+    parser.add_flags("images", [PIXEL_RANGE])
     parser.add_flags("model", MODEL_FLAGS + OTHER_MODEL_FLAGS)
     parser.add_flags("runtime", RUNTIME_FLAGS + INT8_FLAGS)
     parser.add_flags("detection", DETECTION_FLAGS)
@@ -90,7 +92,7 @@ def score_parser() -> CommandParser:
         "--class-map",
         "dataset.class_map",
         "NAME=,...",
-        help="Leave these classes out of the evaluation.",
+        help="Leave these classes out, or map them to the results' names as NAME=RESULTS_NAME.",
     )
     parser.add_flags("data", (*flags.DATA, class_map, *flags.RESULT_IDS, config))
     parser.add_flags(flags.THRESHOLD_TITLE, flags.THRESHOLD)

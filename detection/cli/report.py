@@ -1,8 +1,13 @@
 """The report command: one HTML file for any runs and sweeps."""
 
 import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from detection import manifest
+from detection.builder.idle import refuse_idle
+from detection.cli import gating
 from detection.cli.arguments import flag_value
 from detection.config.values import positive, share
 from detection.decisions.leaderboard import Leaderboard, Questions
@@ -11,7 +16,7 @@ from detection.files import user_path
 from detection.reporting.leaderboard import format_leaderboard
 from detection.reporting.trackers import chosen_trackers, track_run
 from detection.runs import folder as run_folder
-from detection.sweeps.sweep_folder import INDEX, Index, entries_in
+from detection.sweeps.sweep_folder import Index, entries_in, is_sweep
 
 
 def run(args: argparse.Namespace) -> None:
@@ -21,25 +26,29 @@ def run(args: argparse.Namespace) -> None:
     folders = [user_path(word) for word in dict.fromkeys(args.words)]
     entries = entries_in(folders)
     is_alone = len(folders) == 1
-    index = Index.read(folders[0]) if is_alone and (folders[0] / INDEX).is_file() else None
+    index = Index.read(folders[0]) if is_alone and is_sweep(folders[0]) else None
     lone_run = entries[0].run if is_alone and not index else None
     questions = questions_of(args, index.questions if index else Questions())
-    path = _target(args, lone_run.folder if lone_run else folders[0] if index else None)
+    if lone_run:
+        refuse_idle("report", args.typed)
 
     from detection.reporting import page  # Matplotlib is slow to import
 
-    if lone_run:
-        page.write_run_report(path, lone_run)
-    else:
-        leaderboard = Leaderboard(entries, questions)
-        print(format_leaderboard(leaderboard), end="\n\n")
-        title = index.title if index else f"{len(entries)} runs"
-        command = index.command if index else shell_command(["yolometer", *args.argv])
-        page.write_leaderboard_report(path, leaderboard, title, command)
+    with _target(args, lone_run.folder if lone_run else folders[0] if index else None) as path:
+        if lone_run:
+            page.write_run_report(path, lone_run)
+        else:
+            leaderboard = Leaderboard(entries, questions)
+            print(format_leaderboard(leaderboard), end="\n\n")
+            title = index.title if index else f"{len(entries)} runs"
+            command = index.command if index else shell_command(["yolometer", *args.argv])
+            page.write_leaderboard_report(path, leaderboard, title, command)
     print(f"The report is {path}")
     for entry in entries:
         if entry.run:
             track_run(trackers, entry.run)
+    if not lone_run:
+        gating.enforce_limits(leaderboard)
 
 
 def questions_of(args: argparse.Namespace, defaults: Questions) -> Questions:
@@ -53,11 +62,20 @@ def questions_of(args: argparse.Namespace, defaults: Questions) -> Questions:
     return Questions(**given, given=tuple(given)) if given else defaults
 
 
-def _target(args: argparse.Namespace, own_folder: Path | None) -> Path:
-    if not args.output:
-        return (own_folder or run_folder.new_run_folder("report")) / run_folder.REPORT
-    path = user_path(args.output)
-    path = path if path.suffix.lower() in (".html", ".htm") else path / run_folder.REPORT
-    if path.exists() and not args.force:
+@contextmanager
+def _target(args: argparse.Namespace, own_folder: Path | None) -> Iterator[Path]:
+    """Yields the file to write. The report of a run or a sweep is recorded in its manifest."""
+    path = user_path(args.output or own_folder or run_folder.new_run_folder("report"))
+    if not (args.output and path.suffix.lower() in (".html", ".htm")):
+        path /= run_folder.REPORT
+    if args.output and path.exists() and not args.force:
         raise InputError(f"{path} exists. Choose another --output, or add --force.")
-    return path
+    if not (own_folder and path.resolve() == own_folder.resolve() / run_folder.REPORT):
+        yield path
+    elif args.force:
+        yield path
+        manifest.record(own_folder, [path.name])
+    else:
+        manifest.require_replaceable(own_folder, [path.name], "name another file with --output")
+        with manifest.writing(own_folder, path.name):
+            yield path

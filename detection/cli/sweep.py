@@ -6,7 +6,8 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from detection.cli import parsers
+from detection import manifest
+from detection.cli import gating, parsers
 from detection.cli.arguments import COMMAND_LINE, flag_value, key_value_pairs
 from detection.cli.report import questions_of
 from detection.config.merging import Settings, checked
@@ -38,8 +39,9 @@ def run(args: argparse.Namespace) -> None:
     with ExitStack() as stack:
         if output:
             stack.enter_context(locked_folder(output))
-        check_sweep_folder(output)
-        cases = plan_cases(file, flags, download)
+        html = flags.get("report.html", True)
+        check_sweep_folder(output, report=html)
+        cases = plan_cases(file, flags, args.typed, download)
         if len(faults := {case.fault for case in cases}) == 1 and None not in faults:
             raise InputError(str(cases[0].fault))
         name = file.path.stem
@@ -49,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
         )
         index = sweep_folder.Index(sweep_folder.VERSION, f"Sweep: {name}", command, questions, [])
         sweep = Sweep(folder, index, cases, time_limit, download, bool(args.retry), trackers)
-        _conclude(sweep, _run_showing_progress(sweep), html=flags.get("report.html", True))
+        _conclude(sweep, _run_showing_progress(sweep), html=html)
 
 
 def _file_and_flags(args: argparse.Namespace) -> tuple[SweepFile, Settings]:
@@ -109,7 +111,8 @@ def _conclude(sweep: Sweep, leaderboard: Leaderboard, *, html: bool) -> None:
         from detection.reporting.page import write_leaderboard_report  # Matplotlib is slow
 
         path = sweep.folder / run_folder.REPORT
-        write_leaderboard_report(path, leaderboard, sweep.index.title, sweep.index.command)
+        with manifest.writing(sweep.folder, path.name):
+            write_leaderboard_report(path, leaderboard, sweep.index.title, sweep.index.command)
         print(f"The report is {path}")
     if sweep.stale:
         raise InputError(
@@ -118,3 +121,4 @@ def _conclude(sweep: Sweep, leaderboard: Leaderboard, *, html: bool) -> None:
         )
     if not any(entry.run for entry in leaderboard.entries):
         raise InputError("No case ran. Fix the reasons above, and run it again with --retry.")
+    gating.enforce_limits(leaderboard)

@@ -3,9 +3,12 @@
 import argparse
 from pathlib import Path
 
+from detection.builder.idle import refuse_idle
 from detection.builder.training_setup import resolve_start
+from detection.cli import gating
 from detection.cli.arguments import COMMAND_LINE, key_value_pairs, output_and_resume
 from detection.cli.presenting import show_artifacts, show_model, show_run
+from detection.decisions.gates import Gates
 from detection.distributed import muted_unless_leading
 from detection.errors import shell_command
 from detection.reporting.terminal import format_facts
@@ -26,6 +29,7 @@ def _run(args: argparse.Namespace) -> None:
     output, resumed = output_and_resume(args)
     overrides = args.overrides | key_value_pairs(args.words)
     start = resolve_start(args.config, overrides, resumed, download, COMMAND_LINE)
+    refuse_idle("train", args.typed, start)
     if show_model(start, args):
         return
 
@@ -46,6 +50,7 @@ def _run(args: argparse.Namespace) -> None:
     if finished:
         show_artifacts(start, finished)
         print(f"To use the model: {shell_command(['--weights', finished.stored_folder / BEST])}")
+        gating.enforce(Gates(), finished, None)
 
 
 def _show_plan(plan: Plan, folder: Path) -> None:

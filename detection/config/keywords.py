@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from detection.config.merging import Settings, checked
 from detection.errors import InputError
@@ -37,6 +37,21 @@ KEYS = {
     "seconds": "benchmark.seconds",
     "iterations": "benchmark.iterations",
 }
+
+
+class Typed(NamedTuple):
+    """A flag, key or keyword as the user wrote it, with its value."""
+
+    name: str
+    value: Any
+
+
+def typed_keywords(
+    keywords: Mapping[str, Any], settings: Mapping[str, Any] | None
+) -> dict[str, Typed]:
+    """Returns what a call was given, by config key."""
+    typed = {KEYS[name]: Typed(f"{name}=", x) for name, x in keywords.items() if x is not None}
+    return typed | {key: Typed(key, value) for key, value in (settings or {}).items()}
 
 
 def keyword_settings(

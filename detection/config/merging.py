@@ -9,10 +9,12 @@ import yaml
 from yacs.config import CfgNode
 
 from detection.config.options import NETWORK_KEYS, OPTIONS, STAGE_TABLE_KEYS
-from detection.errors import InputError, suggestion
+from detection.errors import InputError, suggestion, without_credentials
 
 Settings = dict[str, Any]
 """Checked values under dotted keys."""
+
+_SECRET = "download."  # these URLs may hold a password
 
 
 def checked(settings: Mapping[str, Any], origin: str) -> Settings:
@@ -24,7 +26,7 @@ def checked(settings: Mapping[str, Any], origin: str) -> Settings:
         try:
             result[key] = OPTIONS[key].parse(value)
         except ValueError as error:
-            given = reprlib.repr(value)
+            given = "what was given" if key.startswith(_SECRET) else reprlib.repr(value)
             raise InputError(f"{origin}: {key} must be {error}, not {given}.") from None
     return result
 
@@ -88,11 +90,19 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(list, _Dumper.represent_list)
 
 
+def without_secrets(settings: Mapping[str, Any]) -> Settings:
+    """Returns the settings as they may be shown or stored."""
+    return {
+        key: without_credentials(value) if key.startswith(_SECRET) else value
+        for key, value in settings.items()
+    }
+
+
 def settings_as_yaml(settings: Settings) -> str:
     """Writes a config file with those of the keys that apply, in the documented order."""
     unused: Sequence[str] = STAGE_TABLE_KEYS if settings.get("model.darknet_cfg") else ()
     if settings.get("model.source") or settings.get("model.family", "auto") != "auto":
         unused = [key for key in NETWORK_KEYS if settings.get(key) == OPTIONS[key].default]
     keys = [key for key in OPTIONS if key in settings and key not in unused]
-    nested = _nested({key: settings[key] for key in keys})
+    nested = _nested(without_secrets({key: settings[key] for key in keys}))
     return yaml.dump(nested, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=96)

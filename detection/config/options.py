@@ -18,6 +18,8 @@ from detection.config.values import (
     ratio,
     share,
     text,
+    url,
+    value_range,
     whole,
 )
 
@@ -206,7 +208,9 @@ OPTIONS: dict[str, Option] = {
         "detect."),
     "inference.pre_nms_topk_k": Option(0, whole(0),
         "Keep only this many boxes, by objectness, before NMS. 0 is no limit."),
-    "inference.nms_max_detections": Option(300, whole(1), "The most detections per image."),
+    "inference.nms_max_detections": Option("auto", or_auto(whole(1)),
+        "The most detections per image. Default: auto, which is 300. If a labelled image has more "
+        "objects than that, it is twice their number."),
     "inference.plot_output": Option(False, boolean, "Draw detections on the images."),
     "inference.plot_step": Option(1, whole(1), "Draw one image in this many."),
     "inference.plot_dir": Option("", text,
@@ -238,6 +242,9 @@ OPTIONS: dict[str, Option] = {
     "dataset.ignore_field": Option("", text,
         "A field of COCO or VOC objects that marks them as ignored, besides ignore, difficult and "
         "the like. `none` scores marked objects like any other, as pycocotools does."),
+    "dataset.pixel_range": Option([], value_range,
+        "For images with more than 8 bits per channel: the values of black and white, such as "
+        "0,4095. Default: the range that the dataset's images show."),
     "dataset.name": Option("coco", text,
         "The folder to look for in data/ when dataset.path is empty."),
     "dataset.test.annotation": Option("instances_val2017.json", text,
@@ -248,14 +255,20 @@ OPTIONS: dict[str, Option] = {
 
     "eval.metrics": Option(True, boolean, "Compute AP and the other accuracy metrics."),
     "eval.verbose": Option(False, boolean, "Also print the metrics of each class."),
-    "eval.max_detections": Option(100, whole(1, 1_000_000),
+    "eval.max_detections": Option("auto", or_auto(whole(1, 1_000_000)),
         "The most detections per image and class that count towards AP (COCO's maxDets). "
-        "Default: 100."),
+        "Default: auto, which is 100. If an image has more objects of one class than that, it is "
+        "twice their number. For LVIS it counts per image, and auto is 300."),
+    "eval.check_classes": Option(True, boolean,
+        "Refuse to score detections whose classes are consistently other classes of the labels, "
+        "as when class names are in the wrong order."),
     "eval.min_precision": Option(0.0, share,
-        "Choose the confidence threshold with the best recall at this precision or more. Write it "
-        "as 0.9 or 90%. 0 means no minimum."),
+        "Choose the confidence threshold with the best recall at this precision or more, by its "
+        "95 % lower bound. Write it as 0.9 or 90%. 0 means no minimum. If no threshold meets it, "
+        "the exit status is 1."),
     "eval.min_recall": Option(0.0, share,
-        "Choose the confidence threshold with the best precision at this recall or more."),
+        "Choose the confidence threshold with the best precision at this recall or more, by its "
+        "95 % lower bound."),
     "eval.backend": Option("hotcoco", OneOf(("hotcoco", "pycocotools")),
         "The library that computes the COCO metrics. Both give the same numbers; hotcoco is much "
         "faster."),
@@ -291,10 +304,11 @@ OPTIONS: dict[str, Option] = {
     "report.label": Option("", text, "A name for the run in tables, comparisons and reports."),
     "report.html": Option(True, boolean, "Write report.html, and the files that it is made from."),
 
-    "download.weights_url": Option("https://github.com/AlexeyAB/darknet/releases/download", text,
+    "download.weights_url": Option("https://github.com/AlexeyAB/darknet/releases/download", url,
         "Where --download finds the published weights, or a mirror of it."),
-    "download.coco_url": Option("http://images.cocodataset.org", text,
-        "Where --download finds COCO, or a mirror of it."),
+    "download.coco_url": Option("http://images.cocodataset.org", url,
+        "Where --download finds COCO, or a mirror of it. In either URL, `NAME:PASSWORD@` before "
+        "the host logs in, and is never stored or shown."),
 
     **TRAINING_OPTIONS,
 }

@@ -33,9 +33,6 @@ def validate_scenario(config: CfgNode) -> None:
         raise InputError(
             "The threads are divided between the streams. Give at least one thread for each stream."
         )
-    for key, flag in (("rate", "--rate"), ("latency_bound_ms", "--latency-bound-ms")):
-        if settings[key] != OPTIONS[f"benchmark.{key}"].default and settings.scenario != "server":
-            raise InputError(f"{flag} needs --scenario server.")
     if settings.scenario == "single-stream" and batch_size > 1:
         raise InputError("single-stream sends one image at a time. Give --batch-size 1.")
     resize = config.inference.resize

@@ -94,6 +94,12 @@ def text(value: Any) -> str:
     return "" if value is None else str(value)
 
 
+def url(value: Any) -> str:
+    if "@" in (address := text(value)) and not re.match("https?://", address):
+        raise ValueError("a URL that begins with https:// or http://")  # or its password would show
+    return address
+
+
 @dataclass(frozen=True)
 class OneOf:
     """Accepts one of some words, in any case. An alias is stored as the word that it stands for."""
@@ -134,6 +140,14 @@ def finite(value: Any) -> float:
     if not math.isfinite(number := _number(value)):
         raise ValueError("a number")
     return number
+
+
+def value_range(value: Any) -> list[float]:
+    """The values of black and white, or nothing."""
+    ends = [] if str(value).lower() == "auto" else list_of(finite)(value)
+    if ends and not (len(ends) == 2 and 1e-30 < ends[1] - ends[0] < 1e30):
+        raise ValueError("the values of black and of white, such as 0,4095")
+    return ends
 
 
 def per_channel(item: Parser) -> Parser:

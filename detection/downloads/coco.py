@@ -35,17 +35,18 @@ def download_images(base_url: str, paths: Sequence[Path]) -> None:
         members = {f"val2017/{path.name}": path for path in paths}
         _extract_from(f"{base_url}/zips/val2017.zip", folder.parent, members)
         return
-    notify(f"Downloading {len(paths)} of the images at {base_url}/val2017 to {folder}.")
+    source = Remote(f"{base_url}/val2017").url
+    notify(f"Downloading {len(paths)} of the images at {source} to {folder}.")
     for path in progress_bar(paths, desc="Downloading", unit="image"):
         download(Remote(f"{base_url}/val2017/{path.name}"), path, read_image, progress=False)
 
 
 def _extract_from(url: str, folder: Path, members: Mapping[str, Path]) -> None:
     """Downloads an archive and extracts `members` to the given paths, never to its own."""
-    path = folder / url.rpartition("/")[2]
+    path, remote = folder / url.rpartition("/")[2], Remote(url)
     if not path.exists():
-        notify(f"Downloading {url} to {folder}.")
-        download(Remote(url), path)
+        notify(f"Downloading {remote.url} to {folder}.")
+        download(remote, path)
     try:
         with zipfile.ZipFile(path) as archive:
             for name, target in members.items():
@@ -60,7 +61,7 @@ def _extract_from(url: str, folder: Path, members: Mapping[str, Path]) -> None:
     except (zipfile.BadZipFile, zlib.error, EOFError, KeyError) as error:
         path.unlink()
         raise InputError(
-            f"{url} is not the expected archive ({error}). It was not kept. Try again, and check "
-            "that a proxy or a login page is not intercepting the download."
+            f"{remote.url} is not the expected archive ({error}). It was not kept. Try again, and "
+            "check that a proxy or a login page is not intercepting the download."
         ) from None
     path.unlink()

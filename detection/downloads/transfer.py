@@ -1,17 +1,19 @@
 """Downloading one file: with progress, resumed after a break, and checked before it counts."""
 
+import base64
 import http.client
 import re
 import urllib.error
 import urllib.request
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import unquote_to_bytes
 
 import urllib3
 
 from detection._version import __version__
-from detection.errors import InputError, notify
+from detection.errors import InputError, notify, without_credentials
 from detection.files import sha256_of
 from detection.progress import progress_bar
 
@@ -23,9 +25,26 @@ _CHUNK = 1 << 16
 
 @dataclass(frozen=True)
 class Remote:
-    url: str
+    address: str = field(repr=False)  # it may hold a password
     size: int | None = None
     sha256: str | None = None
+
+    @property
+    def url(self) -> str:
+        """The address as it may be shown."""
+        return without_credentials(self.address)
+
+    def request(self, headers: dict[str, str]) -> urllib.request.Request:
+        """Logs in by HTTP's Basic scheme, if the address has credentials."""
+        scheme, _, shown = self.url.partition("://")
+        login, _, rest = self.address.removeprefix(f"{scheme}://").rpartition(f"@{shown}")
+        if not login:
+            return urllib.request.Request(self.address, headers=headers)
+        request = urllib.request.Request(self.url + rest, headers=headers)
+        token = base64.b64encode(unquote_to_bytes(login if ":" in login else f"{login}:"))
+        # Not passed on in a redirect, which may lead to another host.
+        request.add_unredirected_header("Authorization", f"Basic {token.decode()}")
+        return request
 
 
 class _TransientError(Exception):
@@ -115,7 +134,7 @@ def _fetch(remote: Remote, partial: Path, version: Path, label: str | None) -> N
         headers["Range"] = f"bytes={have}-"
         if _length(version):  # the server sends all of a file that has changed since
             headers["If-Range"] = version.read_text(errors="ignore")
-    with _open(remote.url, headers, partial) as response:
+    with _open(remote, headers, partial) as response:
         resumed = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.headers.get("Content-Range", ""))
         if response.status != http.HTTPStatus.PARTIAL_CONTENT:
             have, total = 0, response.length
@@ -143,28 +162,34 @@ def _fetch(remote: Remote, partial: Path, version: Path, label: str | None) -> N
             raise _TransientError(f"the connection closed after {have:,} of {total:,} bytes")
 
 
-def _open(url: str, headers: dict[str, str], partial: Path) -> http.client.HTTPResponse:
+def _open(remote: Remote, headers: dict[str, str], partial: Path) -> http.client.HTTPResponse:
+    url = remote.url
     try:
-        return urllib.request.urlopen(
-            urllib.request.Request(url, headers=headers), timeout=_TIMEOUT_SECONDS
-        )
+        return urllib.request.urlopen(remote.request(headers), timeout=_TIMEOUT_SECONDS)
     except urllib.error.HTTPError as error:
         error.close()
         answer = f"the server answered {error.code} {error.reason}"
         if error.code == http.HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
             partial.unlink(missing_ok=True)
+        elif error.code == http.HTTPStatus.UNAUTHORIZED:
+            raise InputError(
+                f"Cannot download {url}: {answer}. Write NAME:PASSWORD@ before the host in the "
+                "download.* key. A run's config.yaml does not keep them."
+            ) from None
         elif error.code < 500 and error.code not in (408, 429):
             raise InputError(
                 f"Cannot download {url}: {answer}. Check the download.* keys."
             ) from None
         raise _TransientError(answer, dict(error.headers)) from None
+    except (ValueError, http.client.InvalidURL):  # its message may quote the address
+        raise InputError(
+            f"Cannot download {url}: it is no valid address. Check the download.* keys."
+        ) from None
     except (OSError, http.client.HTTPException) as error:
         reason = getattr(error, "reason", error)
         raise _TransientError(
             f"the server cannot be reached ({reason}); are you offline?"
         ) from None
-    except ValueError as error:
-        raise InputError(f"Cannot download {url}: {error}. Check the download.* keys.") from None
 
 
 def _read(response: http.client.HTTPResponse) -> bytes:

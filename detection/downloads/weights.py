@@ -27,7 +27,7 @@ def download_weights(name: str, base_url: str, folder: Path) -> Path:
             f"{', '.join(PUBLISHED)}. Give the file with --weights."
         )
     remote = PUBLISHED[name]
-    remote = replace(remote, url=f"{base_url.rstrip('/')}/{remote.url}")
+    remote = replace(remote, address=f"{base_url.rstrip('/')}/{remote.address}")
     notify(f"Downloading {remote.url} to {folder}.")
     download(remote, folder / name)
     return folder / name

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from markupsafe import Markup
 
 from detection._version import __version__
 from detection.decisions.leaderboard import Leaderboard
-from detection.errors import InputError, notify, printable
+from detection.errors import InputError, notify, printable, without_credentials
 from detection.files import write_text
 from detection.reporting import charts, deploying, tables, terminal
 from detection.reporting.confusion_table import ConfusionTable
@@ -21,6 +22,7 @@ from detection.reporting.leaderboard import (
     threshold_in_words,
     ties_in_words,
 )
+from detection.reporting.local_paths import without_local_paths
 from detection.runs.analysis import Analysis, Curve
 from detection.runs.review import Review
 from detection.runs.run import Run
@@ -101,11 +103,13 @@ def _review(run: Run) -> Review | None:
 
 
 def _data_url(content: bytes, kind: str = "svg+xml") -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+    return Markup(f"data:image/{kind};base64,{base64.b64encode(content).decode()}")
 
 
 def _as_text(value: Any) -> Any:
-    return printable(value) if type(value) is str else value
+    if type(value) is not str:  # markup, or a number
+        return value
+    return printable(without_local_paths(without_credentials(value)))
 
 
 def _write(path: Path, template: str, **context: Any) -> None:

@@ -7,21 +7,13 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from detection.errors import InputError
 from detection.files import write_csv, write_text
 from detection.reporting.terminal import table
 from detection.runtimes.protocol import Span
 from detection.structures import LayerSummary
 
+PROFILE_FILES = ("trace.json", "layers.txt", "layers.csv")
 _HEADERS = ("Layer", "Kind", "ms", "%", "GFLOP", "GFLOP/s")
-
-
-def check_profile_folder(folder: Path) -> None:
-    """Refuses a folder whose files a profile would replace, unless they are an earlier one's."""
-    starts = {"trace.json": b'{"traceEvents": [{"name": "run 0"', "layers.txt": b"Layer "}
-    for name, start in (starts | {"layers.csv": ",".join(_HEADERS).encode()}).items():
-        if (folder / name).is_file() and not (folder / name).read_bytes().startswith(start):
-            raise InputError(f"{folder / name} would be replaced. Choose another --profile-dir.")
 
 
 def write_profile(

@@ -12,6 +12,7 @@ from detection.benchmark.statistics import Latency
 from detection.errors import printable
 from detection.evaluation.metrics import Accuracy
 from detection.files import write_csv
+from detection.reporting.local_paths import without_local_paths
 
 Cell = str | float | None
 
@@ -62,7 +63,8 @@ class Table:
 
 
 def as_markdown(text: str) -> str:
-    """Escapes markup. A zero-width space keeps GitHub from making mentions and links of names."""
+    """Escapes markup, and shortens paths. A zero-width space keeps names from becoming links."""
+    text = without_local_paths(text)
     escaped = re.sub(r"([\\`*_\[\]<>|&~$!]|^[#+-]|(?<=^\d)[.)])", r"\\\1", text)
     return re.sub(r"([@#](?=\w)|:(?=//|[\w\\+-]+:)|\bwww(?=\.))", r"\1&#8203;", escaped)
 

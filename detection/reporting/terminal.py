@@ -10,7 +10,8 @@ from tabulate import tabulate
 from detection.benchmark.loadgen_log import ScenarioResult
 from detection.benchmark.statistics import Latency
 from detection.errors import counted, labelled, listing, printable
-from detection.evaluation.metrics import STANDARD_CAP, Accuracy
+from detection.evaluation.caps import STANDARD_CAP
+from detection.evaluation.metrics import Accuracy
 from detection.reporting.deploying import format_operating_point
 from detection.reporting.tables import class_table, latency_table, rank_table
 from detection.runs.record import ModelRecord, ProtocolRecord, Record
@@ -193,6 +194,7 @@ def coco_figures(accuracy: Accuracy) -> dict[str, float | None]:
 
 def _accuracy(record: Record, accuracy: Accuracy) -> str:
     title = f"Accuracy on {counted(accuracy.images, 'image')}"
+    title += " of the training split" if record.data.training_split else ""
     title += ", a subset" if record.data.subset else ""
     title += ", generated scenes" if record.data.format == "generated" else ""
     figures = coco_figures(accuracy)
@@ -208,7 +210,13 @@ def _accuracy(record: Record, accuracy: Accuracy) -> str:
 
 def accuracy_caveats(record: Record, accuracy: Accuracy) -> list[str]:
     lines = []
-    if (cap := accuracy.max_detections) != STANDARD_CAP:
+    cap = accuracy.max_detections
+    if accuracy.federated:
+        lines.append(
+            f"  AR{cap} {_figure(accuracy.ar_max, 4)}. Scored by LVIS's federated rules, on {cap} "
+            "detections per image."
+        )
+    elif cap != STANDARD_CAP:
         lines.append(
             f"  AR{cap} {_figure(accuracy.ar_max, 4)}. AP and the ARs by size take {cap} "
             f"detections per image and class, not COCO's {STANDARD_CAP}."

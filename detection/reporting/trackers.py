@@ -12,10 +12,14 @@ import numpy as np
 import PIL.Image
 import yaml
 
+from detection import manifest
+from detection.config.merging import without_secrets
 from detection.errors import InputError, notify, quiet_logger
 from detection.extras import optional, require
 from detection.reporting.terminal import coco_figures
 from detection.runs.run import Run
+
+TENSORBOARD = "tensorboard"  # within a run's folder
 
 
 class Tracker(ABC):
@@ -43,7 +47,10 @@ class Wandb(Tracker):
                 ),
                 dir=str(folder),
                 config=dict(settings),
-                settings=self._wandb.Settings(silent=True, console="off", x_disable_stats=True),
+                # Its metadata has the command line, and so any password in a URL.
+                settings=self._wandb.Settings(
+                    silent=True, console="off", x_disable_stats=True, x_disable_meta=True
+                ),
             )
         except self._wandb.Error as error:
             raise InputError(
@@ -70,7 +77,11 @@ class TensorBoard(Tracker):
     def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self._writer = SummaryWriter(str(folder / "tensorboard"))
+        self._folder, logs = folder, folder / TENSORBOARD
+        earlier = set(logs.glob("*"))
+        self._writer = SummaryWriter(str(logs))
+        self._names = [f"{TENSORBOARD}/{path.name}" for path in set(logs.glob("*")) - earlier]
+        manifest.announce(folder, self._names)
         lines = yaml.safe_dump(
             dict(settings), sort_keys=False, default_flow_style=None
         ).splitlines()
@@ -86,6 +97,7 @@ class TensorBoard(Tracker):
 
     def close(self) -> None:
         self._writer.close()
+        manifest.record(self._folder, self._names)
 
 
 _TRACKERS = {"wandb": Wandb, "tensorboard": TensorBoard}
@@ -103,6 +115,7 @@ def chosen_trackers(flags: Mapping[str, Any]) -> list[str]:
 def tracking(
     names: Sequence[str], folder: Path, settings: Mapping[str, Any]
 ) -> Iterator[list[Tracker]]:
+    settings = without_secrets(settings)
     with ExitStack() as stack:
         stack.enter_context(quiet_logger("tensorboard"))
         yield [stack.enter_context(closing(_TRACKERS[name](folder, settings))) for name in names]
@@ -128,11 +141,14 @@ def _figures(run: Run) -> dict[str, float]:
         "images_per_second": record.images_per_second,
         "peak_memory_mb": record.peak_memory_mb,
     }
+    split = "training_split/" if record.data.training_split else ""
     if record.accuracy:
-        figures |= {f"accuracy/{name}": x for name, x in coco_figures(record.accuracy).items()}
+        figures |= {
+            f"{split}accuracy/{name}": x for name, x in coco_figures(record.accuracy).items()
+        }
     if point := record.accuracy and record.accuracy.operating_point:
         names = "threshold", "precision", "recall", "f1", "false_positives_per_image"
-        figures |= {f"operating_point/{name}": getattr(point, name) for name in names}
+        figures |= {f"{split}operating_point/{name}": getattr(point, name) for name in names}
     for stage, latency in (record.latency_ms or {}).items():
         for name in ("mean", "p50", "p90", "p99"):
             figures[f"latency_ms/{stage}/{name}"] = getattr(latency, name)

@@ -1,24 +1,27 @@
 """A job's optional outputs: a report, annotated images, a profile and a filled cache."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
+from detection import manifest
 from detection.data.loader import make_batch
 from detection.detector import Detector
 from detection.drawing import draw_detections, write_picture
 from detection.files import user_path
-from detection.reporting.profile import write_profile
+from detection.reporting.profile import PROFILE_FILES, write_profile
 from detection.reporting.tables import class_table
 from detection.runner.job import Job
-from detection.runner.options import JobOptions, PlotOptions
+from detection.runner.options import JobOptions
 from detection.runs import folder as run_folder
 from detection.runs.analysis import write_analysis
 from detection.runs.run import Run
-from detection.structures import Detections, as_size
+from detection.signatures import PLOT
+from detection.structures import as_size
 
 _PROFILED_RUNS = 3
 
@@ -36,7 +39,7 @@ class Artifacts:
         plots = options.plots
         return cls(
             report=folder / run_folder.REPORT if options.report else None,
-            plots=user_path(plots.folder or folder / "plots") if plots else None,
+            plots=user_path(plots.folder or folder / run_folder.PLOTS) if plots else None,
             profile=user_path(profile_dir) if profile_dir else None,
         )
 
@@ -47,10 +50,45 @@ def write_artifacts(job: Job, run: Run, profile_dir: str | None = None) -> Artif
     if artifacts.report:
         write_report(run)
     if artifacts.plots and job.options.plots and run.contents:
-        write_plots(job, artifacts.plots, run.contents.found, job.options.plots)
+        found = run.contents.found
+        names = {x: _plot_name(job, x) for x in sorted(found)[:: job.options.plots.step]}
+        with _replacing(artifacts.plots, names.values(), PLOT, run.stored_folder, "--plot-dir"):
+            for index, name in names.items():
+                confident = found[index].above(job.options.plots.threshold)
+                image, captions = job.dataset.samples[index].read(), job.scoring.captions
+                write_picture(artifacts.plots / name, draw_detections(image, confident, captions))
     if artifacts.profile:
-        write_layer_profile(job, artifacts.profile)
+        with _replacing(artifacts.profile, PROFILE_FILES, "", run.stored_folder, "--profile-dir"):
+            _write_layer_profile(job, artifacts.profile)
     return artifacts
+
+
+def check_profile_folder(folder: Path, run: Path | None) -> None:
+    """Fails now, not after the run, if a profile would replace a file of the user's."""
+    owner, prefix = _listed_in(folder, run)
+    names = [prefix + name for name in PROFILE_FILES]
+    manifest.require_replaceable(owner, names, "choose another --profile-dir")
+
+
+def _listed_in(folder: Path, run: Path | None) -> tuple[Path, str]:
+    """Returns the folder whose manifest lists the files of `folder`, and their prefix there."""
+    if run and run.resolve() in folder.resolve().parents and not (folder / manifest.NAME).exists():
+        return run, f"{folder.resolve().relative_to(run.resolve()).as_posix()}/"
+    return folder, ""
+
+
+@contextmanager
+def _replacing(
+    folder: Path, names: Iterable[str], earlier: str, run: Path, flag: str
+) -> Iterator[None]:
+    """Lets a block write files in place of those of ours that match the pattern `earlier`."""
+    owner, prefix = _listed_in(folder, run)
+    names = [prefix + name for name in names]
+    manifest.require_replaceable(owner, names, f"choose another {flag}")
+    if earlier:
+        manifest.remove(owner, [prefix + path.name for path in folder.glob(earlier)])
+    with manifest.writing(owner, *names):
+        yield
 
 
 def write_report(run: Run) -> None:
@@ -58,26 +96,20 @@ def write_report(run: Run) -> None:
     from detection.reporting.page import write_run_report  # Matplotlib is slow to import
 
     folder = run.stored_folder
-    if run.record.accuracy:
-        if run.contents:
-            write_analysis(folder / run_folder.ANALYSIS, run.analysis)
-        class_table(run.record.accuracy).write_csv(folder / run_folder.CLASSES)
-    write_run_report(folder / run_folder.REPORT, run)
+    with manifest.writing(folder, run_folder.ANALYSIS, run_folder.CLASSES, run_folder.REPORT):
+        if run.record.accuracy:
+            if run.contents:
+                write_analysis(folder / run_folder.ANALYSIS, run.analysis)
+            class_table(run.record.accuracy).write_csv(folder / run_folder.CLASSES)
+        write_run_report(folder / run_folder.REPORT, run)
 
 
-def write_plots(
-    job: Job, folder: Path, found: Mapping[int, Detections], options: PlotOptions
-) -> None:
-    """Draws the detections on their images."""
-    for index in sorted(found)[:: options.step]:
-        sample = job.dataset.samples[index]
-        confident = found[index].above(options.threshold)
-        picture = draw_detections(sample.read(), confident, job.scoring.captions)
-        # The index keeps apart images of one name from different folders.
-        write_picture(folder / f"{index:05}_{PurePosixPath(sample.name).stem}.jpg", picture)
+def _plot_name(job: Job, index: int) -> str:
+    """The index keeps apart images of one name from different folders."""
+    return f"{index:05}_{PurePosixPath(job.dataset.samples[index].name).stem}.jpg"
 
 
-def write_layer_profile(job: Job, folder: Path) -> None:
+def _write_layer_profile(job: Job, folder: Path) -> None:
     """Times each layer on one batch, and writes a trace and a table."""
     detector, count = job.detector, job.options.batch_size
     image = next(sample for sample in job.dataset.samples if not sample.fault).read()

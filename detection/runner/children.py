@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from detection.errors import ChildCrashError, InputError
+from detection.errors import ChildCrashError, InputError, LimitError
 from detection.files import remove_partial_files
 from detection.locations import cache_folder
 
@@ -67,7 +67,9 @@ def run_in_child(
                     remove_partial_files(folder, child.pid)
         if (reason := Path(scratch, "reason")).is_file():
             message, name = json.loads(reason.read_text())
-            kinds = {kind.__name__: kind for kind in (InputsChangedError, ChildCrashError)}
+            kinds = {
+                kind.__name__: kind for kind in (InputsChangedError, ChildCrashError, LimitError)
+            }
             raise kinds.get(name, InputError)(message)
     if status < 0:
         cause = ", most likely because it ran out of memory" if -status == signal.SIGKILL else ""

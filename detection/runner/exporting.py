@@ -5,9 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from detection import manifest
+from detection.builder.idle import refuse_idle
 from detection.builder.memory import require_memory
 from detection.builder.parts import model_info
-from detection.builder.setup import Setup, input_size, resolve_setup, warn_of_starting_weights
+from detection.builder.setup import Setup, input_size, require_weights, resolve_setup
+from detection.config.keywords import Typed
 from detection.config.merging import checked
 from detection.config.options import precision_name
 from detection.config.reading import find_config, read_config
@@ -24,7 +27,9 @@ from detection.runner.exporting_darknet import (
 )
 from detection.runner.exporting_onnx import OnnxOptions, export_onnx
 from detection.runner.exporting_safetensors import export_safetensors
-from detection.runs.deployment import warn_of_replaced_weights
+from detection.runs.deployment import require_measured_weights
+from detection.runs.folder import kind_of
+from detection.signatures import DEPLOYED
 
 __all__ = ["OnnxOptions", "export_model", "run_export"]
 
@@ -35,7 +40,8 @@ def run_export(
     origin: str,
     target: Path,
     *,
-    onnx: OnnxOptions | None = None,
+    typed: Mapping[str, Typed],
+    onnx: OnnxOptions,
     force: bool = False,
     download: bool = False,
 ) -> list[str]:
@@ -43,6 +49,7 @@ def run_export(
 
     Args:
         config, overrides, origin, download: As for `resolve_setup`.
+        typed: The flags and keys as the user wrote them.
         force: Replaces existing files, other than the sources of a Darknet export.
 
     Returns:
@@ -54,14 +61,13 @@ def run_export(
             "Give --output a file name that ends in .onnx or .safetensors, or in .weights for "
             "Darknet and OpenCV 4."
         )
-    if onnx and suffix != ".onnx":
-        raise InputError("--outputs, --dynamic-batch and --dynamic-size only apply to .onnx.")
     is_darknet, given = suffix == ".weights", checked(overrides, origin)
     if not is_darknet:
         _require_free([target], force)
-    warn_of_starting_weights(config, overrides)
     setup = resolve_setup(config, overrides, origin, download=download)
-    warn_of_replaced_weights(config, model_info(setup))
+    refuse_idle("export", typed, setup)
+    require_weights(setup, given)
+    require_measured_weights(config, given, model_info(setup))
     precision = setup.settings["model.precision"]
     is_storable = precision in ("auto", "single") or (precision, suffix) == ("int8", ".onnx")
     if not is_storable and "model.precision" not in given:
@@ -82,9 +88,9 @@ def run_export(
         # published cfg. No such cfg has a second batch norm at the joins, and folding suits OpenCV.
         has_own_layers = not setup.darknet_cfg and setup.settings["model.join_norm"]
         setup = setup.with_settings({FOLD_KEY: given.get(FOLD_KEY, has_own_layers)})
-    elif has_thresholds and not (onnx and onnx.outputs == "nms"):
-        notify("The thresholds are not stored in this file. Only ONNX with --outputs nms has them.")
-    lines = export_model(setup, target, onnx or OnnxOptions())
+    lines = export_model(setup, target, onnx)
+    if target.name == DEPLOYED and kind_of(target.parent):  # it goes when that run is replaced
+        manifest.record(target.parent, [DEPLOYED])
     written = f"Wrote {target} ({target.stat().st_size / 1e6:,.1f} MB)"
     if not is_darknet:
         return [written, *lines]

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from detection.config.merging import Settings
 from detection.config.options import OPTIONS
 from detection.data.dataset import Dataset
+from detection.evaluation.caps import STANDARD_CAPS, fitted_caps
 from detection.sources.components import ModelInfo
 
 if TYPE_CHECKING:  # it needs the optional onnx
@@ -82,6 +83,9 @@ class Fingerprint:
 
     @classmethod
     def of_settings(cls, settings: Settings) -> "Fingerprint":
+        settings = settings | {
+            key: x for key, x in STANDARD_CAPS.items() if settings[key] == "auto"
+        }
         return cls(as_json({key: settings[key] for key in OPTIONS if effect_of(key)}))
 
     @classmethod
@@ -100,7 +104,8 @@ class Fingerprint:
             ANNOTATIONS: dataset.annotations_digest(),
             IMAGES: dataset.images_digest(),
         }
-        return cls(cls.of_settings(settings).entries | as_json(contents)).only(~Effect.TRAINING)
+        entries = cls.of_settings(settings | fitted_caps(settings, dataset)).entries
+        return cls(entries | as_json(contents)).only(~Effect.TRAINING)
 
     @classmethod
     def of_compact(cls, entries: Mapping[str, Any]) -> "Fingerprint":
@@ -143,7 +148,7 @@ def as_json(value: Any) -> Any:
 
 
 def _defaults() -> dict[str, Any]:
-    return {key: option.default for key, option in OPTIONS.items()}
+    return {key: option.default for key, option in OPTIONS.items()} | STANDARD_CAPS
 
 
 def _describe_change(label: str, before: Any, now: Any) -> str:

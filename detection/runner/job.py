@@ -10,8 +10,10 @@ from detection.builder.parts import model_info
 from detection.builder.setup import Setup
 from detection.class_names import labels_in_use
 from detection.data.dataset import Dataset
+from detection.data.deep_images import refuse_two_ranges
 from detection.detector import Detector
 from detection.errors import InputError, notify
+from detection.runner.dense_scenes import fitted_options, with_limit_of
 from detection.runner.fingerprint import Fingerprint
 from detection.runner.loading import load_detector
 from detection.runner.options import JobOptions
@@ -87,10 +89,14 @@ def prepare_job(
     for notice in detector.notices:
         notify(notice)
     if detector.calibration and scoring.skipped_because is None:
+        refuse_two_ranges(detector.calibration.dataset, dataset)
         seen = {sample.digest for sample in detector.calibration.samples}
-        if shared := sum(sample.digest in seen for sample in dataset.samples):
-            notify(
-                f"The calibration set includes {shared} of the images that are scored, so the int8 "
-                "accuracy may be too high. Pass different images to --calibration."
+        shared = sum(sample.digest in seen for sample in dataset.samples)
+        if shared and options.settings["int8.max_loss"]:
+            raise InputError(
+                f"--int8-max-loss chose the layers on {shared} of the images that are to be "
+                "scored, which flatters the accuracy. Give --calibration other images."
             )
-    return Job(options, record, dataset, scoring, detector, load)
+    options = fitted_options(options, dataset)
+    detector = with_limit_of(options, detector)
+    return Job(options, record, dataset, scoring, detector, lambda: with_limit_of(options, load()))

@@ -71,7 +71,9 @@ def measure_loaded(
             "callable is unchanged. Start a new run."
         )
     is_finished = bool(resume and output and resuming.is_finished(output))
-    claim = run_folder.claimed_run_folder(output, replace=force, resume=resume) if output else None
+    names, claim = run_folder.run_files(report=settings["report.html"]), None
+    if output:
+        claim = run_folder.claimed_run_folder(output, names=names, replace=force, resume=resume)
     with claim or nullcontext():
         model = replace(detector.model, settings=settings if detector.model.settings else {})
         options = JobOptions.of(settings, model.is_trained)

@@ -11,9 +11,8 @@ from detection.distributed import is_main_process
 from detection.errors import InputError
 from detection.extras import require
 from detection.files import user_path
-from detection.reporting.profile import check_profile_folder
 from detection.runner import ranks, resuming
-from detection.runner.artifacts import write_artifacts
+from detection.runner.artifacts import check_profile_folder, write_artifacts
 from detection.runner.children import Request, run_in_child
 from detection.runner.job import job_from_setup, options_of
 from detection.runner.running import run_job, take_part
@@ -35,16 +34,21 @@ def measure(
     if request.resume and not options.goes_over_dataset:
         raise InputError("A benchmark without accuracy cannot be resumed. Leave out --benchmark.")
     ranks.check_with_ranks(setup, request.profile_dir)
+    output = Path(request.output) if request.output else None
     if request.profile_dir and is_main_process():
-        check_profile_folder(user_path(request.profile_dir))
+        check_profile_folder(user_path(request.profile_dir), output)
     with ExitStack() as stack:
-        output = Path(request.output) if request.output else None
+        names, force = run_folder.run_files(report=options.report), request.force
         if output and is_main_process():
+            if request.config and force:
+                run_folder.accept_edited_config(output, user_path(request.config))
             stack.enter_context(
-                run_folder.claimed_run_folder(output, replace=request.force, resume=request.resume)
+                run_folder.claimed_run_folder(
+                    output, names=names, replace=force, resume=request.resume
+                )
             )
-        elif not request.resume:
-            run_folder.check_run_folder(output, replace=request.force)
+        elif not (request.resume or force):
+            run_folder.check_run_folder(output, names=names)
 
         def folder() -> Path:
             return output or stack.enter_context(run_folder.claimed_new_folder(setup.name))

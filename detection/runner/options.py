@@ -42,7 +42,7 @@ class JobOptions:
     scores: bool  # whether AP was asked for
     class_map: dict[str, str]
     evaluator: str
-    max_detections: int  # that are scored per image and class
+    max_detections: int | str  # that are scored per image and class, or auto
     report: bool
     plots: PlotOptions | None
     goal: Goal = field(default_factory=Goal)  # of the operating point

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from detection.benchmark.measurement import Measurement
 from detection.data.dataset import Dataset
 from detection.errors import counted, listing, notify
-from detection.evaluation.confusion import warn_of_confused_classes, warn_of_misplaced_boxes
+from detection.evaluation.confusion import note_few_true_positives, refuse_permuted_classes
 from detection.evaluation.metrics import Accuracy, evaluate_with_matches
+from detection.evaluation.result_boxes import require_corners_in_pixels
 from detection.evaluation.results import tabulate_results
-from detection.evaluation.results_file import refuse_fractions, warn_of_score_cut
+from detection.evaluation.results_file import warn_of_score_cut
 from detection.machine import peak_memory_mb
 from detection.runner.artifacts import write_report
 from detection.runner.fingerprint import FIGURES
@@ -20,6 +21,10 @@ from detection.runner.timing import Timing
 from detection.runs.record import DataRecord, ProtocolRecord, Record
 from detection.runs.run import Contents
 
+_ORDER_ADVICE = (
+    "Give the model's names in its own order with --class-name-path (class_names=), or map them "
+    "with --class-map. Check also that the labels count their classes from 0."
+)
 _ONE_STAGE = "The callable is timed as one stage, with its own preprocessing and NMS."
 
 
@@ -46,12 +51,14 @@ def evaluate_detections(job: Job, measurement: Measurement) -> Evaluation:
     accuracy = matches = None
     if scoring.skipped_because is None:
         if job.detector.thresholds is None:  # nothing but its output tells how it is set
-            refuse_fractions(job.model.name, results)
+            require_corners_in_pixels(job.model.name, results, dataset)
         if (
             built_in := job.detector.model.postprocessing
         ).nms == "model" and built_in.score is None:
             warn_of_score_cut(job.model.name, results)
-        warn_of_confused_classes(dataset, results)
+        if options.settings["eval.check_classes"]:
+            is_assumed = scoring.matching != "by name"
+            refuse_permuted_classes(dataset, results, _ORDER_ADVICE, is_assumed=is_assumed)
         accuracy, matches = evaluate_with_matches(
             dataset,
             results,
@@ -61,7 +68,7 @@ def evaluate_detections(job: Job, measurement: Measurement) -> Evaluation:
             options.goal,
         )
         if job.detector.thresholds is None:
-            warn_of_misplaced_boxes(job.model.name, matches)
+            note_few_true_positives(job.model.name, matches)
     contents = Contents(
         settings=options.settings,
         dataset=dataset,

@@ -4,6 +4,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+from detection import manifest
 from detection.benchmark import journal
 from detection.benchmark.measurement import Measurement
 from detection.benchmark.passes import accuracy_pass
@@ -40,8 +41,10 @@ def run_job(
     # Nothing tells whether a callable is still the same, so its runs cannot be resumed.
     if folder and _detects_in_dataset(job) and not job.detector.runtime.is_whole_detector:
         return _run_with_journal(job, folder, notes, resume, give_up)
+    if folder and job.options.scenario:  # LoadGen writes its logs at once
+        return _measure(job, _emptied(folder, job), notes, None, give_up).written_to(folder)
     run = _measure(job, folder, notes, None, give_up)
-    return run.written_to(run_folder.empty_run_folder(folder, "")) if folder else run
+    return run.written_to(_emptied(folder, job)) if folder else run
 
 
 def take_part(job: Job) -> None:
@@ -65,6 +68,11 @@ def detect_in_dataset(job: Job, group: Group, kept: journal.Journal | None = Non
             skip_bad=options.skip_bad,
             replicas=group,
         )
+
+
+def _emptied(folder: Path, job: Job) -> Path:
+    """Removes an earlier run. Its export stays if that is the model to measure."""
+    return run_folder.empty_run_folder(folder, Path(job.options.settings["model.weights"]))
 
 
 def _detects_in_dataset(job: Job) -> bool:
@@ -96,8 +104,7 @@ def _run_with_journal(
 ) -> Run:
     header = resuming.journal_header(job)
     if not resume:
-        run_folder.empty_run_folder(folder, "")
-        journal.create_journal(folder, header)
+        journal.create_journal(_emptied(folder, job), header)
         run_folder.write_settings(folder, job.options.settings, job.dataset)
     with closing(journal.Journal(folder)) as work_so_far:
         resuming.require_same_run(folder, work_so_far, header, job.dataset)
@@ -107,15 +114,14 @@ def _run_with_journal(
             notify(f"Resumed after {done} of {len(job.dataset.samples)} images.")
         with resuming.offering_to_resume(folder):
             run = _measure(job, folder, notes, work_so_far, give_up).written_to(folder)
-    (folder / journal.NAME).unlink()
+    manifest.remove(folder, [journal.NAME])
     return run
 
 
 def _run_with_cached_detections(
     job: Job, folder: Path, notes: list[str], cached_run: Run, give_up: GiveUp | None
 ) -> Run:
-    timing, source = run_benchmark(job, folder, give_up), cached_run.stored_folder
-    run_folder.empty_run_folder(folder, "")
+    timing, source = run_benchmark(job, _emptied(folder, job), give_up), cached_run.stored_folder
     run_folder.write_settings(folder, job.options.settings, job.dataset)
     run_folder.copy_detections(source, folder)
     evaluation = Evaluation(cached_run.record.data, cached_run.record.accuracy, None, source.name)

@@ -20,7 +20,7 @@ from detection.errors import InputError, notify, shell_command
 from detection.evaluation.metrics import Accuracy, evaluate
 from detection.evaluation.results import tabulate_results
 from detection.locking import locked_folder
-from detection.reporting.trackers import Tracker, log_run, tracking
+from detection.reporting.trackers import TENSORBOARD, Tracker, log_run, tracking
 from detection.runner import ranks
 from detection.runner.artifacts import write_artifacts
 from detection.runner.recording import evaluate_detections, make_record
@@ -30,12 +30,11 @@ from detection.runner.training_plan import Plan, plan_training
 from detection.runs import folder as run_folder
 from detection.runs.record import ModelRecord
 from detection.runs.run import Run
+from detection.signatures import DEPLOYED
 from detection.training import history
 from detection.training.learner import NotFiniteError
 from detection.training.loop import Training
 from detection.training.saving import BEST, KEPT_PATTERN, LAST, Saver
-
-_FILES = (*run_folder.RUN_FILES, LAST, BEST, history.NAME)
 
 
 @dataclass(frozen=True)
@@ -68,8 +67,8 @@ def train(
     with ExitStack() as stack:
         if output and is_main_process():
             stack.enter_context(locked_folder(output))
-        if not resume:
-            _check_output(output, start.settings["model.weights"], force)
+        if not resume or is_main_process():
+            _check_output(output, start, force=force, resume=resume)
         everyone = stack.enter_context(ranks.joined_for(start)).everyone
         stack.enter_context(using_threads(start))
         plan = plan_training(start, output if resume else None, download)
@@ -84,30 +83,37 @@ def train(
         return _measure_best(plan, folder, everyone, loggers, notes, callbacks)
 
 
-def _earlier_files(folder: Path) -> list[Path]:
-    """What a new training replaces, beside the files of any run."""
-    return [folder / LAST, folder / BEST, folder / history.NAME, *folder.glob(KEPT_PATTERN)]
+def _checkpoints(folder: Path) -> list[Path]:
+    return [folder / LAST, folder / BEST, *folder.glob(KEPT_PATTERN)]
 
 
-def _check_output(output: Path | None, weights: str, force: bool) -> None:
-    if output and Path(weights).resolve() in map(Path.resolve, _earlier_files(output)):
+def _check_output(output: Path | None, start: Setup, *, force: bool, resume: bool) -> None:
+    if output is None:
+        return run_folder.check_run_folder(None)
+    weights, checkpoints = start.settings["model.weights"], _checkpoints(output)
+    if resume:
+        run_folder.accept_edited_config(output, output / run_folder.CONFIG)
+    elif Path(weights).resolve() in map(Path.resolve, checkpoints):
         raise InputError(
             f"Training into that folder would overwrite the starting weights, {weights}. Choose "
             "another --output."
         )
-    if output and not force and (output / LAST).exists():
+    elif not force and (output / LAST).exists():
         raise InputError(
             f"{output} holds an earlier training run. Resume it with --resume, replace it with "
             "--force, or choose another --output."
         )
-    kept = [path.name for path in output.glob(KEPT_PATTERN)] if output else []
-    run_folder.check_run_folder(output, names=[*_FILES, *kept], replace=force)
+    names = [*run_folder.run_files(report=start.settings["report.html"]), history.NAME]
+    names += [path.name for path in checkpoints]
+    return run_folder.check_run_folder(
+        output, names=names, replace=force or resume, kind="training"
+    )
 
 
 def _begin(folder: Path, plan: Plan, *, is_new: bool) -> None:
-    run_folder.empty_run_folder(folder, "", keeping=None if is_new else folder / run_folder.CONFIG)
-    for file in _earlier_files(folder) if is_new else ():
-        file.unlink(missing_ok=True)
+    continued = [folder / run_folder.CONFIG, folder / history.NAME, *_checkpoints(folder)]
+    continued += [folder / DEPLOYED, *folder.glob(f"{TENSORBOARD}/*")]
+    run_folder.empty_run_folder(folder, *([] if is_new else continued))
     run_folder.write_settings(folder, plan.stored_settings, plan.data.validation)
     if is_new:  # which marks the folder as a training's, even if no epoch ends
         plan.position.history.write(folder)
@@ -179,8 +185,8 @@ def _measure_best(
     if not everyone.is_main:
         return None
     best = plan.validation.with_settings({"model.weights": str(checkpoint.path.absolute())})
-    detector.model = model_info(replace(best, checkpoint=checkpoint))
-    job = replace(job, model=ModelRecord.of(detector.model))
+    job.detector.model = model_info(replace(best, checkpoint=checkpoint))
+    job = replace(job, model=ModelRecord.of(job.detector.model))
     evaluation = evaluate_detections(job, measurement)
     _warn_unless_improved(plan.position.history)
     record = make_record(job, evaluation, Timing(measurement), notes)

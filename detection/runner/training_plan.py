@@ -21,6 +21,8 @@ from detection.data.dataset import Dataset
 from detection.detector import Detector
 from detection.distributed import world
 from detection.errors import InputError, counted, listing, notify
+from detection.evaluation.caps import fitted_caps
+from detection.runner.dense_scenes import fitted_options, with_limit_of
 from detection.runner.fingerprint import Effect, Fingerprint, dataset_digest
 from detection.runner.job import Job, options_of
 from detection.runner.scoring import Scoring, plan_scoring
@@ -61,7 +63,11 @@ class Plan:
     def job_for(self, detector: Detector) -> Job:
         """The job that validates a detector with some epoch's weights."""
         model = ModelRecord.of(replace(detector.model, summarize=None))
-        return Job(options_of(self.validation), model, self.data.validation, self.scoring, detector)
+        dataset = self.data.validation
+        options = fitted_options(options_of(self.validation), dataset)
+        # The network has learnt the dataset's own classes, however badly.
+        options = replace(options, settings=options.settings | {"eval.check_classes": False})
+        return Job(options, model, dataset, self.scoring, with_limit_of(options, detector))
 
 
 def plan_training(start: Setup, resumed: Path | None, download: bool) -> Plan:
@@ -72,7 +78,7 @@ def plan_training(start: Setup, resumed: Path | None, download: bool) -> Plan:
     largest = max(schedule.image_sizes, key=math.prod)
     untrained = model_info(replace(start, checkpoint=None))
     require_training_memory(untrained, largest, schedule.batching.micro_batch_size)
-    data = build_training_data(start.config, download)
+    data = build_training_data(start.config, download, is_resumed=last is not None)
     start = start.with_settings(data.settings)
 
     names = (
@@ -132,7 +138,8 @@ def _some_images(examples: Examples, schedule: Schedule) -> torch.Tensor:
 def _fingerprint(
     setup: Setup, data: TrainingData, schedule: Schedule, examples: Examples
 ) -> dict[str, Any]:
-    settings = Fingerprint.of_settings(setup.settings)
+    caps = fitted_caps(setup.settings, data.validation)
+    settings = Fingerprint.of_settings(setup.settings | caps)
     return settings.only(~(Effect.TIMING | Effect.WORKERS | Effect.PLOTS)).entries | {
         "the training images": dataset_digest(data.training),
         _VALIDATION: dataset_digest(data.validation),

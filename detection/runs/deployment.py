@@ -1,12 +1,14 @@
 """The commands that put a run's model to use at its operating point."""
 
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from detection.errors import InputError, notify, shell_command
+from detection.errors import InputError, shell_command
 from detection.files import read_versioned, user_path
 from detection.runs.folder import CONFIG, RECORD
 from detection.runs.record import Record
+from detection.signatures import DEPLOYED
 from detection.sources.components import ModelInfo
 
 SOURCE = "IMAGES"  # stands for the user's images or videos
@@ -21,8 +23,7 @@ def deployment_commands(folder: Path, record: Record) -> dict[str, str]:
     model, protocol = record.model, record.protocol
     if not (model and model.weights_sha256) or record.is_of_callable:
         return {}
-    # A training's config.yaml names the weights that it started from.
-    best = folder / "best.safetensors"
+    best = folder / "best.safetensors"  # it needs no config
     is_training = (folder / "history.json").is_file() and best.is_file()
     words = ["--weights", str(best)] if is_training else ["--config", str(folder / CONFIG)]
     if point := record.accuracy and record.accuracy.operating_point:
@@ -38,21 +39,25 @@ def deployment_commands(folder: Path, record: Record) -> dict[str, str]:
             *words,
             *(["--outputs", "nms"] if point else []),
             *(["--dynamic-size"] if protocol.resize == "rect" else []),
-            *("--output", str(folder / "deploy.onnx")),
+            *("--output", str(folder / DEPLOYED)),
         ]
     return {name: shell_command(["yolometer", *words]) for name, words in commands.items()}
 
 
-def warn_of_replaced_weights(config: str | Path | None, model: ModelInfo) -> None:
-    """Warns if `config` is a run's, and its weights file has changed since that run."""
-    if not config or (path := user_path(config)).name != CONFIG:
+def require_measured_weights(
+    config: str | Path | None, overrides: Mapping[str, Any], model: ModelInfo
+) -> None:
+    """Refuses a run's config.yaml whose weights file has changed since that run."""
+    if not config or "model.weights" in overrides or (path := user_path(config)).name != CONFIG:
         return
-    with suppress(InputError):  # not every config.yaml is in a finished run's folder
+    try:
         measured = read_versioned(path.with_name(RECORD), Record, Record.schema, "").model
-        if not (measured and model.weights and measured.weights == model.weights):
-            return
-        if measured.weights_sha256 != model.weights_sha256:
-            notify(
-                f"{model.weights} has changed since the run in {path.parent}, so that run's "
-                "threshold and figures do not apply to it. Measure it again."
-            )
+    except InputError:  # not every config.yaml is in a finished run's folder
+        return
+    is_same_file = measured and model.weights and measured.weights == model.weights
+    if measured and is_same_file and measured.weights_sha256 != model.weights_sha256:
+        raise InputError(
+            f"{model.weights} has changed since the run in {path.parent}, so that run's "
+            "threshold and figures do not apply to it. Measure it again. To use it unmeasured, "
+            f"add {shell_command(['--weights', model.weights])}."
+        )

@@ -10,8 +10,9 @@ from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
 
+from detection import manifest
 from detection.benchmark import journal
-from detection.config.merging import Settings, settings_as_yaml
+from detection.config.merging import Settings, settings_as_yaml, without_secrets
 from detection.config.options import GENERATED
 from detection.data.dataset import Dataset
 from detection.data.formats.splits import split_to_name
@@ -19,24 +20,27 @@ from detection.errors import InputError, listing
 from detection.files import atomic_path, write_text
 from detection.locking import LOCK, locked_folder
 from detection.runs.record import Record
+from detection.signatures import has_signature
 from detection.training import history
 
 RECORD, CONFIG, DETECTIONS = "result.json", "config.yaml", "detections.json"
 MATCHES, ANALYSIS, REPORT, CLASSES = "matches.npz", "analysis.json", "report.html", "classes.csv"
 REVIEW, IMAGES, SUSPECTS = "review.json", "images.csv", "suspected_labels.csv"
-# In this order they are removed, so that no mixture of two runs ever looks finished.
-RUN_FILES = (
-    RECORD,
-    CONFIG,
-    DETECTIONS,
-    MATCHES,
-    ANALYSIS,
-    REPORT,
-    CLASSES,
-    IMAGES,
-    SUSPECTS,
-    REVIEW,
-)
+PLOTS, SWEEP = "plots", "sweep.json"
+SCORES = (MATCHES, REVIEW, IMAGES, SUSPECTS)
+_DATA_FILES = (RECORD, journal.NAME, CONFIG, DETECTIONS, *SCORES, ANALYSIS)
+RUN_FILES = (*_DATA_FILES, REPORT, CLASSES)
+
+
+def run_files(*, report: bool) -> tuple[str, ...]:
+    """Returns the files that a run writes, or that would be read as its own."""
+    return RUN_FILES if report else _DATA_FILES
+
+
+def kind_of(folder: Path) -> str | None:
+    """Tells whether a folder holds a `training`, a `sweep` or a `run`, finished or not."""
+    kinds = {history.NAME: "training", SWEEP: "sweep", RECORD: "run", journal.NAME: "run"}
+    return next((kinds[name] for name in manifest.own_files(folder, kinds)), None)
 
 
 def check_run_folder(
@@ -45,18 +49,16 @@ def check_run_folder(
     names: Iterable[str] = RUN_FILES,
     replace: bool = False,
     keeping: Path | None = None,
+    kind: str = "run",
 ) -> None:
     """Fails now, not after hours of work, if the results could not be stored there.
 
     Args:
         names: The files that will be written.
-        replace: Allow them to exist, if they are an earlier run's.
+        replace: Allow them to exist, if yolometer wrote them.
         keeping: A file that will be left as it is.
+        kind: What will be written: `run`, `training` or `sweep`.
     """
-    if path and names is RUN_FILES and _is_ours(path / history.NAME, "epochs"):
-        raise InputError(f"{path} holds a training, which would be lost. Choose another --output.")
-    if path and (taken := [name for name in names if (path / name).exists()]):
-        _refuse_to_lose(path, taken, replace, keeping, is_run=names is RUN_FILES)
     target = (path or Path("runs")).absolute()
     nearest = next(place for place in (target, *target.parents) if place.exists())
     try:
@@ -65,39 +67,20 @@ def check_run_folder(
         raise InputError(
             f"Cannot write to {nearest}: {error.strerror}. Choose another place with --output."
         ) from None
-
-
-def _refuse_to_lose(
-    path: Path, taken: list[str], replace: bool, keeping: Path | None, *, is_run: bool
-) -> None:
-    has_record = _is_ours(path / RECORD, "protocol")
-    has_begun = (path / journal.NAME).is_file() or _is_ours(path / history.NAME, "epochs")
-    if not replace:
+    if not (path and path.is_dir()):
+        return
+    names, held = list(names), kind_of(path)
+    is_run = RECORD in names  # and not, say, detect's pictures
+    is_lost = held not in (None, kind) and (held, kind) != ("run", "training")
+    if is_lost and (is_run or kind == "sweep"):
+        raise InputError(f"{path} holds a {held}, which would be lost. Choose another --output.")
+    if not replace and (taken := [name for name in names if (path / name).exists()]):
         fix = "Choose another --output"
-        if is_run and (has_record or has_begun):
+        if is_run and held:
             fix += ", or replace that run with --force (force=True)"
-            fix += "" if has_record else ", or resume it with --resume"
+            fix += "" if (path / RECORD).exists() else ", or resume it with --resume"
         raise InputError(f"{path} already holds {listing(taken, 3)}. {fix}.")
-    lost = [x for x in taken if not (keeping and keeping.resolve() == (path / x).resolve())]
-    if lost and not (has_record or has_begun):
-        raise InputError(
-            f"{path} holds {listing(lost, 4)}, but no run of yolometer's, and --force replaces "
-            "only those. Choose another --output, or move these files away."
-        )
-    if REVIEW not in taken and (foreign := [x for x in (IMAGES, SUSPECTS) if x in lost]):
-        raise InputError(
-            f"{path} holds {listing(foreign)}, which its run did not write, and which the new "
-            "run would replace. Choose another --output, or move that away."
-        )
-
-
-def _is_ours(file: Path, key: str) -> bool:
-    """Other tools also write result.json and history.json."""
-    try:
-        text = file.read_bytes()
-    except OSError:
-        return False
-    return b'"schema"' in text[:64] and f'"{key}"'.encode() in text
+    manifest.require_replaceable(path, _without(path, names, keeping))
 
 
 @contextmanager
@@ -111,9 +94,19 @@ def claimed_run_folder(
 ) -> Iterator[Path]:
     """Locks a folder for the block, and checks that writing `names` there would lose nothing."""
     with locked_folder(path):
-        if not resume:
-            check_run_folder(path, names=names, replace=replace, keeping=keeping)
+        if resume:
+            accept_edited_config(path, path / CONFIG)
+            names = [name for name in names if name != journal.NAME]  # it is checked when read
+        if not (resume and (path / RECORD).is_file()):  # nothing more is written to that
+            check_run_folder(path, names=names, replace=replace or resume, keeping=keeping)
         yield path
+
+
+def accept_edited_config(folder: Path, config: Path) -> None:
+    """Lets a run replace the folder's config.yaml if it reads that file, and so keeps any edits."""
+    is_own = config.resolve() == folder.resolve() / CONFIG
+    if is_own and kind_of(folder) and has_signature(config):
+        manifest.record(folder, [CONFIG])
 
 
 @contextmanager
@@ -143,43 +136,56 @@ def new_run_folder(name: str) -> Path:
     return path
 
 
-def empty_run_folder(chosen: Path | None, name: str, keeping: Path | None = None) -> Path:
-    """Removes an earlier run's files from `chosen`, except `keeping`. None makes a new folder."""
-    if chosen is None:
-        return new_run_folder(name)
-    for file in (chosen / file_name for file_name in RUN_FILES):
-        if file.is_file() and not (keeping and file.samefile(keeping)):
-            file.unlink()
-    return chosen
+def empty_run_folder(folder: Path, *keeping: Path | None) -> Path:
+    """Removes all that an earlier run wrote in a folder, except the files `keeping`."""
+    ours = manifest.own_files(folder)
+    if {*ours} & {*_DATA_FILES, history.NAME}:  # or they are another run's plots or profile
+        # The record goes first, so that no mixture of two runs ever looks finished.
+        ours.sort(key=lambda name: name != RECORD)
+        manifest.remove(folder, _without(folder, ours, *keeping))
+    return folder
+
+
+def _without(folder: Path, names: Iterable[str], *keeping: Path | None) -> list[str]:
+    kept = {path.resolve() for path in keeping if path}
+    return [name for name in names if (folder / name).resolve() not in kept]
 
 
 def stored_settings(settings: Settings, dataset: Dataset) -> Settings:
     """Makes settings name the data that was really used, and need no file of class names."""
-    used = {
+    used: Settings = {
         "dataset.path": GENERATED if dataset.format == GENERATED else dataset.source,
         "dataset.split": split_to_name(dataset.source, dataset.split),
         "model.class_name_path": "",
     }
-    return {key: used.get(key, value) for key, value in settings.items()}
+    if dataset.pixel_range:  # so that detect and export map deep images as this run did
+        used["dataset.pixel_range"] = list(dataset.pixel_range)
+    return without_secrets({key: used.get(key, value) for key, value in settings.items()})
 
 
 def write_settings(folder: Path, settings: Settings, dataset: Dataset) -> None:
     """Writes the config.yaml that repeats a run."""
-    write_text(folder / CONFIG, settings_as_yaml(stored_settings(settings, dataset)))
+    with manifest.writing(folder, CONFIG):
+        write_text(folder / CONFIG, settings_as_yaml(stored_settings(settings, dataset)))
 
 
 def copy_detections(source: Path, target: Path) -> None:
     """Copies a run's detections, and what was worked out from them."""
-    _copy(source, target, map(Path, (DETECTIONS, MATCHES, ANALYSIS, REVIEW, IMAGES, SUSPECTS)))
+    with manifest.writing(target, *(names := (DETECTIONS, ANALYSIS, *SCORES))):
+        _copy(source, target, names)
 
 
 def copy_run(source: Path, target: Path) -> None:
-    """Copies everything in a run's folder, with the record last."""
-    names = {path.relative_to(source) for path in source.rglob("*") if path.name != LOCK}
-    _copy(source, target, [*sorted(names - {Path(RECORD)}), Path(RECORD)])
+    """Replaces the run in `target` with all that is in the folder `source`, the record last."""
+    files = (path for path in source.rglob("*") if path.name not in (LOCK, manifest.NAME))
+    names = sorted(path.relative_to(source).as_posix() for path in files if path.is_file())
+    manifest.require_replaceable(target, names, "choose another folder")
+    empty_run_folder(target)
+    with manifest.writing(target, *manifest.own_files(source)):
+        _copy(source, target, sorted(names, key=lambda name: name == RECORD))
 
 
-def _copy(source: Path, target: Path, names: Iterable[Path]) -> None:
+def _copy(source: Path, target: Path, names: Iterable[str]) -> None:
     for name in names:
         if (source / name).is_file():
             with atomic_path(target / name) as partial:
@@ -188,4 +194,5 @@ def _copy(source: Path, target: Path, names: Iterable[Path]) -> None:
 
 def write_record(folder: Path, record: Record) -> None:
     """Writes result.json. It comes last, so a folder that has it holds a finished run."""
-    write_text(folder / RECORD, json.dumps(asdict(record), indent=2, allow_nan=False) + "\n")
+    with manifest.writing(folder, RECORD):
+        write_text(folder / RECORD, json.dumps(asdict(record), indent=2, allow_nan=False) + "\n")

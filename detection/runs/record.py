@@ -82,11 +82,14 @@ class DataRecord:
     skipped_images: dict[str, str]  # from a name to its fault; scored as no detections
     # For a dataset without class names: the annotations' digest without those of the model.
     objects_sha256: str | None = None
+    training_split: bool = False  # a model that learnt these images scores better on them
 
     @property
     def name(self) -> str:
         """What summaries call the data."""
-        return f"generated scenes, {self.source}" if self.format == "generated" else self.source
+        if self.format == "generated":
+            return f"generated scenes, {self.source}"
+        return f"the training split of {self.source}" if self.training_split else self.source
 
     @classmethod
     def of(
@@ -109,6 +112,7 @@ class DataRecord:
             annotations_sha256=dataset.annotations_digest(),
             images_sha256=dataset.images_digest(),
             objects_sha256=unnamed.annotations_digest() if unnamed else None,
+            training_split=dataset.is_training_split,
             class_matching=class_matching,
             unscored_categories=list(unscored),
             findings=list(dataset.findings),

@@ -4,18 +4,20 @@ import contextlib
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from detection._version import __version__
+from detection.builder.idle import Usage, refuse_if_idle
 from detection.builder.parts import calibration_of, model_info
 from detection.builder.setup import Setup, resolve_setup
+from detection.config.keywords import Typed
 from detection.config.merging import Settings
 from detection.config.reading import paths_in
 from detection.data.dataset import Dataset
-from detection.errors import InputError, collected_notices, notify
+from detection.errors import InputError, collected_notices, notify, without_credentials
 from detection.machine import processor_name, usable_cores
 from detection.runner.fingerprint import Effect, Fingerprint
 from detection.runner.job import load_dataset, options_of
@@ -47,7 +49,9 @@ class Case:
     notices: Sequence[str] = ()  # that were given while it was planned
 
 
-def plan_cases(sweep: SweepFile, flags: Settings, download: bool) -> list[Case]:
+def plan_cases(
+    sweep: SweepFile, flags: Settings, typed: Mapping[str, Typed], download: bool
+) -> list[Case]:
     """Plans each case. `flags` overrule the file, and cases that they make equal are run once.
 
     A case that is listed twice is run twice, which shows how far timings differ by chance.
@@ -59,11 +63,13 @@ def plan_cases(sweep: SweepFile, flags: Settings, download: bool) -> list[Case]:
     distinct = list(
         {(repr(sorted(x.items())), n): x for x, n in zip(left, repeats, strict=True)}.values()
     )
-    planner = _Planner(download)
+    planner = _Planner(download, typed)
     cases = [
         planner.plan(label, case, _DEFAULTS | sweep.common, flags)
         for label, case in zip(_labels(distinct), distinct, strict=True)
     ]
+    if len(planner.usages) == len(cases):  # a flag may be meant for a case that cannot start
+        refuse_if_idle(planner.usages)
     return [
         replace(case, name=f"{case.name}-{number}") if number > 1 else case
         for case, number in zip(cases, _occurrences([case.name for case in cases]), strict=True)
@@ -79,7 +85,7 @@ def _occurrences(items: Sequence[str]) -> list[int]:
 def _text(value: Any) -> str:
     if isinstance(value, list):
         return ("x" if all(isinstance(item, int) for item in value) else ", ").join(map(str, value))
-    return str(value).lower() if isinstance(value, bool) else str(value)
+    return str(value).lower() if isinstance(value, bool) else without_credentials(str(value))
 
 
 def _label(case: Settings, depth: int = 0) -> str:
@@ -114,6 +120,8 @@ class _Planner:
     """Reads each weights file and each dataset once, however many cases share it."""
 
     download: bool
+    typed: Mapping[str, Typed]
+    usages: list[Usage] = field(default_factory=list)
     weights: dict[Path, str] = field(default_factory=dict)
     datasets: dict[str, Dataset] = field(default_factory=dict)
     calibrations: dict[str, Any] = field(default_factory=dict)
@@ -128,9 +136,10 @@ class _Planner:
                 settings = with_model_opened(settings, has_own_config=CONFIG in varied | flags)
                 config, origin = settings.pop(CONFIG, None), f"In the case {label}"
                 setup = resolve_setup(config, settings, origin, download=self.download)
+                self.usages.append(Usage.of("sweep", self.typed, setup))
                 fingerprint = self._fingerprint(setup)
         except InputError as error:
-            return Case(label, texts, None, settings, fault=str(error))
+            return Case(label, texts, None, settings, fault=without_credentials(str(error)))
         # Not the label, which grows when a model of the same stem joins the sweep.
         slug = (
             re.sub(r"[^a-z0-9.]+", "-", _label(varied | {LABEL: ""}).lower()).strip("-.")[:60]

@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 
-from detection.builder.setup import names_beside
 from detection.config.merging import Settings
 from detection.config.reading import find_config
 from detection.errors import InputError, notify
@@ -66,7 +65,7 @@ def with_model_opened(settings: Settings, *, has_own_config: bool) -> Settings:
 
 
 def _darknet_partners(path: Path, settings: Settings) -> Settings:
-    """The files of the same stem beside a cfg or its weights, for what the settings leave open."""
+    """The cfg beside Darknet weights, or the weights beside a cfg, unless the settings say."""
     cfg, weights = path.with_suffix(".cfg"), path.with_suffix(".weights")
     if path.is_file() and not (cfg.is_file() or settings.keys() & {CONFIG, "model.darknet_cfg"}):
         raise InputError(
@@ -76,6 +75,4 @@ def _darknet_partners(path: Path, settings: Settings) -> Settings:
     partners = {CONFIG: str(cfg)} if cfg.is_file() else {}
     if weights.is_file() and not settings.get("model.weights"):
         partners["model.weights"] = str(weights)
-    if names := names_beside(path, settings):
-        partners["model.class_name_path"] = str(names)
     return partners

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from detection import manifest
 from detection.benchmark import journal
 from detection.decisions.leaderboard import Entry, Leaderboard
 from detection.errors import InputError, notify, printable
@@ -22,10 +23,10 @@ TIME_LIMIT = 4 * 3600.0  # P5 takes an hour and a half over COCO on two cores
 _LOG = "log.txt"
 
 
-def check_sweep_folder(folder: Path | None) -> None:
-    """Refuses a folder that holds anything of a run's, unless it is an earlier sweep's."""
-    is_begun = folder and (folder / INDEX).is_file()
-    run_folder.check_run_folder(folder, names=[] if is_begun else [*run_folder.RUN_FILES, *TABLES])
+def check_sweep_folder(folder: Path | None, *, report: bool) -> None:
+    """Refuses a folder in which a sweep would replace anything but an earlier sweep's files."""
+    names = [INDEX, *TABLES, *[run_folder.REPORT] * report]
+    run_folder.check_run_folder(folder, names=names, replace=True, kind="sweep")
 
 
 @dataclass
@@ -46,6 +47,7 @@ class Sweep:
     ) -> Leaderboard:
         """Runs the cases that are not done, and ranks all. `on_end` gets a word on each."""
         self._write_index()
+        manifest.remove(self.folder, [*TABLES, run_folder.REPORT])  # they list the earlier cases
         for number, case in enumerate(self.cases, start=1):
             on_start(number, case)
             on_end(self._run_case(case))

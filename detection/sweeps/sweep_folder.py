@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import msgspec
-
+from detection import manifest
 from detection.decisions.leaderboard import Entry, Leaderboard, Questions
-from detection.files import read_text, read_versioned, write_text
+from detection.files import read_text, read_versioned, write_json, write_text
 from detection.reporting.leaderboard import format_leaderboard, leaderboard_table
+from detection.runs.folder import SWEEP, kind_of
 from detection.runs.run import Run
 
 VERSION = 1
-INDEX, FAILURE = "sweep.json", "failure.txt"
+INDEX, FAILURE = SWEEP, "failure.txt"
 TABLES = ("sweep.csv", "sweep.md")
 
 
@@ -36,7 +36,8 @@ class Index:
     cases: list[IndexedCase]
 
     def write(self, folder: Path) -> None:
-        write_text(folder / INDEX, msgspec.json.format(msgspec.json.encode(self)).decode() + "\n")
+        with manifest.writing(folder, INDEX):
+            write_json(folder / INDEX, self)
 
     @classmethod
     def read(cls, folder: Path) -> "Index":
@@ -46,21 +47,34 @@ class Index:
         return [_entry(folder, case) for case in self.cases]
 
 
+def is_sweep(folder: Path) -> bool:
+    """A run's folder may hold a sweep.json of the user's."""
+    return (folder / INDEX).is_file() and kind_of(folder) not in ("run", "training")
+
+
 def entries_in(folders: Sequence[Path]) -> list[Entry]:
     """Opens runs and sweeps. A run is named by its label, or else by its folder."""
-    runs = {x: None if (x / INDEX).is_file() else Run.open(x) for x in folders}
+    runs = {x: None if is_sweep(x) else Run.open(x) for x in folders}
     names = {x: (run and run.label) or x.absolute().name for x, run in runs.items()}
     entries, uses = [], Counter(names.values())
     for folder, run in runs.items():
         name = names[folder]
         if uses[name] > 1:
-            name = f"{name} ({folder})" if run and run.label else str(folder)
+            place = _distinct_end(folder, folders)
+            name = f"{name} ({place})" if run and run.label else place
         if run:
             entries.append(Entry(name, run))
             continue
         cases, prefix = Index.read(folder).entries(folder), f"{name}: " if len(folders) > 1 else ""
         entries += [replace(entry, label=prefix + entry.label) for entry in cases]
     return entries
+
+
+def _distinct_end(folder: Path, folders: Sequence[Path]) -> str:
+    """Returns as few of a path's last parts as tell it from the others."""
+    parts, others = folder.parts, [other.parts for other in folders if other != folder]
+    ends = (parts[-count:] for count in range(1, len(parts)))
+    return str(Path(*next((x for x in ends if all(y[-len(x) :] != x for y in others)), parts)))
 
 
 def _entry(sweep: Path, case: IndexedCase) -> Entry:
@@ -75,5 +89,6 @@ def _entry(sweep: Path, case: IndexedCase) -> Entry:
 
 
 def write_leaderboard(folder: Path, leaderboard: Leaderboard) -> None:
-    leaderboard_table(leaderboard).write_csv(folder / TABLES[0])
-    write_text(folder / TABLES[1], format_leaderboard(leaderboard, markdown=True) + "\n")
+    with manifest.writing(folder, *TABLES):
+        leaderboard_table(leaderboard).write_csv(folder / TABLES[0])
+        write_text(folder / TABLES[1], format_leaderboard(leaderboard, markdown=True) + "\n")

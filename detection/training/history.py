@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from detection.files import read_versioned, write_text
+from detection import manifest
+from detection.files import read_versioned, write_json
 
 NAME, VERSION = "history.json", 1
 
@@ -65,7 +64,8 @@ class History:
         }
 
     def write(self, folder: Path) -> None:
-        write_text(folder / NAME, msgspec.json.format(msgspec.json.encode(self)).decode() + "\n")
+        with manifest.writing(folder, NAME):
+            write_json(folder / NAME, self)
 
     @classmethod
     def read(cls, folder: Path) -> "History":

@@ -11,9 +11,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
+from detection import manifest
 from detection.checkpoints.safetensors_file import TRAINING_PREFIX, Description, write_tensors
 from detection.errors import InputError
 from detection.files import atomic_path
+from detection.signatures import DEPLOYED
 from detection.training.history import History
 from detection.training.learner import NotFiniteError
 from detection.training.progress import Tally
@@ -46,6 +48,8 @@ class Saver:
     description: Description
 
     def save_weights(self, name: str, state: Mapping[str, Tensor]) -> None:
+        if name == BEST:
+            manifest.remove(self.folder, [DEPLOYED])  # it was exported from the earlier ones
         self._save(name, weights_in(state), {})
 
     def save_last(self, state: Mapping[str, Tensor], position: TrainState) -> None:
@@ -53,7 +57,7 @@ class Saver:
         position.history.write(self.folder)
 
     def _save(self, name: str, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
-        with atomic_path(self.folder / name) as partial:
+        with manifest.writing(self.folder, name), atomic_path(self.folder / name) as partial:
             write_tensors(partial, tensors, self.description, metadata)
 
 

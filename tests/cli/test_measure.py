@@ -181,11 +181,12 @@ def test_help_does_not_import_torch():
 def test_darknet_weights_without_a_config_use_the_cfg_and_names_beside_them(cli, squares):
     alone = cli("--weights", squares.weights, "--data", squares.data)
     assert alone.record["accuracy"]["ap"] == pytest.approx(1)  # by order, it would be 0
-    assert f"Using {squares.cfg} and {squares.names}" in alone.err
+    assert f"Using {squares.cfg}" in alone.err
+    assert f"Using the class names in {squares.names}" in alone.err
     swapped = squares.names.with_stem("swapped")
     swapped.write_text("green\nred\n")
     words = ["--weights", squares.weights, "--data", squares.data]
-    assert cli(*words, "--class-name-path", swapped).record["accuracy"]["ap"] == 0
-    assert f"To use {squares.names}, give" in cli(*words, "--config", squares.cfg).err
+    told = ["--class-name-path", swapped, "eval.check_classes", "false"]
+    assert cli(*words, *told).record["accuracy"]["ap"] == 0
     squares.cfg.unlink()
     assert "loaded into yolov4_p5.yaml" in cli(*words).err

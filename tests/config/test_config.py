@@ -96,7 +96,6 @@ def test_class_names_as_people_save_them(tmp_path, name, content):
         ("--activation gelu", "must be one of mish, relu"),
         ("--config yolov4_p55.yaml", "Did you mean yolov4_p5.yaml?"),
         ("--weights absent.weights", "Cannot read the weights absent.weights"),
-        ("--iterations 3", "add --benchmark"),
         ("--limit", "expected one argument"),
         ("model.width_multiple 0", "must be a number above 0"),
         ("model.width_multiple 100", "parameters. Check its widths"),

@@ -121,8 +121,8 @@ def test_the_commands_of_a_page(cli, page, tmp_path_factory, monkeypatch):
             assert (done.returncode, done.stdout.count("Results are in")) == (0, 1), done.stderr
         else:
             result = cli(*words)
-            is_only_slower = result.status == 1 and re.findall(r"FAIL  (\w+ \w+)", result.out) == [
-                "The median"
-            ]
-            assert result.status == 0 or is_only_slower, (words, result.err, result.out)
+            # The times are noise here, and five images can show no minimum precision.
+            unmet = re.findall(r"(?:FAIL|NOT CHECKED)\W+(\w+ \w+)", result.out)
+            is_excused = result.status in (1, 2) and unmet in (["The median"], ["No confidence"])
+            assert result.status == 0 or is_excused, (words, result.err, result.out)
             assert "Failed:" not in result.out

@@ -31,6 +31,18 @@ def server(monkeypatch):
     server.stop()
 
 
+@pytest.mark.parametrize("written", ["p%40ss%2Fword", "p@ss/word"])
+def test_a_password_logs_in_and_goes_nowhere_else(server, written):
+    remote = Remote(server.url.replace("//", f"//name:{written}@") + "/file")
+    server.faults = [401, ("move", "/file")]
+    with pytest.raises(InputError, match=f"Cannot download {server.url}/file: .* 401") as refusal:
+        download(remote, TARGET)
+    assert written not in str(refusal.value)
+    download(remote, TARGET)
+    assert TARGET.read_bytes() == DATA
+    assert server.logins[1:] == ["Basic bmFtZTpwQHNzL3dvcmQ=", None]
+
+
 @pytest.mark.parametrize("resumes", [True, False])
 def test_breaks_and_server_errors_are_retried(server, resumes):
     server.resumes, server.faults = resumes, [503, ("cut", 1000), 429, ("cut", 70_000)]

@@ -162,6 +162,7 @@ def test_a_second_job_is_refused_while_a_folder_is_in_use(cli, squares):
     assert process.returncode == 0
     assert json.loads(Path("out/result.json").read_text())["model"]["name"] == "yolov4_p5"
     assert sorted(x.name for x in Path("out").iterdir()) == [
+        ".yolometer-files",
         "config.yaml",
         "detections.json",
         "result.json",

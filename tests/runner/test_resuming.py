@@ -111,7 +111,7 @@ def replace_in(path, old, new):
     ("change", "message"),
     [
         (lambda s: ["--iou-threshold", 0.5], "inference.iou_threshold was 0.65 and is 0.5"),
-        (lambda s: ["--threads", 3], "threads was 1 and is 3"),
+        (lambda s: ["--threads", 2], "threads was 1 and is 2"),
         (lambda s: replace_in(RUN / "config.yaml", b"image_size: 128", b"image_size: 96"), "image_size was 128"),
         (lambda s: replace_in(s.weights, b"\x20\xc1", b"\x21\xc1"), "the weights' SHA-256"),
         (lambda s: replace_in(s.cfg, b"32,32", b"30,32"), "the cfg's SHA-256"),

@@ -31,9 +31,9 @@ needs_signals = pytest.mark.skipif(sys.platform == "win32", reason="needs signal
 @pytest.mark.parametrize("name", ["config.yaml", "classes.csv", "result.json", "report.html"])
 def test_force_spares_files_that_are_no_runs(cli, squares, name):
     users_file = write(OUT / name, '{"images": "mine"}')
-    result = cli(*squares.words, "--output", OUT, "--force")
+    result = cli(*squares.words, "--output", OUT, "--force", "report.html", "true")
     assert result.status == 2
-    assert f"holds {name}, but no run" in result.err
+    assert f"holds {name}, which yolometer did not write" in result.err
     assert users_file.read_text() == '{"images": "mine"}'
 
 
@@ -72,7 +72,7 @@ def stop_when(is_ready, words, number):
     assert process.returncode == 128 + number, message
     assert "Traceback" not in message
     assert psutil.wait_procs(children, timeout=10)[1] == []
-    assert [path.name for path in OUT.rglob(".*")] == []
+    assert [path.name for path in OUT.rglob(".*") if path.name != ".yolometer-files"] == []
     return message
 
 
@@ -191,7 +191,7 @@ def test_a_size_that_cannot_fit_is_refused_with_one_that_does(cli, command):
     result = cli(*words, "--image-size", 16000)
     assert result.status == 2
     size = re.search(r"Use --image-size (\d+)", result.err)[1]
-    brief = ["--epochs", 1] if "train" in command else ["benchmark.seconds", 0.01]
+    brief = ["--epochs", 1] if "train" in command else ["--seconds", 0.01] if command else []
     assert cli(*words, "--image-size", size, "--limit", 2, *brief).status == 0
 
 

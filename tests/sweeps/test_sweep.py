@@ -37,7 +37,7 @@ def planned(*words):
     """The cases of a command line, by label."""
     words = [*map(str, words), "--data", "generated", "dataset.scenes", "2"]
     file, flags = _file_and_flags(sweep_parser().parse(words))
-    return {case.label: case for case in plan_cases(file, flags, download=False)}
+    return {case.label: case for case in plan_cases(file, flags, {}, download=False)}
 
 
 def csv_rows(folder):
@@ -129,7 +129,7 @@ def test_darknet_files_find_their_partners(squares, model):
     case = planned("--models", model)["squares"]
     assert case.config == "squares.cfg"
     assert case.overrides["model.weights"] == "squares.weights"
-    assert case.overrides["model.class_name_path"] == "squares.names"
+    assert case.fingerprint["model.class_names"] == ["red", "green"]
 
 
 def test_darknet_weights_apart_from_their_cfg(squares):

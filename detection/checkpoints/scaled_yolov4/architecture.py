@@ -14,7 +14,7 @@ from torch import Tensor
 
 from detection.checkpoints.inert_pickle import StandIn
 from detection.checkpoints.scaled_yolov4.numbering import Numbering
-from detection.errors import InputError, listing, notify
+from detection.errors import InputError, listing
 
 _ACTIVATIONS = {"ReLU": "relu", "LeakyReLU": "leaky", "SiLU": "swish", "Swish": "swish"}
 
@@ -116,10 +116,6 @@ def _anchors(path: Path, tensors: dict[str, Tensor], layers: Numbering) -> dict[
             for level, pairs in enumerate(stored.float().reshape(layers.levels, -1, 2))
             for side, values in zip(("width", "height"), pairs.T, strict=True)
         }
-    notify(
-        f"{path} holds no anchors, so the config's are used. If the model was trained with "
-        "others, its boxes will be wrong: set model.anchors."
-    )
     return {}
 
 
