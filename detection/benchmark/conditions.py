@@ -35,7 +35,7 @@ class Conditions:
         if self.waited is None:
             fraction = (self.other_load or 0.0) / cores if self.busy else 0.0
         else:
-            fraction = self.waited / timed_seconds
+            fraction = self.waited / max(self.seconds, timed_seconds)
         return 1 / (1 - min(fraction, _MOST_WAITING))
 
     def warnings(self) -> list[str]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from detection.benchmark.statistics import median_ratio
-from detection.decisions.timing_noise import NOISE_BETWEEN_RUNS, TimingNoise, handicap
+from detection.decisions.timing_noise import NOISE_BETWEEN_RUNS, TimingNoise, handicap, was_busy
 from detection.errors import counted
 from detection.runs.run import Run
 
@@ -26,9 +26,9 @@ def p90_is_within(run: Run, limit_ms: float) -> bool | Doubt:
     record, p90 = run.record, run.p90_ms
     assert record.latency_ms is not None
     assert p90 is not None
-    count = record.scenario.queries if record.scenario else len(record.batch_sizes)
-    if record.scenario and record.scenario.name == "offline":  # it has a single query
-        count = len(record.batch_sizes)
+    count = len(record.batch_sizes)
+    if record.scenario and record.scenario.name != "offline":  # as in `Run.p90_ms`
+        count = record.scenario.queries
     if p90 <= limit_ms / _BEYOND_DOUBT:
         return True
     if record.latency_ms["total"].min > limit_ms * _BEYOND_DOUBT:
@@ -38,7 +38,7 @@ def p90_is_within(run: Run, limit_ms: float) -> bool | Doubt:
             f"a p90 needs {FEWEST_FOR_P90} timed batches, and the run has {count}",
             "Measure for longer, with --benchmark --seconds 20.",
         )
-    if p90 > limit_ms and record.conditions and record.conditions.busy:
+    if p90 > limit_ms and was_busy(run):
         return Doubt("the machine was busy", "Measure again when it is idle.")
     return p90 <= limit_ms
 
@@ -65,7 +65,7 @@ def slowdown_is_within(baseline: Run, run: Run, limit: float, noise: float) -> b
     machine = TimingNoise.of(baseline, run)
     if interval[0] > min(limit, 1) * machine.ratio(noise):
         return False
-    if machine.is_crowded:
+    if machine.is_busy:
         return Doubt("the machine was busy", f"{longer}, when the machine is idle.")
     if interval[0] > min(limit, 1) * machine.ratio(0) and interval[0] > limit:
         return Doubt(

@@ -23,32 +23,38 @@ class TimingNoise:
     Attributes:
         disturbance: By other work, and by chance in a short run. The usual noise comes on top.
         wandering: By the changes of level that were seen within the two runs.
-        is_crowded: Whether other work is the main cause.
+        is_busy: Whether other work disturbed the slower run.
     """
 
     disturbance: float = 1.0
     wandering: float = 1.0
-    is_crowded: bool = False
+    is_busy: bool = False
 
     @classmethod
     def of(cls, faster: Run, slower: Run, stage: str = "total") -> "TimingNoise":
-        is_busy = bool(slower.record.conditions and slower.record.conditions.busy)
+        is_busy = was_busy(slower)
         is_short = any(
             x.record.conditions and _seconds(x) < _SHORT_SECONDS for x in (faster, slower)
         )
         highest = level_range(faster.ms_per_image(stage))[1]
         lowest = level_range(slower.ms_per_image(stage))[0]
-        is_crowded = _crowding(slower) > _CROWDED
-        chance = _UNEVEN if is_crowded else _DISTURBED if is_busy or is_short else 1.0
+        chance = _DISTURBED if is_busy or is_short else 1.0
+        if _crowding(slower) > _CROWDED:
+            chance = _UNEVEN
         return cls(
             disturbance=max(chance * _crowding(slower) / _crowding(faster), 1.0),
             wandering=highest / lowest,
-            is_crowded=is_busy or is_crowded,
+            is_busy=is_busy,
         )
 
     def ratio(self, noise: float) -> float:
         """Returns the largest ratio that is no real change, given the `noise` between runs."""
         return max((1 + noise) * self.disturbance, self.wandering)
+
+
+def was_busy(run: Run) -> bool:
+    """Tests whether other work took cores that the run needed, however short it was."""
+    return bool(run.record.conditions and run.record.conditions.busy) or _crowding(run) > _CROWDED
 
 
 def handicap(baseline: Run, run: Run) -> float:
@@ -61,7 +67,8 @@ def handicap(baseline: Run, run: Run) -> float:
 
 
 def _seconds(run: Run) -> float:
-    return sum(run.record.latency_samples["total"]) / 1000
+    streams = run.record.scenario.streams if run.record.scenario else 1
+    return sum(run.record.latency_samples["total"]) / 1000 / streams
 
 
 def _crowding(run: Run) -> float:

@@ -162,7 +162,9 @@ def test_a_run_that_waited_for_its_cores_fails_no_gate_however_short(cli, stored
 
 
 def test_a_crowded_baseline_hides_no_slowdown(cli, stored):
-    base = stored("base", times(20), conditions=BUSY | dict(waited=2.0))  # 10 ms when idle
+    base = stored(
+        "base", times(20), conditions=BUSY | dict(seconds=4.0, waited=2.0)
+    )  # 10 ms when idle
     for name, ms, status in (("same", 10, 0), ("slow", 18, 2)):
         new = stored(name, times(ms), conditions=IDLE | dict(waited=0.0))
         assert cli("compare", base, new, "--max-slowdown", "10%").status == status
