@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from detection.errors import InputError, notify
-from detection.files import read_text, read_yaml
+from detection.files import read_text, read_yaml, user_path
 from detection.locations import COCO_NAMES
 
 ASSUMING_COCO = (
@@ -107,11 +107,11 @@ def _names_by_line(path: Path, count: int | None, used: Collection[int] | None) 
         notify(f"{blank}. It is counted as a class, since only then do the class numbers fit.")
         return {number: line or f"class {number}" for number, line in enumerate(lines)}
     is_double_spaced = len(places) > 1 and all(b - a > 1 for a, b in pairwise(places))
-    moves_a_label = used is None or max(used, default=-1) >= lines.index("")
-    if fits_counting == fits_skipping and moves_a_label and not is_double_spaced:
-        notify(
-            f"{blank}, and is not counted as a class. If the labelling tool counted it, the names "
-            "after it are wrong: write a name on that line. Otherwise, delete the line."
+    moves_a_label = max(used or (), default=-1) >= lines.index("")
+    if fits_counting and fits_skipping and moves_a_label and not is_double_spaced:
+        raise InputError(
+            f"{blank}, and the labels do not show whether it stands for a class. If the labelling "
+            "tool counted it, write a name on that line. Otherwise, delete the line."
         )
     return skipping
 
@@ -127,7 +127,7 @@ def read_class_names(path: Path, *, count: int | None = None) -> list[str]:
 def given_class_names(names: Any) -> list[str]:
     """Reads a Python argument: a list of names, a dict from labels to names, or a file of them."""
     if isinstance(names, str | os.PathLike):
-        names = read_class_names(Path(names).expanduser())
+        names = read_class_names(user_path(names))
     elif isinstance(names, Mapping) and all(str(key).isdecimal() for key in names):
         numbered = {int(key): name for key, name in names.items()}  # COCO's ids have gaps
         names = [numbered.get(n, f"class {n}") for n in range(max(numbered, default=-1) + 1)]

@@ -15,7 +15,7 @@ from detection.builder.setup import Setup, input_size
 from detection.config.options import SEEDED, VARYING_RESIZES
 from detection.data.resizing import Preprocessor, Resizer
 from detection.distributed import world
-from detection.errors import InputError
+from detection.errors import InputError, counted, notify
 from detection.extras import require
 from detection.machine import cuda_is_available, physical_cores, usable_cores
 from detection.postprocess.nms import Thresholds
@@ -35,11 +35,18 @@ _ALL_THREADS = min(default_threads(), usable_cores())  # before a stream has tak
 
 def thread_count(config: CfgNode) -> int:
     """The CPU threads that this process's network gets."""
-    threads = config.system.threads or min(default_threads(), usable_cores())
-    if (ranks := world().local_size) > 1:  # torchrun has set torch's own default to 1
-        threads = config.system.threads or max(physical_cores() // ranks, 1)
+    wanted, ranks = config.system.threads, world().local_size
+    if wanted > (cores := usable_cores()):  # they would spin, waiting for those without a core
+        wanted = max(cores // ranks, 1)
+        notify(
+            f"This process may use {counted(cores, 'core')}, so --threads "
+            f"{config.system.threads} is lowered to {wanted}."
+        )
+    threads = wanted or min(default_threads(), cores)
+    if ranks > 1:  # torchrun has set torch's own default to 1
+        threads = wanted or max(physical_cores() // ranks, 1)
     if config.model.mode == "test_inference" and config.benchmark.streams > 1:
-        threads = max((config.system.threads or _ALL_THREADS) // config.benchmark.streams, 1)
+        threads = max((wanted or _ALL_THREADS) // config.benchmark.streams, 1)
     return threads
 
 

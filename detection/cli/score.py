@@ -2,15 +2,16 @@
 
 import argparse
 from functools import partial
-from pathlib import Path
 
+from detection.builder.idle import refuse_idle
 from detection.cli import gating
 from detection.cli.arguments import COMMAND_LINE, key_value_pairs
 from detection.cli.presenting import show_run
 from detection.config.merging import checked
 from detection.config.reading import find_config, read_config
 from detection.errors import InputError
-from detection.evaluation.result_ids import IdOptions
+from detection.evaluation.result_ids import Conventions
+from detection.files import user_path
 from detection.reporting.trackers import chosen_trackers, track_run
 from detection.runner.scoring_results import inherited_settings, score_results, scoring_settings
 from detection.runs.folder import REPORT
@@ -20,17 +21,22 @@ def run(args: argparse.Namespace) -> None:
     if not args.words:
         raise InputError("Give score a COCO results file, or a run's folder. See score --help.")
     gates, baseline = gating.gates_of(args), gating.baseline_of(args)
+    refuse_idle("score", args.typed)
     trackers = chosen_trackers(vars(args))
     overrides = checked(args.overrides | key_value_pairs(args.words[1:]), COMMAND_LINE)
     from_file = read_config(find_config(args.config)) if args.config else {}
     settings = scoring_settings(inherited_settings(args.words[0], overrides) | from_file, overrides)
-    output = Path(args.output).expanduser() if args.output else None
+    output = user_path(args.output) if args.output else None
     gating.spare_baseline(baseline, output)
     finished = score_results(
         args.words[0],
         settings,
         args.notices,
-        ids=IdOptions(args.image_ids or "auto", args.category_ids or "auto"),
+        ids=Conventions(
+            args.image_ids or "auto",
+            args.category_ids or "auto",
+            args.box_format or "auto",
+        ),
         output=output,
         in_new_folder=True,
         force=bool(args.force),

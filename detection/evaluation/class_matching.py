@@ -39,19 +39,17 @@ def match_classes(
     `class_map` leads from a category's name to a class's. An empty class leaves the category out.
     """
     if not dataset.names_classes:
-        if class_map:
+        if any((class_map or {}).values()):
             raise InputError("--class-map needs a dataset that names its classes: give data.yaml.")
-        notify(
-            "The dataset does not name its classes, so its class indices are assumed to be the "
-            "model's. If they are not, the scores are wrong: give --data a data.yaml with names."
-        )
+        notify("The dataset does not name its classes, so its class indices are the model's.")
         labels = labels_in_use(names, classes)
         if unused := classes - len(labels):
             notify(
                 "The model's class indices are renumbered to skip its "
                 f"{counted(unused, 'unused label')}."
             )
-        return ClassMatch({label: index for index, label in enumerate(labels)}, "by order")
+        kept = set(categories_to_score(dataset, class_map) if class_map else range(len(labels)))
+        return ClassMatch({x: index for index, x in enumerate(labels) if index in kept}, "by order")
     if names is not None:
         return ClassMatch(_by_name(names, dataset, class_map or {}), "by name")
 
@@ -72,14 +70,11 @@ def match_classes(
 def categories_to_score(dataset: Dataset, class_map: Mapping[str, str]) -> list[int]:
     """Returns the categories that a class map keeps, for detections that use the dataset's own."""
     left_out = {name: "" for name, to in class_map.items() if not to and name != _THE_REST}
-    if ignored := [f"{name}={to}" for name, to in class_map.items() if name not in left_out]:
-        notify(
-            f"--class-map {listing(ignored)} has no effect, since COCO results do not tell the "
-            "model's classes. Only `NAME=` applies. To score a run on the same classes again, give "
-            "its folder."
-        )
+    if _THE_REST in class_map:
+        notify("--class-map *= has no effect, since COCO results do not list the model's classes.")
     names = [category.name for category in dataset.categories]
-    keys = _mapped(names, dataset, left_out, name_key(names, names))
+    kept_as_named = {name: name for name, to in class_map.items() if to and name != _THE_REST}
+    keys = _mapped(names, dataset, kept_as_named | left_out, name_key(names, names))
     kept = [index for index, key in enumerate(keys) if key is not None]
     if not dataset.used_categories.intersection(kept):
         raise InputError("--class-map leaves out every labelled class. Keep at least one.")
@@ -99,8 +94,7 @@ def _by_order(classes: int, dataset: Dataset) -> dict[int, int]:
         )
     notify(
         "The model does not name its classes, so they are matched to the dataset's categories in "
-        f"the order of their ids ({order}). If the model's order differs, the scores are wrong: "
-        "give its names with --class-name-path."
+        f"the order of their ids ({order}). --class-name-path gives it names."
     )
     return {index: index + first for index in range(classes)}
 
@@ -112,8 +106,8 @@ def _by_name(
     model_keys, dataset_keys = list(map(key, names)), _mapped(names, dataset, class_map, key)
     with_objects = [dataset_keys[index] for index in dataset.used_categories]
     for owner, keys, other in (
-        ("model", model_keys, dataset_keys),
-        ("dataset", with_objects, model_keys),
+        ("model", model_keys, set(dataset_keys)),
+        ("dataset", with_objects, set(model_keys)),
     ):
         if repeated := [
             name for name, count in Counter(keys).items() if count > 1 and name in other
@@ -157,8 +151,9 @@ def _mapped(
         ("dataset", set(class_map) - {_THE_REST}, dataset_names),
         ("model", set(class_map.values()), names),
     ):
-        for name in given - {""}:
-            if key(name) not in map(key, known):
+        known_keys = set(map(key, known))
+        for name in sorted(given - {""}):
+            if key(name) not in known_keys:
                 raise InputError(
                     f"--class-map: the {owner} has no class {name}.{suggestion(name, known)} Write "
                     "each entry as DATASET_NAME=MODEL_NAME."

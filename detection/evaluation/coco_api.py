@@ -1,92 +1,105 @@
 """The two libraries that implement COCO's evaluation, behind one call."""
 
-import contextlib
-import io
-import warnings
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Iterable
+from importlib.util import find_spec, module_from_spec
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from detection.data.dataset import Dataset
+from detection.evaluation.caps import most_of_one_class
 from detection.evaluation.results import Results
+from detection.forking import is_inherited
+from detection.process_state import without_warnings
 
 Array = NDArray[np.float64]
+OWN_EVALUATOR = "yolometer"
 # Beyond every range of areas. Such an object is ignored, but unlike a crowd it is matched by IoU.
 _IGNORED_AREA = 2e10
+# Of one class in one image. The libraries keep the IoU of every detection with every such object.
+_MOST_OBJECTS = 200
+_MOST_CATEGORIES = 1000  # they take half a megabyte for each
+
+
+def evaluator_for(backend: str, dataset: Dataset) -> str:
+    """Returns `backend` if that library can score the dataset here, or else OWN_EVALUATOR.
+
+    A forked process inherits hotcoco's thread pool without its threads, and would wait for ever.
+    """
+    would_hang = backend == "hotcoco" and is_inherited("hotcoco")
+    is_large = (
+        len(dataset.categories) > _MOST_CATEGORIES or most_of_one_class(dataset) > _MOST_OBJECTS
+    )
+    return OWN_EVALUATOR if would_hang or is_large or dataset.is_federated else backend
 
 
 class CocoApi:
     """Holds a dataset under ids of our own: the index plus one.
 
-    The user's ids never reach the library, since pycocotools takes an annotation id of 0 for
-    "unmatched" and lets a repeated id replace an annotation.
+    The user's ids and names never reach the library. pycocotools takes an annotation id of 0 for
+    "unmatched" and lets a repeated id replace an annotation, and hotcoco takes only UTF-8.
     """
 
     def __init__(self, dataset: Dataset, categories: Iterable[int], backend: str) -> None:
         if backend == "hotcoco":
             from hotcoco import COCO, COCOeval
         else:
-            from pycocotools.coco import COCO  # type: ignore[no-redef]
-            from pycocotools.cocoeval import COCOeval  # type: ignore[no-redef]
+            COCO, COCOeval = _silent("coco").COCO, _silent("cocoeval").COCOeval  # type: ignore[misc]
         self._index, self._evaluator = COCO, COCOeval
         self._content = _ground_truth(dataset)
         self._truth = self._indexed(self._content)
         self.categories = list(categories)
         self._category_ids = [index + 1 for index in self.categories]
 
-    def evaluator(self, results: Results, **params: Any) -> Any:
-        """Returns a COCOeval for the results. `params` override its standard parameters."""
-        with _quiet():
+    def arrays(self, results: Results, cap: int, caps: list[int]) -> tuple[Array, Array]:
+        """Computes precision and recall in the shapes that `accumulate` gives.
+
+        The libraries' summaries are not used: at other caps they are wrong or mislabelled.
+        """
+        with without_warnings():
             if len(results):
                 found = self._truth.loadRes(results + [1, 0, 0, 0, 0, 0, 1])  # noqa: RUF005
             else:  # which pycocotools cannot load
                 found = self._indexed(self._content | {"annotations": []})
-            evaluation = self._evaluator(self._truth, found, "bbox")
-            chosen = evaluation.params
-            for name, value in (params | {"catIds": self._category_ids}).items():
-                setattr(chosen, name, value)
-            evaluation.params = chosen
-        return evaluation
-
-    def match(self, results: Results, **params: Any) -> Any:
-        """Returns a COCOeval on which `evaluate` has been called."""
-        evaluation = self.evaluator(results, **params)
-        with _quiet():
+            evaluation: Any = self._evaluator(self._truth, found, "bbox")
+            params = evaluation.params
+            params.maxDets, params.catIds = caps, self._category_ids
+            evaluation.params = params
             evaluation.evaluate()
-        return evaluation
-
-    def arrays(self, results: Results, caps: list[int]) -> tuple[Array, Array]:
-        """Precision (IoU, recall, class, area, cap) and recall (IoU, class, area, cap).
-
-        The libraries' summaries are not used: at other caps they are wrong or mislabelled.
-        """
-        evaluation = self.match(results, maxDets=caps)
-        with _quiet():
             evaluation.accumulate()
         arrays = evaluation.eval
-        return np.asarray(arrays["precision"]), np.asarray(arrays["recall"])
+        return np.asarray(arrays["precision"])[..., caps.index(cap)], np.asarray(arrays["recall"])
 
     def _indexed(self, content: dict[str, Any]) -> Any:
-        with _quiet():
+        with without_warnings():
             coco: Any = self._index()
             coco.dataset = content
             coco.createIndex()
         return coco
 
 
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
-        yield
+@functools.cache
+def _silent(name: str) -> Any:
+    """Loads a private copy of a module of pycocotools that prints nothing.
+
+    Redirecting standard output would also swallow what the host's other threads print.
+    """
+    spec = find_spec(f"pycocotools.{name}")
+    assert spec
+    assert spec.loader
+    module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    vars(module)["print"] = lambda *_, **__: None
+    return module
 
 
 def _ground_truth(dataset: Dataset) -> dict[str, Any]:
     images = []
     annotations: list[dict[str, Any]] = []
     for image_id, sample in enumerate(dataset.samples, start=1):
-        images.append({"id": image_id, "file_name": sample.name, **sample.size._asdict()})
+        images.append({"id": image_id, "file_name": str(image_id), **sample.size._asdict()})
         for annotation in sample.annotations:
             annotations.append({
                 "id": len(annotations) + 1,
@@ -96,8 +109,5 @@ def _ground_truth(dataset: Dataset) -> dict[str, Any]:
                 "area": _IGNORED_AREA if annotation.difficult else annotation.area,
                 "iscrowd": int(annotation.crowd),
             })  # fmt: skip
-    categories = [
-        {"id": number, "name": category.name}
-        for number, category in enumerate(dataset.categories, start=1)
-    ]
+    categories = [{"id": n + 1, "name": str(n)} for n in range(len(dataset.categories))]
     return {"info": {}, "images": images, "annotations": annotations, "categories": categories}

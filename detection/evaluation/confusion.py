@@ -1,93 +1,80 @@
-"""Noticing detections whose classes or coordinates mean something else than they should."""
+"""Noticing detections whose classes stand for other classes, or that find next to nothing."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
 
-import numpy as np
-from pycocotools.mask import iou
-
-from detection.data.dataset import Annotation, Dataset
-from detection.errors import listing, notify
+from detection.data.dataset import Dataset
+from detection.errors import InputError, listing, notify
 from detection.evaluation.matches import Matches
+from detection.evaluation.readings import Probe
 from detection.evaluation.results import Results
 
-_CONFIDENT, _FEWEST, _MOST_IMAGES = 0.25, 10, 1000
-_LOW_PRECISION = 0.15
+_CONFIDENT, _FEWEST, _LOW_PRECISION = 0.25, 10, 0.15
+_MAJORITY = 0.6
 
 
-def warn_of_misplaced_boxes(origin: str, matches: Matches) -> None:
-    """Warns if a user's own code finds nothing, or is confident and nearly always wrong."""
+def note_few_true_positives(origin: str, matches: Matches) -> None:
+    """Says so if a user's own code finds nothing, or is confident and nearly always wrong."""
     outcomes = matches.outcomes_at_iou_50()
     hits = outcomes[outcomes[:, 1] >= _CONFIDENT, 2]
     if not len(matches.score):
         notify(f"{origin}: there are no detections of the dataset's classes.")
     elif len(hits) >= _FEWEST and hits.mean() < _LOW_PRECISION:
         notify(
-            f"{origin}: only {hits.sum():.0f} of {len(hits)} confident detections are "
-            "true positives. Check that boxes are x1, y1, x2, y2, in the pixels of the image and "
-            "not of the network's input."
+            f"{origin}: only {hits.sum():.0f} of {len(hits)} confident detections are true "
+            "positives."
         )
 
 
-def warn_of_boxes_off_objects(origin: str, dataset: Dataset, results: Results) -> None:
-    """Warns if few confident boxes of a COCO results file lie on an object of any class."""
-    placed = [
-        iou(found[:, 1:5], np.array([x.box for x in objects], float), [x.crowd for x in objects])
-        .max(axis=1) >= 0.5
-        for objects, found in _confident_by_image(dataset, results)
-        if objects and len(found)
-    ]  # fmt: skip
-    on_objects = np.concatenate([np.zeros(0, bool), *placed])
-    if len(on_objects) >= _FEWEST // 2 and on_objects.mean() < 2 * _LOW_PRECISION:
-        notify(
-            f"{origin}: only {on_objects.sum()} of {len(on_objects)} confident detections overlap "
-            "a labelled object. Check that bbox is left, top, width, height, in the pixels of the "
-            "image and not of the network's input, and that the image ids are the dataset's."
-        )
+def refuse_permuted_classes(
+    dataset: Dataset, results: Results, advice: str, *, is_assumed: bool = False
+) -> None:
+    """Raises InputError if classes consistently stand for other classes.
 
+    That comes from names in the wrong order or shifted numbers. A poor detector scatters its
+    mistakes or makes them all in favour of one class, and is scored. The order is never inferred,
+    as that would fit the detector to the test set.
 
-def _confident_by_image(
-    dataset: Dataset, results: Results
-) -> Iterator[tuple[Sequence[Annotation], Results]]:
-    """The objects and the confident detections, best first, of each of the first images."""
-    confident = results[(results[:, 5] >= _CONFIDENT) & (results[:, 0] < _MOST_IMAGES)]
-    confident = confident[np.lexsort((-confident[:, 5], confident[:, 0]))]
-    starts = np.searchsorted(confident[:, 0], range(len(dataset.samples) + 1))
-    for index, sample in enumerate(dataset.samples[:_MOST_IMAGES]):
-        yield sample.annotations, confident[starts[index] : starts[index + 1]]
-
-
-def class_pairs(dataset: Dataset, results: Results) -> Counter[tuple[int, int]]:
-    """Counts (true class, detected class) for objects that a confident detection localises."""
-    pairs: Counter[tuple[int, int]] = Counter()
-    for annotations, found in _confident_by_image(dataset, results):
-        if objects := [label for label in annotations if label.counts and len(found)]:
-            near = (
-                iou(
-                    np.array([label.box for label in objects], float),
-                    found[:, 1:5],
-                    [0] * len(found),
-                )
-                >= 0.5
-            )
-            for label, overlapping in zip(objects, near, strict=True):
-                classes = found[overlapping, 6].astype(int).tolist()
-                if classes:
-                    pairs[
-                        label.category, label.category if label.category in classes else classes[0]
-                    ] += 1
-    return pairs
-
-
-def warn_of_confused_classes(dataset: Dataset, results: Results) -> None:
-    """Warns of shifted class numbers or names in the wrong order: the AP is low, but plausible."""
-    pairs = class_pairs(dataset, results)
-    wrong = [(pair, count) for pair, count in pairs.most_common() if pair[0] != pair[1]]
-    if (total := sum(count for _, count in wrong)) >= max(_FEWEST, 0.7 * pairs.total()):
+    Args:
+        advice: The sentence that says how to give the right order.
+        is_assumed: Whether the classes were matched by their order, for want of names. One class
+            in the place of another is then enough.
+    """
+    pairs = Probe(dataset, results).class_pairs()
+    objects, detections = Counter[int](), Counter[int]()
+    for (truth, found), count in pairs.items():
+        objects[truth] += count
+        detections[found] += count
+    moved = {
+        truth: found
+        for (truth, found), count in pairs.most_common()
+        if truth != found and count >= max(2, _MAJORITY * max(objects[truth], detections[found]))
+    }
+    wrong = sum(pairs[pair] for pair in moved.items())
+    is_lone = (is_assumed or not dataset.names_classes) and objects.keys().isdisjoint(
+        moved.values()
+    )
+    is_most = (len(moved) > 1 or is_lone) and wrong >= max(_FEWEST, pairs.total() / 2)
+    often = {truth: found for truth, found in moved.items() if 2 * pairs[truth, found] >= _FEWEST}
+    if is_most or _has_cycle(often):
         names = [category.name for category in dataset.categories]
-        examples = [f"{names[truth]} as {names[found]}" for (truth, found), _ in wrong]
-        notify(
-            f"Of {pairs.total()} objects that are localised correctly, {total} are detected as "
-            f"another class ({listing(examples, 3)}). Check the order of the class names, and "
-            "whether the class indices start at 1 instead of 0."
+        examples = [f"{names[truth]} as {names[found]}" for truth, found in moved.items()]
+        if not dataset.names_classes:
+            advice = "Give --data a data.yaml with the labels' class names."
+        raise InputError(
+            f"The classes seem to be in another order than the labels'. Of {pairs.total()} objects "
+            f"that are localised correctly, {wrong} are detected as another class "
+            f"({listing(examples, 3)}). {advice} To score them as they are, set "
+            "`eval.check_classes false`."
         )
+
+
+def _has_cycle(successors: dict[int, int]) -> bool:
+    """Tells whether a one-to-one map leads from some key back to itself."""
+    remaining = dict(successors)
+    while remaining:
+        start, current = remaining.popitem()
+        while current in remaining:
+            current = remaining.pop(current)
+        if current == start:
+            return True
+    return False

@@ -1,31 +1,20 @@
 """What a detector gets wrong: kinds of error, confused classes, and each image's mistakes."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from detection.data.dataset import Annotation, Dataset
-from detection.evaluation.coco_api import CocoApi
+from detection.evaluation.error_types import Loss, losses
 from detection.evaluation.image_errors import count_by_image
 from detection.evaluation.matches import Matches
+from detection.evaluation.matching import IOU_THRESHOLDS, UNMATCHED, Matching, assign
+from detection.evaluation.overlaps import Array, Overlaps
 from detection.evaluation.results import Results
 
-_AT_IOU_50 = {"iouThrs": [0.5], "areaRng": [[0, 1e10]], "areaRngLbl": ["all"]}
-_TIDE_NAMES = {
-    "Cls": "class", "Loc": "place", "Both": "class and place",
-    "Dupe": "duplicate", "Bkg": "background", "Miss": "missed",
-}  # fmt: skip
 NOTHING = -1  # in place of a category
-
-
-@dataclass(frozen=True)
-class Loss:
-    """One of TIDE's kinds of error (Bolya et al., 2020)."""
-
-    kind: str
-    count: int
-    ap50: float  # the AP50 that fixing only these would gain
 
 
 @dataclass
@@ -43,66 +32,53 @@ class Verdicts:
 
 
 class Diagnosis:
-    """Analyses a detector's errors with hotcoco: pycocotools has no TIDE or confusion matrix."""
+    """Analyses a detector's errors at IoU 0.5. What AP ignores is no error here either."""
 
     def __init__(
         self, dataset: Dataset, results: Results, categories: Collection[int], cap: int
     ) -> None:
-        self._api = CocoApi(dataset, sorted(categories), "hotcoco")
-        self._dataset, self._results, self._cap = dataset, results, cap
+        self._matching = Matching(dataset, results, categories, cap)
 
     def losses(self) -> list[Loss]:
-        tide = self._api.match(self._results, maxDets=[self._cap], **_AT_IOU_50).tide_errors()
-        return [
-            Loss(name, int(tide["counts"].get(key, 0)), float(tide["delta_ap"].get(key, 0.0)))
-            for key, name in _TIDE_NAMES.items()
-        ]
+        return losses(self._matching)
 
     def confusion(self, threshold: float) -> list[tuple[int, int, int]]:
-        """Returns the confusion matrix's non-zero cells: true category, detected one, count."""
-        api, shown = self._api, self._shown(threshold)
-        # hotcoco's matrix would count what COCO ignores as mistakes, so it is not shown any.
-        samples = list(self._dataset.samples)
-        mixed = [
-            n for n, image in enumerate(samples) if not all(x.counts for x in image.annotations)
-        ]
-        if mixed:
-            counted = []
-            for index, verdict in self.verdicts(threshold, mixed).items():
-                samples[index] = replace(
-                    samples[index], annotations=(*verdict.found, *verdict.missed)
-                )
-                counted += [*verdict.right, *verdict.wrong]
-            shown = np.vstack([shown[~np.isin(shown[:, 0], mixed)], np.reshape(counted, (-1, 7))])
-            api = CocoApi(replace(self._dataset, samples=tuple(samples)), api.categories, "hotcoco")
-        table = api.evaluator(shown).confusion_matrix(iou_thr=0.5, max_det=max(len(shown), 1))
-        categories, counts = (
-            [*(number - 1 for number in table["cat_ids"]), NOTHING],
-            table["matrix"],
-        )
-        return [(categories[a], categories[b], int(counts[a, b])) for a, b in np.argwhere(counts)]
+        """Returns the confusion matrix's non-zero cells: true category, detected one, count.
+
+        For this, detections are matched to objects whatever their classes.
+        """
+        matching, rows = self._matching, self._shown(threshold)
+        found = matching.found[rows[np.argsort(-matching.results[rows, 5], kind="stable")]]
+        objects = matching.labels.boxes[matching.overall.is_wanted]
+        pairs, is_missed = Overlaps.of(found, objects, 0.5), np.ones(len(objects), bool)
+        paired, taken = assign(pairs, found.image, IOU_THRESHOLDS[:1], is_missed, ~is_missed)
+        is_matched = taken[:, 0] != UNMATCHED
+        truths, labels = np.full(len(found), NOTHING), taken[is_matched, 0]
+        truths[paired[is_matched]], is_missed[labels] = objects.category[labels], False
+        counts = Counter(zip(truths.tolist(), found.category.tolist(), strict=True))
+        counts.update((category, NOTHING) for category in objects.category[is_missed].tolist())
+        order = sorted(counts, key=lambda cell: [(index == NOTHING, index) for index in cell])
+        return [(*cell, counts[cell]) for cell in order]
 
     def verdicts(self, threshold: float, images: Sequence[int]) -> dict[int, Verdicts]:
         """Matches detections to objects in these images, without crowds or difficult objects."""
-        shown = self._shown(threshold)
-        shown = shown[np.isin(shown[:, 0], images)]
-        ids = [index + 1 for index in images]
-        evaluation = self._api.match(shown, imgIds=ids, maxDets=[self._cap], **_AT_IOU_50)
-        objects = [label for sample in self._dataset.samples for label in sample.annotations]
-        verdicts, rows = {index: Verdicts() for index in images}, shown.tolist()
-        for cell in filter(None, evaluation.evalImgs):
-            verdict = verdicts[cell["image_id"] - 1]
-            for number, match in zip(cell["gtIds"], cell["gtMatches"][0], strict=True):
-                if objects[number - 1].counts:
-                    (verdict.found if match else verdict.missed).append(objects[number - 1])
-            detections = cell["dtIds"], cell["dtMatches"][0], cell["dtIgnore"][0]
-            for number, match, is_ignored in zip(*detections, strict=True):
-                if not is_ignored:
-                    (verdict.right if match else verdict.wrong).append(rows[number - 1])
+        matching, outcomes, rows = self._matching, self._matching.overall, self._shown(threshold)
+        verdicts = {index: Verdicts() for index in images}
+        for row in rows[np.isin(matching.found.image[rows], images)]:
+            verdict, box = verdicts[matching.found.image[row]], matching.results[row].tolist()
+            (verdict.right if outcomes.right[row] & 1 else verdict.wrong).append(box)
+        labels = [label for sample in matching.dataset.samples for label in sample.annotations]
+        taken, image = set(outcomes.label[rows].tolist()), matching.labels.boxes.image
+        for index in np.flatnonzero(outcomes.is_wanted & np.isin(image, images)).tolist():
+            verdict = verdicts[image[index]]
+            (verdict.found if index in taken else verdict.missed).append(labels[index])
         return verdicts
 
-    def _shown(self, threshold: float) -> Results:
-        return self._results[self._results[:, 5] >= threshold]
+    def _shown(self, threshold: float) -> Array:
+        """Returns the rows of the true and false positives that score at least this much."""
+        matching = self._matching
+        is_counted = matching.overall.ignored & 1 == 0
+        return np.flatnonzero(is_counted & (matching.results[:, 5] >= threshold))
 
 
 def most_mistaken(matches: Matches, threshold: float) -> list[int]:

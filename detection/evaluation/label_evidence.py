@@ -15,7 +15,16 @@ from typing import NamedTuple
 import numpy as np
 
 from detection.data.dataset import Dataset
-from detection.evaluation.overlaps import Array, Boxes, Overlaps, largest
+from detection.evaluation.federation import are_checked, are_partly_labelled
+from detection.evaluation.overlaps import (
+    Array,
+    Boxes,
+    Labels,
+    Overlaps,
+    best_by_image,
+    cells,
+    largest,
+)
 from detection.evaluation.results import Results
 
 NO_LABEL = -1
@@ -42,46 +51,46 @@ class Evidence:
     def __init__(
         self, dataset: Dataset, results: Results, categories: Collection[int], threshold: float
     ) -> None:
-        self._results, self._classes = results, len(dataset.categories)
+        self._results = results
         self._offset = _logit(min(threshold, 0.5))  # a near-perfect model has an arbitrary one
-        table = np.array([
-            (index, *label.box, label.counts, label.category)
-            for index, sample in enumerate(dataset.samples)
-            for label in sample.annotations
-        ], float).reshape(-1, 7)  # fmt: skip
-        self.labels = labels = Boxes.of(table[:, 0], table[:, 6], table[:, 1:5])
-        counts = table[:, 5] > 0  # false for crowds and difficult objects
-        self._is_judged = counts & np.isin(labels.category, list(categories))
+        truth = Labels.of(dataset)
+        self.labels = labels = truth.boxes
+        self._is_judged = truth.counts & np.isin(labels.category, list(categories))
 
         limits = 2 * np.bincount(labels.image, minlength=len(dataset.samples)) + _SPARE_DETECTIONS
-        best = _best_by_image(results, float(sigmoid(self._offset + _WEAKEST)), limits)
-        self.found = found = Boxes.of(best[:, 0], best[:, 6], best[:, 1:5])
+        best = best_by_image(results[results[:, 5] >= sigmoid(self._offset + _WEAKEST)], limits)
+        self.found = found = Boxes.of_results(best)
         self.scores, self.strength = best[:, 5], _logit(best[:, 5]) - self._offset
-        self._smallness = _smallness(dataset, found, labels[np.flatnonzero(counts)])
+        self._smallness = _smallness(dataset, found, labels[truth.counts])
 
-        self._pairs = pairs = Overlaps.of(found, labels)
-        same = pairs.is_same_class
-        self._fit = largest(pairs.iou, pairs.first, len(found), same)
-        in_crowd = largest(pairs.inside, pairs.first, len(found), same & ~counts[pairs.second])
-        self._is_ignored = in_crowd >= _SAME_OBJECT
-        self._is_unlabelled = (self._fit < _SAME_OBJECT) & ~self._is_ignored
+        # A dense image has too many pairs to keep, so those that barely overlap are summed up.
+        in_crowd, self._part_of_object, self._group_of_objects = np.zeros((3, len(found)))
+        parts = []
+        for part in Overlaps.parts(found, labels):
+            parts.append(part[part.iou >= _OVERLAPPING])
+            own = part[part.is_same_class]
+            encloses = own.inside * found.area[own.first] > _WELL_PLACED * labels.area[own.second]
+            np.maximum.at(in_crowd, own.first, own.inside * ~truth.counts[own.second])
+            np.maximum.at(self._part_of_object, own.first, own.inside)
+            np.add.at(self._group_of_objects, own.first, own.inside * encloses)
+        self._pairs = pairs = Overlaps.joined(parts)
+        self._fit = largest(pairs.iou, pairs.first, len(found), pairs.is_same_class)
+        self._is_ignored = (in_crowd >= _SAME_OBJECT) | ~are_checked(dataset, found)
+        is_excused = self._is_ignored | are_partly_labelled(dataset, found)
+        self._is_unlabelled = (self._fit < _SAME_OBJECT) & ~is_excused
 
         # A weaker detection of the same box is a second guess, and no news.
         rows = np.flatnonzero(self._is_unlabelled)
-        rivals = Overlaps.of(found[rows], found, before=rows)
-        self._second_guess = largest(
-            rivals.iou, rows[rivals.first], len(found), rivals.iou >= _SAME_OBJECT
-        )
+        rivals = Overlaps.of(found[rows], found, _SAME_OBJECT)
+        weaker = rows[rivals.first]
+        self._second_guess = largest(rivals.iou, weaker, len(found), rivals.second < weaker)
 
     def missing_labels(self) -> Disagreements:
         """Finds detections that no label of their class explains."""
         pairs, count = self._pairs, len(self.found)
-        same = pairs.is_same_class
-        part_of_object = largest(pairs.inside, pairs.first, count, same)
-        shared = pairs.inside * self.found.area[pairs.first]
-        enclosed = same & (shared > _WELL_PLACED * self.labels.area[pairs.second])
-        group_of_objects = np.bincount(pairs.first, pairs.inside * enclosed, count).clip(max=1)
-        other_class = largest(pairs.iou, pairs.first, count, ~same & (pairs.iou >= _SAME_OBJECT))
+        is_other = ~pairs.is_same_class & (pairs.iou >= _SAME_OBJECT)
+        other_class = largest(pairs.iou, pairs.first, count, is_other)
+        part_of_object, group_of_objects = self._part_of_object, self._group_of_objects.clip(max=1)
         doubt = 2.5 * (part_of_object + group_of_objects + other_class) + 2 * self._second_guess
         is_new = self._is_unlabelled.copy()
         is_new[self._misfits[0]] = False
@@ -115,9 +124,9 @@ class Evidence:
 
     def duplicates(self) -> Disagreements:
         """Finds labels with nearly the box of another. Of two classes, the less likely is meant."""
-        twins = Overlaps.of(self.labels, self.labels, before=np.arange(len(self.labels)))
+        twins = Overlaps.of(self.labels, self.labels, _SAME_BOX)
         chosen = self._is_judged[twins.first] & self._is_judged[twins.second]
-        chosen &= twins.iou >= _SAME_BOX
+        chosen &= twins.second < twins.first
         later, earlier, same = (
             twins.first[chosen],
             twins.second[chosen],
@@ -160,17 +169,11 @@ class Evidence:
         """Returns the best score of each label's class near it, among all the detections."""
         if not (len(labels) and len(self._results)):
             return np.zeros(len(labels))
-        # Each class of each image is treated as an image of its own, which pairs far fewer boxes.
-        results, chosen = self._results, self.labels[labels]
-        label_cells = chosen.image * self._classes + chosen.category
-        cells = (results[:, 0] * self._classes + results[:, 6]).astype(np.int64)
-        rows, order = np.flatnonzero(np.isin(cells, label_cells)), np.argsort(label_cells)
-        pairs = Overlaps.of(
-            Boxes.of(cells[rows], results[rows, 6], results[rows, 1:5]),
-            Boxes(label_cells, chosen.category, chosen.corners)[order],
-        )
-        scores = results[rows[pairs.first], 5]
-        best = largest(scores, order[pairs.second], len(labels), pairs.iou >= _NEAR)
+        results, chosen = self._results, self.labels[labels].by_class()
+        near = results[np.isin(cells(results[:, 0], results[:, 6]), chosen.image)]
+        best = np.zeros(len(labels))
+        for part in Overlaps.parts(chosen, Boxes.of_results(near).by_class()):
+            np.maximum.at(best, part.first, near[part.second, 5] * (part.iou >= _NEAR))
         # Of scores under the results' own cut, all that is known is that they are lower.
         return best.clip(min=max(results[:, 5].min() / 10, 0.001))
 
@@ -194,14 +197,3 @@ def _smallness(dataset: Dataset, found: Boxes, labels: Boxes) -> Array:
     )
     large = np.quantile(labels.area / pixels[labels.image], 0.75) if len(labels) else 0.0
     return -np.log2((found.area / pixels[found.image] / max(large, 1e-12)).clip(0.5, 1))
-
-
-def _best_by_image(results: Results, least: float, limits: Array) -> Results:
-    """Keeps each image's best detections, by image and then best first."""
-    rows = np.flatnonzero(results[:, 5] >= least)
-    images, scores = results[rows, 0], results[rows, 5]
-    order = np.argsort(images - scores / (2 * scores.max(initial=1)), kind="stable")
-    images = images[order].astype(np.int64)
-    counts = np.bincount(images, minlength=len(limits))
-    ranks = np.arange(len(images)) - (counts.cumsum() - counts)[images]
-    return results[rows[order[ranks < limits[images]]]]

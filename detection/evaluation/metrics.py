@@ -8,10 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detection.data.dataset import Dataset, Id
-from detection.errors import listing, notify
+from detection.errors import listing
+from detection.evaluation.accumulation import accumulate
 from detection.evaluation.bootstrap import Interval, ap_interval
-from detection.evaluation.coco_api import CocoApi
-from detection.evaluation.matches import Matches, match_detections
+from detection.evaluation.caps import STANDARD_CAP, scoring_cap
+from detection.evaluation.coco_api import OWN_EVALUATOR, CocoApi, evaluator_for
+from detection.evaluation.matches import Matches
+from detection.evaluation.matching import Matching
 from detection.evaluation.operating_points import (
     Goal,
     OperatingPoint,
@@ -22,7 +25,6 @@ from detection.evaluation.operating_points import (
 )
 from detection.evaluation.results import Results
 
-STANDARD_CAP = 100  # detections per image and class, as COCO's protocol has it
 _FEWEST_STRAYS = 10
 _IOU_50, _IOU_75 = 0, 5  # positions along the libraries' axis of IoU thresholds
 _ALL, _SMALL, _MEDIUM, _LARGE = range(4)  # and along that of areas
@@ -69,26 +71,7 @@ class Accuracy:
     ap_interval: Interval | None = None  # 95 %, for a subset
     operating_point: OperatingPoint | None = None  # absent from the records of release 0.1.0
     operating_point_note: str | None = None  # why there is none, or what distorts it
-
-
-def warn_of_dense_scenes(dataset: Dataset, cap: int, nms_limit: int | None = None) -> None:
-    """Warns about images with more objects than the detection limits allow to be found."""
-    counts = {
-        sample.name: Counter(label.category for label in sample.annotations if label.counts)
-        for sample in dataset.samples
-    }
-    of_one_class = {name: max(by_class.values(), default=0) for name, by_class in counts.items()}
-    in_all = {name: by_class.total() for name, by_class in counts.items()}
-    for what, objects, limit, flag in (
-        ("objects of one class than the evaluation's limit", of_one_class, cap, "--eval"),
-        ("objects than the NMS limit", in_all, nms_limit, "--nms"),
-    ):
-        if limit and (dense := [name for name, count in objects.items() if count > limit]):
-            notify(
-                f"Some images ({listing(dense, 3)}) have more {what} of {limit} detections, so AP "
-                f"and AR will be too low. Give {flag}-max-detections {max(objects.values())} or "
-                "more."
-            )
+    federated: bool = False  # scored by LVIS's rules, under which max_detections is per image
 
 
 def evaluate(
@@ -96,9 +79,9 @@ def evaluate(
     results: Results,
     categories: Collection[int],
     backend: str = "hotcoco",
-    cap: int = STANDARD_CAP,
+    cap: int | str = "auto",
 ) -> Accuracy:
-    """Scores the categories with these indices, on `cap` detections per image and category."""
+    """Scores the categories with these indices, on as many detections as `scoring_cap` gives."""
     return evaluate_with_matches(dataset, results, categories, backend, cap)[0]
 
 
@@ -107,19 +90,21 @@ def evaluate_with_matches(
     results: Results,
     categories: Collection[int],
     backend: str,
-    cap: int,
+    cap: int | str,
     goal: Goal | None = None,
 ) -> tuple[Accuracy, Matches]:
     """Scores as `evaluate` does, with the operating point for `goal`, and returns the matches."""
-    scored, caps = sorted(categories), sorted({1, 10, STANDARD_CAP, cap})
-    api = CocoApi(dataset, scored, backend)
-    precision, recall = api.arrays(results, caps)
-    precision, at_cap = precision[..., caps.index(cap)], recall[..., caps.index(cap)]
-
-    objects = Counter(
-        label.category for sample in dataset.samples for label in sample.annotations if label.counts
-    )
-    matches = match_detections(dataset, results, api, cap)
+    cap = scoring_cap(dataset, cap)
+    caps = sorted({1, 10, STANDARD_CAP, cap})
+    matching = deepest = Matching(dataset, results, categories, cap)
+    if cap < STANDARD_CAP and not dataset.is_federated:  # AR10 and AR100 keep their meaning
+        deepest = Matching(dataset, results, categories, STANDARD_CAP)
+    scored, matches = matching.categories, Matches.of(matching)
+    if evaluator_for(backend, dataset) == OWN_EVALUATOR:
+        precision, recall = accumulate(deepest, cap, caps)
+    else:
+        precision, recall = CocoApi(dataset, scored, backend).arrays(deepest.results, cap, caps)
+    at_cap, objects = recall[..., caps.index(cap)], Counter(matches.objects[:, 1].tolist())
     per_class = [
         ClassAccuracy(
             name=dataset.categories[index].name,
@@ -159,6 +144,7 @@ def evaluate_with_matches(
         ap_interval=ap_interval(matches) if dataset.other_image_ids else None,
         operating_point=point,
         operating_point_note=note,
+        federated=dataset.is_federated,
     )
     return accuracy, matches
 

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from detection.evaluation.matches import IOU_THRESHOLDS, Matches
+from detection.evaluation.accumulation import RECALLS
+from detection.evaluation.matches import Matches
+from detection.evaluation.matching import BITS
 
 Array = NDArray[np.float64]
 Floats = NDArray[np.floating[Any]]
 Integers = NDArray[np.integer[Any]]
-RECALLS = np.linspace(0, 1, 101)
-_BITS = 1 << np.arange(len(IOU_THRESHOLDS))
 _BLOCK_MATCHES = 1024
 _PARALLEL_SUMS = 16
 # Below these, float32 holds a count of detections exactly, and tells recall levels apart.
@@ -84,7 +84,7 @@ def _interpolated_precision(ranking: _Ranking, weights: NDArray[np.uint8], objec
     """Compute the precision at RECALLS for each IoU threshold, under one column of weights."""
     drawn = weights.take(ranking.image).astype(int)
     ranks, drawn, curves = drawn.cumsum()[ranking.matched], drawn[ranking.matched], []
-    for bit in _BITS:
+    for bit in BITS:
         hits = np.flatnonzero(ranking.right & bit)
         found = drawn[hits].cumsum()
         counted = (ranks - (drawn * (ranking.ignored & bit > 0)).cumsum())[hits]
@@ -168,7 +168,7 @@ def _ap_of_columns(ranking: _Ranking, counter: _Counter, objects: Integers) -> A
     """
     levels, total = _RecallLevels(objects), np.zeros(len(objects))
     dtype = np.float32 if len(ranking.image) * counter.most_weight < _FLOAT32_DETECTIONS else float
-    envelopes = np.zeros((len(_BITS), len(objects)), dtype)
+    envelopes = np.zeros((len(BITS), len(objects)), dtype)
     zeros, blocks = envelopes.copy(), ranking.blocks()
     counts = [_Counts(zeros[0], zeros, zeros)]
     for block in blocks[:-1]:
@@ -183,7 +183,7 @@ def _ap_of_columns(ranking: _Ranking, counter: _Counter, objects: Integers) -> A
                 envelope[:] = _accumulate(np.fmax, precision[::-1])[-1]
                 total += np.einsum("ij,ij->j", np.diff(levels.reached(found), axis=0), precision)
     total += envelopes.sum(axis=0)  # at recall 0
-    return total / (len(_BITS) * len(RECALLS))
+    return total / (len(BITS) * len(RECALLS))
 
 
 @dataclass(frozen=True)
@@ -197,7 +197,7 @@ class _Counts:
     def plus(self, block: _Ranking, counter: _Counter) -> "_Counts":
         image, dtype = block.image[block.matched], self.detections.dtype
         true_positives, ignored = (
-            np.array([counter.total(image[flags & bit > 0]) for bit in _BITS], dtype)
+            np.array([counter.total(image[flags & bit > 0]) for bit in BITS], dtype)
             for flags in (block.right, block.ignored)
         )
         return _Counts(
@@ -216,7 +216,7 @@ def _peaks(
         The number of true positives before the block and then at each peak: (1 + peaks, columns).
         The precision at each peak, NaN if nothing is drawn that far: (peaks, columns).
     """
-    hits, skipped = (np.flatnonzero(flags & _BITS[iou]) for flags in (block.right, block.ignored))
+    hits, skipped = (np.flatnonzero(flags & BITS[iou]) for flags in (block.right, block.ignored))
     found = counter.running(before.true_positives[iou], block.image[block.matched[hits]])
     # Precision rises along consecutive true positives, so only the last can be on the envelope.
     is_peak = np.diff(block.matched[hits], append=-1) != 1

@@ -39,6 +39,8 @@ class Thresholds:
         """Reads the `inference.` config keys."""
         values = {name: settings[key] for name, key in _KEYS.items()}
         values["max_boxes"] = values["max_boxes"] or None
+        if values["max_detections"] == "auto":  # only a job with labels can fit it to them
+            del values["max_detections"]
         return cls(**values)
 
     def as_settings(self) -> dict[str, Any]:

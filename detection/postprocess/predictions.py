@@ -26,17 +26,20 @@ def on_host(value: Any) -> Any:
     return [on_host(part) for part in value] if isinstance(value, tuple | list) else value
 
 
-def as_detections(prediction: Any, classes: int, subject: str) -> Detections:
+def as_detections(
+    prediction: Any, classes: int, subject: str, *, are_corners: bool = True
+) -> Detections:
     """Checks a prediction, and copies it into `Detections`, best first.
 
     Args:
         prediction: `Detections`, (boxes, scores, labels), or a dict with those three keys.
         classes: The number of classes that the labels may index.
         subject: The start of the error message, such as "The callable returned".
+        are_corners: Whether the boxes are known to be x1, y1, x2, y2, and are checked as such.
     """
     try:
         boxes, scores, labels = _arrays(prediction)
-        _check_values(boxes, scores, labels, classes)
+        _check_values(boxes if are_corners else boxes[:0], scores, labels, classes)
     except ValueError as fault:
         raise InputError(f"{subject} {fault}. {_EXPECTED}") from None
     found = Detections(boxes.astype(np.float32), scores.astype(np.float32), labels.astype(np.int64))

@@ -1,18 +1,23 @@
 """Matching a dict from file names to detections with a dataset's images and categories."""
 
 import os
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from pathlib import PurePosixPath
 from typing import Any
 
-from detection.data.dataset import Dataset, Sample
+import numpy as np
+
+from detection.data.dataset import Dataset
 from detection.errors import InputError, listing
 from detection.evaluation.class_matching import ClassMatch, match_classes
+from detection.evaluation.image_names import ImageNames, is_whole, parts_of
+from detection.evaluation.result_boxes import read_boxes
+from detection.evaluation.result_ids import Conventions
 from detection.evaluation.results import Results, tabulate_results
-from detection.evaluation.results_file import check_results
+from detection.evaluation.results_file import describe_gaps, refuse_absurd_numbers
 from detection.postprocess.predictions import as_detections
 from detection.structures import Detections
+
+_ORIGIN = "The results"
 
 
 def names_in(predictions: Mapping[Any, Any]) -> list[str] | None:
@@ -30,63 +35,63 @@ def names_in(predictions: Mapping[Any, Any]) -> list[str] | None:
 def tabulate_by_name(
     predictions: Mapping[Any, Any],
     dataset: Dataset,
-    whole: Dataset,
     class_names: Sequence[str] | None,
     class_map: Mapping[str, str],
+    conventions: Conventions,
 ) -> tuple[Results, ClassMatch]:
-    """Makes the table that is scored. Images of `whole` that `dataset` leaves out are dropped.
+    """Makes the table that is scored. Images that a subset leaves out are dropped.
 
     Labels are matched as a model's classes are: by name, or without names by order.
     """
     classes = len(class_names or ()) or len(dataset.categories) - dataset.has_spare_category
     match = match_classes(class_names, classes, dataset, class_map)
-    indices = {sample.id: index for index, sample in enumerate(dataset.samples)}
-    found = {}
-    for name, sample in _samples_named(list(predictions), whole).items():
-        checked = as_detections(predictions[name], classes, f"The results for {name} are invalid:")
-        if sample.id in indices:
-            found[indices[sample.id]] = checked
+    found, mapped = {}, list(match.categories)
+    for index, name in sorted(_keys_by_image(list(predictions), dataset, conventions).items()):
+        subject = f"The results for {name} are invalid:"
+        checked = as_detections(predictions[name], classes, subject, are_corners=False)
+        if index < len(dataset.samples):
+            found[index] = checked[np.isin(checked.labels, mapped)]
     results = tabulate_results(found, match.categories)
-    check_results("The results", results, dataset)
+    results[:, 1:5] = np.vstack([np.zeros((0, 4)), *(image.boxes for image in found.values())])
+    refuse_absurd_numbers(_ORIGIN, results)
+    boxes = read_boxes(_ORIGIN, results, dataset, conventions.boxes, "xyxy")
+    if len(flat := results[(boxes[:, 2:] < 0).any(axis=1)]):
+        box = ", ".join(f"{side:g}" for side in flat[0, 1:5])
+        raise InputError(
+            f"The results for {dataset.samples[int(flat[0, 0])].name} are invalid: the box ({box}) "
+            'has a negative size. If it is x, y, width, height, pass box_format="xywh".'
+        )
+    results[:, 1:5] = boxes.round(3)
+    describe_gaps(_ORIGIN, results, dataset)
     return results, match
 
 
-def _samples_named(names: Sequence[Any], dataset: Dataset) -> dict[Any, Sample]:
-    """Finds each name's sample. A name may have more or fewer leading folders than it."""
-    by_file_name: dict[str, list[Sample]] = defaultdict(list)
-    for sample in dataset.samples:
-        by_file_name[_parts(sample.name)[-1]].append(sample)
-    named: dict[Any, Sample] = {}
-    taken: dict[Any, Any] = {}
-    for name in names:
-        parts = _parts(os.fspath(name)) if isinstance(name, str | os.PathLike) else ("",)
-        fitting = _best_fitting(parts, by_file_name.get(parts[-1], []))
+def _keys_by_image(
+    keys: Sequence[Any], dataset: Dataset, conventions: Conventions
+) -> dict[int, Any]:
+    """Finds each key's image. A key may have more or fewer leading folders than its name."""
+    known, taken = ImageNames(dataset), dict[int, Any]()
+    for key in keys:
+        is_path = isinstance(key, str | os.PathLike)
+        fitting = sorted(known.candidates(os.fspath(key), by_stem=False) if is_path else ())
         if not fitting:
-            examples = listing([sample.name for sample in dataset.samples], 3)
             raise InputError(
-                f"{dataset.source} has no image {name}. The keys must be the dataset's file names: "
-                f"{examples}."
+                f"{dataset.source} has no image {key}. The keys must be the dataset's file names: "
+                f"{listing(known.names, 3)}."
             )
         if len(fitting) > 1:
-            choices = listing([sample.name for sample in fitting], 3)
-            raise InputError(f"{name} could be any of {choices}. Include its folder in the key.")
-        if (other := taken.setdefault(fitting[0].id, name)) != name:
-            raise InputError(f"{other} and {name} are the same image. Remove one.")
-        named[name] = fitting[0]
-    return named
-
-
-def _best_fitting(parts: tuple[str, ...], namesakes: Sequence[Sample]) -> list[Sample]:
-    """Returns the samples whose path shares the longest suffix. An exact match wins."""
-    fits = []
-    for sample in namesakes:
-        known = _parts(sample.name)
-        shared = min(len(known), len(parts))
-        if known[-shared:] == parts[-shared:]:
-            fits.append(((shared, known == parts), sample))
-    best = max((fit for fit, _ in fits), default=None)
-    return [sample for fit, sample in fits if fit == best]
-
-
-def _parts(name: str) -> tuple[str, ...]:
-    return PurePosixPath(name.replace("\\", "/")).parts or ("",)
+            choices = listing([known.names[index] for index in fitting], 3)
+            raise InputError(f"{key} could be any of {choices}. Include its folder in the key.")
+        if (other := taken.setdefault(fitting[0], key)) != key:
+            raise InputError(f"{other} and {key} are the same image of the dataset. Remove one.")
+    matched = {os.fspath(key): index for index, key in taken.items()}
+    foreign = known.of_other_folders(matched)
+    for name, index in matched.items() if conventions.images == "auto" else ():
+        if parts_of(name)[:-1] in foreign or (
+            not is_whole(name) and known.contradicts(name, index)
+        ):
+            raise InputError(
+                f"{name} is another image than {known.names[index]} of {dataset.source}. If they "
+                'show the same scene, pass image_ids="names".'
+            )
+    return taken

@@ -6,9 +6,15 @@ from dataclasses import dataclass
 from detection.config.options import GENERATED
 from detection.data.dataset import Dataset, Id
 from detection.errors import InputError, notify
+from detection.evaluation.caps import (
+    LIMIT_KEY,
+    STANDARD_CAP,
+    STANDARD_LIMIT,
+    detection_limit,
+    most_objects,
+    most_of_one_class,
+)
 from detection.evaluation.class_matching import match_classes
-from detection.evaluation.metrics import STANDARD_CAP, warn_of_dense_scenes
-from detection.evaluation.operating_points import Goal
 from detection.postprocess.nms import Thresholds
 from detection.runner.options import JobOptions
 from detection.sources.components import ModelInfo, Postprocessing
@@ -35,8 +41,6 @@ def plan_scoring(options: JobOptions, model: ModelInfo, dataset: Dataset) -> Sco
         _warn_of_understated_ap(thresholds, model.postprocessing)
         if model.weights_format == "onnx":  # a library's model is given ours
             _warn_of_fixed_thresholds(model)
-    if skipped_because and options.goal != Goal():
-        notify(f"--min-precision and --min-recall have no effect, because {skipped_because}.")
     labels, captions = range(model.classes), model.captions
     if skipped_because and not dataset.names_classes:
         return Scoring(skipped_because, None, {label: label for label in labels}, labels, captions)
@@ -50,13 +54,41 @@ def plan_scoring(options: JobOptions, model: ModelInfo, dataset: Dataset) -> Sco
         )
         return Scoring(reason, None, {label: label for label in labels}, labels, captions)
     if skipped_because is None:
-        nms_limit = thresholds.max_detections if thresholds else None
-        warn_of_dense_scenes(dataset, options.max_detections, nms_limit)
+        note_low_cap(dataset, options.max_detections)
+        _note_low_limit(options, model, dataset)
     if not model.class_names:
         for label, category in match.categories.items():
             captions[label] = dataset.categories[category].name
     category_ids = [category.id for category in dataset.categories]
     return Scoring(skipped_because, match.method, match.categories, category_ids, captions)
+
+
+def note_low_cap(dataset: Dataset, cap: int | str) -> None:
+    """Says so if the user's own cap is below the number of objects."""
+    if (
+        isinstance(cap, int)
+        and not dataset.is_federated
+        and cap < (most := most_of_one_class(dataset))
+    ):
+        notify(
+            f"eval.max_detections is set to {cap}, and an image has {most} objects of one class. "
+            "--eval-max-detections auto scores enough detections to find them all."
+        )
+
+
+def _note_low_limit(options: JobOptions, model: ModelInfo, dataset: Dataset) -> None:
+    """Says so if the user's own limit, or the model's, is below the number of objects."""
+    given, most = options.settings[LIMIT_KEY], most_objects(dataset)
+    limit, built_in = detection_limit(dataset, given), model.postprocessing.max_detections
+    if built_in and built_in < min(most, limit):
+        notify(
+            f"{model.name} gives at most {built_in} detections, and an image has {most} objects."
+        )
+    elif model.settings and given != "auto" and STANDARD_LIMIT <= limit < most:
+        notify(
+            f"{LIMIT_KEY} is set to {limit}, and an image has {most} objects. "
+            "--nms-max-detections auto keeps enough detections to find them all."
+        )
 
 
 def _warn_of_understated_ap(thresholds: Thresholds, built_in: Postprocessing) -> None:

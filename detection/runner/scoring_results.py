@@ -12,19 +12,22 @@ from detection.builder.dataset import dataset_from_settings
 from detection.config.merging import Settings, flatten
 from detection.config.values import pairs_as_map
 from detection.data.dataset import Dataset
-from detection.errors import InputError, muted_notices
+from detection.errors import InputError
 from detection.evaluation.class_matching import categories_to_score
-from detection.evaluation.confusion import warn_of_confused_classes, warn_of_misplaced_boxes
-from detection.evaluation.metrics import evaluate_with_matches, warn_of_dense_scenes
+from detection.evaluation.coco_api import evaluator_for
+from detection.evaluation.confusion import note_few_true_positives, refuse_permuted_classes
+from detection.evaluation.metrics import evaluate_with_matches
 from detection.evaluation.operating_points import Goal
-from detection.evaluation.result_ids import IdOptions
+from detection.evaluation.result_ids import Conventions
 from detection.evaluation.results import Results
-from detection.evaluation.results_file import convert_results, read_results
-from detection.files import sha256_of
+from detection.evaluation.results_file import Context, convert_results, read_results
+from detection.files import sha256_of, user_path
 from detection.machine import peak_memory_mb
 from detection.process_state import without_garbage_collection
 from detection.runner.artifacts import write_report
+from detection.runner.earlier_run import run_that_wrote, unscored_by, with_knowledge_of
 from detection.runner.named_detections import names_in, tabulate_by_name
+from detection.runner.scoring import note_low_cap
 from detection.runs import folder as run_folder
 from detection.runs.record import DataRecord, ProtocolRecord, Record, ResultsRecord
 from detection.runs.run import Contents, Run, class_names_of
@@ -52,7 +55,7 @@ def scoring_settings(base: Settings, overrides: Settings) -> Settings:
 
 def inherited_settings(source: ResultsSource, overrides: Settings) -> Settings:
     """Returns the settings of the run whose folder is `source`, or none for other sources."""
-    if not (isinstance(source, str | os.PathLike) and Path(source).expanduser().is_dir()):
+    if not (isinstance(source, str | os.PathLike) and user_path(source).is_dir()):
         return {}
     replaced = {"dataset.class_map"}  # the run's record has its outcome
     if overrides.keys() & _MINIMUMS:
@@ -66,7 +69,7 @@ def score_results(
     notes: list[str],
     *,
     class_names: Sequence[str] | None = None,
-    ids: IdOptions | None = None,
+    ids: Conventions | None = None,
     output: Path | None = None,
     in_new_folder: bool = False,
     force: bool = False,
@@ -78,27 +81,30 @@ def score_results(
         settings: What `scoring_settings` gave.
         notes: The list that collects the job's notices.
         class_names: The names of the labels, where `source` maps file names to detections.
-        ids: What the ids of COCO results are, if the user says.
+        ids: What the results' ids and boxes are, if the user says.
         output: The run's folder. Without it, and without `in_new_folder`, nothing is written.
         on_result: Called as soon as the record is written, before the slower report.
     """
-    path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
+    path = user_path(source) if isinstance(source, str | os.PathLike) else None
     earlier = _open_earlier_run(path, output) if path and path.is_dir() else None
     if earlier:
         path = earlier.stored_folder / run_folder.DETECTIONS
     with ExitStack() as stack:
         if output:
-            stack.enter_context(run_folder.claimed_run_folder(output, replace=force, keeping=path))
+            names = run_folder.run_files(report=settings["report.html"])
+            stack.enter_context(
+                run_folder.claimed_run_folder(output, names=names, replace=force, keeping=path)
+            )
         elif in_new_folder:
             run_folder.check_run_folder(None)
         # The collector would walk millions of detections again and again, and find no cycle.
         stack.enter_context(without_garbage_collection())
-        run = _score(path or source, settings, notes, class_names, ids or IdOptions(), earlier)
+        run = _score(path or source, settings, notes, class_names, ids or Conventions(), earlier)
         if in_new_folder and not output:
             output = stack.enter_context(run_folder.claimed_new_folder("score"))
         if output is None:
             return run
-        run = run.written_to(run_folder.empty_run_folder(output, "", path), keeping=path)
+        run = run.written_to(run_folder.empty_run_folder(output, path), keeping=path)
         on_result(run)
         if settings["report.html"]:
             write_report(run)
@@ -122,6 +128,7 @@ class _Table:
     results: Results
     categories: Sequence[int]  # indices of those that are scored
     matching: str
+    order_advice: str | None  # how to give the classes' order, unless that is settled
 
 
 def _score(
@@ -129,7 +136,7 @@ def _score(
     settings: Settings,
     notes: list[str],
     class_names: Sequence[str] | None,
-    ids: IdOptions,
+    ids: Conventions,
     earlier: Run | None,
 ) -> Run:
     if _is_by_file_name(source):
@@ -151,17 +158,21 @@ def _score(
     )
     if not dataset.used_categories:
         raise InputError(f"{dataset.source} has no annotations to score against. Check --data.")
-    evaluator, cap = settings["eval.backend"], settings["eval.max_detections"]
-    warn_of_dense_scenes(dataset, cap)
-    skipped = earlier.record.data.unscored_categories if earlier else ()
-    table = _tabulate(source, dataset, settings, class_names, ids, skipped)
+    evaluator, cap = (
+        evaluator_for(settings["eval.backend"], dataset),
+        settings["eval.max_detections"],
+    )
+    note_low_cap(dataset, cap)
+    table = _tabulate(source, dataset, settings, class_names, ids, earlier)
     results = table.results
-    warn_of_confused_classes(dataset, results)
+    if table.order_advice and settings["eval.check_classes"]:
+        refuse_permuted_classes(
+            dataset, results, table.order_advice, is_assumed=table.matching == "by order"
+        )
     accuracy, matches = evaluate_with_matches(
         dataset, results, table.categories, evaluator, cap, Goal.of(settings)
     )
-    if _is_by_file_name(source):
-        warn_of_misplaced_boxes("The results", matches)
+    note_few_true_positives("The results", matches)
     if isinstance(source, Path):
         given = earlier.stored_folder if earlier else source
         origin = ResultsRecord(str(given.absolute()), sha256_of(source), len(results))
@@ -189,28 +200,26 @@ def _tabulate(
     dataset: Dataset,
     settings: Settings,
     class_names: Sequence[str] | None,
-    ids: IdOptions,
-    skipped: Sequence[str],
+    ids: Conventions,
+    earlier: Run | None,
 ) -> _Table:
     class_map = pairs_as_map(settings["dataset.class_map"])
     if _is_by_file_name(source):
-        whole = dataset
-        if dataset.other_image_ids:  # a subset knows only the ids of the other images
-            with muted_notices():
-                everything = flatten([settings, {"dataset.limit": 0, "dataset.skip_bad": True}])
-                whole = dataset_from_settings(
-                    everything, class_names=class_names, needs_images=False
-                )
-        results, match = tabulate_by_name(source, dataset, whole, class_names, class_map)
-        return _Table(results, sorted(match.categories.values()), match.method)
-    absent = {category.name: "" for category in dataset.categories if category.name in skipped}
+        results, match = tabulate_by_name(source, dataset, class_names, class_map, ids)
+        advice = "Pass the name of each label, in their order, as class_names."
+        return _Table(results, sorted(match.categories.values()), match.method, advice)
+    absent = dict.fromkeys(unscored_by(earlier, dataset), "") if earlier else {}
     scored = categories_to_score(dataset, absent | class_map)
-    left_out = set(range(len(dataset.categories))).difference(scored)
+    context = Context(ids, set(range(len(dataset.categories))).difference(scored), class_map)
     if isinstance(source, Path):
-        results = read_results(source, dataset, ids, left_out)
+        if writer := run_that_wrote(source):
+            context = with_knowledge_of(writer, context, dataset)
+        results = read_results(source, dataset, context)
     else:
-        results = convert_results(source, dataset, ids, left_out)
-    return _Table(results, scored, "by id")
+        results = convert_results(source, dataset, context)
+    is_settled = context.conventions.categories != "auto"
+    advice = "Give each entry a category_name, or say how to read the ids with --category-ids."
+    return _Table(results, scored, "by id", None if is_settled else advice)
 
 
 def _is_by_file_name(source: ResultsSource) -> TypeGuard[Mapping[Any, Any]]:

@@ -1,5 +1,6 @@
 """What a report shows of a run's accuracy beyond its record. It is stored as analysis.json."""
 
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,11 +13,12 @@ from detection.data.dataset import Dataset
 from detection.drawing import as_jpeg, draw_suspect, draw_verdicts
 from detection.errors import InputError
 from detection.evaluation.bootstrap import precision_curve
-from detection.evaluation.diagnosis import Diagnosis, Loss, Verdicts, most_mistaken
+from detection.evaluation.diagnosis import Diagnosis, Verdicts, most_mistaken
+from detection.evaluation.error_types import Loss
 from detection.evaluation.label_suspects import Suspect
 from detection.evaluation.matches import IOU_THRESHOLDS, Matches
 from detection.evaluation.results import Results
-from detection.files import atomic_path, read_versioned
+from detection.files import read_versioned, write_text
 
 VERSION = 1
 _WORST_IMAGES, _CLASS_CURVES, _SUSPECT_PICTURES = 6, 6, 12
@@ -119,8 +121,7 @@ def _worst_images(
 
 
 def write_analysis(path: Path, analysis: Analysis) -> None:
-    with atomic_path(path) as partial:
-        partial.write_bytes(msgspec.json.encode(analysis))
+    write_text(path, json.dumps(msgspec.to_builtins(analysis)))
 
 
 def read_analysis(path: Path) -> Analysis:

@@ -1,11 +1,10 @@
 """Which images fail and which labels look wrong. It is stored as review.json, and as CSV files."""
 
+import json
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from operator import attrgetter
 from pathlib import Path
-
-import msgspec
 
 from detection.data.dataset import Dataset
 from detection.evaluation.image_errors import ImageErrors, image_errors
@@ -14,7 +13,7 @@ from detection.evaluation.matches import Matches
 from detection.evaluation.metrics import Accuracy
 from detection.evaluation.operating_points import Goal, UnreachableError, operating_point
 from detection.evaluation.results import Results
-from detection.files import atomic_path, read_versioned, write_csv
+from detection.files import read_versioned, write_csv, write_text
 from detection.runs.folder import IMAGES, REVIEW, SUSPECTS
 
 VERSION = 1
@@ -55,8 +54,7 @@ class Review:
         return read_versioned(folder / REVIEW, cls, VERSION, fix)
 
     def write(self, folder: Path) -> None:
-        with atomic_path(folder / REVIEW) as partial:
-            partial.write_bytes(msgspec.json.encode(self))
+        write_text(folder / REVIEW, json.dumps(asdict(self)))
         for name, kind, rows in (
             (IMAGES, ImageErrors, self.images),
             (SUSPECTS, Suspect, self.suspects),

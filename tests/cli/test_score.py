@@ -41,9 +41,10 @@ def test_a_subset_drops_the_other_images_detections(cli, squares, perfect):
     assert 0 < result.record["results"]["detections"] < 7
 
 
-def test_results_for_a_subset_suggest_the_limit(cli, squares):
+def test_a_run_on_a_subset_is_not_scored_on_all_images(cli, squares):
     run = cli(*squares.words, "--limit", 2)
     scored = cli("score", run.folder / "detections.json", "--data", squares.data)
+    assert scored.status == 2
     assert "give the same --limit" in scored.err
 
 
@@ -53,7 +54,7 @@ def test_quoted_numbers_and_a_byte_order_mark(cli, squares, perfect):
     assert result.record["accuracy"]["ap"] == pytest.approx(1)
 
 
-def test_right_boxes_under_wrong_classes_get_a_notice(cli):
+def test_right_boxes_under_permuted_classes_are_refused(cli):
     boxes = [
         dict(image_id=1, category_id=n % 3, bbox=[20 * n, 0, 9, 9], score=0.5) for n in range(60)
     ]
@@ -66,10 +67,11 @@ def test_right_boxes_under_wrong_classes_get_a_notice(cli):
     assert "another class" not in result.err
     assert "no score is below 0.50" in result.err
     shifted = [box | {"category_id": (box["category_id"] + 1) % 3} for box in boxes]
-    assert (
-        "60 are detected as another class (a as b"
-        in cli("score", write(RESULTS, shifted), "--data", truth).err
-    )
+    words = "score", write(RESULTS, shifted), "--data", truth
+    refused = cli(*words)
+    assert refused.status == 2
+    assert "60 are detected as another class (a as b" in refused.err
+    assert cli(*words, "eval.check_classes", "false").record["accuracy"]["ap"] == 0
 
 
 def test_an_empty_file_scores_zero(cli, squares):
@@ -85,6 +87,8 @@ def test_an_empty_file_scores_zero(cli, squares):
         (lambda e: e | {"bbox": [0.1, 0.1, 0.5, 0.5]}, "seem to be normalised"),
         (lambda e: e | {"bbox": [1, 2, 3]}, "not a COCO results file"),
         (lambda e: e | {"score": float("nan")}, "not finite"),
+        (lambda e: e | {"score": 1e308}, "the score 1e.308, which is far too large"),
+        (lambda e: e | {"bbox": [0, 0, 1e30, 1e300]}, "the coordinate 1e.30, which is far too"),
         (lambda e: {"image_id": 100}, "missing required field"),
     ],
 )
@@ -102,10 +106,11 @@ def test_dense_scenes(cli, backend):
     truth = write(Path("truth.json"), dict(images=images, categories=categories, annotations=boxes))
     words = "score", write(RESULTS, boxes), "--data", truth, "eval.backend", backend
 
-    standard = cli(*words)
+    standard = cli(*words, "--eval-max-detections", 100)
     assert standard.record["accuracy"]["ap"] == pytest.approx(67 / 101)
-    assert "--eval-max-detections 150" in standard.err
-    raised = cli(*words, "--eval-max-detections", 300)
+    assert "an image has 150 objects" in standard.err
+    raised = cli(*words)
+    assert "up to 100 and 300" in cli("compare", standard.folder, raised.folder).out
     accuracy = raised.record["accuracy"]
     figures = [accuracy[name] for name in ("ap", "ar_small", "ar_max", "ar100", "max_detections")]
     assert figures == pytest.approx([1, 1, 1, 2 / 3, 300])
@@ -137,9 +142,9 @@ def test_a_runs_folder_names_the_classes_of_labels_that_have_no_names(cli, squar
 
 def test_a_new_minimum_replaces_the_runs_own(cli, squares):
     run = cli(*squares.words, "--min-precision", 0.9)
-    point = cli("score", run.folder, "--min-recall", 0.5).record["accuracy"]["operating_point"]
+    point = cli("score", run.folder, "--min-recall", 0.4).record["accuracy"]["operating_point"]
     assert point["min_precision"] is None
-    assert point["min_recall"] == 0.5
+    assert point["min_recall"] == 0.4
 
 
 def test_a_run_is_not_replaced_by_its_own_score_nor_scored_without_accuracy(cli, squares):

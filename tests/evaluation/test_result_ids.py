@@ -68,12 +68,13 @@ def test_numbers_that_fit_only_as_stems(score):
     assert score(found(image_ids=(3, 1, 2)), truth(image_ids=(11, 12, 13))).ap == 1
 
 
-def test_numbers_that_fit_both_ways_are_ids_unless_told(score):
-    unsure = score(found(image_ids=(3, 1, 2)), truth())
-    assert unsure.ap == 0
-    assert "Ultralytics" in unsure.err
-    assert "--image-ids names" in unsure.err
-    assert score(found(image_ids=(3, 1, 2)), truth(), "--image-ids", "names").ap == 1
+def test_the_boxes_tell_whether_numbers_that_fit_both_ways_are_ids_or_stems(score):
+    stems = score(found(image_ids=(3, 1, 2)), truth())
+    assert stems.ap == 1
+    assert "read as the images' file names" in stems.err
+    assert score(found(image_ids=(3, 1, 2)), truth(), "--image-ids", "ids").ap == 0
+    ids = score(found(), truth())
+    assert (ids.ap, ids.err) == (1, "")
 
 
 def test_names_from_another_dataset_are_refused(score):
@@ -104,12 +105,10 @@ def test_numbers_up_to_79_against_cocos_ids(score):
     assert score(found(COCO_NUMBERS), truth(COCO_IDS, more=others)).ap == 1
 
 
-def test_ids_that_fit_but_contradict_the_labels_get_a_notice(score):
+def test_ids_that_fit_but_contradict_the_labels_are_read_as_indices(score):
     roboflow = truth((1, 2, 3), more=[dict(id=0, name="things")])
-    unsure = score(found((0, 1, 2)), roboflow)
-    assert unsure.ap == 0
-    assert "--category-ids from-0" in unsure.err
-    assert score(found((0, 1, 2)), roboflow, "--category-ids", "from-0").ap == 1
+    assert score(found((0, 1, 2)), roboflow).ap == 1
+    assert score(found((0, 1, 2)), roboflow, "--category-ids", "ids").ap == 0
 
 
 def test_a_reading_that_contradicts_the_labels_is_not_taken(score):
@@ -135,13 +134,16 @@ def test_names_that_contradict_the_datasets_get_a_notice(score):
     assert score(found(category_name=["person", "stop", "brush"]), truth()).ap == 1
 
 
-@pytest.mark.parametrize(
-    "change", [lambda x, y, w, h: [x + w / 2, y + h / 2, w, h], lambda *box: [3 * v for v in box]]
-)
-def test_boxes_in_another_convention_get_a_notice(score, change):
-    assert "overlap a labelled object" not in score(2 * found(), truth()).err
-    moved = [entry | {"bbox": change(*entry["bbox"])} for entry in 2 * found()]
-    assert "only 0 of 6 confident detections overlap a labelled object" in score(moved, truth()).err
+def test_names_and_ids_that_both_contradict_the_labels_are_refused(score):
+    result = score(found((7, 9, 5), category_name=["cat", "dog", "bird"]), truth())
+    assert result.status == 2
+    assert "--class-map" in result.err
+
+
+def test_a_class_under_another_name_is_not_lost(score):
+    results = found((0, 1, 2), category_name=["pedestrian", *NAMES[1:]])
+    assert "--class-map 'person=pedestrian'" in score(results, truth()).err
+    assert score(results, truth(), "--class-map", "person=pedestrian").ap == 1
 
 
 def test_a_coco_object_from_python():
