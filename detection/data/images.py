@@ -1,43 +1,34 @@
 """Reading and checking images."""
 
 import io
-import os
-import threading
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
 import PIL.Image
+import PIL.ImageFile
 import PIL.ImageOps
+from numpy.typing import NDArray
 
+from detection.data.depth import Levels, PixelRange, nominal_range, to_8_bits
+from detection.data.image_files import (
+    StoredImage,
+    image_errors,
+    open_image,
+    pixels_of,
+    turned,
+)
 from detection.errors import InputError
 from detection.structures import Image, Size
 
 IMAGE_SUFFIXES = {
-    ".bmp",
-    ".jfif",
-    ".jpeg",
-    ".jpg",
-    ".pgm",
-    ".png",
-    ".ppm",
-    ".tif",
-    ".tiff",
-    ".webp",
-}
-MOST_PIXELS = 500_000_000
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "PPM", "GIF")  # told by content
-_ORIENTATION_TAG = 0x0112
-# For each EXIF orientation: whether to transpose, and then the steps down and across.
-_TURNS = {
-    2: (False, 1, -1), 3: (False, -1, -1), 4: (False, -1, 1), 5: (True, 1, 1),
-    6: (True, 1, -1), 7: (True, -1, -1), 8: (True, -1, 1),
+    ".apng", ".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".mpo", ".pbm", ".pgm",
+    ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp",
 }  # fmt: skip
-_pillow_settings = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -45,7 +36,8 @@ class Header:
     size: Size  # of the image that `read_image` gives
     orientation: int  # 1 where it is not turned
     is_certain: bool = True  # False if it may have been annotated turned or unturned
-    is_dim: bool = False  # of 16 bits it uses 12 or fewer
+    is_animated: bool = False  # `read_image` gives its first frame
+    levels: Levels | None = None  # of a deep image
 
 
 class WrongSizeError(InputError):
@@ -60,124 +52,107 @@ def is_image_name(name: str) -> bool:
     return Path(name).suffix.lower() in IMAGE_SUFFIXES and not name.startswith(".")
 
 
-def read_image(path: Path, annotated_size: Size | None = None) -> Image:
+def read_image(
+    path: Path, annotated_size: Size | None = None, pixel_range: PixelRange | None = None
+) -> Image:
     """Reads an image as RGB, and applies its EXIF orientation.
 
-    The orientation is not applied if only the unrotated image has `annotated_size`.
+    The orientation is not applied if only the unrotated image has `annotated_size`. Without
+    `pixel_range`, a deep image is refused unless it uses the range of its type.
     """
-    return _upright_pixels(path, annotated_size)
+    with open_image(path) as stored:
+        return _upright_pixels(stored, path, annotated_size, pixel_range)
 
 
-def decode_image(content: bytes | bytearray | memoryview, name: str) -> Image:
+def decode_image(
+    content: bytes | bytearray | memoryview, name: str, pixel_range: PixelRange | None = None
+) -> Image:
     """Decodes an image file's bytes as `read_image` would. `name` is for error messages."""
-    return _upright_pixels(Path(name), None, io.BytesIO(content))
+    with open_image(Path(name), io.BytesIO(content)) as stored:
+        return _upright_pixels(stored, Path(name), None, pixel_range)
 
 
 def _upright_pixels(
-    path: Path, annotated_size: Size | None, content: io.BytesIO | None = None
+    stored: StoredImage, path: Path, annotated_size: Size | None, pixel_range: PixelRange | None
 ) -> Image:
-    with _opened(path, content) as file:
-        tagged, wanted = _tagged_orientation(file), _header(file, path, annotated_size).orientation
-        is_turned = file.format == "TIFF"  # by Pillow itself
-        image = _pixels(file, path)
-    if not is_turned:
-        return _turn(image, wanted)
-    return image if wanted == tagged else _turn(image, {6: 8, 8: 6}.get(tagged, tagged))
+    _refuse_unusable(stored, path)
+    orientation = _header(stored, path, annotated_size).orientation
+    return turned(_as_rgb(stored.decode(), pixel_range, str(path)), orientation)
 
 
-def inspect_image(path: Path, annotated_size: Size | None = None) -> Header:
+def _as_rgb(values: NDArray[Any], pixel_range: PixelRange | None, name: str) -> Image:
+    if values.dtype != np.uint8:
+        values = to_8_bits(values, pixel_range or nominal_range(values, name))
+    return with_channels(values, 3)
+
+
+def inspect_image(
+    path: Path, annotated_size: Size | None = None, *, needs_pixels: bool = True
+) -> Header:
     """Checks an image and returns its header, without decoding it where possible.
 
-    It raises what `read_image` would, except for damage inside a JPEG whose end marker is intact.
+    It raises what `read_image` would with a pixel range, except for damage inside a JPEG whose end
+    marker is intact. Without `needs_pixels`, any number of pages and bands will do.
     """
-    with _opened(path) as file:
-        header = _header(file, path, annotated_size)
-        if file.mode.startswith("I"):
-            return replace(header, is_dim=_pixels(file, path).max() < 16)
-        if file.format == "PNG":
-            file.verify()  # its checksums, which decoding does not look at
-        elif not (file.format == "JPEG" and _has_jpeg_ending(path)):
-            _pixels(file, path)
+    with open_image(path) as stored:
+        header = _header(stored, path, annotated_size)
+        if stored.refusal and not needs_pixels:
+            return header
+        _refuse_unusable(stored, path)
+        if stored.is_deep:
+            return replace(header, levels=Levels.of(stored.decode()))
+        stored.verify()
     return header
 
 
-def _has_jpeg_ending(path: Path) -> bool:
-    with path.open("rb") as file:
-        file.seek(-2, os.SEEK_END)
-        return file.read() == b"\xff\xd9"
+def deep_levels(paths: Iterable[Path]) -> Iterator[Levels]:
+    """Yields the levels of those files that are readable deep images. It decodes no others."""
+    for path in paths:
+        with suppress(InputError), open_image(path) as stored:
+            if stored.is_deep and not stored.refusal:
+                yield Levels.of(stored.decode())
 
 
-@contextmanager
-def _opened(path: Path, content: io.BytesIO | None = None) -> Iterator[PIL.Image.Image]:
-    # Pillow's own limit is below what cameras take, and it can only be set for the whole process.
-    with _pillow_settings, warnings.catch_warnings(action="ignore"):
-        limit, PIL.Image.MAX_IMAGE_PIXELS = PIL.Image.MAX_IMAGE_PIXELS, None
-        try:
-            with PIL.Image.open(content or path, formats=_FORMATS) as file:
-                if file.width * file.height > MOST_PIXELS:
-                    raise InputError(
-                        f"{path} is {Size(*file.size)}, more than the limit of {MOST_PIXELS:,} "
-                        "pixels. Cut it into tiles."
-                    )
-                yield file
-        except InputError:
-            raise
-        except Exception as error:  # a damaged file can end in any error
-            if reason := getattr(error, "strerror", None):
-                raise InputError(f"Cannot read {path}: {reason}. Check the path.") from None
-            raise InputError(
-                f"{path} is not an image, or is cut short or damaged. Replace or remove it."
-            ) from None
-        finally:
-            PIL.Image.MAX_IMAGE_PIXELS = limit
+def _refuse_unusable(stored: StoredImage, path: Path) -> None:
+    if stored.refusal:
+        raise InputError(f"{path} {stored.refusal}")
 
 
-def _tagged_orientation(file: PIL.Image.Image) -> int:
-    try:
-        # PNG's own method would decode all the pixels, to look behind them.
-        orientation = PIL.Image.Image.getexif(file).get(_ORIENTATION_TAG)
-    except Exception:  # viewers show an image whose tags are damaged as it is stored
-        return 1
-    return int(orientation) if orientation in _TURNS else 1
-
-
-def _header(file: PIL.Image.Image, path: Path, annotated: Size | None) -> Header:
-    orientation, reported = _tagged_orientation(file), Size(*file.size)
-    swapped = Size(file.height, file.width) if orientation >= 5 else reported
-    shown, stored = (reported, swapped) if file.format == "TIFF" else (swapped, reported)
+def _header(stored: StoredImage, path: Path, annotated: Size | None) -> Header:
+    orientation = stored.orientation
+    shown = Size(*stored.size[::-1]) if orientation >= 5 else stored.size
     if annotated in (None, shown):
-        return Header(shown, orientation, orientation == 1 or annotated not in (None, stored))
-    if annotated == stored:
-        return Header(stored, 1)
+        is_certain = orientation == 1 or annotated not in (None, stored.size)
+        return Header(shown, orientation, is_certain, stored.is_animated)
+    if annotated == stored.size:
+        return Header(stored.size, 1, is_animated=stored.is_animated)
     raise WrongSizeError(
         f"{path} is {shown}, but its annotation says {annotated}. "
         "Use the image that was annotated, or fix the annotation."
     )
 
 
-def _pixels(file: PIL.Image.Image, path: Path) -> Image:
-    if not file.mode.startswith(("I", "F")):
-        return np.asarray(file if file.mode == "RGB" else file.convert("RGB"))
-    values = np.asarray(file)  # Pillow's conversion would clip these at 255
-    if file.mode == "F" or values.min() < 0 or values.max() > 0xFFFF:
-        raise InputError(
-            f"{path} has 32-bit values, whose range is unknown. Save it with 8 or 16 bits per "
-            "channel."
-        )
-    return with_channels((values >> 8).astype(np.uint8)[:, :, None], 3)
+def _from_pillow(image: PIL.Image.Image, pixel_range: PixelRange | None) -> Image:
+    # Of 16-bit colour, Pillow keeps only the upper 8 bits. Until then, the file has all of them.
+    is_unread = isinstance(image, PIL.ImageFile.ImageFile) and image.tile and not image.tell()
+    if (
+        is_unread
+        and image.format in ("PNG", "PPM", "TIFF")
+        and (file := getattr(image, "fp", None))
+    ):
+        file.seek(0)
+        name = Path("the image")
+        with open_image(name, io.BytesIO(file.read())) as stored:
+            if stored.is_deep and not stored.refusal:
+                return _upright_pixels(stored, name, None, pixel_range)
+    with image_errors(Path("The image")):
+        return _as_rgb(pixels_of(PIL.ImageOps.exif_transpose(image)), pixel_range, "the image")
 
 
-def _turn(image: Image, orientation: int) -> Image:
-    if orientation not in _TURNS:
-        return image
-    transposes, down, across = _TURNS[orientation]
-    return np.ascontiguousarray((image.swapaxes(0, 1) if transposes else image)[::down, ::across])
-
-
-def checked_image(array: object) -> Image:
+def checked_image(array: object, pixel_range: PixelRange | None = None) -> Image:
     """Converts a PIL image, an RGB array (H, W, 3) or a grey array (H, W) to (H, W, channels)."""
     if isinstance(array, PIL.Image.Image):  # as an array, a palette's indices would pass for grey
-        array = _pixels(PIL.ImageOps.exif_transpose(array), Path("The image"))
+        array = _from_pillow(array, pixel_range)
     image = np.asarray(array)
     if image.dtype == object:
         kind = "None" if array is None else f"a {type(array).__name__}"

@@ -14,6 +14,7 @@ from detection.data.resizing import Placement, Preprocessor, Resizer, preprocess
 from detection.errors import InputError
 from detection.machine import usable_cores
 from detection.structures import Image
+from detection.threads import torch_threads_initializer
 
 _Loaded = tuple["Batch | None", dict[int, str]]
 # What is loaded at a time: enough that few batches run on caches that loading has emptied.
@@ -77,7 +78,7 @@ def load_batches(
         return batch, unreadable
 
     workers = min(workers, usable_cores())
-    pool = ThreadPoolExecutor(max(workers, 1), "loader")
+    pool = ThreadPoolExecutor(max(workers, 1), "loader", torch_threads_initializer())
     try:
         if overlap and workers:
             ahead: deque[Future[_Loaded]] = deque()

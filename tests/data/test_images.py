@@ -1,5 +1,11 @@
 """Image files of every kind, against the pixels that were saved."""
 
+import io
+import os
+import signal
+import struct
+import threading
+import warnings
 from pathlib import Path
 
 import cv2
@@ -48,23 +54,10 @@ def test_grey_and_16_bit_images(name, channels, bits):
     np.testing.assert_array_equal(read_image(Path(name)), np.broadcast_to(pixels, (48, 1, 3)))
 
 
-def test_12_bits_in_16_are_noticed():
-    for name, factor in (("dim.png", 16), ("full.png", 257)):
-        cv2.imwrite(name, PIXELS[:, :, 0].astype(np.uint16) * factor)
-    assert inspect_image(Path("dim.png")).is_dim
-    assert not inspect_image(Path("full.png")).is_dim
-
-
 def test_a_pil_image_is_read_as_its_file_would_be():
     image = PIL.Image.fromarray(PIXELS).convert("P", palette=PIL.Image.Palette.ADAPTIVE)
     image.getexif()[0x0112] = 6
     np.testing.assert_allclose(images.checked_image(image), np.rot90(PIXELS, -1), atol=2)
-
-
-def test_floating_point_images_are_refused():
-    cv2.imwrite("a.tiff", PIXELS[:, :, 0] / np.float32(255))
-    with pytest.raises(InputError, match="32-bit"):
-        read_image(Path("a.tiff"))
 
 
 @pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp", "a.tiff"])
@@ -110,6 +103,74 @@ def test_100_megapixels_open_and_more_than_the_limit_do_not(monkeypatch, recwarn
     PIL.Image.new("L", (12_000, 8_400), 77).save("big.jpg")
     resized, _ = Resizer("letterbox", Size(320, 320), 32)(read_image(Path("big.jpg")))
     assert (resized[160, 160].tolist(), recwarn.list) == ([77] * 3, [])
-    monkeypatch.setattr(images, "MOST_PIXELS", 10**8)
+    monkeypatch.setattr("detection.data.image_files.MOST_PIXELS", 10**8)
     with pytest.raises(InputError, match="limit of 100,000,000 pixels"):
         read_image(Path("big.jpg"))
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif", "a.bmp", "a.webp", "a.gif", "a.avif"])
+def test_pillows_own_limit_neither_applies_nor_changes(name, monkeypatch, recwarn):
+    PIL.Image.new("RGB", (64, 48), (0, 0, 255)).save(name, lossless=True)
+    monkeypatch.setattr(PIL.Image, "MAX_IMAGE_PIXELS", 100)
+    seen, load = [], PIL.Image.Image.load
+
+    def spy(image):
+        seen.append(PIL.Image.MAX_IMAGE_PIXELS)
+        return load(image)
+
+    monkeypatch.setattr(PIL.Image.Image, "load", spy)
+    np.testing.assert_allclose(read_image(Path(name)), np.full((48, 64, 3), (0, 0, 255)), atol=3)
+    assert (set(seen) <= {100}, recwarn.list) == (True, [])
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        b"P5 30000 30000 255 ",
+        b"GIF89a\x30\x75\x30\x75\0\0\0,\0\0\0\0\1\0\1\0\0\2",
+        b"RIFF\x16\0\0\0WEBPVP8X\x0a\0\0\0\0\0\0\0\x2f\x75\0\x2f\x75\0",
+        b"II*\0"
+        + struct.pack("<IH" + "HHII" * 2 + "I", 8, 2, 256, 4, 1, 30000, 257, 4, 1, 30000, 0),
+    ],
+    ids=["pgm", "gif", "webp", "tiff"],
+)
+def test_a_bomb_is_refused_by_its_header(header):
+    with pytest.raises(InputError, match="30000 x 30000, more than the limit"):
+        images.decode_image(header, "bomb")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_read_in_progress_disturbs_neither_a_fork_nor_other_threads(monkeypatch):
+    PIL.Image.fromarray(PIXELS).save("a.png")
+    is_reading, may_finish, load = threading.Event(), threading.Event(), PIL.Image.Image.load
+
+    def held(image):
+        if threading.current_thread() is reader:
+            is_reading.set()
+            may_finish.wait()
+        return load(image)
+
+    monkeypatch.setattr(PIL.Image.Image, "load", held)
+    reader = threading.Thread(target=read_image, args=[Path("a.png")])
+    with warnings.catch_warnings(record=True, action="always") as warned:
+        reader.start()
+        is_reading.wait()
+        warnings.warn("the host's", stacklevel=1)
+        if not (child := os.fork()):
+            try:
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.alarm(10)
+                os._exit(int((read_image(Path("a.png")) != PIXELS).any()))
+            finally:
+                os._exit(1)
+        may_finish.set()
+        reader.join()
+    assert os.waitpid(child, 0)[1] == 0
+    assert "the host's" in [str(warning.message) for warning in warned]
+
+
+def test_damaged_exif_tags_neither_warn_nor_fail():
+    content = io.BytesIO()
+    PIL.Image.fromarray(PIXELS).save(content, "JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0\x09\0abc")
+    with warnings.catch_warnings(action="error"):
+        assert images.decode_image(content.getvalue(), "a").shape == PIXELS.shape
