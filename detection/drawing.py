@@ -10,7 +10,7 @@ import numpy as np
 
 from detection.data.images import with_channels
 from detection.data.own_pictures import marked_as_ours
-from detection.errors import InputError
+from detection.errors import InputError, printable
 from detection.evaluation.diagnosis import Verdicts
 from detection.evaluation.label_suspects import Suspect
 from detection.files import atomic_path
@@ -102,7 +102,11 @@ def _draw(image: Image, marks: Sequence[_Mark]) -> Image:
         cv2.rectangle(picture, box[:2], box[2:], mark.colour, max(round(2 * scale), 1))
 
     font_scale, weight, margin = 0.42 * scale, max(round(0.7 * scale), 1), round(2 * scale)
-    captioned = [(box, mark) for box, mark in zip(boxes, marks, strict=True) if mark.caption]
+    captioned = [  # OpenCV crashes on text that is not valid UTF-8, such as a Latin-1 argument
+        (box, mark._replace(caption=printable(mark.caption)))
+        for box, mark in zip(boxes, marks, strict=True)
+        if mark.caption
+    ]
     taken: list[_Rectangle] = []
     for box, mark in captioned:
         (width, height), descent = cv2.getTextSize(mark.caption, _FONT, font_scale, weight)

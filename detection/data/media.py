@@ -2,17 +2,23 @@
 
 import glob
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import cv2
-import numpy as np
-
+from detection.data.image_files import RAW_SUFFIXES, UNSUPPORTED_SUFFIXES
 from detection.data.images import IMAGE_SUFFIXES
-from detection.errors import InputError
-from detection.structures import Image
+from detection.data.own_pictures import own_pictures
+from detection.errors import InputError, counted, listing, notify, shell_command
+from detection.files import user_path
 
-VIDEO_SUFFIXES = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv"}
+_STREAM_SUFFIXES = {".m2ts", ".mts", ".ts"}  # TypeScript has two of them too
+VIDEO_SUFFIXES = _STREAM_SUFFIXES | {
+    ".264", ".265", ".3g2", ".3gp", ".asf", ".avi", ".dav", ".divx", ".dv", ".f4v", ".flv", ".h264",
+    ".h265", ".hevc", ".m2v", ".m4v", ".mjpeg", ".mjpg", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg",
+    ".mxf", ".ogv", ".qt", ".vob", ".webm", ".wmv", ".y4m",
+}  # fmt: skip
+_MEDIA_SUFFIXES = IMAGE_SUFFIXES | UNSUPPORTED_SUFFIXES | VIDEO_SUFFIXES
+_IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
 
 
 def is_video(path: Path) -> bool:
@@ -20,66 +26,70 @@ def is_video(path: Path) -> bool:
 
 
 def find_media(names: Sequence[str]) -> list[Path]:
-    """Expands files, folders and glob patterns to image and video files, in order and once each."""
-    found: dict[Path, Path] = {}
+    """Expands files, folders and glob patterns to image and video files, in order and once each.
+
+    Images in unsupported formats are among them, so that they are reported as failures.
+    """
+    found: dict[str, Path] = {}
+    subfolders: list[Path] = []
     for name in names:
-        given = Path(name).expanduser()
-        if given.is_file():
+        given = user_path(name)
+        if os.path.isfile(given):  # noqa: PTH113  (Path.is_file raises for a long name)
             paths = [given]
-        else:
-            paths = sorted(filter(_is_media, given.iterdir() if given.is_dir() else _glob(given)))
-        if not paths and given.is_dir():
-            raise InputError(
-                f"{name} holds no images or videos. For its subfolders, give '{given}/**'."
-            )
+        elif os.path.isdir(given):  # noqa: PTH112
+            paths = _media_among(inner := sorted(given.iterdir()))
+            subfolders += filter(_holds_media, inner)
+            if not paths:
+                raise InputError(
+                    f"{name} holds no images or videos. For its subfolders, give '{given}/**'."
+                )
+        else:  # Path.glob takes no absolute pattern
+            paths = _media_among(map(Path, glob.glob(str(given), recursive=True)))  # noqa: PTH207
         if not paths:
             raise InputError(f"No image or video matches {name}. Check the path.")
         for path in paths:
-            found.setdefault(path.resolve(), path)
+            found.setdefault(os.path.realpath(path), path)
+    searched = {os.path.realpath(path.parent) for path in found.values()}
+    if left := [folder for folder in subfolders if os.path.realpath(folder) not in searched]:
+        pattern = shell_command([f"{glob.escape(str(left[0].parent))}/**"])
+        notify(f"Subfolders are not searched: {listing(left, 3)}. To include them, give {pattern}.")
     return list(found.values())
 
 
-def _glob(pattern: Path) -> Iterator[Path]:
-    """Path.glob takes no absolute pattern."""
-    return map(Path, glob.glob(str(pattern), recursive=True))  # noqa: PTH207
+def _media_among(paths: Iterable[Path]) -> list[Path]:
+    media = sorted(filter(_is_media, paths))
+    developed = {path.with_suffix("") for path in media if path.suffix.lower() in IMAGE_SUFFIXES}
+    raw = {x for x in media if x.suffix.lower() in RAW_SUFFIXES and x.with_suffix("") in developed}
+    if raw:
+        notify(
+            f"Skipped {counted(len(raw), 'camera raw file')} with an image of the same name: "
+            f"{listing(sorted(raw), 3)}."
+        )
+    return [path for path in media if path not in raw]
 
 
 def _is_media(path: Path) -> bool:
-    is_known = path.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES
-    return is_known and not path.name.startswith(".") and path.is_file()
+    suffix = path.suffix.lower()
+    if path.name.startswith("."):
+        return False
+    if not os.path.isfile(path):  # noqa: PTH113  (a link to nowhere is reported when it is read)
+        return suffix in _MEDIA_SUFFIXES and not os.path.exists(path)  # noqa: PTH110
+    if suffix in _MEDIA_SUFFIXES - _STREAM_SUFFIXES:
+        return True
+    try:
+        with path.open("rb") as file:
+            start = file.read(256)
+    except OSError:
+        return suffix in _STREAM_SUFFIXES
+    if suffix in _STREAM_SUFFIXES:
+        return b"\0" in start
+    return start.startswith(_IMAGE_STARTS) or start[8:12] in (b"WEBP", b"avif", b"heic")
 
 
-class Video:
-    """Iterates once over the frames of a video, in RGB."""
-
-    def __init__(self, path: Path) -> None:
-        os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # a failure gets our own message
-        self._path = path
-        self._capture = cv2.VideoCapture(str(path.absolute()), cv2.CAP_FFMPEG)
-        rate = self._capture.get(cv2.CAP_PROP_FPS)
-        self.frames_per_second = rate if 0 < rate < 1000 else 25.0
-        self.announced_frames = max(int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT)), 0)
-        self._frames, self._seconds = 0, 0.0  # that have been read
-
-    @property
-    def is_cut_short(self) -> bool:
-        """Tells, once it has been read, whether it ended before its container says it does."""
-        # Some containers store only a duration, and the frame rate may vary: time counts too.
-        reached = max(self._frames, self._seconds * self.frames_per_second + 1)
-        slack = min(0.02 * self.announced_frames, self.frames_per_second) + 1
-        return reached < self.announced_frames - slack
-
-    def __iter__(self) -> Iterator[Image]:
-        try:
-            has_frame, frame = self._capture.read()
-            if not has_frame:
-                raise InputError(
-                    f"{self._path} is not a video, or is damaged. Replace or remove it."
-                )
-            while has_frame:
-                self._frames += 1
-                self._seconds = self._capture.get(cv2.CAP_PROP_POS_MSEC) / 1000
-                yield np.asarray(cv2.cvtColor(frame, cv2.COLOR_BGR2RGB), np.uint8)
-                has_frame, frame = self._capture.read()
-        finally:
-            self._capture.release()
+def _holds_media(folder: Path) -> bool:
+    """Whether a visible folder holds images or videos at any depth, other than our own."""
+    for parent, _, names in () if folder.name.startswith(".") else os.walk(folder):
+        media = [Path(parent, x) for x in names if Path(x).suffix.lower() in _MEDIA_SUFFIXES]
+        if set(media) - own_pictures(Path(parent), media):
+            return True
+    return False

@@ -44,8 +44,7 @@ def _written_by_detect(folder: Path) -> set[Path]:
         with (folder / "detections.json").open("rb") as file:
             if not file.read(10).startswith(b'{"schema"'):  # a run's list may be very long
                 return set()
-        return {
-            folder / entry["output"] for entry in read_json(folder / "detections.json")["files"]
-        }
+        files = read_json(folder / "detections.json")["files"]
+        return {folder / entry["output"] for entry in files if entry["output"]}
     except (OSError, InputError, KeyError, TypeError):
         return set()
