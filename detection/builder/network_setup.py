@@ -86,7 +86,7 @@ def resolve_network(
     refuse_keys_of_packaged(settings)
     # A bundled config names the classes of the published weights, which these need not be.
     naming = [from_checkpoint, from_user, {} if path.parent == CONFIGS else from_file]
-    if weights and not any(map(_names_classes, naming)):
+    if weights and "model.class_names" not in from_user and not any(map(_names_classes, naming)):
         settings |= _names_beside(weights, settings)
     _make_portable(settings)
     tree = as_tree(settings)
@@ -109,8 +109,10 @@ def _names_beside(weights: Path, settings: Settings) -> Settings:
     names = next((x for file in files if (x := file.with_suffix(".names")).is_file()), None)
     if not (names or settings["model.class_name_path"]) and cfg in files:
         names = _only_names_file(files, settings["model.n_classes"])
-    if names is None:
-        return {}
+    numbered = [f"class {label}" for label in range(settings["model.n_classes"])]
+    with muted_notices():
+        if names is None or read_class_names(names) == numbered:  # as export writes for none
+            return {}
     notify(f"Using the class names in {names}, found beside the model.")
     return {"model.class_name_path": str(names), "model.class_names": []}
 

@@ -57,7 +57,7 @@ def evaluate_detections(job: Job, measurement: Measurement) -> Evaluation:
         ).nms == "model" and built_in.score is None:
             warn_of_score_cut(job.model.name, results)
         if options.settings["eval.check_classes"]:
-            is_assumed = scoring.matching != "by name"
+            is_assumed = scoring.matching == "by order"
             refuse_permuted_classes(dataset, results, _ORDER_ADVICE, is_assumed=is_assumed)
         accuracy, matches = evaluate_with_matches(
             dataset,

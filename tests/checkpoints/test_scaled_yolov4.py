@@ -210,3 +210,12 @@ def test_an_archive_that_is_no_checkpoint():
         archive.writestr("weights/best.pt", "")
     with pytest.raises(InputError, match="Unpack it first"):
         Detector.load(weights=PATH)
+
+
+def test_anchors_that_a_state_dict_lacks_are_not_guessed():
+    torch.save({key: x for key, x in Model().state_dict().items() if "anchor" not in key}, PATH)
+    with pytest.raises(InputError, match="holds no anchors"):
+        Detector.load(weights=PATH)
+    told = {"model.anchors.p3width": [5, 6, 7, 8]}
+    (head, *_) = Detector.load(weights=PATH, settings=told).decoder.heads
+    assert [width for width, _ in head.anchors] == [5, 6, 7, 8]

@@ -153,3 +153,9 @@ def test_int8_layers_are_not_chosen_on_the_images_that_are_scored(cli, squares):
     assert (refused.status, "on 5 of the images" in refused.err) == (2, True)
     apart = cli(*words, "--limit", 2)
     assert (apart.status, "Left 2 images out of the calibration" in apart.err) == (0, True)
+
+
+def test_the_numbers_that_export_writes_for_no_names_are_no_names(cli, squares):
+    squares.names.unlink()
+    assert cli("export", *squares.model, "--output", "out.weights").status == 0
+    assert Detector.load("out.cfg", weights="out.weights").model.class_names is None

@@ -271,7 +271,7 @@ def test_real_scaled_yolov4_files(export, reference, in_opencv4, name):
 
 def test_a_smaller_epsilon_another_activation_and_grey_input(export):
     words = "model.norm_epsilon", "1e-9", "--activation", "relu", "model.input_channels", 1
-    result = export("--config", "yolov4_csp.yaml", *NARROW_WORDS, *words)
+    result = export("--config", "yolov4_csp.yaml", "--weights", "seeded", *NARROW_WORDS, *words)
     assert "the model detects NOTHING" in result.out
     assert options("net")[0]["channels"] == "1"
     assert {part["activation"] for part in options("convolutional")} == {"relu", "logistic"}
@@ -389,14 +389,15 @@ def test_files_that_differ_from_their_source_are_not_kept(cli, squares, monkeypa
         ("--normalization group", "Darknet has no group norm"),
         ("--precision half", "only FP32"),
         ("--precision int8", "only FP32"),
-        ("--outputs nms", "only apply to .onnx"),
+        ("--outputs nms", "only applies to .onnx"),
         ("--force", "out.cfg is a folder"),
     ],
 )
 def test_what_cannot_be_exported_is_refused(cli, words, message):
     if words == "--force":
         Path("out.cfg").mkdir()
-    result = cli("export", *NARROW_WORDS, "--output", "out.weights", *words.split())
+    model = ["--weights", "seeded", *NARROW_WORDS]
+    result = cli("export", *model, "--output", "out.weights", *words.split())
     assert (result.status, files()) == (2, {})
     assert message in result.err
 

@@ -178,7 +178,7 @@ def test_safetensors_metadata_is_checked(export, squares, change, message):
     [
         ("--output a.pt", "ends in .onnx or .safetensors"),
         ("--output mine.onnx", "add --force"),
-        ("--output a.safetensors --dynamic-size", "only apply to .onnx"),
+        ("--output a.safetensors --dynamic-size", "only applies to .onnx"),
         ("--output a.onnx --resize rect", "Add --dynamic-size"),
         ("--output a.onnx --outputs nms --pre-nms-topk-k 9", "cannot limit the number of boxes"),
     ],

@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -71,9 +72,11 @@ def test_it_learns_from_scratch_and_reports_what_the_saved_weights_score(cli, sq
     Path("net.cfg").write_text(TWO_LAYERS.format(filters=85, classes=80))
     recipe = ["--epochs", 60, "--optimizer", "adamw", "--lr", 0.03, "training.plain_epochs", 60]
     recipe += ["training.validate_epochs", 30, "report.html", True, "--tensorboard"]
-    result = cli("train", "--config", "net.cfg", *on_squares(squares), *recipe)
+    for path in shutil.copytree(squares.data, Path("darker")).rglob("*.png"):
+        cv2.imwrite(str(path), cv2.imread(str(path)) // 50 * 49 + 1)
+    words = [*on_squares(squares), "--train-data", "darker"]
+    result = cli("train", "--config", "net.cfg", *words, *recipe)
     assert result.record["accuracy"]["ap50"] > 0.9
-    assert "training set contains 5 of the 5 validation images" in result.err
     assert [epoch["epoch"] for epoch in epochs() if epoch["ap"] is not None] == [30, 60]
     again = cli("--weights", BEST, "--data", squares.data).record
     assert again["accuracy"] == result.record["accuracy"]
