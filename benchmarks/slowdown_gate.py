@@ -33,7 +33,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", type=Path, nargs="+")
     parser.add_argument("--limit", type=float, default=1.1)
-    parser.add_argument("--slowdowns", type=float, nargs="+", default=[1.0, 1.2, 1.5, 2.2])
+    parser.add_argument("--slowdowns", type=float, nargs="+", default=[1.0, 1.2, 2.2, 5.0])
     args = parser.parse_args()
     gates, table = Gates(max_slowdown=args.limit), []
     for factor in args.slowdowns:
