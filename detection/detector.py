@@ -2,8 +2,6 @@
 
 import copy
 import os
-import sys
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,22 +15,25 @@ import PIL.Image
 from numpy.typing import NDArray
 
 from detection.arrays import ArrayOrTensor, as_tensor
+from detection.builder.idle import refuse_idle
 from detection.builder.memory import require_memory
 from detection.builder.parts import build_components, model_info
 from detection.builder.setup import resolve_setup
 from detection.class_names import display_names, given_class_names
-from detection.config.keywords import keyword_settings
+from detection.config.keywords import keyword_settings, typed_keywords
 from detection.config.merging import Settings, flatten
+from detection.data.depth import PixelRange
 from detection.data.images import checked_image, decode_image, read_image, size_of, with_channels
 from detection.data.resizing import Placement, Resizer, check_input_size, preprocess_batch
 from detection.errors import InputError, collected_notices, naming_images
 from detection.postprocess.nms import Thresholds
+from detection.process_state import ProcessLock
 from detection.progress import showing_progress
 from detection.sources.components import Components, Decoder
 from detection.sources.function import callable_components
 from detection.sources.yolov4 import YoloDecoder
 from detection.structures import Detections, Image, Size
-from detection.threads import torch_threads, without_opencv_threads
+from detection.threads import limit_torch_after_fork, torch_threads, without_opencv_threads
 
 if TYPE_CHECKING:  # an ONNX file runs without it
     import torch
@@ -68,7 +69,7 @@ class Detector:
         self.load_seconds = 0.0
         self.runtime_as_loaded = copy.deepcopy(self.runtime.info)  # use adds details
         self._threads = self.runtime_as_loaded.threads
-        self._lock = threading.RLock()  # a runtime reuses the memory of its outputs
+        self._lock = ProcessLock()  # a runtime reuses the memory of its outputs
         self._process = os.getpid()
 
     @classmethod
@@ -114,7 +115,8 @@ class Detector:
             precision: The number format: "fp32", "fp16", "bf16", "mixed", "int16" or "int8".
             device: The device, such as "cpu" or "cuda:0". Default: CUDA if it is available.
             threads: The number of CPU threads for the network. It applies only while this
-                detector runs. Default: one per core.
+                detector runs, and is limited to the cores that the process may use. Default: one
+                per core.
             image_size: The network's input size in pixels: one number for a square, or
                 `(width, height)`.
             resize: How images are resized to the input size: "letterbox", "rect", "stretch",
@@ -126,7 +128,8 @@ class Detector:
                 the measured AP.
             iou: The IoU threshold of NMS. Of two boxes of one class that overlap by more than
                 this, the one with the lower score is removed. Default: 0.65.
-            max_detections: The maximum number of detections per image. Default: 300.
+            max_detections: The maximum number of detections per image. Default: 300, which
+                `evaluate` raises if a labelled image has more objects.
             calibration: A folder of images, or a dataset, for INT8 calibration.
             download: Download the published weights if they are missing.
             settings: Other config keys, as in `{"system.hint": "throughput"}`.
@@ -152,8 +155,10 @@ class Detector:
         }  # fmt: skip
         overrides = keyword_settings("Detector.load", keywords, settings)
         start, path = time.perf_counter(), None if config is None else Path(config)
+        limit_torch_after_fork()
         with collected_notices() as given, showing_progress(False):
             setup = resolve_setup(path, overrides, "Detector.load", download=download)
+            refuse_idle("load", typed_keywords(keywords, settings), setup)
             require_memory(model_info(setup))
             detector = cls(build_components(setup))
         detector.notices, detector.load_seconds = given, time.perf_counter() - start
@@ -237,7 +242,10 @@ class Detector:
         """A dict of every config key, with its current value for this detector."""
         names = {"model.n_classes": self.classes, "model.class_names": list(self.class_names or ())}
         thresholds = self.thresholds.as_settings() if self.thresholds else {}
-        return flatten([dict(self.model.settings)]) | names | thresholds
+        loaded, limit = flatten([dict(self.model.settings)]), "inference.nms_max_detections"
+        if loaded[limit] == "auto" and thresholds.get(limit) == Thresholds.max_detections:
+            del thresholds[limit]  # so that `evaluate` may fit it to the labels
+        return loaded | names | thresholds
 
     def __repr__(self) -> str:
         weights = "" if self.model.is_trained else ", random weights"
@@ -329,6 +337,7 @@ class Detector:
 
     def postprocess(self, maps: Sequence[Any], placements: Sequence[Placement]) -> list[Detections]:
         """Decodes the runtime's outputs for a batch into each image's detections."""
+        limit_torch_after_fork()
         return self._decode(self.decoder, maps, placements)
 
     @contextmanager
@@ -338,8 +347,12 @@ class Detector:
         Args:
             batch_size: The size of a full batch, for a runtime that compiles for a fixed shape.
         """
-        if self._process != os.getpid():
-            self._adapt_to_fork()
+        if self._process != os.getpid() and not self.runtime.survives_fork:
+            raise InputError(
+                f"The {self.runtime.info.name} runtime cannot be used after a fork. Load the "
+                "detector in each process, started with multiprocessing's spawn method."
+            )
+        limit_torch_after_fork()
         # A callable runs on the threads that its author has set.
         with self._lock, torch_threads(self._threads) if self._threads else nullcontext():
             if batch_size:
@@ -351,18 +364,6 @@ class Detector:
         """Like `running`, and also turns off OpenCV's threads, which would disturb the timing."""
         with self.running(batch_size), without_opencv_threads() if self._threads else nullcontext():
             yield
-
-    def _adapt_to_fork(self) -> None:
-        if not self.runtime.survives_fork:
-            raise InputError(
-                f"The {self.runtime.info.name} runtime cannot be used after a fork. Load the "
-                "detector in each process, started with multiprocessing's spawn method."
-            )
-        # The parent's threads do not exist here: neither torch's, nor one that held the lock.
-        if torch := sys.modules.get("torch"):
-            torch.set_num_threads(1)
-        self._lock, self._process = threading.RLock(), os.getpid()
-        self._threads = self._threads and 1
 
     def _run(self, batch: NDArray[Any]) -> list[ArrayOrTensor]:
         return self.runtime(as_tensor(batch) if self.runtime.prefers_tensors else batch)
@@ -380,6 +381,7 @@ class Detector:
         """Runs images of one input shape together, as soon as they fill a batch."""
         batch_size = self.model.settings.get("model.micro_batch_size", 1)
         names = display_names(self.class_names, self.classes)
+        pixel_range = PixelRange.of_setting(self.model.settings.get("dataset.pixel_range", ()))
         found: dict[int, Detections] = {}
         waiting: dict[Size, dict[int, Image]] = defaultdict(dict)
 
@@ -391,7 +393,7 @@ class Detector:
 
         with self.running(batch_size):
             for index, source in enumerate(sources):
-                image = _pixels_of(source, _name_of(sources, index))
+                image = _pixels_of(source, _name_of(sources, index), pixel_range)
                 shape = self.preprocessor.place(size_of(image)).canvas
                 waiting[shape][index] = image
                 if len(waiting[shape]) >= self._list_batch_size(shape, batch_size):
@@ -413,10 +415,10 @@ def _name_of(sources: Sequence[ImageSource], index: int) -> str:
     return f"the list's item {index}" if len(sources) > 1 else ""
 
 
-def _pixels_of(source: ImageSource, name: str) -> Image:
+def _pixels_of(source: ImageSource, name: str, pixel_range: PixelRange | None) -> Image:
     if isinstance(source, str | os.PathLike):
-        return read_image(Path(source))
+        return read_image(Path(source), pixel_range=pixel_range)
     if isinstance(source, bytes | bytearray | memoryview):
-        return decode_image(source, name.capitalize() or "The image in bytes")
+        return decode_image(source, name.capitalize() or "The image in bytes", pixel_range)
     with naming_images([name]):
-        return checked_image(source)
+        return checked_image(source, pixel_range)

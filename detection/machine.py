@@ -26,6 +26,12 @@ def proc_field(file: str, name: str) -> str | None:
     return match[1] if match else None
 
 
+def has_loaded(library: str) -> bool:
+    """Tells whether a shared library with this in its name is loaded. False except on Linux."""
+    maps = Path("/proc/self/maps")
+    return maps.exists() and library.encode() in maps.read_bytes()
+
+
 def peak_memory_mb() -> float | None:
     """The process's peak resident size in units of 2^20 bytes."""
     # Linux's getrusage would report the peak of the parent process if that was higher.
@@ -58,19 +64,36 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(int(min([cores or 1, *_cgroup_limits(root)])), 1)
 
 
-def physical_cores() -> int:
+def physical_cores(root: Path = Path("/")) -> int:
     """Counts the usable physical cores. The hyper-threads of one core count once."""
-    import psutil  # --help does without it
-
-    return min(usable_cores(), psutil.cpu_count(logical=False) or usable_cores())
+    return min(usable_cores(root), distinct_cores(root))
 
 
 def distinct_cores(root: Path = Path("/")) -> int:
-    """Counts the physical cores behind the process's affinity mask, whatever its CPU limit."""
+    """Counts the physical cores behind the process's affinity mask, whatever its CPU limit.
+
+    Apple's efficiency cores do not count, since the other threads would wait for them.
+    """
+    if sys.platform == "darwin" and (fast := _sysctl("hw.perflevel0.physicalcpu")):
+        return fast
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
     folder = root / "sys/devices/system/cpu"
     cores = {_text(folder / f"cpu{number}/topology/thread_siblings_list") for number in allowed}
-    return len(cores) if cores and all(cores) else physical_cores()
+    if cores and all(cores):
+        return len(cores)
+    import psutil  # --help does without it
+
+    logical = len(allowed) or os.cpu_count() or 1
+    return min(logical, psutil.cpu_count(logical=False) or logical)
+
+
+def _sysctl(name: str) -> int:
+    """Reads an integer from macOS's kernel. It is 0 if there is none of that name."""
+    value = ctypes.c_int(0)
+    size = ctypes.c_size_t(ctypes.sizeof(value))
+    arguments = ctypes.pointer(value), ctypes.pointer(size), None, ctypes.c_size_t(0)
+    ctypes.CDLL(None).sysctlbyname(name.encode(), *arguments)
+    return value.value
 
 
 def cuda_is_available() -> bool:
@@ -87,13 +110,13 @@ def available_memory(root: Path = Path("/")) -> int:
     rooms = [psutil.virtual_memory().available + psutil.swap_memory().free]
     for mount, group in _cgroups(root):
         for folder, limit, used in (
-            (mount / group, "memory.max", "anon"),
-            (mount / "memory" / group, "memory.limit_in_bytes", "total_rss"),
+            (mount / group, "memory.max", "anon|shmem"),
+            (mount / "memory" / group, "memory.limit_in_bytes", "total_rss|total_shmem"),
         ):
             if (most := _text(folder / limit).strip()).isdecimal():
-                # Cached files also count as used, but the system gives those up.
-                taken = re.search(rf"^{used} (\d+)", _text(folder / "memory.stat"), re.MULTILINE)
-                rooms.append(int(most) - (int(taken[1]) if taken else 0))
+                # The system gives up cached files, but not the shared memory among them.
+                taken = re.findall(rf"(?m)^(?:{used}) (\d+)", _text(folder / "memory.stat"))
+                rooms.append(int(most) - sum(map(int, taken)))
     if space := re.search(r"Max address space +(\d+)", _text(root / "proc/self/limits")):
         rooms.append(int(space[1]) - psutil.Process().memory_info().vms)
     return max(min(rooms), 0)

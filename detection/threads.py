@@ -1,24 +1,27 @@
 """Thread counts. Each is set for one block, so that a call leaves the process as it found it."""
 
+import ctypes
 import os
 import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, partial
+from typing import Any
 
 import cv2
 
+from detection.forking import is_inherited
 from detection.machine import distinct_cores
+from detection.process_state import overridden
 
-# OpenCV's count is the whole process's, so of several blocks at once the last one restores it.
-_opencv_counts: list[int] = []
-_opencv_guard = threading.Lock()
+# torch's count in a forked child, by process. Runtimes with their own threads can still use it.
+_before_limit: dict[int, int] = {}
 
 
 def default_threads() -> int:
     """Returns torch's thread count, or the one that it would start with if it is not imported."""
     if torch := sys.modules.get("torch"):
-        return torch.get_num_threads()
+        return _before_limit.get(os.getpid()) or torch.get_num_threads()
     cores = distinct_cores()
     for name in ("MKL_NUM_THREADS", "OMP_NUM_THREADS"):
         wanted = os.environ.get(name, "").partition(",")[0].strip()  # the rest is for nested teams
@@ -27,33 +30,66 @@ def default_threads() -> int:
     return cores
 
 
+def limit_torch_after_fork() -> None:
+    """Keeps torch to the calling thread in a forked child, for good.
+
+    OpenMP would wait for ever for the threads of the parent, which the child does not have.
+    """
+    if is_inherited("torch"):
+        _before_limit.setdefault(os.getpid(), default_threads())
+        _set_torch_threads(1)
+
+
 @contextmanager
 def torch_threads(count: int) -> Iterator[None]:
-    """Runs torch on `count` threads within the block. Does nothing if torch is not imported."""
+    """Runs this thread's torch operations on `count` threads, or on one in a forked child.
+
+    Does nothing if torch is not imported.
+    """
+    limit_torch_after_fork()
     torch = sys.modules.get("torch")
-    if torch is None or count == (before := torch.get_num_threads()):
+    if torch is None or is_inherited("torch") or count == (before := torch.get_num_threads()):
         yield
         return
-    torch.set_num_threads(count)
+    _set_torch_threads(count)
     try:
         yield
     finally:
-        torch.set_num_threads(before)
+        _set_torch_threads(before)
 
 
-@contextmanager
-def without_opencv_threads() -> Iterator[None]:
-    """Runs OpenCV on the calling thread within the block.
+def torch_threads_initializer() -> Callable[[], None] | None:
+    """Returns a thread pool's `initializer` that gives each worker the caller's torch threads."""
+    torch = sys.modules.get("torch")
+    return partial(_set_torch_threads, torch.get_num_threads()) if torch else None
+
+
+@cache
+def torch_function(name: str) -> Any:
+    """Finds a C function of torch or of its OpenMP library. Returns None if they have none."""
+    import torch
+
+    # A symbol is looked up in a library's dependencies too, whatever the wheel calls them.
+    return getattr(ctypes.CDLL(torch._C.__file__), name, None)
+
+
+def _set_torch_threads(count: int) -> None:
+    """Sets the calling thread's count. torch's own setter also sets that of every new thread."""
+    torch = sys.modules["torch"]
+    if torch.get_num_threads() == count:  # a thread's first call also sets its initial count
+        return
+    for name in ("omp_set_num_threads", "MKL_Set_Num_Threads_Local"):
+        if function := torch_function(name):
+            function(count)
+    if torch.get_num_threads() != count:  # a build without OpenMP has only the process's count
+        torch.set_num_threads(count)
+
+
+def without_opencv_threads() -> AbstractContextManager[None]:
+    """Runs OpenCV on the calling thread within the block. Its count is the whole process's.
 
     Its own threads do not survive a fork, and they spin on into the network's time.
     """
-    with _opencv_guard:
-        _opencv_counts.append(_opencv_counts[0] if _opencv_counts else cv2.getNumThreads())
-        cv2.setNumThreads(0)
-    try:
-        yield
-    finally:
-        with _opencv_guard:
-            before = _opencv_counts.pop()
-            if not _opencv_counts:
-                cv2.setNumThreads(before)
+    if is_inherited("cv2"):  # a thread of the parent may have held the lock of its pool
+        return nullcontext()
+    return overridden(cv2, cv2.getNumThreads, cv2.setNumThreads, 0)

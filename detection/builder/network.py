@@ -14,6 +14,7 @@ from detection.data.scenes import sample_batch
 from detection.downloads.weights import PUBLISHED
 from detection.errors import InputError, notify
 from detection.models.blocks import Style
+from detection.models.construction import on_meta_device
 from detection.models.darknet.network import DarknetNetwork
 from detection.models.fusion import fuse_batch_norms
 from detection.models.network import Network
@@ -44,7 +45,7 @@ def build_skeleton(setup: Setup, *, recomputing: bool = True) -> Network:
     if setup.darknet_sections:
         network = DarknetNetwork(setup.darknet_sections, size)
     else:
-        with torch.device("meta"):
+        with on_meta_device():
             network = _scaled_yolov4(model)
     check_input_size(size, network.coarsest_stride)
     if (parameters := count_parameters(network)) > _MOST_PARAMETERS:
@@ -85,13 +86,19 @@ def build_network(setup: Setup, *, recomputing: bool = True) -> Network:
         setup.checkpoint.load_into(network)
         setup.checkpoint.require_unchanged()
         if setup.checkpoint.format == "darknet" and model.activation != "mish":
-            notify(
-                f"The activation is {model.activation}, but Darknet's published weights were "
-                "trained with mish, and a weights file does not say which it needs."
-            )
+            _refuse_published(setup.checkpoint.path, model.activation)
     if model.fuse_batch_norm:
         fuse_batch_norms(network)
     return network
+
+
+def _refuse_published(weights: Path, activation: str) -> None:
+    """Darknet weights do not record their activation, but that of the published ones is known."""
+    if weights.name in PUBLISHED and weights.stat().st_size == PUBLISHED[weights.name].size:
+        raise InputError(
+            f"model.activation is {activation}, but the published {weights.name} was trained with "
+            f"mish. Add `model.activation mish`. If you trained {weights} yourself, rename it."
+        )
 
 
 def ways_to_real_weights(model: CfgNode) -> str:

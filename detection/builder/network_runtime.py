@@ -1,5 +1,7 @@
 """From a resolved config to the runtime of a YOLOv4 network."""
 
+from dataclasses import replace
+
 from yacs.config import CfgNode
 
 from detection.data.resizing import Resizer
@@ -8,6 +10,7 @@ from detection.errors import InputError
 from detection.models.network import Network
 from detection.runtimes.network_selection import create_runtime, torch_device
 from detection.runtimes.protocol import Runtime, RuntimeOptions
+from detection.runtimes.selection import refuse_others_keys
 
 
 def runtime_for(
@@ -29,6 +32,7 @@ def _pipelined(
             "Pipeline parallelism needs the eager runtime and a floating-point precision. Leave "
             "out --runtime and --precision int8 or int16, or leave out model.pipeline_splits."
         )
+    refuse_others_keys(replace(options, name="eager"))
     if options.shapes_vary:
         raise InputError(
             "A pipeline needs one fixed shape, and --resize rect gives each image its own. "

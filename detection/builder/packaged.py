@@ -7,6 +7,7 @@ from detection.config.merging import Settings
 from detection.config.options import NETWORK_KEYS, OPTIONS, PREPROCESS_KEYS, SEEDED
 from detection.errors import InputError, listing, notify
 from detection.extras import require
+from detection.files import user_path
 from detection.sources.components import ModelInfo, PackagedModel
 
 # YOLOv7's raw heads need anchors too.
@@ -33,7 +34,7 @@ def settings_for_packaged(from_file: Settings, from_user: Settings, config: Path
 
 
 def _is_same(first: str, second: str) -> bool:
-    return Path(first).expanduser().resolve() == Path(second).expanduser().resolve()
+    return user_path(first).resolve() == user_path(second).resolve()
 
 
 def open_packaged(given: Settings, download: bool) -> PackagedModel:
@@ -44,7 +45,7 @@ def open_packaged(given: Settings, download: bool) -> PackagedModel:
             "this model brings its own network. Leave that out."
         )
     if path := given.get("model.class_name_path"):
-        if not (names := read_class_names(Path(path).expanduser())):
+        if not (names := read_class_names(user_path(path))):
             raise InputError(f"{path} holds no class names. Write one name per line.")
         given = given | {"model.class_names": names}
 
@@ -54,7 +55,7 @@ def open_packaged(given: Settings, download: bool) -> PackagedModel:
         require("An ONNX file", "onnx")
         from detection.sources.onnx_files.model import open_onnx
 
-        return open_onnx(Path(given["model.weights"]).expanduser(), given)
+        return open_onnx(user_path(given["model.weights"]), given)
     if given.get("model.family", "auto") != "auto":
         raise InputError("--family says how to read an ONNX file. Leave it out with --model.")
     if library == "hf" and name:
@@ -66,7 +67,7 @@ def open_packaged(given: Settings, download: bool) -> PackagedModel:
         from detection.sources.torchvision_models import open_torchvision
 
         return open_torchvision(name, given, download)
-    is_file = source != SEEDED and Path(source).expanduser().is_file()
+    is_file = source != SEEDED and user_path(source).is_file()
     raise InputError(
         f"--model must be hf:NAME_OR_FOLDER or torchvision:NAME, not {source}."
         + (" Give a file as --weights." if is_file else "")

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,7 +13,7 @@ import torch
 
 from detection.data.dataset import Annotation, Category, Dataset, Sample
 from detection.data.resizing import Placement, Preprocessor
-from detection.errors import InputError, counted, notify, quiet_logger
+from detection.errors import InputError, LimitError, counted, notify, quiet_logger
 from detection.evaluation.metrics import evaluate
 from detection.evaluation.results import Results, tabulate_results
 from detection.export.onnx_network import INPUT
@@ -24,6 +23,7 @@ from detection.extras import optional
 from detection.models.network import Network
 from detection.postprocess.batches import postprocess
 from detection.postprocess.nms import Thresholds
+from detection.process_state import attribute_set, without_warnings
 from detection.structures import Detections
 
 _CONFIDENT = 0.25  # the score from which the float model's detections stand in for labels
@@ -196,11 +196,16 @@ def quantize(
         )
     make_portable(quantized)
     before, after = (evaluator(graph, evaluator.samples) for graph in (model, quantized))
-    verdict = "within" if after >= before * (1 - calibration.max_loss) else "NOT within"
-    notify(
+    result = (
         f"On the calibration images, {evaluator.measure} is {after:.4f} in int8 and {before:.4f} "
-        f"in FP32. That is {verdict} the allowed loss of {calibration.max_loss:.1%}."
+        "in FP32."
     )
+    if after < before * (1 - calibration.max_loss):
+        raise LimitError(
+            f"{result} That is more than the allowed loss of {calibration.max_loss:.1%}. Raise "
+            "--int8-max-loss, or use another --precision."
+        )
+    notify(f"{result} That is within the allowed loss of {calibration.max_loss:.1%}.")
     return quantized
 
 
@@ -208,8 +213,9 @@ def quantize(
 def _quiet() -> Iterator[None]:
     """NNCF draws its progress on standard output, which is for results."""
     with (
-        contextlib.redirect_stdout(io.StringIO()),
-        warnings.catch_warnings(action="ignore"),
+        # Redirecting standard output would also swallow what other threads print.
+        attribute_set(optional("rich").get_console(), "_file", io.StringIO()),
+        without_warnings(),
         quiet_logger("nncf"),
         quiet_logger("torch"),
     ):

@@ -1,6 +1,7 @@
 """Cutting a network into the stages of a pipeline."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain, pairwise
 
 import torch
@@ -8,18 +9,13 @@ from torch import Tensor, fx, nn
 
 from detection.errors import InputError, suggestion
 from detection.models.network import Network
+from detection.models.tracing import trace_to_leaves
 
 
-class _Tracer(fx.Tracer):
+def _stays_whole(splits: Sequence[str], _: nn.Module, name: str) -> bool:
     """Modules stay whole, with their recomputation checkpoints, unless a cut lies within."""
-
-    def __init__(self, splits: Sequence[str]) -> None:
-        super().__init__()
-        self._splits = splits
-
-    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        is_cut = any(split.startswith(f"{module_qualified_name}.") for split in self._splits)
-        return "." in module_qualified_name and not is_cut  # the outermost ones pass lists
+    is_cut = any(split.startswith(f"{name}.") for split in splits)
+    return "." in name and not is_cut  # the outermost ones pass lists
 
 
 def cut_into_stages(network: Network, splits: Sequence[str]) -> list[fx.GraphModule]:
@@ -28,8 +24,7 @@ def cut_into_stages(network: Network, splits: Sequence[str]) -> list[fx.GraphMod
     A stage takes and returns a tuple of all that later stages need, so a backbone's features and
     an early head's map travel through the stages between. The last stage returns the maps.
     """
-    with torch.no_grad():
-        images, *nodes, output = _Tracer(splits).trace(network).nodes
+    images, *nodes, output = trace_to_leaves(network, partial(_stays_whole, splits)).nodes
     starts = [_first_node_of(split, nodes, network) for split in splits]
     for split, (before, start) in zip(splits, pairwise([0, *starts]), strict=True):
         if start <= before:

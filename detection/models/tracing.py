@@ -1,31 +1,89 @@
-"""A network as a flat graph of torch's own modules and functions."""
+"""A network as a flat graph of torch's own modules and functions.
 
+`torch.fx.Tracer` patches `nn.Module` for the whole process, which breaks every other thread. Here a
+copy of the modules runs on proxies instead, and nothing else is touched.
+"""
+
+import copy
 import hashlib
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
-import torch
 from torch import fx, nn
+from torch.fx.proxy import GraphAppendingTracer
 
 from detection.models.blocks import ConvBlock
 from detection.models.darknet.layers import LocalAvgPool, MaxPool, SpaceToDepth
 from detection.models.gaussian_head import GaussianHead
 from detection.models.mish import WrittenOutMish
 
-
-class _Tracer(fx.Tracer):
-    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        if isinstance(m, nn.Identity):
-            return False  # traced through, it leaves no node
-        is_custom = isinstance(
-            m, GaussianHead | LocalAvgPool | MaxPool | SpaceToDepth | WrittenOutMish
-        )
-        return is_custom or super().is_leaf_module(m, module_qualified_name)
+IsLeaf = Callable[[nn.Module, str], bool]
+"""Tells from a module and its name whether it is one node, or is traced through."""
 
 
-@torch.no_grad()  # which also takes recomputation checkpoints out of the way
+class _Recorder(GraphAppendingTracer):
+    """Records operations on proxies. A node's `meta["owner"]` names the module that made it."""
+
+    def __init__(self, is_leaf: IsLeaf) -> None:
+        super().__init__(fx.Graph())
+        self._is_leaf, self._callers = is_leaf, [""]
+
+    def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
+        node = super().create_node(*args, **kwargs)
+        node.meta["owner"] = self._callers[-1]
+        return node
+
+    def stand_in(self, module: nn.Module, name: str = "") -> nn.Module:
+        """Makes a shallow copy of a module, which adds nodes to the graph when it is called."""
+        twin, prefix = copy.copy(module), f"{name}." if name else ""
+        twin._modules = {
+            key: None if child is None else self.stand_in(child, prefix + key)
+            for key, child in module._modules.items()
+        }
+        if name and self._is_leaf(module, name):
+            # Its hooks run with its node.
+            vars(twin).update(_forward_pre_hooks={}, _forward_hooks={})
+            twin.forward = lambda *args, **kwargs: self.create_proxy(
+                "call_module", name, args, kwargs
+            )
+        else:
+            twin.forward = partial(self._trace_through, twin, prefix)
+        return twin
+
+    def _trace_through(self, twin: nn.Module, prefix: str, *args: Any, **kwargs: Any) -> Any:
+        for key in (*twin._parameters, *twin._buffers):
+            vars(twin)[key] = self.create_proxy("get_attr", prefix + key, (), {})
+        self._callers.append(prefix.removesuffix("."))
+        outputs = type(twin).forward(twin, *args, **kwargs)  # without a recomputation checkpoint
+        self._callers.pop()
+        return outputs
+
+
+def trace_to_leaves(network: nn.Module, is_leaf: IsLeaf) -> fx.Graph:
+    """Traces a network to an FX graph, from its images to its outputs."""
+    recorder = _Recorder(is_leaf)
+    twin = recorder.stand_in(network)
+    outputs = twin.forward(recorder.create_proxy("placeholder", "images", (), {}))
+    recorder.graph.output(recorder.create_arg(outputs))
+    for part in twin.modules():  # they refer to themselves, which would keep the weights in memory
+        del part.forward
+    return recorder.graph
+
+
 def trace(network: nn.Module) -> fx.Graph:
-    """Traces a network to an FX graph, from input to output. Darknet's MaxPool stays one node."""
-    return _Tracer().trace(network.eval())
+    """Traces a network down to its layers' operations. Darknet's MaxPool stays one node."""
+    return trace_to_leaves(network.eval(), _is_operation)
+
+
+def _is_operation(module: nn.Module, _: str) -> bool:
+    if isinstance(module, nn.Identity | nn.Sequential):
+        return False  # traced through, an identity leaves no node
+    is_custom = isinstance(
+        module, GaussianHead | LocalAvgPool | MaxPool | SpaceToDepth | WrittenOutMish
+    )
+    return is_custom or type(module).__module__.startswith("torch.nn")
 
 
 def layer_nodes(network: nn.Module, graph: fx.Graph) -> dict[str, fx.Node]:
@@ -41,8 +99,7 @@ def layer_nodes(network: nn.Module, graph: fx.Graph) -> dict[str, fx.Node]:
             is_in_conv_block = isinstance(network.get_submodule(parent), ConvBlock)
             layers[parent if is_in_conv_block else str(node.target)] = node
         elif node.op == "call_function":
-            owners = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-            name = ".".join([*owners[-1:], node.target.__name__])
+            name = f"{node.meta['owner']}.{node.target.__name__}".removeprefix(".")
             uses[name] += 1
             layers[name if uses[name] == 1 else f"{name}{uses[name]}"] = node
     return layers

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from detection.forking import is_inherited
 from detection.models.network import Network
 from detection.models.tracing import layer_nodes, trace
 from detection.runtimes import torch_network
@@ -24,7 +25,8 @@ class EagerRuntime(Runtime):
     @property
     def info(self) -> RuntimeInfo:
         details = torch_network.describe_device(self._device)
-        return RuntimeInfo("eager", self._precision, str(self._device), self._threads, details)
+        threads = 1 if is_inherited("torch") else self._threads
+        return RuntimeInfo("eager", self._precision, str(self._device), threads, details)
 
     @torch.inference_mode()
     def prepare(self, shape: BatchShape) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from detection.errors import InputError
+from detection.forking import is_inherited
 from detection.runtimes import torch_network
 from detection.runtimes.network_selection import torch_device, warn_of_slow_precision
 from detection.runtimes.protocol import (
@@ -64,7 +65,8 @@ class EagerModuleRuntime(Runtime):
     def info(self) -> RuntimeInfo:
         details = torch_network.describe_device(self._device)
         details |= {} if self._precision == "single" else {"casting": "autocast"}
-        return RuntimeInfo("eager", self._precision, str(self._device), self._threads, details)
+        threads = 1 if is_inherited("torch") else self._threads
+        return RuntimeInfo("eager", self._precision, str(self._device), threads, details)
 
     def prepare(self, shape: BatchShape) -> None:
         """On CUDA, runs a new shape once, so that cuDNN plans its kernels before any timing."""

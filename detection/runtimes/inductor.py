@@ -4,18 +4,19 @@ Frozen `torch.compile` would bypass its own cache, and give up after eight shape
 """
 
 import time
-import warnings
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from detection.errors import InputError, notify, quiet_logger
+from detection.errors import notify, quiet_logger
 from detection.models.mish import write_out_mish
 from detection.models.network import Network
 from detection.models.tracing import fingerprint
+from detection.process_state import without_warnings
 from detection.runtimes.builds import Build, Builds
 from detection.runtimes.cache import cached
+from detection.runtimes.inductor_process import compile_package
 from detection.runtimes.protocol import (
     BatchShape,
     Runtime,
@@ -32,24 +33,21 @@ _CPU = torch.device("cpu")
 class InductorRuntime(Runtime):
     def __init__(self, network: Network, options: RuntimeOptions) -> None:
         write_out_mish(network)
-        self._options = options
+        self._precision, self._threads = options.precision, torch.get_num_threads()
         self._fingerprint = {
             "network": fingerprint(network),
             "torch": torch.__version__,
             "capability": torch.backends.cpu.get_cpu_capability(),
             "precision": options.precision,
-            "threads": options.threads,  # the generated loops have this number in them
+            "threads": self._threads,  # the generated loops have this number in them
         }
-        self._stride, self._channels = network.coarsest_stride, network.input_channels
         self._network = ByteNetwork(network, options.precision, _CPU)
         self._builds = Builds(self._build, options.shapes_vary)
 
     @property
     def info(self) -> RuntimeInfo:
         details = {"compiler": "AOTInductor", "shapes": self._builds.description}
-        return RuntimeInfo(
-            "compile", self._options.precision, "cpu", self._options.threads, details
-        )
+        return RuntimeInfo("compile", self._precision, "cpu", self._threads, details)
 
     def expect_batch_size(self, size: int) -> None:
         self._builds.expect_batch_size(size)
@@ -79,7 +77,7 @@ class InductorRuntime(Runtime):
 
     def _build(self, shape: BatchShape | None) -> Build:
         with (
-            warnings.catch_warnings(action="ignore"),
+            without_warnings(),
             quiet_logger("torch"),
             torch.inference_mode(False),
         ):
@@ -90,24 +88,9 @@ class InductorRuntime(Runtime):
                 lambda path: torch._inductor.aoti_load_package(str(path)),
             )
 
-    @torch.no_grad()
     def _compile(self, shape: BatchShape | None, path: Path) -> None:
         notify(
             "Compiling with Inductor. This takes minutes, and the result is cached for these "
             "settings."
         )
-        # Sizes of 1, and sizes that are equal, would be taken for constants.
-        example = shape or (2, 20 * self._stride, 21 * self._stride, self._channels)
-        batch, rows, columns = torch.export.dims("batch", "rows", "columns", min=1, max=4096)
-        axes = None if shape else ({0: batch, 1: self._stride * rows, 2: self._stride * columns},)
-        try:
-            images = torch.zeros(example, dtype=torch.uint8)
-            program = torch.export.export(self._network, (images,), dynamic_shapes=axes)
-            torch._inductor.aoti_compile_and_package(
-                program, package_path=str(path), inductor_configs={"freezing": True}
-            )
-        except Exception as error:  # of the tracer, the code generator or the C++ compiler
-            raise InputError(
-                f"Inductor cannot compile this network ({str(error).strip()[:300]}). "
-                "It needs a C++ compiler. Install one, or choose another --runtime."
-            ) from error
+        compile_package(self._network, shape, self._threads, path)

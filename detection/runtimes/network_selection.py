@@ -66,7 +66,7 @@ def create_runtime(network: Network, options: RuntimeOptions) -> Runtime:
 def _native(network: Network, options: RuntimeOptions) -> NativeRuntime | None:
     """Starts the native runtime. Returns None if `auto` should fall back to another one."""
     if options.device != "cpu" or options.precision not in ("single", "int16"):
-        if options.name == "auto":
+        if options.name == options.instruction_set == "auto":
             return None
         raise InputError(
             "The native engine runs only in FP32 or int16 on the CPU, not in "
@@ -74,7 +74,7 @@ def _native(network: Network, options: RuntimeOptions) -> NativeRuntime | None:
             "--precision fp32 with --cpu."
         )
     try:
-        return NativeRuntime(network, options.instruction_set, options.precision)
+        return NativeRuntime(network, options.instruction_set, options.precision, options.threads)
     except EngineUnavailableError as error:
         if options.name == "native" or options.instruction_set != "auto":
             raise InputError(f"The native engine cannot be used: {error}.") from None

@@ -148,6 +148,8 @@ def run_once(name: str, model: onnx.ModelProto, inputs: Mapping[str, Array]) -> 
 
         session = open_session(model.SerializeToString())
         return dict(zip(names, session.run(names, dict(inputs)), strict=True))
+    except InputError:
+        raise
     except Exception as error:
         runtime = "OpenVINO" if uses_openvino else "ONNX Runtime"
         raise _cannot_run(name, runtime, error, next(iter(inputs.values())).shape) from None

@@ -16,6 +16,7 @@ from detection.arrays import ArrayOrTensor, as_array, in_kind_of
 from detection.errors import InputError, notify
 from detection.export.names import LAYER_PREFIX
 from detection.extras import optional
+from detection.forking import keep_after_fork
 from detection.graphs.inspection import Graph
 from detection.machine import cuda_is_available
 from detection.process_state import environment_with
@@ -50,9 +51,14 @@ class _Binding:
 
 
 def choose_providers(
-    options: RuntimeOptions, installed: list[str]
+    options: RuntimeOptions, installed: list[str], stored: str | None = None
 ) -> list[tuple[str, dict[str, Any]]]:
-    """Returns the requested execution provider with its settings, then its fallbacks."""
+    """Returns the requested execution provider with its settings, then its fallbacks.
+
+    `stored` is the precision of an ONNX file.
+    """
+    if stored == "half":  # any provider runs it, with casts where it lacks the arithmetic
+        options = replace(options, precision="single")
     known = {name.removesuffix("ExecutionProvider").lower(): name for name in installed}
     kind, _, number = options.device.lower().partition(":")
     wanted = options.provider.lower().removesuffix("executionprovider")
@@ -71,6 +77,11 @@ def choose_providers(
             "CUDA and TensorRT, uninstall onnxruntime and run: pip install onnxruntime-gpu"
         )
     usable = {"cpu": ("single", "int8")}.get(wanted, ("single", "half", "mixed"))
+    if stored == "int8" and stored not in usable:
+        raise InputError(
+            f"ONNX Runtime's {wanted} provider cannot compute in int8. Run the int8 model on the "
+            "CPU, with --cpu and without --provider, or use an unquantised model."
+        )
     if options.precision not in usable:
         raise InputError(
             f"ONNX Runtime's {wanted} provider cannot compute in "
@@ -97,9 +108,7 @@ class OnnxRuntime(Runtime):
     def __init__(self, network: "Network | GraphSource", options: RuntimeOptions) -> None:
         self._options = options
         stored = network.precision if isinstance(network, GraphSource) else None
-        # Any provider runs a file as it is stored, with casts where it lacks the arithmetic.
-        needed = replace(options, precision="single") if stored == "half" else options
-        self._providers = choose_providers(needed, ort.get_available_providers())
+        self._providers = choose_providers(options, ort.get_available_providers(), stored)
         self._provider = self._providers[0][0].removesuffix("ExecutionProvider")
         # Asking imports torch, which also loads the CUDA libraries that these providers need.
         self._is_on_cuda = self._provider in _ON_CUDA and cuda_is_available()
@@ -236,6 +245,7 @@ class OnnxRuntime(Runtime):
             options.add_session_config_entry(name, value)
         with self._without_tf32(), self._source.explaining("ONNX Runtime"):
             session = ort.InferenceSession(model, options, self._providers, enable_fallback=False)
+        keep_after_fork(session)
         if session.get_providers()[0] != self._providers[0][0]:
             raise InputError(
                 f"ONNX Runtime's {self._provider} provider did not start, so the model would run "

@@ -1,7 +1,7 @@
 """OpenVINO, on any of its devices."""
 
-import functools
 import io
+import os
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,9 @@ from detection.arrays import ArrayOrTensor, as_array, in_kind_of
 from detection.errors import InputError, counted, notify
 from detection.export.names import LAYER_PREFIX
 from detection.extras import optional
+from detection.forking import is_inherited, keep_after_fork
+from detection.machine import has_loaded
+from detection.process_state import ProcessLock
 from detection.runtimes.builds import Build, Builds
 from detection.runtimes.cache import cached
 from detection.runtimes.graph_source import WIDENED, GraphSource, describe_int8
@@ -32,15 +35,26 @@ ov = optional("openvino")
 # Always given, because the default is BF16 or FP16 wherever the hardware has it.
 _NUMBER_TYPES = {"single": "f32", "half": "f16", "bfloat16": "bf16", "int8": "f32"}
 _NPU_NUMBER_TYPES = {"half": "f16", "int8": "f16"}  # an NPU has no other floating-point type
+_cores: dict[int, Any] = {}  # by the process that made each
+_lock = ProcessLock()
 
 
-@functools.cache
 def core() -> Any:
     """Returns the process's one OpenVINO core.
 
     It is never freed: after a core with the CPU plugin is freed, any signal can crash the process.
     """
-    return ov.Core()
+    with _lock:
+        if (process := os.getpid()) not in _cores:
+            # Even a new core would hand its work to the parent's idle threads.
+            if _cores or (is_inherited("openvino") and has_loaded("openvino_intel_cpu_plugin")):
+                raise InputError(
+                    "OpenVINO cannot run in a process that was forked after it had run. Start the "
+                    "process with multiprocessing's spawn method, or use another --runtime."
+                )
+            _cores[process] = ov.Core()
+            keep_after_fork(_cores[process])
+        return _cores[process]
 
 
 class OpenVinoRuntime(Runtime):
@@ -58,6 +72,7 @@ class OpenVinoRuntime(Runtime):
                 "--precision fp16 or fp32."
             )
         self._options, self._core = options, core()
+        keep_after_fork(self)
         self._device = "CPU" if options.device == "auto" else options.device.upper()
         number_types = _NPU_NUMBER_TYPES if self._device.startswith("NPU") else _NUMBER_TYPES
         if options.precision not in number_types:

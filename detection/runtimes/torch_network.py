@@ -1,7 +1,7 @@
 """What the runtimes that execute torch modules have in common."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from detection.errors import InputError
 from detection.models.network import Network
+from detection.process_state import attribute_set, overridden
 from detection.runtimes.protocol import Span
 
 DTYPES = {
@@ -17,6 +18,7 @@ DTYPES = {
     "mixed": torch.float16,
     "bfloat16": torch.bfloat16,
 }
+_Flags = list[tuple[Any, str, Any]]
 
 
 class ByteNetwork(nn.Module):
@@ -32,7 +34,7 @@ class ByteNetwork(nn.Module):
             if not list(module.children()) and module not in in_single:
                 module.to(self.dtype)
         for head in heads:
-            head.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+            head.register_forward_pre_hook(_in_fp32)
         self.network = network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.eval().requires_grad_(False)
 
@@ -41,6 +43,10 @@ class ByteNetwork(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         return self.network(self.scaled(images))
+
+
+def _in_fp32(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0].float()
 
 
 @contextmanager
@@ -67,22 +73,34 @@ def on_device(device: torch.device, batch_size: int, autotune: bool = False) -> 
 def _cudnn_settings(autotune: bool) -> Iterator[None]:
     """Changes only TF32 and autotuning. `cudnn.flags` would reset all the other flags too."""
     cudnn = torch.backends.cudnn
-    settings: list[tuple[Any, str, Any]] = [(cudnn, "benchmark", autotune or cudnn.benchmark)]
+    with (
+        attribute_set(cudnn, "benchmark", True) if autotune else nullcontext(),
+        overridden("cuDNN's TF32", _tf32_flags, _set_flags, None),
+    ):
+        yield
+
+
+def _tf32_flags() -> _Flags:
+    """Lists each flag that allows TF32, with its owner and its value."""
+    cudnn = torch.backends.cudnn
+    flags: _Flags = []
     with suppress(RuntimeError):  # it cannot be read once a program has set the newer flags below
         if cudnn.allow_tf32:
-            settings.append((cudnn, "allow_tf32", False))
+            flags.append((cudnn, "allow_tf32", True))
     if hasattr(cudnn, "conv"):  # torch 2.9 and later
-        settings += [(getattr(cudnn, kind), "fp32_precision", "ieee") for kind in ("conv", "rnn")]
-    before = [getattr(owner, name) for owner, name, _ in settings]
-    try:
-        for owner, name, value in settings:
+        kinds = [getattr(cudnn, kind) for kind in ("conv", "rnn")]
+        flags += [(kind, "fp32_precision", kind.fp32_precision) for kind in kinds]
+    return flags
+
+
+def _set_flags(flags: _Flags | None) -> None:
+    """Sets the flags, or turns TF32 off. `allow_tf32` comes first, as it overwrites the others."""
+    if flags is None:
+        off = {"allow_tf32": False, "fp32_precision": "ieee"}
+        flags = [(owner, name, off[name]) for owner, name, _ in _tf32_flags()]
+    for owner, name, value in flags:
+        if name == "allow_tf32" or getattr(owner, name) != value:
             setattr(owner, name, value)
-        yield
-    finally:
-        # In the same order, because setting allow_tf32 overwrites the newer flags.
-        for (owner, name, _), value in zip(settings, before, strict=True):
-            if name == "allow_tf32" or getattr(owner, name) != value:
-                setattr(owner, name, value)
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:

@@ -6,7 +6,6 @@ run a repository's code, or choose other files than those in the record.
 
 import hashlib
 import json
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -21,7 +20,9 @@ from transformers.utils import logging as transformers_logging
 from detection.checkpoints.state_dict import read_state_dict
 from detection.errors import InputError, listing, notify, quiet_logger
 from detection.extras import require
+from detection.models.construction import with_own_generator
 from detection.postprocess.layouts import Field, Layout, LayoutDecoder
+from detection.process_state import ProcessLock, without_warnings
 from detection.runtimes.eager_module import EagerModuleRuntime, require_eager
 from detection.sources.components import ModelInfo, PackagedModel, Postprocessing
 from detection.sources.hugging_face_files import ModelFiles, digest_of, hub_switches
@@ -39,6 +40,8 @@ ARCHITECTURES: dict[str, tuple[Any, int | None]] = {
 }
 _PRECISIONS = ("single", "half", "bfloat16")
 _CALLABLE = "Load it yourself, and wrap it with Detector.from_callable."
+# While it builds a model, transformers patches torch.nn.init. Two at once would leave it patched.
+_LOADING = ProcessLock()
 
 
 def open_hugging_face(name: str, given: Mapping[str, Any], download: bool) -> PackagedModel:
@@ -149,15 +152,14 @@ def _without_kernels(config: Mapping[str, Any]) -> dict[str, Any]:
 @contextmanager
 def _in_transformers(name: str) -> Iterator[None]:
     """Keeps transformers offline, silent and off the caller's random numbers, and explains it."""
-    hook = transformers_logging.set_tqdm_hook(
-        lambda _, items, options: transformers_logging.EmptyTqdm(*items, **options)
-    )
     try:
         with (
+            _LOADING,
+            _without_progress_bars(),
             hub_switches(is_offline=True),
             quiet_logger("transformers"),
-            warnings.catch_warnings(action="ignore"),
-            torch.random.fork_rng(devices=[]),
+            without_warnings(),
+            with_own_generator(),
         ):
             yield
     except InputError:
@@ -168,6 +170,15 @@ def _in_transformers(name: str) -> Iterator[None]:
             f"{' '.join(str(error).split())[:200]}). Check its config files, or upgrade "
             "transformers."
         ) from None
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    hook = transformers_logging.set_tqdm_hook(
+        lambda _, items, options: transformers_logging.EmptyTqdm(*items, **options)
+    )
+    try:
+        yield
     finally:
         transformers_logging.set_tqdm_hook(hook)
 
@@ -190,12 +201,28 @@ def _load(model_class: Any, config: Any, shards: list[Path], name: str) -> nn.Mo
         )
     # Frozen batch norms do not use this counter.
     unused = [key for key in report["unexpected_keys"] if not key.endswith("num_batches_tracked")]
+    if dropped := sorted(key for key in unused if _is_left_out(model, key)):
+        raise InputError(
+            f"The weights of {name} have more layers or biases than its config.json: "
+            f"{listing(dropped, 4)}. Use the config.json that it was trained with. To measure the "
+            "smaller model, load it in transformers and save it again."
+        )
     if unused:
         notify(
-            f"The weights of {name} contain tensors that the model in its config.json does not "
-            f"use: {listing(sorted(unused), 4)}. If inference needs them, the scores are wrong."
+            f"The weights of {name} contain tensors that are no part of its architecture, such as "
+            f"another task's head: {listing(sorted(unused), 4)}."
         )
     return _LogitsAndBoxes(model)
+
+
+def _is_left_out(model: nn.Module, key: str) -> bool:
+    """Tells whether a tensor belongs to a stack of layers that runs, or to a layer that does."""
+    *path, last = key.split(".")
+    for part in path:
+        if not isinstance(child := getattr(model, part, None), nn.Module):
+            return part.isdecimal() and isinstance(model, nn.ModuleList | nn.Sequential)
+        model = child
+    return last in ("weight", "bias")
 
 
 class _LogitsAndBoxes(nn.Module):

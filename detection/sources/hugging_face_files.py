@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,8 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 
 from detection.errors import InputError, notify, quiet_logger
-from detection.files import read_json, sha256_of
-from detection.process_state import environment_with
+from detection.files import read_json, sha256_of, user_path
+from detection.process_state import attribute_set, environment_with
 from detection.progress import progress_bar
 
 _WEIGHTS = (
@@ -26,14 +26,14 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 @contextmanager
 def hub_switches(*, is_offline: bool) -> Iterator[None]:
     """Turns the hub client's usage reporting off for a block, and if asked all its requests."""
-    before = constants.HF_HUB_OFFLINE, constants.HF_HUB_DISABLE_TELEMETRY
     # The client has read its variables on import. Its Rust helper reads them when it starts.
-    constants.HF_HUB_OFFLINE, constants.HF_HUB_DISABLE_TELEMETRY = before[0] or is_offline, True
-    try:
-        with environment_with({"HF_HUB_DISABLE_TELEMETRY": "1"}), quiet_logger("huggingface_hub"):
-            yield
-    finally:
-        constants.HF_HUB_OFFLINE, constants.HF_HUB_DISABLE_TELEMETRY = before
+    with (
+        attribute_set(constants, "HF_HUB_OFFLINE", True) if is_offline else nullcontext(),
+        attribute_set(constants, "HF_HUB_DISABLE_TELEMETRY", True),
+        environment_with({"HF_HUB_DISABLE_TELEMETRY": "1"}),
+        quiet_logger("huggingface_hub"),
+    ):
+        yield
 
 
 class ModelFiles:
@@ -46,7 +46,7 @@ class ModelFiles:
     """
 
     def __init__(self, name: str, download: bool) -> None:
-        path = Path(name).expanduser()
+        path = user_path(name)
         self.is_local = path.is_dir()
         if not self.is_local and (path.exists() or not _HUB_NAME.fullmatch(name)):
             raise InputError(

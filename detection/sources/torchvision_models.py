@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -24,7 +25,8 @@ from detection.data.preprocessing import Preprocessing
 from detection.data.resizing import Placement
 from detection.downloads.torchvision_weights import find_published, has_digest_of
 from detection.errors import InputError, counted, listing, notify, suggestion
-from detection.files import sha256_of
+from detection.files import sha256_of, user_path
+from detection.models.construction import on_meta_device, with_own_generator
 from detection.postprocess.layouts import Field, Layout, LayoutDecoder
 from detection.postprocess.nms import Thresholds
 from detection.runtimes.eager_module import EagerModuleRuntime, require_eager
@@ -76,7 +78,7 @@ def open_torchvision(name: str, given: Mapping[str, Any], download: bool) -> Pac
     model_names = [UNUSED, *published.meta["categories"][1:]] if has_published_names else None
     classes, names = _fitted_classes(given, model_names, count)
     # SSDlite runs its backbone while it is built, which is slower without values than with them.
-    with torch.random.fork_rng(devices=[]), torch.device("cpu" if "ssdlite" in name else "meta"):
+    with with_own_generator(), nullcontext() if "ssdlite" in name else on_meta_device():
         skeleton = build_detector(name, classes, tensors)
     if name.startswith(("maskrcnn", "keypointrcnn")):
         notify(
@@ -87,6 +89,8 @@ def open_torchvision(name: str, given: Mapping[str, Any], download: bool) -> Pac
     iou = {"inference.iou_threshold": box_selector(skeleton).nms_thresh}
     settings = flatten([iou, dict(given)])
     limits = Thresholds.from_settings(settings)
+    if settings["inference.nms_max_detections"] == "auto":  # the decoder cuts where the job says
+        limits = replace(limits, max_detections=10_000)
     info = ModelInfo(
         name=name,
         classes=classes,
@@ -130,7 +134,7 @@ def open_torchvision(name: str, given: Mapping[str, Any], download: bool) -> Pac
 
 def _find_weights(name: str, url: str, named: str, download: bool) -> Path | None:
     if named:
-        return None if named == SEEDED else Path(named).expanduser().absolute()
+        return None if named == SEEDED else user_path(named).absolute()
     if not (found := find_published(url, download)):
         notify(
             f"{name} has random weights, so only its speed can be measured. Add --download for the "
@@ -180,8 +184,7 @@ def _chosen_input(transform: Any, given: Mapping[str, Any], name: str) -> Librar
 
 def _load(name: str, classes: int, path: Path | None, seed: int) -> nn.Module:
     tensors = _read_tensors(path) if path else {}
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with with_own_generator(seed):
         model = build_detector(name, classes, tensors)
     if not path:
         return model

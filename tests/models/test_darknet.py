@@ -1,13 +1,16 @@
 """Darknet cfgs and weights, against a plain NumPy Darknet."""
 
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from detection import Detector, InputError
+from detection.downloads.transfer import Remote
+from detection.downloads.weights import PUBLISHED
 from tests.support import plain_darknet
-from tests.support.checks import NARROW, assert_same_candidates, narrow_p5, noise
+from tests.support.checks import NARROW, NARROW_WORDS, assert_same_candidates, narrow_p5, noise
 from tests.support.darknet_networks import NETWORKS, STEM, conv, head, pool, reading, route
 
 
@@ -99,6 +102,17 @@ def test_misspelt_option_is_ignored_as_in_darknet_but_not_silently(darknet_files
     assert_same_candidates(Detector.load(cfg, weights).candidates(batch), expected)
     assert "line 12: [convolutional] has no option group" in caplog.text
     assert "Did you mean groups?" in caplog.text
+
+
+def test_published_weights_are_refused_with_another_activation(monkeypatch, cli):
+    assert (
+        cli("export", "--weights", "seeded", *NARROW_WORDS, "--output", "mine.weights").status == 0
+    )
+    relu = NARROW | {"model.activation": "relu"}
+    assert "mish" not in str(Detector.load("yolov4_p5.yaml", "mine.weights", settings=relu).notices)
+    monkeypatch.setitem(PUBLISHED, "mine.weights", Remote("", Path("mine.weights").stat().st_size))
+    with pytest.raises(InputError, match=r"Add `model\.activation mish`"):
+        Detector.load("yolov4_p5.yaml", "mine.weights", settings=relu)
 
 
 def test_header_with_a_32_bit_counter(darknet_files):

@@ -284,3 +284,9 @@ def test_an_npu_refuses_fp32(npu_hints):
 def test_the_tests_subprocesses_see_no_gpu():
     program = "import os; print(os.environ['CUDA_VISIBLE_DEVICES'])"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "-1"
+
+
+def test_an_instruction_set_is_refused_where_auto_would_not_use_the_engine():
+    options = RuntimeOptions(precision="half", device="cpu", instruction_set="portable")
+    with pytest.raises(InputError, match="native engine runs only in FP32 or int16"):
+        create_runtime(small_network(), options)

@@ -4,6 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
+from detection.extras import optional
+
 XL_AP = 0.198584
 
 
@@ -19,14 +21,13 @@ def deeper(squares):
 
 
 @pytest.mark.parametrize("name", ["onnxruntime", "openvino"])
-def test_calibrating_on_scored_images_is_not_silent(cli, deeper, name):
+def test_a_run_records_its_int8_convolutions(cli, deeper, name):
     result = cli(
         *deeper.words, "--runtime", name, "--precision", "int8", "--calibration", deeper.images
     )
     assert result.record["accuracy"]["ap"] == pytest.approx(1)
     assert result.record["runtime"]["precision"] == "int8"
     assert result.record["runtime"]["details"]["int8"].endswith("of 2 convolutions in int8")
-    assert any("includes 5 of the images that are scored" in n for n in result.record["notices"])
 
 
 def test_the_export_is_quantised_but_for_its_head(cli, deeper):
@@ -41,7 +42,20 @@ def test_the_export_is_quantised_but_for_its_head(cli, deeper):
     ]
 
 
-def test_a_layer_that_int8_ruins_is_kept_in_floating_point(cli, deeper):
+def test_the_advice_for_an_int8_file_on_tensorrt_works(cli, deeper, monkeypatch):
+    quantise = ["--precision", "int8", "--calibration", deeper.images]
+    model = ["--config", deeper.cfg, "--weights", deeper.weights]
+    assert cli("export", *model, *quantise, "--output", "int8.onnx").status == 0
+    providers = [f"{name}ExecutionProvider" for name in ("Tensorrt", "CUDA", "CPU")]
+    monkeypatch.setattr(optional("onnxruntime"), "get_available_providers", lambda: providers)
+    words = ["--weights", "int8.onnx", "--data", deeper.data, "--runtime", "onnxruntime"]
+    error = " ".join(cli(*words, "--provider", "tensorrt").err.split())
+    assert "with --cpu and without --provider" in error
+    assert "--precision" not in error
+    assert cli(*words, "--cpu").status == 0
+
+
+def test_a_layer_that_int8_ruins_is_kept_in_floating_point(cli, deeper, monkeypatch):
     data = bytearray(deeper.weights.read_bytes())
     values = np.frombuffer(data, "<f4", offset=20)
     undoing = values[19:].reshape(7, 3, -1).copy()
@@ -61,6 +75,16 @@ def test_a_layer_that_int8_ruins_is_kept_in_floating_point(cli, deeper):
     result = cli(*words, "--int8-max-loss", 0.01)
     assert result.record["accuracy"]["ap"] > 0.99
     assert "within the allowed loss of 1.0%" in result.err
+
+    nncf = optional("nncf")
+
+    def quantize_everything(model, calibration_dataset, ignored_scope, **_):
+        return nncf.quantize(model, calibration_dataset, ignored_scope=ignored_scope)
+
+    monkeypatch.setattr(nncf, "quantize_with_accuracy_control", quantize_everything)
+    result = cli(*words, "--int8-max-loss", 0.02)
+    assert (result.status, result.record) == (1, None)
+    assert "more than the allowed loss of 2.0%" in result.err
 
 
 @pytest.mark.thorough

@@ -134,12 +134,10 @@ def test_boxes_in_another_convention_and_no_boxes_are_noticed():
         found = detector(image)
         return found.boxes[:, [1, 0, 3, 2]], found.scores, found.labels
 
-    for function, notice in (
-        (y_first, "Check that boxes are x1"),
-        (lambda _: Detections([], [], []), "no detections"),
-    ):
-        run = evaluate(Detector.from_callable(function, detector.class_names), "generated", limit=8)
-        assert notice in run.notices[-1]
+    with pytest.raises(InputError, match="corners with y first"):
+        evaluate(Detector.from_callable(y_first, detector.class_names), "generated", limit=8)
+    silent = Detector.from_callable(lambda _: Detections([], [], []), detector.class_names)
+    assert "no detections" in evaluate(silent, "generated", limit=8).notices[-1]
 
 
 def test_a_call_sorts_filters_and_names():

@@ -262,9 +262,17 @@ def test_a_config_that_cannot_be_followed_is_refused(folder, changes, message):
         Detector.load(model="hf:tiny")
 
 
-def test_tensors_without_a_place_get_a_warning(folder):
+def test_a_config_with_fewer_layers_than_the_weights_is_refused(folder):
     edit(folder / "config.json", decoder_layers=1)
-    assert "does not use: model.decoder.layers.1" in Detector.load(model="hf:tiny").notices[0]
+    with pytest.raises(InputError, match=r"more layers .* model.decoder.layers.1"):
+        Detector.load(model="hf:tiny")
+
+
+def test_another_tasks_head_is_ignored(folder):
+    tensors = load_file(folder / "model.safetensors")
+    save_file(tensors | {"mask_head.0.weight": torch.zeros(2)}, folder / "other")
+    (folder / "other").replace(folder / "model.safetensors")
+    assert "mask_head.0.weight" in Detector.load(model="hf:tiny").notices[0]
 
 
 @pytest.mark.parametrize("name", ["config.json", "preprocessor_config.json", "model.safetensors"])

@@ -75,11 +75,14 @@ SPELLINGS = {
     "relu6": [
         lambda g, x: g("Clip", x, 0.0, 6.0),
         lambda g, x: g("Min", g("Relu", x), 6.0),
+        lambda g, x: g("Max", 0.0, g("Clip", x, "", 6.0)),
     ],
     "leaky": [
         lambda g, x: g("LeakyRelu", x, alpha=0.1),
         lambda g, x: g("PRelu", x, [0.25]),
         lambda g, x: g("Max", g("Mul", x, 0.2), x),
+        lambda g, x: g("Sub", g("Relu", x), g("Mul", g("Relu", g("Neg", x)), 0.1)),
+        lambda g, x: g("Add", g("Max", x, 0.0), g("Mul", 0.1, g("Min", x, 0.0))),
     ],
     "logistic": [
         lambda g, x: g("Sigmoid", x),
@@ -88,10 +91,13 @@ SPELLINGS = {
     "swish": [
         lambda g, x: g("Mul", x, g("Sigmoid", x)),
         lambda g, x: g("Mul", g("Sigmoid", x), x),
+        lambda g, x: g("Mul", x, g("Sigmoid", g("Mul", x, 1.0))),
         lambda g, x: g("Div", x, g("Add", 1.0, g("Exp", g("Neg", x)))),
     ],
     "hard_swish": [
         lambda g, x: g("Mul", x, g("HardSigmoid", x, alpha=1 / 6)),
+        lambda g, x: g("Mul", g("HardSigmoid", x, alpha=0.1666667, beta=0.5), x),
+        lambda g, x: g("Mul", g("Mul", x, 1 / 6), g("Clip", g("Add", 3.0, x), 0.0, 6.0)),
         lambda g, x: g("Div", g("Mul", x, g("Clip", g("Add", x, 3.0), 0.0, 6.0)), 6.0),
         lambda g, x: g("Mul", x, g("Div", g("Clip", g("Add", x, 3.0), 0.0, 6.0), 6.0)),
     ],

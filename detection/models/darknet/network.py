@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 
 from detection.errors import InputError
 from detection.models.blocks import ConvBlock
+from detection.models.construction import on_meta_device
 from detection.models.darknet.cfg import Section
 from detection.models.darknet.sections import BOX_CHANNELS, IMAGE, Layer, Map, build_layer
 from detection.models.darknet.unread_options import check_unread_options
@@ -69,7 +69,7 @@ class DarknetNetwork(Network):
                 if heads[-1].sizes == "squared" or section.kind == "Gaussian_yolo":
                     del maps[index - 1]  # its activation was replaced, so nothing else may read it
             else:
-                with torch.device("meta"):
+                with on_meta_device():
                     layers.append(build_layer(section, index, maps))
                 maps[index] = layers[-1].output
             check_unread_options(section)

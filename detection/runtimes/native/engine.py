@@ -7,6 +7,8 @@ import importlib.util
 import os
 from types import ModuleType
 
+from detection.threads import torch_function
+
 FP32 = "fp32"  # the micro-kernel that every build has
 
 
@@ -69,17 +71,9 @@ def _require_correct(engine: ModuleType, instruction_set: str, kernel: str) -> N
         )
 
 
-@functools.cache
 def torch_thread_pool() -> int:
     """The address of GOMP_parallel in the OpenMP library that torch uses, or 0 if it has none."""
-    import torch
-
-    try:
-        # A symbol is looked up in a library's dependencies too, whatever the wheel calls them.
-        function = ctypes.CDLL(torch._C.__file__).GOMP_parallel
-    except (OSError, AttributeError):
-        return 0
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return ctypes.cast(torch_function("GOMP_parallel"), ctypes.c_void_p).value or 0
 
 
 def _module_name(instruction_set: str) -> str:

@@ -1,5 +1,6 @@
 """The native engine as a runtime for an ONNX file. It does not need torch."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import onnx
 from numpy.typing import NDArray
 
 from detection.arrays import ArrayOrTensor, as_array, in_kind_of
+from detection.errors import InputError, notify
 from detection.export.names import LAYER_PREFIX
 from detection.graphs.inspection import Port
 from detection.graphs.rewriting import widened
@@ -14,7 +16,8 @@ from detection.runtimes.graph_source import WIDENED, GraphSource
 from detection.runtimes.native import operations as ops
 from detection.runtimes.native.file_plan import FilePlan
 from detection.runtimes.native.from_onnx.folding import Folded
-from detection.runtimes.native.from_onnx.partitioning import partition
+from detection.runtimes.native.from_onnx.partitioning import partition, undivided
+from detection.runtimes.native.from_onnx.shape_check import has_true_shapes
 from detection.runtimes.native.from_onnx.translation import ARRAY
 from detection.runtimes.native.memory import Layout, plan_memory
 from detection.runtimes.native.packing import Packed, pack
@@ -27,7 +30,10 @@ _MOST_HEAVY_PLANS = 8  # a heavy subgraph has threads and weights of its own in 
 
 
 class NativeFileRuntime(PlanningRuntime[FilePlan]):
-    """Runs what it has kernels for, and leaves the rest to subgraphs in ONNX Runtime."""
+    """Runs what it has kernels for, and leaves the rest to subgraphs in ONNX Runtime.
+
+    At an input shape for which ONNX infers wrong shapes, ONNX Runtime gets the whole model.
+    """
 
     has_own_threads = True
 
@@ -37,6 +43,8 @@ class NativeFileRuntime(PlanningRuntime[FilePlan]):
         self._model = self._in_fp32(source.runnable())
         self._outputs = source.outputs or [value.name for value in self._model.graph.output]
         self._packed: Packed = {}
+        self._unplannable: set[BatchShape] = set()
+        self._undivided: ops.Step | None = None  # shared by all those shapes
         self._graph: ops.Graph | None = None  # the latest
         self._seconds = {False: 0.0, True: 0.0}  # by whether they were spent in the engine
 
@@ -54,8 +62,20 @@ class NativeFileRuntime(PlanningRuntime[FilePlan]):
         return RuntimeInfo("native", self._precision, "cpu", self._threads, details)
 
     def __call__(self, images: ArrayOrTensor) -> list[ArrayOrTensor]:
-        plan = self._plan_for(tuple(images.shape))
-        arrays, seconds = self._run(plan, images)
+        plan = self._plan_for(shape := tuple(images.shape))
+        try:
+            arrays, seconds = self._run(plan, images)
+        except InputError:  # a wrong shape may show only now; a faulty model fails again
+            if shape in self._unplannable:
+                raise
+            self._unplannable.add(shape)
+            del self._plans[shape]
+            return self(images)
+        if shape in self._unplannable:
+            notify(
+                "ONNX infers wrong shapes for this model, so the native engine leaves all of it to "
+                "ONNX Runtime, in FP32."
+            )
         for stretch, spent in zip(plan.stretches, seconds, strict=True):
             self._seconds[not isinstance(stretch, ops.Step)] += spent
         return in_kind_of(images, [arrays[ARRAY + name] for name in self._outputs])
@@ -95,12 +115,28 @@ class NativeFileRuntime(PlanningRuntime[FilePlan]):
     def _graph_of(
         self, model: onnx.ModelProto, shape: BatchShape, packed: Packed
     ) -> tuple[ops.Graph, Shapes]:
-        with self._source.explaining(_NAME):
-            folded = Folded(model, self._source.input_shapes(shape))
-            steps = partition(folded, self._threads)
-        outputs = tuple(ARRAY + name for name in folded.outputs)
+        if (steps := self._partition(model, shape)) is None:
+            self._unplannable.add(shape)
+            steps = [self._whole(model)]
+        outputs = tuple(ARRAY + value.name for value in model.graph.output)
         in_order = pack(steps, outputs, self._engine, self._kernel, packed)
-        return specialize(ops.Graph(ARRAY + folded.inputs[0], in_order, outputs, {}), None)
+        return specialize(ops.Graph(ARRAY + model.graph.input[0].name, in_order, outputs, {}), None)
+
+    def _partition(self, model: onnx.ModelProto, shape: BatchShape) -> list[ops.Step] | None:
+        """Returns None if the inferred shapes are wrong, or do not fit together."""
+        if shape not in self._unplannable:
+            with suppress(InputError), self._source.explaining(_NAME):
+                folded = Folded(model, self._source.input_shapes(shape))
+                if has_true_shapes(folded):
+                    return partition(folded, self._threads)
+        return None
+
+    def _whole(self, model: onnx.ModelProto) -> ops.Step:
+        with self._source.explaining(_NAME):
+            if model is not self._model:
+                return undivided(model, self._threads)
+            self._undivided = self._undivided or undivided(model, self._threads)
+        return self._undivided
 
     def _new_plan(
         self, shape: BatchShape, graph: ops.Graph, layout: Layout, arena: NDArray[np.float32]

@@ -1,6 +1,5 @@
 """The native engine as a runtime for a torch network."""
 
-import os
 import time
 from dataclasses import replace
 from math import prod
@@ -11,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from detection.forking import is_inherited
 from detection.runtimes.native.engine import FP32, torch_thread_pool
 from detection.runtimes.native.lowering import lower
 from detection.runtimes.native.memory import Layout, plan_memory
@@ -20,17 +20,19 @@ from detection.runtimes.native.planning import PlanningRuntime, arena_for
 from detection.runtimes.native.specializing import Shapes, specialize
 from detection.runtimes.protocol import BatchShape, RuntimeInfo, Span, also_for_arrays
 
-_FIRST_PROCESS = os.getpid()
-
 
 class NativeRuntime(PlanningRuntime[Plan]):
     """Runs what it has kernels for, and leaves the rest to torch."""
 
     def __init__(
-        self, network: nn.Module, instruction_set: str = "auto", precision: str = "single"
+        self,
+        network: nn.Module,
+        instruction_set: str = "auto",
+        precision: str = "single",
+        threads: int | None = None,
     ) -> None:
         """Takes the network over, unless it raises EngineUnavailableError."""
-        super().__init__(instruction_set, precision, torch.get_num_threads())
+        super().__init__(instruction_set, precision, threads or torch.get_num_threads())
         self._graph = lower(network, self._engine, self._kernel)
         self._on_torchs_threads = self._engine.Team(self._threads, torch_thread_pool())
         self._images = np.empty(0, np.uint8)
@@ -70,7 +72,7 @@ class NativeRuntime(PlanningRuntime[Plan]):
     @property
     def _team(self) -> Any:
         # OpenMP's threads do not exist in a forked child, and waiting for them never ends.
-        return self._on_torchs_threads if os.getpid() == _FIRST_PROCESS else self._on_own_threads
+        return self._on_own_threads if is_inherited("torch") else self._on_torchs_threads
 
     def _lone_plan(self, graph: Graph, images: Tensor) -> Plan:
         """With memory of its own, and a program for each step."""

@@ -47,6 +47,7 @@ def test_random_graphs(instruction_set):
         runtime = native_runtime(model, instruction_set=instruction_set, threads=1 + seed % 3)
         for images in (x, -x):  # the second run finds the first one's values in memory
             assert_close(runtime(images), plain_outputs(model, images), message=f"seed {seed}")
+        assert not runtime._unplannable, f"seed {seed}"  # or ONNX Runtime would hide any fault
 
 
 @pytest.mark.parametrize(

@@ -32,13 +32,16 @@ class Folded:
         read = {x.input[1] for x in graph.node if x.op_type == "Conv" and len(x.input) > 1}
         filters = {x.name: x for x in graph.initializer if x.name in read}
         declare = helper.make_tensor_value_info
+        self.outputs = [x.name for x in graph.output]
+        # These nodes must remain to be checked, even if only their shapes are used.
+        rounded = [x.output[0] for x in graph.node if x.output and rounds_its_shape(x)]
         bare = helper.make_graph(
             graph.node,
             "folded",
             [declare(x.name, x.type.tensor_type.elem_type, inputs[x.name]) for x in graph.input]
             + [declare(x.name, x.data_type, x.dims) for x in filters.values()],
             # Declared shapes may be those of the export's example, or simply wrong.
-            [onnx.ValueInfoProto(name=x.name) for x in graph.output],
+            [onnx.ValueInfoProto(name=name) for name in dict.fromkeys(self.outputs + rounded)],
             [x for x in graph.initializer if x.name not in filters],
             sparse_initializer=graph.sparse_initializer,
         )
@@ -46,7 +49,6 @@ class Folded:
         folded = self._model.graph
         self.stored = {x.name: x for x in folded.initializer} | filters
         self.inputs = [x.name for x in graph.input]
-        self.outputs = [x.name for x in graph.output]
         self.opset = max(
             (x.version for x in self._model.opset_import if x.domain in ("", "ai.onnx")), default=0
         )
@@ -128,6 +130,17 @@ class Node:
     @property
     def output_shape(self) -> Axes:
         return self.model.shapes[self.outputs[0]]
+
+
+def rounds_its_shape(node: onnx.NodeProto) -> bool:
+    """Tells whether a node's output shape comes from rounding, which each library does its way."""
+    given = {x.name: x for x in node.attribute}
+    is_padded = "auto_pad" in given and given["auto_pad"].s.startswith(b"SAME")
+    is_dilated = "dilations" in given and any(step != 1 for step in given["dilations"].ints)
+    rounds_up = "ceil_mode" in given and bool(given["ceil_mode"].i)
+    if node.op_type == "Conv":
+        return is_padded and is_dilated
+    return node.op_type in ("Resize", "Upsample") or is_padded or rounds_up
 
 
 def like(model: onnx.ModelProto, graph: onnx.GraphProto) -> onnx.ModelProto:

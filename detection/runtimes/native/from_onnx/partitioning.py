@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from math import prod
 
+import onnx
+
 from detection.runtimes.native import operations as ops
 from detection.runtimes.native.from_onnx.folding import Folded, Node
 from detection.runtimes.native.from_onnx.subgraph import Session
@@ -30,6 +32,17 @@ def partition(model: Folded, threads: int) -> list[ops.Step]:
     if constants := [name for name in model.outputs if name in model.stored]:
         steps.append(_subgraph(model, [], constants, threads))
     return steps
+
+
+def undivided(model: onnx.ModelProto, threads: int) -> ops.Step:
+    """Makes one step of a whole model, which ONNX Runtime runs as it is stored."""
+    graph = model.graph
+    inputs, outputs = (
+        tuple(ARRAY + x.name for x in ports) for ports in (graph.input, graph.output)
+    )
+    operators = tuple(node.op_type for node in graph.node)
+    subgraph = ops.Subgraph(Session(model, threads, {}), outputs, operators)
+    return ops.Step("subgraph:model", inputs, subgraph, label="ONNX Runtime, the whole model")
 
 
 def _needed(model: Folded) -> list[ops.Step | Node]:
@@ -73,7 +86,7 @@ def _subgraph(model: Folded, nodes: Sequence[Node], outputs: list[str], threads:
     )
     part = model.part(nodes, [model.types[name] for name in inputs], outputs)
     subgraph = ops.Subgraph(
-        Session(part, threads if is_heavy else 1),
+        Session(part, threads if is_heavy else 1, model.shapes),
         tuple(ARRAY + name for name in outputs),
         tuple(node.proto.op_type for node in nodes),
     )

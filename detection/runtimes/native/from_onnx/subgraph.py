@@ -1,35 +1,35 @@
 """Running a part of a model in ONNX Runtime."""
 
-import ctypes
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
 from numpy.typing import NDArray
 
-from detection.runtimes.native.from_onnx.folding import open_session
+from detection.forking import keep_after_fork
+from detection.runtimes.native.from_onnx.folding import Axes, open_session
 
 
 class Session:
     """A function from the model's inputs to its outputs, which still works after a fork."""
 
-    def __init__(self, model: onnx.ModelProto, threads: int) -> None:
+    def __init__(self, model: onnx.ModelProto, threads: int, shapes: Mapping[str, Axes]) -> None:
+        """`shapes` are those that the engine's plan relies on, which each run checks."""
         self.threads, self._inputs = threads, [value.name for value in model.graph.input]
-        self._model, self._process = model.SerializeToString(), os.getpid()
-        self._session = open_session(self._model, threads)
+        self._shapes = [shapes.get(value.name) for value in model.graph.output]
+        self._model = model.SerializeToString()
+        self._open()
 
     def __call__(self, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
-        if self._abandon_the_parents():
-            self._session, self._process = open_session(self._model, self.threads), os.getpid()
-        return self._session.run(None, dict(zip(self._inputs, inputs, strict=True)))
+        if self._process != os.getpid():
+            self._open()
+        outputs = self._session.run(None, dict(zip(self._inputs, inputs, strict=True)))
+        for output, shape in zip(outputs, self._shapes, strict=True):
+            if shape and output.shape != shape:
+                raise ValueError(f"a value has the shape {output.shape}, not {shape}")
+        return outputs
 
-    def __del__(self) -> None:
-        self._abandon_the_parents()
-
-    def _abandon_the_parents(self) -> bool:
-        """A forked child would wait for ever for the session's threads, even to destroy it."""
-        is_inherited = self.threads > 1 and self._process != os.getpid()
-        if is_inherited:
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._session))
-        return is_inherited
+    def _open(self) -> None:
+        self._session, self._process = open_session(self._model, self.threads), os.getpid()
+        keep_after_fork(self._session)

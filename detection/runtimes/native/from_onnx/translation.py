@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detection.runtimes.native import operations as ops
-from detection.runtimes.native.from_onnx.activations import Activations
+from detection.runtimes.native.from_onnx.activations import activation_ending_in
 from detection.runtimes.native.from_onnx.folding import Folded, Node
 from detection.runtimes.native.from_onnx.moves import Move, cuts_of, move_of, operands_of
 from detection.runtimes.native.from_onnx.operators import RULES
@@ -41,7 +41,7 @@ class Translation:
 
     def __init__(self, model: Folded) -> None:
         self.recipes: dict[str, Recipe] = {}
-        self._model, self._activations = model, Activations(model)
+        self._model = model
         self._shapes = {
             name: shape for name, shape in model.shapes.items() if prod(shape) <= _MOST_ELEMENTS
         }
@@ -80,7 +80,7 @@ class Translation:
         return is_taken
 
     def _take_activation(self, node: Node) -> bool:
-        if not (found := self._activations.ending_in(node, self._is_ours)):
+        if not (found := activation_ending_in(node, self._is_ours)):
             return False
         (argument, stage), output = found, node.outputs[0]
         if self._is_map(argument):

@@ -13,12 +13,14 @@ namespace yolometer {
 enum class Activation { linear, relu, relu6, leaky, mish, swish, logistic, hard_swish };
 constexpr int kActivations = 8;
 
-// Relative error 2e-7. The argument is clamped so that the result's square is a normal float.
+constexpr float kLargestExponent = 87.f;  // within plus and minus this, exp is a normal float
+
+// Relative error 2e-7, and twice that near the ends of the range.
 template <int N>
-ALWAYS_INLINE void clamped_exp(Vec (&x)[N]) {
+ALWAYS_INLINE void clamped_exp(Vec (&x)[N], float lowest, float highest) {
   constexpr float kRounder = 12582912.f;  // 1.5 x 2^23: adding it leaves an integer in the low bits
   Vec shifted[N], power[N];
-  EACH_VECTOR x[i] = at_least(at_most(x[i], splat(30.f)), splat(-40.f));
+  EACH_VECTOR x[i] = at_least(at_most(x[i], splat(highest)), splat(lowest));
   EACH_VECTOR shifted[i] = x[i] * 1.44269504f + kRounder;
   EACH_VECTOR x[i] -= (shifted[i] - kRounder) * 0.693147181f;  // within +-ln(2) / 2
   EACH_VECTOR power[i] = x[i] * 0.00829031470f + 0.0418979302f;
@@ -42,7 +44,8 @@ ALWAYS_INLINE void activate(Vec (&x)[N], float slope) {
   } else if constexpr (Kind != Activation::linear) {
     Vec e[N];
     EACH_VECTOR e[i] = Kind == Activation::mish ? x[i] : -x[i];
-    clamped_exp(e);
+    // Mish squares the result.
+    clamped_exp(e, -kLargestExponent, Kind == Activation::mish ? 30.f : kLargestExponent);
     if constexpr (Kind == Activation::mish) {
       // tanh(ln(1 + e)) = n / (n + 2) with n = e (e + 2): one exponential and one division.
       EACH_VECTOR e[i] *= e[i] + 2.f;

@@ -44,7 +44,7 @@ ALWAYS_INLINE void softmax_rows(const float* from, Index from_stride, float* to,
   for_each_vector(length, [&](int first, auto lanes) INLINE_LAMBDA {
     Vec x[N], power[N];
     EACH_VECTOR power[i] = x[i] = load(from + i * from_stride + first, lanes) - most[i];
-    clamped_exp(power);
+    clamped_exp(power, -80.f, 0.f);  // still a normal float when divided by a sum below 1,000
     EACH_VECTOR power[i] += x[i] == x[i] ? Vec{} : x[i];  // keeps NaN
     EACH_VECTOR sum[i] += only(lanes, power[i], 0.f);
     EACH_VECTOR store(to + i * to_stride + first, power[i], lanes);
