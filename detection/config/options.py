@@ -133,7 +133,8 @@ OPTIONS: dict[str, Option] = {
         "A torch device such as cpu, cuda:0 or mps, or one of OpenVINO's such as gpu. "
         "auto is cuda if available, otherwise cpu."),
     "system.threads": Option(0, whole(0, 1024),
-        "CPU threads for the network. 0 is one per core, within a container's CPU limit."),
+        "CPU threads for the network, at most the cores that the process may use. 0 is one per "
+        "physical core, within a container's CPU limit."),
     "system.num_workers": Option(1, whole(0, 1024),
         "Threads that read and resize images (in training, processes). They run at the same time "
         "as the network only if there are spare cores. 0 loads on the main thread."),

@@ -213,7 +213,9 @@ def test_an_archive_that_is_no_checkpoint():
 
 
 def test_anchors_that_a_state_dict_lacks_are_not_guessed():
-    torch.save({key: x for key, x in Model().state_dict().items() if "anchor" not in key}, PATH)
+    state = {key: x for key, x in Model().state_dict().items() if "anchor" not in key}
+    heads = {key: torch.cat([x, x[:8]]) for key, x in state.items() if key.startswith("model.31.m")}
+    torch.save(state | heads, PATH)  # 4 anchors for 1 class
     with pytest.raises(InputError, match="holds no anchors"):
         Detector.load(weights=PATH)
     told = {"model.anchors.p3width": [5, 6, 7, 8]}

@@ -16,22 +16,23 @@ from tests.docs.test_pages import PAGES
 from tests.support import plain_scaled
 from tests.support.squares import IMAGES
 
-_SMALL = ["model.image_size", 64, "benchmark.seconds", 0.1, "benchmark.settle_seconds", 0]
-_SMALL += [
-    "training.epochs",
-    2,
-    "training.scenes",
-    8,
-    "training.image_sizes",
-    "[]",
-    "dataset.scenes",
-    4,
-]
 _NARROW = ["model.width_multiple", 0.125, "model.depth_multiple", 0.1, "system.runtime", "eager"]
 _EARLIER = {
     "comparing.md": ["runs/main", "runs/branch"],
     "measuring.md": ["runs/20260101-120000-yolov4_p5"],
 }
+
+
+def shrinking(words):
+    """Keys that make a command quick. Each must have an effect on it."""
+    keys = ["model.image_size", 64]
+    if words[0] not in ("detect", "export"):
+        keys += ["dataset.scenes", 4]
+    if words[0] == "train":
+        keys += ["training.epochs", 2, "training.scenes", 8, "training.image_sizes", "[]"]
+    if words[0] == "sweep" or "--benchmark" in words:
+        keys += ["benchmark.seconds", 0.1, "benchmark.settle_seconds", 0]
+    return keys
 
 
 def commands_in(page):
@@ -98,7 +99,7 @@ def test_the_commands_of_a_page(cli, page, tmp_path_factory, monkeypatch):
     # The pages share a cache, so that torch.compile builds each network once.
     monkeypatch.setenv("YOLOMETER_HOME", str(tmp_path_factory.getbasetemp() / "pages"))
     for folder in _EARLIER.get(page.name, ()):
-        cli("--weights", "best.pt", "--data", "data.yaml", *_SMALL, "--output", folder)
+        cli("--weights", "best.pt", "--data", "data.yaml", "--image-size", 64, "--output", folder)
     for program, *words in commands_in(page):
         words = words[: words.index(">")] if ">" in words else words
         words = [
@@ -106,7 +107,7 @@ def test_the_commands_of_a_page(cli, page, tmp_path_factory, monkeypatch):
         ]
         if words[0] not in ("average", "compare", "report", "score"):
             is_full_size = re.search(r"yolov4_p5.yaml|graphcore_p5|demo_training", " ".join(words))
-            words += _SMALL + _NARROW * bool(is_full_size)
+            words += shrinking(words) + _NARROW * bool(is_full_size)
         if program == "torchrun":
             command = [
                 sys.executable,
