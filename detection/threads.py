@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
+from importlib import import_module
 from typing import Any
 
 import cv2
@@ -20,7 +21,7 @@ _before_limit: dict[int, int] = {}
 
 def default_threads() -> int:
     """Returns torch's thread count, or the one that it would start with if it is not imported."""
-    if torch := sys.modules.get("torch"):
+    if torch := _imported_torch():
         return _before_limit.get(os.getpid()) or torch.get_num_threads()
     cores = distinct_cores()
     for name in ("MKL_NUM_THREADS", "OMP_NUM_THREADS"):
@@ -47,7 +48,7 @@ def torch_threads(count: int) -> Iterator[None]:
     Does nothing if torch is not imported.
     """
     limit_torch_after_fork()
-    torch = sys.modules.get("torch")
+    torch = _imported_torch()
     if torch is None or is_inherited("torch") or count == (before := torch.get_num_threads()):
         yield
         return
@@ -60,7 +61,7 @@ def torch_threads(count: int) -> Iterator[None]:
 
 def torch_threads_initializer() -> Callable[[], None] | None:
     """Returns a thread pool's `initializer` that gives each worker the caller's torch threads."""
-    torch = sys.modules.get("torch")
+    torch = _imported_torch()
     return partial(_set_torch_threads, torch.get_num_threads()) if torch else None
 
 
@@ -73,9 +74,14 @@ def torch_function(name: str) -> Any:
     return getattr(ctypes.CDLL(torch._C.__file__), name, None)
 
 
+def _imported_torch() -> Any:
+    """Returns torch if it is imported. It waits for another thread that is still importing it."""
+    return import_module("torch") if sys.modules.get("torch") else None
+
+
 def _set_torch_threads(count: int) -> None:
     """Sets the calling thread's count. torch's own setter also sets that of every new thread."""
-    torch = sys.modules["torch"]
+    torch = _imported_torch()
     if torch.get_num_threads() == count:  # a thread's first call also sets its initial count
         return
     for name in ("omp_set_num_threads", "MKL_Set_Num_Threads_Local"):

@@ -18,9 +18,11 @@ from detection.errors import InputError, notify
 from detection.files import atomic_path, write_text
 from detection.locations import cache_folder
 from detection.machine import proc_field, processor_name
+from detection.process_state import ProcessLock
 
 MOST_BYTES = 20 << 30  # beyond this, the entries that were used longest ago are removed
 _Loaded = TypeVar("_Loaded")
+_locks: dict[Path, ProcessLock] = {}
 
 
 def cached(
@@ -35,6 +37,16 @@ def cached(
     """
     facts = _with_machine(facts)
     path = _usable(cache_folder()) / f"{_key(facts)}{suffix}"
+    with _locks.setdefault(path, ProcessLock()):  # two threads would write one partial file
+        return _load_or_build(path, facts, build, load)
+
+
+def _load_or_build(
+    path: Path,
+    facts: Mapping[str, Any],
+    build: Callable[[Path], object],
+    load: Callable[[Path], _Loaded],
+) -> _Loaded:
     description = path.with_suffix(".json")
     if path.exists():
         try:

@@ -1,5 +1,9 @@
 """INT8: what it keeps of the accuracy, and what it says of itself."""
 
+import shutil
+from pathlib import Path
+
+import cv2
 import numpy as np
 import onnx
 import pytest
@@ -62,15 +66,11 @@ def test_a_layer_that_int8_ruins_is_kept_in_floating_point(cli, deeper, monkeypa
     undoing[:, 2] -= 400 * undoing[:, 0]
     values[3:6] = 1, 0, 400  # 256 levels cannot show red beside this much blue
     deeper.weights.write_bytes(data[:20] + values[:19].tobytes() + undoing.tobytes())
-    words = [
-        *deeper.words,
-        "--precision",
-        "int8",
-        "--calibration",
-        deeper.data,
-        "--runtime",
-        "onnxruntime",
-    ]
+    other = shutil.copytree(deeper.data, "other")
+    for path in Path(other).rglob("*.png"):  # the scored images themselves would be refused
+        cv2.imwrite(path, cv2.imread(path) ^ 1)
+    words = [*deeper.words, "--runtime", "onnxruntime", "--precision", "int8"]
+    words += ["--calibration", other]
     assert cli(*words).record["accuracy"]["ap"] < 0.7
     result = cli(*words, "--int8-max-loss", 0.01)
     assert result.record["accuracy"]["ap"] > 0.99
