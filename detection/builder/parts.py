@@ -106,7 +106,8 @@ def _layers(setup: Setup, size: Size) -> list[LayerSummary]:
     from detection.builder.network import build_skeleton
     from detection.models.summary import summarize
 
-    return summarize(build_skeleton(setup), size)
+    with torch_threads(1):  # it needs no more, and a forked child would wait for torch's pool
+        return summarize(build_skeleton(setup), size)
 
 
 def build_components(setup: Setup, network: "Network | None" = None) -> Components:

@@ -60,28 +60,26 @@ class ImageNames:
 
     def contradicts(self, name: str, index: int) -> bool:
         """Tells whether a name and its image's name are in different folders, as day and night."""
-        ours = [part.lower() for part in self._location(index)]
         written, known = (_telling(parts_of(x)[:-1]) for x in (name, self.names[index]))
-        if not (written and known):
+        if not (written and known) or is_whole(self.names[index]):
             return False
-        return not any(x.startswith(written[-1]) or written[-1].startswith(x) for x in known) and (
-            written[-1] not in ours or known[-1] not in written
-        )
+        folder = written[-1]
+        is_alike = any(x.startswith(folder) or folder.startswith(x) for x in known)
+        return not (is_alike or folder in map(str.lower, self._location(index)))
 
     def rightful(self, rivals: Sequence[str], index: int) -> str | None:
         """Returns the one of several names that is this image's, if folder or extension tells."""
         folders = [set(parts_of(name)[:-1]) for name in rivals]
         shared, location = set.intersection(*folders), set(self._location(index))
-        own_file = parts_of(self.names[index])[-1]
-        fitting = [
-            name
-            for name, folder in zip(rivals, folders, strict=True)
-            if folder - shared <= location
-            and (folder != shared or folders == [shared] * len(rivals))
-        ]
-        exact = [name for name in rivals if parts_of(name) == parts_of(self.names[index])]
-        if len(fitting) > 1:
-            fitting = [name for name in fitting if parts_of(name)[-1] == own_file]
+        own = parts_of(self.names[index])
+        if all(folder == shared for folder in folders):
+            fitting = [name for name in rivals if parts_of(name)[-1] == own[-1]]
+        else:
+            telling = (folder - shared for folder in folders)
+            fitting = [
+                x for x, parts in zip(rivals, telling, strict=True) if parts and parts <= location
+            ]
+        exact = [name for name in rivals if parts_of(name) == own]
         return next((names[0] for names in (fitting, exact) if len(names) == 1), None)
 
     def _location(self, index: int) -> Parts:

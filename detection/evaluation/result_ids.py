@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from detection.class_names import coco_ids, coco_names, plain_name
 from detection.data.dataset import Dataset, Id
 from detection.errors import InputError, listing, notify
+from detection.evaluation.image_names import is_number
 from detection.evaluation.readings import Probe, Verdict, weigh
 from detection.evaluation.result_boxes import FORMATS
 from detection.evaluation.results import Results
@@ -127,7 +128,7 @@ def _check_names(
         for x, index in reading.items()
         if x in names and index != LEFT_OUT and plain_name(names[x]) != plain_name(known[index])
     }
-    if not renamed:
+    if not (renamed and dataset.names_classes):
         return
     differ = f"{origin} and the dataset have different names for the same category ids"
     examples = listing(list(renamed.values()), 4)
@@ -224,7 +225,12 @@ def _category_readings(
 
     def counted(first: int) -> Reading:
         positions = by_text(written, range(first, first + len(dataset_names) - spare))
-        return {category_id: position + spare for category_id, position in positions.items()}
+        # Labels without names show only the classes up to the highest that they use.
+        beyond = [x for x in written if is_number(x) and float(x) >= first + len(dataset_names)]
+        reading: Reading = dict.fromkeys([] if dataset.names_classes else beyond, LEFT_OUT)
+        return reading | {
+            category_id: position + spare for category_id, position in positions.items()
+        }
 
     def in_coco(numbers: Sequence[int]) -> Reading:
         coco = coco_names()

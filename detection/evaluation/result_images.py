@@ -183,10 +183,10 @@ class ImageReader:
         foreign = set() if is_told else known.of_other_folders(matched)
         inside = {image: x for image, x in inside.items() if folder_of[image] not in foreign}
         losers = self._losers(known, names, inside, is_told)
-        kept = {folder_of[image] for image in inside if image not in losers}
-        winning = {inside[image] for image in losers}
-        kept &= {folder_of[x] for x in inside if inside[x] in winning and x not in losers}
-        foreign |= {folder_of[image] for image in losers} - kept
+        # A loser's whole folder is another, unless a winner is in it too, as with two extensions.
+        contested = {inside[image] for image in losers}
+        winners = [x for x, index in inside.items() if index in contested and x not in losers]
+        foreign |= {folder_of[image] for image in losers} - {folder_of[image] for image in winners}
         reading |= {x: OUTSIDE for x in names if x in losers or folder_of[x] in foreign}
         if not is_told:
             self._require_same_images(known, names, reading)

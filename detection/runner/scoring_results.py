@@ -57,10 +57,16 @@ def inherited_settings(source: ResultsSource, overrides: Settings) -> Settings:
     """Returns the settings of the run whose folder is `source`, or none for other sources."""
     if not (isinstance(source, str | os.PathLike) and user_path(source).is_dir()):
         return {}
-    replaced = {"dataset.class_map"}  # the run's record has its outcome
+    stored, replaced = (
+        Run.open(source).settings,
+        {"dataset.class_map"},
+    )  # the record has its outcome
     if overrides.keys() & _MINIMUMS:
         replaced |= _MINIMUMS
-    return {key: x for key, x in Run.open(source).settings.items() if key not in replaced}
+    is_other_data = overrides.get("dataset.path", stored["dataset.path"]) != stored["dataset.path"]
+    if is_other_data and stored["dataset.split"].startswith("val"):  # which it may not have
+        replaced.add("dataset.split")
+    return {key: x for key, x in stored.items() if key not in replaced}
 
 
 def score_results(

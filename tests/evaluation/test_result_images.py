@@ -44,6 +44,14 @@ def test_a_run_over_two_folders_is_scored_on_one_of_them(run, source):
     assert score(source, "all/images/day").ap == pytest.approx(1)
 
 
+def test_a_runs_split_and_its_higher_classes_need_not_be_in_the_other_labels(run):
+    write(Path("all.yaml"), "path: all\nval: [images/day, images/night]\nnames: [a, b]\n")
+    found = json.loads(Path("run/detections.json").read_text())
+    found.append(found[-1] | {"category_id": 1, "bbox": ELSEWHERE})
+    score(found, "all.yaml", output="named", settings=NO_REPORT)
+    assert score("named", "all/images/night").ap == score(found, "all/images/night").ap == HALF
+
+
 def test_a_copy_of_one_folder_is_told_by_content_or_refused(run):
     for kind in ("images", "labels"):
         shutil.copytree(f"all/{kind}/night", f"copy/{kind}")
