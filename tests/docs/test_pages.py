@@ -9,7 +9,7 @@ from detection.cli import parsers
 from detection.config.options import OPTIONS
 from tests.conftest import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 OTHER_PROGRAMS_FLAGS = {
     "--peers",
     "--rounds",
