@@ -62,7 +62,8 @@ def notify(message: str) -> None:
         return
     lacking = [messages for messages in _collectors.get() if message not in messages]
     if len(lacking) == len(_collectors.get()):
-        notices.warning(message)
+        # A log file cannot hold the stray bytes of a file name that is not in UTF-8.
+        notices.warning(printable(message))
     for messages in lacking:
         messages.append(message)
 
