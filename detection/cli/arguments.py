@@ -89,10 +89,21 @@ DETECTION_FLAGS = (
 )
 
 
-class CommandParser(argparse.ArgumentParser):
-    """Parses flags into `overrides`, by config key. `typed` has all flags and keys as written."""
+class _FullHelp(argparse.Action):
+    def __call__(self, parser: Any, *_: Any, **__: Any) -> None:
+        print(parser.format_full_help(), end="")
+        parser.exit()
 
-    def __init__(self, prog: str, usage: str, description: str, examples: str) -> None:
+
+class CommandParser(argparse.ArgumentParser):
+    """Parses flags into `overrides`, by config key. `typed` has all flags and keys as written.
+
+    --help shows only `common_flags`, a text with one line per flag. --help-all shows every flag.
+    """
+
+    def __init__(
+        self, prog: str, usage: str, description: str, examples: str, common_flags: str
+    ) -> None:
         super().__init__(
             prog,
             usage=f"%(prog)s {usage}",
@@ -101,7 +112,24 @@ class CommandParser(argparse.ArgumentParser):
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,  # a new flag must never change what an old command line means
         )
+        self.common_flags = common_flags
         self.add_argument("words", nargs="*", help=argparse.SUPPRESS)
+        self.add_argument(
+            "--help-all",
+            action=_FullHelp,
+            nargs=0,
+            default=argparse.SUPPRESS,
+            help="show every flag, with its details, and exit",
+        )
+
+    def format_help(self) -> str:
+        return (
+            f"{self.format_usage()}\n{self.description}\n\ncommon flags:{self.common_flags}\n"
+            f"{self.epilog}\n\n`{self.prog} --help-all` describes every flag.\n"
+        )
+
+    def format_full_help(self) -> str:
+        return super().format_help()
 
     def add_flags(self, title: str, flags: Iterable[Flag]) -> argparse._ArgumentGroup:
         group = self.add_argument_group(title)
@@ -154,7 +182,9 @@ class CommandParser(argparse.ArgumentParser):
         near = difflib.get_close_matches(name, known, n=1, cutoff=_LEAST_LIKENESS) or [
             x for x in known if len(name) > 2 and (x.startswith(name) or name.startswith(x))
         ]
-        return f" Did you mean --{near[0]}?" if near else f" `{self.prog} --help` lists the flags."
+        if near:
+            return f" Did you mean --{near[0]}?"
+        return f" `{self.prog} --help-all` lists the flags."
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See --help.")

@@ -1,4 +1,4 @@
-"""The groups of flags that the commands are put together from."""
+"""The groups of flags that the commands are put together from, and their short help."""
 
 from argparse import SUPPRESS
 from dataclasses import replace
@@ -217,3 +217,114 @@ AVERAGE = (
     *(flag for flag in MODEL_FLAGS if flag.name in _OF_AVERAGE),
 )
 # fmt: on
+
+# What each command's --help shows. Keep the whole help within one screen.
+COMMON_MEASURE = """
+  --weights FILE      An ONNX file, a checkpoint or Darknet weights.
+  --config FILE       A YAML config, the name of a bundled one, or a Darknet cfg.
+  --model NAME        A library's detector: hf:NAME or torchvision:NAME.
+  --download          Download published weights or COCO val2017, if they are missing.
+  --data PATH         A COCO, YOLO or VOC dataset: its folder, JSON file or data.yaml.
+  --limit N           Use a reproducible random sample of N images.
+  --imgsz SIZE        The input size: 640, or WIDTHxHEIGHT.
+  --batch-size N      Images per batch. Default: 1.
+  --runtime NAME      auto, native, eager, compile, onnxruntime or openvino.
+  --precision NAME    auto, fp32, fp16, mixed, bf16, int16 or int8.
+  --threads N         CPU threads. Default: one per physical core.
+  --benchmark         Measure only latency, for a minute. No dataset is needed.
+  --with-accuracy     With --benchmark: also compute AP.
+  --min-precision P   Choose the confidence threshold that reaches this precision.
+  --output DIR        The folder for the results. Default: a new folder under runs/.
+  --resume RUN        Resume the interrupted run in this folder.
+  --verbose           Also print the metrics of each class.
+"""
+COMMON_DETECT = """
+  --weights FILE   An ONNX file, a checkpoint or Darknet weights.
+  --config FILE    A YAML config, such as a run's config.yaml, or a Darknet cfg.
+  --model NAME     A library's detector: hf:NAME or torchvision:NAME.
+  --conf T         The confidence threshold.
+  --iou T          The IoU threshold of non-maximum suppression (NMS).
+  --imgsz SIZE     The input size: 640, or WIDTHxHEIGHT.
+  --runtime NAME   auto, native, eager, compile, onnxruntime or openvino.
+  --output DIR     The folder for the results. Default: a new folder under runs/.
+"""
+COMMON_SCORE = """
+  --data PATH           A COCO, YOLO or VOC dataset: its folder, JSON file or data.yaml.
+  --split NAME          The dataset's split. Default: the validation split.
+  --box-format NAME     The results' boxes: auto, xywh, xyxy, cxcywh or yxyx.
+  --category-ids NAME   The results' classes: auto, ids, from-0, from-1, coco, coco-80 or names.
+  --min-precision P     Choose the confidence threshold that reaches this precision.
+  --min-recall R        Choose the confidence threshold that reaches this recall.
+  --min-ap AP           Fail with exit status 1 if AP is lower.
+  --output DIR          The folder for the results. Default: a new folder under runs/.
+  --verbose             Also print the metrics of each class.
+"""
+COMMON_SWEEP = """
+  --models MODEL...    Model files, configs, hf:NAME or torchvision:NAME.
+  --weights FILE       One model, for a FILE that varies only its settings.
+  --data PATH          A COCO, YOLO or VOC dataset: its folder, JSON file or data.yaml.
+  --limit N            Use a reproducible random sample of N images.
+  --seconds S          Time each case for this long. Default: 60.
+  --under-ms MS        Recommend only a case whose p90 latency is within this.
+  --min-ap AP          Recommend the fastest case with at least this AP.
+  --keep-ap FRACTION   Recommend the fastest case with this fraction of the best AP.
+  --output DIR         The sweep's folder. Give it again to resume, or to add models.
+  --retry              Also rerun the cases that failed before.
+"""
+COMMON_COMPARE = """
+  --format NAME             text, json or markdown.
+  --max-ap-drop AP          Fail with exit status 1 if AP fell by more. 0.01 is one point.
+  --max-slowdown FRACTION   Fail if the median latency grew significantly, and by more.
+  --min-ap AP               Fail if B's AP is lower.
+  --max-p90-ms MS           Fail if B's p90 latency is higher.
+"""
+COMMON_REPORT = """
+  --output FILE        The HTML file to write.
+  --force              Replace that file if it exists.
+  --under-ms MS        Recommend only a case whose p90 latency is within this.
+  --min-ap AP          Recommend the fastest case with at least this AP.
+  --keep-ap FRACTION   Recommend the fastest case with this fraction of the best AP.
+"""
+COMMON_ALIGN = """
+  --weights FILE       The model to check: an ONNX file, a checkpoint or Darknet weights.
+  --data PATH          The images to compare on.
+  --runtime NAME       The runtime to check: native, eager, compile, onnxruntime or openvino.
+  --precision NAME     The precision to check: fp32, fp16, mixed, bf16, int16 or int8.
+  --against SETTINGS   Settings of the reference, such as runtime=native,fused=false.
+  --tolerance T        The largest relative error that passes. Default: by precision.
+  --backward           Compare gradients and optimiser steps with an FP64 reference.
+  --verbose            List every layer or parameter.
+"""
+COMMON_EXPORT = """
+  --output FILE       The file to write: .onnx, .safetensors, or .weights for Darknet.
+  --weights FILE      A YOLOv4 checkpoint or Darknet weights.
+  --config FILE       A YAML config, such as a run's config.yaml, or a Darknet cfg.
+  --imgsz SIZE        The input size: 640, or WIDTHxHEIGHT.
+  --outputs NAME      For ONNX: raw, decoded (the default), or nms for final detections.
+  --conf T            With --outputs nms: the confidence threshold to build in.
+  --iou T             With --outputs nms: the IoU threshold to build in.
+  --dynamic-batch     For ONNX: accept any batch size.
+  --precision NAME    For ONNX: fp32 or int8.
+  --calibration DIR   The images to calibrate int8 on.
+  --force             Replace existing files.
+"""
+COMMON_TRAIN = """
+  --data PATH        A COCO, YOLO or VOC dataset. Without splits, a tenth is held out.
+  --weights FILE     The checkpoint to fine-tune, or Darknet's pretrained layers (*.conv.N).
+  --config FILE      A YAML config, the name of a bundled one, or a Darknet cfg.
+  --from-scratch     Start from random weights.
+  --imgsz SIZE       The input size: 640, or WIDTHxHEIGHT.
+  --epochs N         Passes over the training images. Default: 100.
+  --batch-size N     Images per forward pass, in each process. Default: 8.
+  --optimizer NAME   sgd or adamw.
+  --lr LR            The learning rate. Default: 0.01 for SGD, and 0.001 for AdamW.
+  --auto-anchors     Fit the anchors to the training boxes first.
+  --output DIR       The folder for the results. Default: a new folder under runs/.
+  --resume RUN       Resume the interrupted training in this folder.
+"""
+COMMON_AVERAGE = """
+  --output FILE      The .safetensors file to write.
+  --decay FRACTION   Each checkpoint's weight as a fraction of the next one's. Default: 1.
+  --config FILE      The cfg, for Darknet weights.
+  --force            Replace the file if it exists.
+"""

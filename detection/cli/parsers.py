@@ -40,6 +40,7 @@ examples:
   yolometer --model hf:facebook/detr-resnet-50 --download --data data.yaml
   yolometer --config yolov4_p5.yaml --benchmark
   yolometer --config net.cfg --weights net.weights --data val.json model.image_size 416""",
+        flags.COMMON_MEASURE,
     )
     parser.add_argument("--version", action="version", version=f"yolometer {__version__}")
     parser.add_flags("job", flags.JOB)
@@ -65,6 +66,7 @@ def detect_parser() -> CommandParser:
         """examples:
   yolometer detect photo.jpg --weights best.pt
   yolometer detect 'photos/**/*.jpg' street.mp4 --config net.cfg --weights net.weights""",
+        flags.COMMON_DETECT,
     )
     parser.add_flags("output", flags.DETECT)
     parser.add_flags("images", [PIXEL_RANGE])
@@ -84,6 +86,7 @@ def score_parser() -> CommandParser:
   yolometer score predictions.json --data annotations/instances_val2017.json
   yolometer score runs/dense/detections.json --data shelves --eval-max-detections 300
   yolometer score runs/v8 --min-precision 0.9""",
+        flags.COMMON_SCORE,
     )
     config = Flag(
         "--config", "config", "FILE", help="A config file. Its dataset and eval keys apply."
@@ -120,6 +123,7 @@ mine.yaml:
   matrix:
     runtime: [native, openvino]
     image_size: [416, 640]""",
+        flags.COMMON_SWEEP,
     )
     parser.add_flags("sweep", flags.SWEEP + flags.QUESTION + flags.REPORT).add_argument(
         "--models",
@@ -150,6 +154,7 @@ def compare_parser() -> CommandParser:
   yolometer compare runs/fp32 runs/int8
   yolometer compare runs/main runs/branch --max-ap-drop 0.005 --max-slowdown 10%
   yolometer compare runs/main runs/branch --format markdown > comparison.md""",
+        flags.COMMON_COMPARE,
     )
     noise = "Differences in latency below this count as timing noise. Default: 10%."
     parser.add_flags("comparison", [Flag("--noise", "noise", "FRACTION", help=noise)]).add_argument(
@@ -170,6 +175,7 @@ def report_parser() -> CommandParser:
         """examples:
   yolometer report runs/fp32 runs/int8 --output int8.html
   yolometer report runs/runtimes --under-ms 20""",
+        flags.COMMON_REPORT,
     )
     where = "Default: report.html in the one folder that is given, or else in a new one."
     output = Flag("--output", "output", "FILE", help=where)
@@ -191,6 +197,7 @@ def align_parser() -> CommandParser:
   yolometer align --weights any.onnx --data photos --runtime openvino
   yolometer align --weights best.onnx --data photos --against weights=best.pt
   yolometer align --weights best.pt --image-size 256 --backward --runtime compile""",
+        flags.COMMON_ALIGN,
     )
     parser.add_flags("comparison", flags.ALIGN)
     parser.add_flags("model", MODEL_FLAGS + OTHER_MODEL_FLAGS)
@@ -209,6 +216,7 @@ def export_parser() -> CommandParser:
   yolometer export --weights best.pt --output best.onnx --outputs nms --dynamic-batch
   yolometer export --config net.cfg --weights net.weights --output net.safetensors
   yolometer export --weights runs/mine/best.safetensors --output out.weights""",
+        flags.COMMON_EXPORT,
     )
     parser.add_flags("output", flags.EXPORT)
     parser.add_flags("model", MODEL_FLAGS)
@@ -233,6 +241,7 @@ def train_parser() -> CommandParser:
   yolometer train --config net.cfg --weights net.conv.29 --data obj.data --auto-anchors
   yolometer train --resume runs/20260101-120000-train-best
   torchrun --nproc-per-node 4 -m detection train --config yolov4_p5.yaml --data coco""",
+        flags.COMMON_TRAIN,
     )
     parser.add_flags("training", flags.TRAINING)
     parser.add_flags("data", flags.TRAINING_DATA)
@@ -252,6 +261,7 @@ def average_parser() -> CommandParser:
         """examples:
   yolometer average runs/mine/epoch*.safetensors --decay 0.8 --output mine.safetensors
   yolometer average net_8000.weights net_9000.weights --config net.cfg --output net.safetensors""",
+        flags.COMMON_AVERAGE,
     )
     parser.add_flags("average", flags.AVERAGE)
     return parser

@@ -84,7 +84,7 @@ def test_graphcores_flags_are_treated_as_its_config_keys_are(cli):
     by_flags = cli("--config", "empty.yaml", *words, *IGNORED, "--show-config")
     assert by_flags.out == cli("--config", "theirs.yaml", "--show-config").out
     assert yaml.safe_load(by_flags.out)["training"]["gradient_accumulation"] == 3
-    help_text = parsers.measure_parser().format_help()
+    help_text = parsers.measure_parser().format_full_help()
     for flag in (word.partition("=")[0] for word in IGNORED):
         assert by_flags.err.count(flag) == 1
     for flag in (*GRAPHCORES, *IGNORED):
@@ -104,7 +104,8 @@ def test_graphcores_benchmark_command_prints_what_its_scripts_read(cli):
 
 @pytest.mark.parametrize("command", ["measure", *parsers.COMMANDS])
 def test_no_help_has_an_unfilled_placeholder(command):
-    assert not re.findall(r"\{[A-Z_]+\}", getattr(parsers, f"{command}_parser")().format_help())
+    help_text = getattr(parsers, f"{command}_parser")().format_full_help()
+    assert not re.findall(r"\{[A-Z_]+\}", help_text)
 
 
 def test_a_log_gets_whole_lines_of_progress_and_only_for_long_work(cli, squares, monkeypatch):
