@@ -1,4 +1,4 @@
-"""Measures how the rules of other evaluation tools change AP, for docs/ap-differences.md.
+"""Measures how the rules of other evaluation tools change AP, for docs/measuring.md.
 
     python benchmarks/ap_differences.py FOLDER
 
