@@ -1,6 +1,8 @@
 """Runs every command in the manual that needs no download, on small files of the names it uses."""
 
+import contextlib
 import json
+import os
 import re
 import shlex
 import shutil
@@ -14,13 +16,10 @@ import pytest
 from tests.checkpoints.test_darknet_ports import save_port
 from tests.docs.test_pages import PAGES
 from tests.support import plain_scaled
-from tests.support.squares import IMAGES
+from tests.support.squares import IMAGES, write_square_detector
 
 _NARROW = ["model.width_multiple", 0.125, "model.depth_multiple", 0.1, "system.runtime", "eager"]
-_EARLIER = {
-    "comparing.md": ["runs/main", "runs/branch"],
-    "measuring.md": ["runs/20260101-120000-yolov4_p5"],
-}
+_EARLIER_RUNS = {"measuring.md": ["runs/20260101-120000-yolov4_p5"]}
 
 
 def shrinking(words):
@@ -63,8 +62,9 @@ def write_yolo(squares, folder, names, splits=("",)):
         Path(folder, "data.yaml").write_text(json.dumps(description))
 
 
-@pytest.fixture
-def _users_files(cli, squares):
+def write_users_files(cli):
+    """Writes the models and datasets that the manual names into the working folder."""
+    squares = write_square_detector(Path.cwd())
     save_port()
     shutil.move("best.pt", "csp.pt")
     shutil.move("net.cfg", "csp.cfg")
@@ -90,15 +90,29 @@ def _users_files(cli, squares):
     shutil.copy(cli(*squares.words).folder / "detections.json", "results.json")
 
 
+@pytest.fixture
+def _users_files(cli, tmp_path, tmp_path_factory, monkeypatch):
+    """Copies the files for each page. The first page writes them, because `cli` is per test."""
+    base = tmp_path_factory.getbasetemp()
+    original = base / "users-files"
+    if not (original / "results.json").exists():  # the last that is written
+        shutil.rmtree(original, ignore_errors=True)
+        original.mkdir()
+        with contextlib.chdir(original):
+            write_users_files(cli)
+    shutil.copytree(original, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("runs"))
+    # The pages share a cache, also between xdist's workers, so that each network is compiled once.
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    monkeypatch.setenv("YOLOMETER_HOME", str(shared / "pages"))
+
+
 @pytest.mark.thorough
 @pytest.mark.usefixtures("_users_files")
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if commands_in(page)], ids=lambda page: page.name
 )
-def test_the_commands_of_a_page(cli, page, tmp_path_factory, monkeypatch):
-    # The pages share a cache, so that torch.compile builds each network once.
-    monkeypatch.setenv("YOLOMETER_HOME", str(tmp_path_factory.getbasetemp() / "pages"))
-    for folder in _EARLIER.get(page.name, ()):
+def test_the_commands_of_a_page(cli, page):
+    for folder in _EARLIER_RUNS.get(page.name, ()):
         cli("--weights", "best.pt", "--data", "data.yaml", "--image-size", 64, "--output", folder)
     for program, *words in commands_in(page):
         words = words[: words.index(">")] if ">" in words else words
