@@ -11,12 +11,12 @@ find_package(nanobind CONFIG REQUIRED)
 function(add_engine instruction_set)
   set(module _engine_${instruction_set})
   nanobind_add_module(${module} NOMINSIZE NB_DOMAIN yolometer_${instruction_set}
-                      detection/runtimes/native/kernels/bindings.cpp)
+                      detection/engine/kernels/bindings.cpp)
   target_compile_definitions(${module} PRIVATE YOLOMETER_MODULE=${module})
   # The kernels rely on a * b + c becoming one fused instruction, and on square roots of vectors.
   target_compile_options(${module} PRIVATE -O3 -ffp-contract=fast -fno-math-errno -Wall -Wextra ${ARGN})
   target_link_libraries(${module} PRIVATE Threads::Threads)
-  install(TARGETS ${module} LIBRARY DESTINATION detection/runtimes/native)
+  install(TARGETS ${module} LIBRARY DESTINATION detection/engine)
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
@@ -29,7 +29,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   add_engine(avx512 -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma)
 endif()
 
-nanobind_add_module(_greedy_nms NOMINSIZE NB_DOMAIN yolometer_nms detection/postprocess/bindings.cpp)
+nanobind_add_module(_greedy_nms NOMINSIZE NB_DOMAIN yolometer_nms detection/processing/bindings.cpp)
 # A fused instruction would round an IoU differently from torchvision.
 target_compile_options(_greedy_nms PRIVATE -O3 -ffp-contract=off -Wall -Wextra)
-install(TARGETS _greedy_nms LIBRARY DESTINATION detection/postprocess)
+install(TARGETS _greedy_nms LIBRARY DESTINATION detection/processing)

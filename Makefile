@@ -3,7 +3,7 @@ BIN := .venv/bin
 RUNNABLE := .venv/runnable
 INSTALLED := .venv/installed
 OPENCV4 := .venv-opencv4/installed
-KERNELS := $(wildcard detection/runtimes/native/kernels/* detection/postprocess/*.[ch]pp)
+KERNELS := $(wildcard detection/engine/kernels/* detection/processing/*.[ch]pp)
 
 .PHONY: install run test test-thorough test-all test-installs faults lint format docs peers opencv4
 
@@ -34,14 +34,14 @@ faults: $(INSTALLED)
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(KERNELS) tests/runtimes/native/*.cpp
+	$(BIN)/clang-format --dry-run --Werror $(KERNELS) tests/engine/*.cpp
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
 format: $(INSTALLED)
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
-	$(BIN)/clang-format -i $(KERNELS) tests/runtimes/native/*.cpp
+	$(BIN)/clang-format -i $(KERNELS) tests/engine/*.cpp
 
 docs: $(INSTALLED)
 	$(BIN)/python docs/generate_config_keys.py > docs/config-keys.md

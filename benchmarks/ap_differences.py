@@ -34,10 +34,10 @@ from tabulate import tabulate
 from torchvision.ops import box_convert, box_iou
 
 from detection import Detector, evaluate, score
-from detection.data.resizing import PADDING_GREY, Placement
-from detection.extras import optional
-from detection.postprocess.nms import survivors
+from detection.processing.nms import survivors
+from detection.processing.preprocessing import PADDING_GREY, Placement
 from detection.structures import Image, Size
+from detection.utils.extras import optional
 
 Array = NDArray[np.floating[Any]]
 Indices = NDArray[np.int64]

@@ -14,9 +14,9 @@ from tabulate import tabulate
 from detection import Detector
 from detection.benchmark.passes import Budget, latency_pass
 from detection.data.scenes import generated_scenes
-from detection.errors import notices
-from detection.machine import proc_field
-from detection.postprocess.selecting import per_class_nms
+from detection.processing.torch_decoding import per_class_nms
+from detection.utils.errors import notices
+from detection.utils.machine import proc_field
 
 Rows = list[tuple[str, str]]
 
@@ -39,7 +39,7 @@ def stages_and_threads(args: argparse.Namespace) -> Rows:
         stages = latency_pass(two, samples, 1, Budget(1, args.rounds, 0)).seconds
     share = 1 - sum(stages["network"]) / sum(stages["total"])
     singles = [load(args, system__threads=1) for _ in range(2)]
-    batch = torch.tensor(two.preprocessor(samples[0].read())[0][None])
+    batch = two.preprocessor(samples[0].read())[0][None]
     ratios, ceilings = [], []
     with ThreadPoolExecutor(2) as pool:
         for _ in range(args.rounds + 1):

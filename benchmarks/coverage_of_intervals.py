@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 from tabulate import tabulate
 
-from detection.evaluation.bootstrap import class_ap, interval_of, mean_ap, resampling_weights
-from detection.runs.run import Run
+from detection.evaluation.bootstrap import interval_of, mean_ap, resampling_weights
+from detection.evaluation.weighted_ap import class_ap
+from detection.results.run import Run
 
 
 def main() -> None:

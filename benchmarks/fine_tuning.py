@@ -15,7 +15,7 @@ from pathlib import Path
 from tabulate import tabulate
 
 from detection.data.formats.coco import read_coco
-from detection.training.history import History
+from detection.results.history import History
 
 RUN = Path(__file__).resolve().parent.parent / "run.py"
 RECIPES = (

@@ -11,10 +11,11 @@ import torch
 from tabulate import tabulate
 
 from detection import Detector
-from detection.alignment.difference import Difference
+from detection.benchmark.alignment.difference import Difference
 from detection.cli.arguments import key_value_pairs
-from detection.data.loader import make_batch
 from detection.data.scenes import generated_scenes
+from detection.processing.preprocessing import make_batch
+from detection.utils.arrays import as_tensor
 
 ROOT = Path(__file__).resolve().parent.parent
 CASES = [("eager", "half"), ("compile", "half"), ("compile", "mixed"), ("compile", "bfloat16")]
@@ -53,7 +54,7 @@ def main() -> None:
                 start = time.perf_counter()
                 maps = detector.runtime(batch.images)
                 middle = time.perf_counter()
-                detector.postprocess(maps, batch.placements)
+                detector.decoder(maps, batch.placements)
                 seconds[case].append((middle - start, time.perf_counter() - middle))
 
     rows = []
@@ -64,7 +65,9 @@ def main() -> None:
         )
         error = max(
             difference.relative
-            for difference in map(Difference.between, detector.runtime(batch.images), expected)
+            for difference in map(
+                Difference.between, map(as_tensor, detector.runtime(batch.images)), expected
+            )
         )
         rows.append((*case, network, after, (rows[0][2] if rows else network) / network, error))
     card = reference.runtime.info.details.get("gpu", args.device)

@@ -14,7 +14,7 @@ from tabulate import tabulate
 
 from detection.evaluation.matches import Matches
 from detection.evaluation.operating_points import Goal, UnreachableError, operating_point
-from detection.runs.run import Run
+from detection.results.run import Run
 
 
 def only(matches: Matches, images: NDArray[np.int64]) -> Matches:

@@ -11,7 +11,7 @@ from tabulate import tabulate
 from detection import Detector
 from detection.benchmark.passes import Budget, latency_pass
 from detection.data.scenes import generated_scenes
-from detection.extras import optional
+from detection.utils.extras import optional
 
 _RUNS = 10  # in a round, after two that do not count
 _PAUSE_SECONDS = 0.3  # for the other session's threads to stop spinning

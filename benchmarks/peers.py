@@ -21,10 +21,10 @@ from tabulate import tabulate
 from tqdm import trange
 
 from detection import Detections, Detector, evaluate
-from detection.builder.setup import resolve_setup
 from detection.cli.arguments import COMMAND_LINE, key_value_pairs
-from detection.machine import instruction_sets, processor_name
-from detection.threads import default_threads
+from detection.models.opening import open_model
+from detection.utils.machine import instruction_sets, processor_name
+from detection.utils.threads import default_threads
 
 TOLERANCE = 5e-3  # on raw outputs in FP32, which moves a probability by 0.5 % at most
 OTHER_NETWORK = 0.1  # more than a rough approximation of Mish explains
@@ -148,17 +148,17 @@ def main() -> None:
     args = parse_arguments()
     settings = key_value_pairs(args.settings) | {"system.threads": args.threads}
     settings |= {"system.device": "cpu"} | ({"model.weights": args.weights} if args.weights else {})
-    setup = resolve_setup(args.config, settings, COMMAND_LINE)
+    model = open_model(args.config, settings, COMMAND_LINE)
     job = {
         "config": args.config,
-        "weights": setup.settings["model.weights"],
+        "weights": model.settings.model.weights,
         "settings": settings,
         "threads": args.threads,
         "instruction_set": "avx2" if args.avx2 else "auto",
     }
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        case = prepare(setup, job, args.peers, args.calibration, folder)
+        case = prepare(model, job, args.peers, args.calibration, folder)
 
         def start(name: str, stack: ExitStack) -> Contestant:
             python = args.opencv4_python if name == "opencv4" else sys.executable
@@ -173,7 +173,7 @@ def main() -> None:
         for turn in trange(args.rounds, desc="Rounds", leave=False, disable=None):
             for contestant in random.Random(turn).sample(contestants, len(contestants)):
                 contestant.take_turn()
-        title = f"{setup.name} at {case.preprocessor.size}, batch 1, {args.threads} threads"
+        title = f"{model.name} at {case.preprocessor.size}, batch 1, {args.threads} threads"
         report(f"{title}, AVX2 only" if args.avx2 else title, case, contestants, args.data)
 
 

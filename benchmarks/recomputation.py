@@ -13,19 +13,20 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from detection.builder.network import build_network
-from detection.builder.setup import input_size, resolve_setup
 from detection.cli.arguments import key_value_pairs
-from detection.errors import notices
-from detection.machine import peak_memory_mb
+from detection.models.opening import open_model
+from detection.models.yolov4.recomputation import recompute_in_backward
+from detection.utils.errors import notices
+from detection.utils.machine import peak_memory_mb
 
 
 def one_step(config: str, settings: dict[str, Any]) -> tuple[float, float, list[Any]]:
     """Megabytes added to the peak (gradients included), seconds, and the gradients."""
     notices.disabled = True
-    setup = resolve_setup(config, settings | {"model.fuse_batch_norm": False}, "The settings")
-    network, size = build_network(setup).train(), input_size(setup.config)
-    shape = setup.config.model.micro_batch_size, network.input_channels, size.height, size.width
+    model = open_model(config, settings | {"model.fuse_batch_norm": False}, "The settings")
+    network, size = model.network().train(), model.settings.model.input_size
+    recompute_in_backward(network, model.settings.model.recomputation_ckpts)
+    shape = model.settings.model.micro_batch_size, network.input_channels, size.height, size.width
     images = torch.rand(shape, generator=torch.Generator().manual_seed(0))
 
     Path("/proc/self/clear_refs").write_text("5")  # the peak becomes the present size

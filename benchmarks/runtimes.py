@@ -21,8 +21,8 @@ from detection import Detector
 from detection.benchmark.passes import Budget, latency_pass
 from detection.cli.arguments import key_value_pairs
 from detection.data.scenes import generated_scenes
-from detection.errors import notices
-from detection.extras import optional
+from detection.utils.errors import notices
+from detection.utils.extras import optional
 
 RUN = Path(__file__).resolve().parent.parent / "run.py"
 BLOCK_SECONDS, SETTLE_SECONDS = 0.5, 0.2
@@ -41,7 +41,7 @@ def compile_seconds(words: list[str], home: Path) -> float:
 
 
 def bare_run(name: str, detector: Detector) -> Callable[[], object]:
-    graph = detector.runtime._source.for_bytes().SerializeToString()
+    graph = detector.runtime._source.runnable().SerializeToString()
     images = detector.preprocessor(generated_scenes(1, 0).samples[0].read())[0][None]
     library, threads = optional(name), detector.runtime.info.threads
     if name == "onnxruntime":

@@ -13,9 +13,9 @@ from pathlib import Path
 from tabulate import tabulate
 
 from detection.benchmark.statistics import Latency
-from detection.decisions.comparison import Ratio
-from detection.decisions.gates import Gates, check_gates
-from detection.runs.run import Run
+from detection.results.comparison import Ratio
+from detection.results.gates import Gates, check_gates
+from detection.results.run import Run
 
 WORDS = ("PASS", "NOT CHECKED", "FAIL")
 

@@ -7,16 +7,16 @@ Load a model with `Detector.load`, or wrap your own with `Detector.from_callable
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from detection import forking  # noqa: F401, since it must see each fork from now on
 from detection._version import __version__
+from detection.utils import forking  # noqa: F401, since it must see each fork from now on
 
 if TYPE_CHECKING:
     from detection.api import compare, evaluate, measure_latency, score
-    from detection.decisions.comparison import Comparison
     from detection.detector import Detector
-    from detection.errors import InputError
-    from detection.runs.run import Run
+    from detection.results.comparison import Comparison
+    from detection.results.run import Run
     from detection.structures import Detections
+    from detection.utils.errors import InputError
 
 __all__ = [
     "Comparison",
@@ -33,11 +33,11 @@ __all__ = [
 
 # Imported on first use, so that `--help` does not wait for torch.
 _HOMES = {
-    "Comparison": "decisions.comparison",
+    "Comparison": "results.comparison",
     "Detections": "structures",
     "Detector": "detector",
-    "InputError": "errors",
-    "Run": "runs.run",
+    "InputError": "utils.errors",
+    "Run": "results.run",
 } | dict.fromkeys(("compare", "evaluate", "measure_latency", "score"), "api")
 
 

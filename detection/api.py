@@ -10,26 +10,25 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from detection.builder.idle import Usage, refuse_if_idle
-from detection.class_names import given_class_names
+from detection.config.idle import Usage, refuse_idle
 from detection.config.keywords import keyword_settings, typed_keywords
-from detection.config.merging import Settings
+from detection.config.merging import ConfigValues
 from detection.config.reading import with_absolute_paths
 from detection.config.values import fraction
-from detection.decisions.comparison import NOISE_BETWEEN_RUNS, Comparison
+from detection.data.class_names import given_class_names
 from detection.detector import Detector, PathLike
-from detection.errors import InputError, collected_notices, printed_notices
 from detection.evaluation.result_ids import Conventions
-from detection.files import user_path
-from detection.progress import showing_progress
-from detection.runner.loaded import job_settings, measure_loaded
-from detection.runner.scoring_results import (
-    ResultsSource,
-    inherited_settings,
-    score_results,
-    scoring_settings,
-)
-from detection.runs.run import Run
+from detection.jobs import resuming
+from detection.jobs.job import Subject
+from detection.jobs.measure import measure
+from detection.jobs.processes import Request
+from detection.jobs.score import ResultsSource, inherited_settings, score_results, scoring_settings
+from detection.results.comparison import Comparison
+from detection.results.run import Run
+from detection.results.timing_noise import NOISE_BETWEEN_RUNS
+from detection.utils.errors import InputError, collected_notices, printed_notices
+from detection.utils.files import user_path
+from detection.utils.progress import showing_progress
 
 
 def evaluate(
@@ -103,12 +102,23 @@ def evaluate(
         "workers": workers, "min_precision": min_precision, "min_recall": min_recall,
         "label": label,
     }  # fmt: skip
-    merged = job_settings(detector, _given("evaluate", keywords, settings), is_benchmark=False)
-    refuse_if_idle([Usage("evaluate", typed_keywords(keywords, settings), merged)])
-    with _call(progress) as notes:
-        return measure_loaded(
-            detector, merged, notes, _path(output), download=download, force=force, resume=resume
+    given = _given("evaluate", keywords, settings)
+    subject = Subject.of_detector(detector, given, is_benchmark=False)
+    refuse_idle(Usage("evaluate", typed_keywords(keywords, settings), subject.settings))
+    if resume and (output is None or force):
+        raise InputError(
+            "resume=True needs output= set to the folder of the stopped run, and cannot be "
+            "combined with force=True."
         )
+    if resume and subject.info.is_callable:
+        raise InputError(
+            "A callable's run cannot be resumed, because there is no way to check that the "
+            "callable is unchanged. Start a new run."
+        )
+    with _call(progress) as notes:
+        if resume and (folder := _path(output)) and resuming.is_finished(folder):
+            return resuming.open_finished(folder, lambda: subject, given)
+        return _measured(subject, notes, output, download=download, force=force, resume=resume)
 
 
 def measure_latency(
@@ -163,10 +173,10 @@ def measure_latency(
     if iterations == 0:
         raise InputError("measure_latency: iterations must be 1 or more.")
     given = _given("measure_latency", keywords, settings)
-    merged = job_settings(detector, given, is_benchmark=True)
-    refuse_if_idle([Usage("measure_latency", typed_keywords(keywords, settings), merged)])
+    subject = Subject.of_detector(detector, given, is_benchmark=True)
+    refuse_idle(Usage("measure_latency", typed_keywords(keywords, settings), subject.settings))
     with _call(progress) as notes:
-        return measure_loaded(detector, merged, notes, _path(output), force=force)
+        return _measured(subject, notes, output, force=force)
 
 
 def score(
@@ -295,9 +305,15 @@ def _call(progress: bool) -> Iterator[list[str]]:
         yield notes
 
 
+def _measured(subject: Subject, notes: list[str], output: PathLike | None, **flags: Any) -> Run:
+    run = measure(subject, Request(output=str(_path(output) or ""), **flags), notes)
+    assert run is not None  # a loaded detector has no other ranks
+    return run
+
+
 def _given(
     function: str, keywords: Mapping[str, Any], settings: Mapping[str, Any] | None
-) -> Settings:
+) -> ConfigValues:
     return with_absolute_paths(keyword_settings(function, keywords, settings))
 
 

@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
@@ -14,26 +14,34 @@ import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 
-from detection.arrays import ArrayOrTensor, as_tensor
-from detection.builder.idle import refuse_idle
-from detection.builder.memory import require_memory
-from detection.builder.parts import build_components, model_info
-from detection.builder.setup import resolve_setup
-from detection.class_names import display_names, given_class_names
+from detection.config.idle import refuse_idle
 from detection.config.keywords import keyword_settings, typed_keywords
-from detection.config.merging import Settings, flatten
+from detection.data.class_names import display_names, given_class_names
 from detection.data.depth import PixelRange
 from detection.data.images import checked_image, decode_image, read_image, size_of, with_channels
-from detection.data.resizing import Placement, Resizer, check_input_size, preprocess_batch
-from detection.errors import InputError, collected_notices, naming_images
-from detection.postprocess.nms import Thresholds
-from detection.process_state import ProcessLock
-from detection.progress import showing_progress
-from detection.sources.components import Components, Decoder
-from detection.sources.function import callable_components
-from detection.sources.yolov4 import YoloDecoder
+from detection.models.callable import CallableModel
+from detection.models.model import Decoder, Model
+from detection.models.opening import open_model
+from detection.processing.anchor_heads import YoloDecoder
+from detection.processing.nms import Thresholds
+from detection.processing.preprocessing import (
+    Batch,
+    Resizer,
+    check_input_size,
+    make_batch,
+)
+from detection.runtimes.choice import choose_runtime, settled, start_runtime
+from detection.runtimes.memory import require_memory
 from detection.structures import Detections, Image, Size
-from detection.threads import limit_torch_after_fork, torch_threads, without_opencv_threads
+from detection.utils.errors import InputError, collected_notices, naming_images
+from detection.utils.process_state import ProcessLock
+from detection.utils.progress import showing_progress
+from detection.utils.threads import (
+    limit_torch_after_fork,
+    torch_threads,
+    using_threads,
+    without_opencv_threads,
+)
 
 if TYPE_CHECKING:  # an ONNX file runs without it
     import torch
@@ -43,6 +51,16 @@ ImageSource = PathLike | bytes | Image | PIL.Image.Image
 
 # Limits on a batch when no batch size was set. The pixels bound the memory: 4 images at 896 x 896.
 _MOST_IMAGES, _MOST_PIXELS = 8, 4_000_000
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The detections and times of one batch."""
+
+    indices: Sequence[int] = ()  # of the images that were run
+    found: Sequence[Detections] = ()  # empty where only the times are kept
+    seconds: Sequence[float] = ()  # preprocess, network, postprocess; or a callable's one stage
+    skipped: dict[int, str] = field(default_factory=dict)  # images that were not run, and why
 
 
 class Detector:
@@ -57,16 +75,24 @@ class Detector:
         notices: The warnings from loading the model, as a list of strings.
     """
 
-    def __init__(self, parts: Components) -> None:
-        if not hasattr(parts, "runtime"):
+    def __init__(self, model: Model) -> None:
+        if not isinstance(model, Model):
             raise InputError(
                 "Detector cannot be constructed directly. Make a detector with "
                 "Detector.load(weights=FILE) or Detector.from_callable(function, class_names)."
             )
-        self.preprocessor, self.runtime = parts.preprocessor, parts.runtime
-        self.decoder, self.model, self.calibration = parts.decoder, parts.model, parts.calibration
+        self.runtime_options = options = choose_runtime(model)
+        model = settled(model)
+        require_memory(model.info, model.settings, options)
+        start = time.perf_counter()
+        self.runtime = start_runtime(model, options)
+        self.load_seconds = time.perf_counter() - start
+        self.preprocessor, self.decoder = (
+            model.preprocessor,
+            model.decoder(Thresholds.of(model.settings)),
+        )
+        self.model, self.calibration, self._settings = model.info, model.calibration, model.settings
         self.notices: list[str] = []
-        self.load_seconds = 0.0
         self.runtime_as_loaded = copy.deepcopy(self.runtime.info)  # use adds details
         self._threads = self.runtime_as_loaded.threads
         self._lock = ProcessLock()  # a runtime reuses the memory of its outputs
@@ -109,9 +135,9 @@ class Detector:
                 "compile" (`torch.compile`), "onnxruntime" or "openvino". Default: chosen for the
                 model and the device. See docs/runtimes.md.
             model: A library's model, as "hf:NAME_OR_FOLDER" or "torchvision:NAME". See
-                docs/libraries.md.
+                docs/models.md.
             family: The model family of an ONNX file, such as "yolov5". It selects the
-                preprocessing and the decoding. Default: detected from the file. See docs/onnx.md.
+                preprocessing and the decoding. Default: read from the file. See docs/models.md.
             precision: The number format: "fp32", "fp16", "bf16", "mixed", "int16" or "int8".
             device: The device, such as "cpu" or "cuda:0". Default: CUDA if it is available.
             threads: The number of CPU threads for the network. It applies only while this
@@ -154,14 +180,13 @@ class Detector:
             "class_names": None if class_names is None else given_class_names(class_names),
         }  # fmt: skip
         overrides = keyword_settings("Detector.load", keywords, settings)
-        start, path = time.perf_counter(), None if config is None else Path(config)
         limit_torch_after_fork()
-        with collected_notices() as given, showing_progress(False):
-            setup = resolve_setup(path, overrides, "Detector.load", download=download)
-            refuse_idle("load", typed_keywords(keywords, settings), setup)
-            require_memory(model_info(setup))
-            detector = cls(build_components(setup))
-        detector.notices, detector.load_seconds = given, time.perf_counter() - start
+        with collected_notices() as notices, showing_progress(False):
+            path = None if config is None else Path(config)
+            opened = open_model(path, overrides, "Detector.load", download=download)
+            refuse_idle(opened.usage("load", typed_keywords(keywords, settings)))
+            detector = cls(opened)
+        detector.notices = notices
         return detector
 
     @classmethod
@@ -203,7 +228,7 @@ class Detector:
         if not callable(function):
             raise InputError(f"from_callable needs a function, not {type(function).__name__}.")
         name = name or getattr(function, "__name__", type(function).__name__).strip("<>")
-        return cls(callable_components(function, given_class_names(class_names), str(name)))
+        return cls(CallableModel(function, given_class_names(class_names), str(name)))
 
     @property
     def classes(self) -> int:
@@ -238,14 +263,15 @@ class Detector:
         self.decoder.thresholds = thresholds  # type: ignore[misc]
 
     @property
-    def settings(self) -> Settings:
+    def settings(self) -> dict[str, Any]:
         """A dict of every config key, with its current value for this detector."""
         names = {"model.n_classes": self.classes, "model.class_names": list(self.class_names or ())}
         thresholds = self.thresholds.as_settings() if self.thresholds else {}
-        loaded, limit = flatten([dict(self.model.settings)]), "inference.nms_max_detections"
-        if loaded[limit] == "auto" and thresholds.get(limit) == Thresholds.max_detections:
+        limit = "inference.nms_max_detections"
+        is_automatic = self._settings.inference.nms_max_detections == "auto"
+        if is_automatic and thresholds.get(limit) == Thresholds.max_detections:
             del thresholds[limit]  # so that `evaluate` may fit it to the labels
-        return loaded | names | thresholds
+        return self._settings.as_dict() | names | thresholds
 
     def __repr__(self) -> str:
         weights = "" if self.model.is_trained else ", random weights"
@@ -333,12 +359,24 @@ class Detector:
         check_input_size(size, resizer.stride)
         images = [with_channels(checked_image(image), resizer.channels) for image in batch]
         with self.running():
-            return decoder.candidates(self._run(np.stack(images)), size)
+            return decoder.candidates(self.runtime(np.stack(images)), size)
 
-    def postprocess(self, maps: Sequence[Any], placements: Sequence[Placement]) -> list[Detections]:
-        """Decodes the runtime's outputs for a batch into each image's detections."""
-        limit_torch_after_fork()
-        return self._decode(self.decoder, maps, placements)
+    def run(self, batch: Batch, decoder: Decoder | None = None) -> Outcome:
+        """Detects objects in a batch, and times each stage. Call it within `running`.
+
+        A call, an evaluation and a benchmark all go through this method.
+        """
+        start = time.perf_counter()
+        outputs = self.runtime(batch.images)
+        middle = time.perf_counter()
+        # Once woken, torch's threads would spin for milliseconds into the runtime's next run.
+        with torch_threads(1) if self.runtime.has_own_threads else nullcontext():
+            found = (decoder or self.decoder)(outputs, batch.placements)
+        network = self.runtime.device_seconds or middle - start
+        stages = batch.preprocess_seconds, network, time.perf_counter() - middle
+        return Outcome(
+            batch.indices, found, (network,) if self.runtime.is_whole_detector else stages
+        )
 
     @contextmanager
     def running(self, batch_size: int | None = None) -> Iterator[None]:
@@ -354,7 +392,7 @@ class Detector:
             )
         limit_torch_after_fork()
         # A callable runs on the threads that its author has set.
-        with self._lock, torch_threads(self._threads) if self._threads else nullcontext():
+        with self._lock, using_threads(self._threads) if self._threads else nullcontext():
             if batch_size:
                 self.runtime.expect_batch_size(batch_size)
             yield
@@ -365,31 +403,18 @@ class Detector:
         with self.running(batch_size), without_opencv_threads() if self._threads else nullcontext():
             yield
 
-    def _run(self, batch: NDArray[Any]) -> list[ArrayOrTensor]:
-        return self.runtime(as_tensor(batch) if self.runtime.prefers_tensors else batch)
-
-    def _decode(
-        self, decoder: Decoder, outputs: Sequence[Any], placements: Sequence[Placement]
-    ) -> list[Detections]:
-        if not self.runtime.has_own_threads:
-            return decoder(outputs, placements)
-        # Once woken, torch's threads would spin for milliseconds into the runtime's next run.
-        with torch_threads(1):
-            return decoder(outputs, placements)
-
     def _detect(self, sources: Sequence[ImageSource], decoder: Decoder) -> list[Detections]:
         """Runs images of one input shape together, as soon as they fill a batch."""
-        batch_size = self.model.settings.get("model.micro_batch_size", 1)
+        batch_size = self._settings.model.micro_batch_size
         names = display_names(self.class_names, self.classes)
-        pixel_range = PixelRange.of_setting(self.model.settings.get("dataset.pixel_range", ()))
+        pixel_range = PixelRange.of_setting(self._settings.dataset.pixel_range)
         found: dict[int, Detections] = {}
         waiting: dict[Size, dict[int, Image]] = defaultdict(dict)
 
         def run(images: dict[int, Image]) -> None:
             with naming_images([_name_of(sources, index) for index in images]):
-                batch, placements = preprocess_batch(list(images.values()), self.preprocessor)
-                decoded = self._decode(decoder, self._run(batch), placements)
-            found.update(zip(images, decoded, strict=True))
+                batch = make_batch(list(images.values()), list(images), self.preprocessor)
+                found.update(zip(images, self.run(batch, decoder).found, strict=True))
 
         with self.running(batch_size):
             for index, source in enumerate(sources):

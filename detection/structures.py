@@ -105,3 +105,18 @@ class Detections:
 def as_size(size: int | list[int]) -> Size:
     """Reads an image size from the config: one side, or the width and the height."""
     return Size(size, size) if isinstance(size, int) else Size(*size)
+
+
+@dataclass(frozen=True)
+class Postprocessing:
+    """What a model does to its boxes itself, and the thresholds that are fixed in it, if known."""
+
+    nms: str = "yolometer"  # whose NMS applies: "yolometer", "model", or "none" if it needs none
+    has_objectness: bool = True
+    score: float | None = None
+    iou: float | None = None
+    max_detections: int | None = None
+    objectness: float | None = None
+
+
+BatchShape = tuple[int, ...]  # the batch's size, then the shape that a preprocessor gives

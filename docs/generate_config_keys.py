@@ -3,7 +3,7 @@
 import json
 from itertools import groupby
 
-from detection.config.options import OPTIONS
+from detection.config.keys import OPTIONS
 from detection.config.values import OneOf
 
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 import detection
-from detection.decisions.comparison import ApChange, Ratio
 from detection.evaluation.operating_points import OperatingPoint
+from detection.results.comparison import ApChange, Ratio
 
 # Types that users receive, but do not import.
 RETURNED_TYPES = (OperatingPoint, ApChange, Ratio)
@@ -19,7 +19,7 @@ RETURNED_TYPES = (OperatingPoint, ApChange, Ratio)
 INTERNAL = {
     "ApChange": {"of"},
     "Comparison": {"of"},
-    "Detector": {"being_timed", "postprocess", "running"},
+    "Detector": {"being_timed", "run", "running"},
     "OperatingPoint": {"goal"},
     "Ratio": {"of"},
     "Run": {"analysis", "contents", "history", "matches", "review", "stored_folder", "written_to"},

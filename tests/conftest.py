@@ -11,12 +11,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from detection import locations
 from detection.cli.main import main
-from detection.config.options import OPTIONS
+from detection.config.keys import OPTIONS
 from detection.data import scenes
-from detection.process_state import without_garbage_collection
-from detection.runtimes.native.engine import usable_instruction_sets
+from detection.engine.extension import usable_instruction_sets
+from detection.utils import locations
+from detection.utils.process_state import without_garbage_collection
 from tests.support import plain_darknet
 from tests.support.checks import noise
 from tests.support.squares import write_square_detector
@@ -70,6 +70,10 @@ def _isolated(request, tmp_path, monkeypatch, _visible_gpus):
     monkeypatch.setattr(locations, "_ROOT", tmp_path)
     monkeypatch.setenv("YOLOMETER_HOME", str(tmp_path))
     threads = torch.get_num_threads()
+    if (
+        "reference" in request.fixturenames
+    ):  # long runs, whose threads would wait for the other worker
+        torch.set_num_threads(1)
     torch.manual_seed(0)
     yield
     torch.set_num_threads(threads)

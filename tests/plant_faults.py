@@ -11,25 +11,25 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 LIBRARIES = Path(sysconfig.get_path("platlib"))
-KERNELS = "runtimes/native/kernels"
+KERNELS = "engine/kernels"
 
 # What goes wrong, in which file of detection/, the text before and after, and the tests to run.
 # The kernels come last, since their faults stay in the modules that are built.
 # fmt: off
 FAULTS = [
-    ("fusion takes another epsilon", "models/fusion.py",
+    ("fusion takes another epsilon", "models/yolov4/fusion.py",
      "variance, norm.eps,", "variance, 1e-3,", "models/test_models.py"),
-    ("decoding swaps rows and columns", "postprocess/decoding.py",
-     "[column, row]", "[row, column]", "postprocess/test_postprocess.py"),
-    ("decoding ignores the offset of scale_xy", "postprocess/decoding.py",
-     "(head.scale_xy - 1) / 2", "0.5", "postprocess/test_postprocess.py"),
-    ("boxes come back with one scale for both axes", "data/resizing.py",
+    ("decoding swaps rows and columns", "processing/torch_decoding.py",
+     "[column, row]", "[row, column]", "processing/test_postprocess.py"),
+    ("decoding ignores the offset of scale_xy", "processing/torch_decoding.py",
+     "(head.scale_xy - 1) / 2", "0.5", "processing/test_postprocess.py"),
+    ("boxes come back with one scale for both axes", "processing/preprocessing.py",
      "else limits / resized", "else max(self.original) / max(self.resized)", "data/test_data.py"),
-    ("images shrink bilinearly", "data/resizing.py",
-     "cv2.INTER_AREA if shrinks", "cv2.INTER_LINEAR if shrinks", "data/test_data.py"),
-    ("NMS works across classes", "postprocess/selecting.py",
+    ("images shrink bilinearly", "processing/preprocessing.py",
+     "cv2.INTER_AREA if is_area", "cv2.INTER_LINEAR if is_area", "data/test_data.py"),
+    ("NMS works across classes", "processing/torch_decoding.py",
      "per_class_nms(boxes, scores, labels, thresholds", "per_class_nms(boxes, scores, 0 * labels, thresholds",
-     "postprocess/test_postprocess.py"),
+     "processing/test_postprocess.py"),
     ("classes that match by name are mapped by order", "evaluation/class_matching.py",
      "{label: index[name] for", "{label: label for", "evaluation/test_metrics.py"),
     ("the clock stops before the device has finished", "runtimes/eager.py",
@@ -39,9 +39,9 @@ FAULTS = [
     ("replicas' gradients are averaged, not added", "training/learner.py",
      "images * len(replicas))", "images)", "training/test_ranks.py::test_one_step_equals_the_plain_step[replicas]"),
     ("the kernels' exponential is off by 0.1 %", f"{KERNELS}/activation.hpp",
-     "power[i] * x[i] + 1.f;", "power[i] * x[i] + 1.001f;", "runtimes/native/test_kernels.py"),
+     "power[i] * x[i] + 1.f;", "power[i] * x[i] + 1.001f;", "engine/test_kernels.py"),
     ("the pooling kernel misses its last row and column", f"{KERNELS}/max_pool.hpp",
-     "axis.source(position, axis.size)", "axis.source(position, axis.size - 1)", "runtimes/native/test_kernels.py"),
+     "axis.source(position, axis.size)", "axis.source(position, axis.size - 1)", "engine/test_kernels.py"),
 ]
 # fmt: on
 
@@ -94,7 +94,7 @@ def main():
         copy, missed = Path(name), 0
         for folder in (
             *(ROOT / x for x in ("detection", "tests", "configs", "weights")),
-            LIBRARIES / "detection",
+            *LIBRARIES.glob("detection"),  # the compiled modules, unless the checkout has them
         ):
             shutil.copytree(
                 folder,

@@ -24,7 +24,7 @@ from detection import (
     score,
 )
 from tests.conftest import ROOT
-from tests.runner.test_resuming import replace_in
+from tests.jobs.test_resuming import replace_in
 from tests.support.squares import CATEGORY_IDS
 
 QUICK = {"benchmark.settle_seconds": 0}
@@ -109,17 +109,17 @@ def test_a_runs_summary_keeps_names_as_text(detector, squares):
 
 
 def test_an_interrupted_evaluation_is_resumed_by_either_side(cli, detector, squares, monkeypatch):
-    calls, postprocess = iter(range(3)), detector.postprocess
+    calls, run = iter(range(3)), detector.run
 
     def until_interrupted(*arguments):
         if next(calls, None) is None:
             raise KeyboardInterrupt
-        return postprocess(*arguments)
+        return run(*arguments)
 
     for folder in ("a", "b"):
         calls = iter(range(3))
         with monkeypatch.context() as patch:
-            patch.setattr(detector, "postprocess", until_interrupted)
+            patch.setattr(detector, "run", until_interrupted)
             with pytest.raises(KeyboardInterrupt):
                 evaluate(detector, squares.data, output=folder)
     assert "Resumed after 2 of 5" in cli("--resume", "a").err
@@ -329,3 +329,18 @@ def test_the_manuals_examples_run(page, squares, capsys):
     assert names["run"].ap > 0.3
     if "ssdlite" in names:
         assert capsys.readouterr().out.count("SSDlite; callable, timed as one stage") == 2
+
+
+def test_a_finished_run_is_reopened_alike_from_python_and_the_command_line(cli, detector, squares):
+    first = evaluate(detector, squares.annotations, output="run")
+    other = Detector.load(squares.cfg, squares.weights, iou=0.3)
+    squares.annotations.unlink()
+    result = cli("--resume", "run")
+    assert (result.status, result.record) == (0, first.to_dict())
+    assert "Cannot check" in result.err
+    assert (
+        evaluate(detector, squares.annotations, output="run", resume=True).to_dict()
+        == first.to_dict()
+    )
+    with pytest.raises(InputError, match=r"iou_threshold was 0\.65 and is 0\.3"):
+        evaluate(other, squares.annotations, output="run", resume=True)

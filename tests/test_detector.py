@@ -54,7 +54,7 @@ def test_lower_precisions_run_as_named_and_decode_in_single(precision, dtype):
     expected = Detector.load(settings=NARROW).candidates(batch)
     detector = Detector.load(settings=NARROW | {"model.precision": precision})
     assert (detector.runtime.info.name, detector.runtime.info.precision) == ("eager", precision)
-    assert detector.runtime(torch.from_numpy(batch))[0].dtype == dtype
+    assert detector.runtime(batch)[0].dtype == dtype
     actual = detector.candidates(batch)
     assert actual.dtype == np.float32
     assert 1e-6 < np.abs(actual - expected)[..., 4:].mean() < 0.02

@@ -13,9 +13,9 @@ from torch import nn
 from torch.utils import _device
 
 from detection import Detector
-from detection.models.blocks import BackboneBlock
-from detection.models.staging import cut_into_stages
-from detection.process_state import environment_with
+from detection.models.yolov4.blocks import BackboneBlock
+from detection.models.yolov4.staging import cut_into_stages
+from detection.utils.process_state import environment_with
 from tests.support.checks import NARROW, narrow_p5, noise
 
 
@@ -53,7 +53,7 @@ def watch(monkeypatch):
 def test_other_threads_find_torch_unchanged(built_engine, watch, name):
     detector = Detector.load(runtime=name, threads=1, settings=NARROW)
     detector(noise(64, 64, 3))
-    detector.runtime.profile(torch.from_numpy(noise(1, 64, 64, 3)), 1)
+    detector.runtime.profile(noise(1, 64, 64, 3), 1)
 
 
 def test_cutting_a_pipeline_leaves_torch_unchanged(watch):
@@ -70,7 +70,7 @@ def test_blocks_on_two_threads_may_end_in_the_order_that_they_began():
 
 
 def test_only_the_loading_threads_warnings_are_ignored():
-    from detection.process_state import without_warnings
+    from detection.utils.process_state import without_warnings
 
     with warnings.catch_warnings(record=True, action="always") as caught:
         before = list(warnings.filters)
@@ -94,7 +94,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 import numpy as np, torch
 from detection import Detector
-from detection.models.scaled_yolov4 import Neck
+from detection.models.yolov4.scaled_yolov4 import Neck
 
 def load(_):
     return Detector.load(settings=SETTINGS).candidates(np.ones((1, 64, 64, 3), np.uint8))
@@ -177,7 +177,7 @@ def test_a_forked_child_never_waits_for_its_parents_threads(built_engine, square
 
 @pytest.mark.parametrize("name", ["native", "eager", "onnxruntime", "openvino"])
 def test_more_threads_than_cores_are_lowered(built_engine, cli, squares, monkeypatch, name):
-    monkeypatch.setattr("detection.builder.parts.usable_cores", lambda: 1)
+    monkeypatch.setattr("detection.config.settings.usable_cores", lambda: 1)
     result = cli(*squares.words, "--runtime", name, "--threads", 4)
     assert result.record["runtime"]["threads"] == 1
     assert result.err.count("--threads 4 is lowered to 1") == 1

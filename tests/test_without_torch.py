@@ -10,12 +10,11 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
-import torch
 
-from detection import Detector
-from detection.data.loader import make_batch
-from detection.machine import distinct_cores
-from tests.sources.test_onnx_families import CASES, PHOTO
+from detection import Detector, Run
+from detection.processing.preprocessing import make_batch
+from detection.utils.machine import distinct_cores
+from tests.models.test_onnx_families import CASES, PHOTO
 from tests.support.onnx_graphs import Planted
 
 pytestmark = pytest.mark.usefixtures("built_engine")  # without a compiler, torchvision does NMS
@@ -56,7 +55,7 @@ def run_without_torch(script, *arguments, **variables):
 
 
 def assert_same_without_torch(cases, images):
-    """The reference is the evaluation's path, on which tensors go in and come out."""
+    """The reference is this process, which has imported torch."""
     Path("cases.pickle").write_bytes(pickle.dumps((cases, images)))
     run_without_torch(DETECT)
     results = pickle.loads(Path("found.pickle").read_bytes())
@@ -65,7 +64,7 @@ def assert_same_without_torch(cases, images):
         assert len(alone), options
         for found, image in zip([alone, *listed], [images[0], *images], strict=True):
             batch = make_batch([image], [0], detector.preprocessor)
-            (expected,) = detector.postprocess(detector.runtime(batch.images), batch.placements)
+            (expected,) = detector.run(batch).found
             np.testing.assert_array_equal(found.labels, expected.labels, str(options))
             np.testing.assert_allclose(found.scores, expected.scores, atol=1e-6)
             np.testing.assert_allclose(found.boxes, expected.boxes, atol=1e-3)
@@ -130,20 +129,49 @@ print(len(detector(np.zeros((8, 8, 3), np.uint8), iou=0.5)))
     assert run_without_torch(script) == "1\n"
 
 
-@pytest.mark.parametrize("name", ["eager", *RUNTIMES])
-def test_a_runtime_answers_in_the_kind_of_array_that_it_is_given(squares, name):
-    runtime = Detector.load(squares.cfg, squares.weights, name).runtime
-    batch = np.random.default_rng(0).integers(0, 256, (2, 128, 128, 3), np.uint8)
-    for images in (batch, batch[:1, ::-1].copy()):  # the second is padded to the first's size
-        (array,) = runtime(images)
-        assert type(array) is np.ndarray
-        expected = torch.tensor(array)
-        torch.testing.assert_close(runtime(torch.from_numpy(images)), [expected])
+def test_every_job_on_an_onnx_file(cli, squares):
+    """A package named torch that cannot be imported stands in the way, in child processes too."""
+    Path("blocked/torch").mkdir(parents=True)
+    Path("blocked/torch/__init__.py").write_text("raise SystemExit('torch is imported')")
+    model = ["--weights", export(cli, squares, "decoded")]
+    data, brief = squares.words[-2:], ["benchmark.settle_seconds", 0, "--no-report"]
+    jobs = [
+        [*model, *data, "--output", "a", "--plot-output", "--profile-dir", "profile"],
+        ["--resume", "a"],
+        [
+            *model,
+            *data,
+            "--benchmark",
+            "--with-accuracy",
+            "--iterations",
+            5,
+            "--output",
+            "b",
+            *brief,
+        ],
+        [*model, "--benchmark", "--scenario", "offline", "--seconds", 0.1, "--output", "c", *brief],
+        ["score", "a", "--output", "d", "--no-report"],
+        ["sweep", "--models", model[1], *data, "--iterations", 5, "--output", "e", *brief],
+        ["compare", "a", "d"],
+        ["report", "a", "b", "--output", "both.html"],
+    ]
+    script = (
+        "import json, detection; from detection.cli.main import main\n"
+        "assert [main(words) for words in json.loads(sys.argv[1])] == [0] * 8\n"
+        "print(detection.evaluate(detection.Detector.load(weights=sys.argv[2]), sys.argv[3]).ap)"
+    )
+    words = json.dumps([list(map(str, job)) for job in jobs])
+    printed = run_without_torch(
+        script, words, model[1], data[1], PYTHONPATH=str(Path("blocked").absolute())
+    )
+    assert float(printed.split()[-1]) == pytest.approx(1)
+    assert Run.open("b").ap == Run.open(next(Path("e/cases").iterdir())).ap == pytest.approx(1)
+    assert Run.open("c").record.scenario.name == "offline"
 
 
 @pytest.mark.parametrize(("omp", "mkl"), [("", ""), ("1", ""), ("1,4", ""), ("2", "1"), ("x", "0")])
 def test_the_default_threads_follow_the_environment(omp, mkl):
-    script = "from detection.threads import default_threads; print(default_threads())"
+    script = "from detection.utils.threads import default_threads; print(default_threads())"
     printed = run_without_torch(script, OMP_NUM_THREADS=omp, MKL_NUM_THREADS=mkl)
     assert int(printed) == (1 if "1" in omp + mkl else distinct_cores())
 

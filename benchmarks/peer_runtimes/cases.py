@@ -10,15 +10,14 @@ import numpy as np
 import onnx
 import torch
 
-from detection.builder.network import build_network
-from detection.builder.parts import build_components, build_resizer, calibration_of
-from detection.builder.setup import Setup, resolve_setup
-from detection.class_names import display_names
-from detection.data.resizing import Placement, Preprocessor
+from detection.data.class_names import display_names
 from detection.data.scenes import generated_scenes
-from detection.drawing import write_picture
-from detection.postprocess.nms import Thresholds
-from detection.sources.yolov4 import YoloDecoder
+from detection.detector import Detector
+from detection.models.model import Form, Model
+from detection.models.opening import open_model
+from detection.processing.nms import Thresholds
+from detection.processing.preprocessing import Placement, Preprocessor
+from detection.results.drawing import write_picture
 from detection.structures import Detections
 from peer_runtimes import worker
 from peer_runtimes.conversion import convert
@@ -57,37 +56,36 @@ class Case:
 
 
 def prepare(
-    setup: Setup, job: dict[str, Any], peers: Collection[str], photographs: str | None, folder: Path
+    model: Model, job: dict[str, Any], peers: Collection[str], photographs: str | None, folder: Path
 ) -> Case:
     """Writes the input, the job and each peer's model. int8 is calibrated on `photographs`."""
-    if setup.settings["inference.resize"] not in ("letterbox", "stretch"):
+    if model.settings.inference.resize not in ("letterbox", "stretch"):
         raise SystemExit("The peers are built for one shape. Set inference.resize to letterbox.")
     in_int8 = None
     if any(name.endswith("int8") for name in peers):
         photographs = photographs or str(_write_scenes(folder / "calibration"))
-        in_int8 = setup.with_settings({"model.precision": "int8", "int8.calibration": photographs})
-    if setup.packaged:
+        in_int8 = model.with_settings({"model.precision": "int8", "int8.calibration": photographs})
+    if Form.NETWORK not in model.forms:
         case, ports = _of_file(job, photographs if in_int8 else None, folder)
     else:
-        case, ports = _of_network(setup, in_int8, peers, folder)
+        case, ports = _of_network(model, in_int8, peers, folder)
     np.save(folder / "images.npy", case.images)
     (folder / "job.json").write_text(json.dumps(job | ports))
     return case
 
 
 def _of_network(
-    setup: Setup, in_int8: Setup | None, peers: Collection[str], folder: Path
+    model: Model, in_int8: Model | None, peers: Collection[str], folder: Path
 ) -> tuple[Case, dict[str, Any]]:
-    network = build_network(setup)
-    resizer = build_resizer(setup.config, network)
+    network, resizer = model.network(), model.preprocessor
     images, placement = _batch(resizer)
     example = torch.from_numpy(worker.scaled(images))
     with torch.no_grad():
         reference = [raw.numpy() for raw in network(example)]
-    decoder = YoloDecoder(network.heads, Thresholds.from_settings(setup.settings))
-    names = display_names(tuple(setup.settings["model.class_names"]) or None, network.classes)
+    decoder = model.decoder(Thresholds.of(model.settings))
+    names = display_names(model.info.class_names, network.classes)
     ports = {"heads": [f"head{index}" for index in range(len(network.heads))]}
-    convert(network, example, peers, folder, in_int8 and calibration_of(in_int8))
+    convert(network, example, peers, folder, in_int8 and in_int8.calibration)
     return Case(images, placement, reference, resizer, decoder, names, is_file=False), ports
 
 
@@ -98,21 +96,21 @@ def _of_file(
 
     def build(settings: dict[str, Any]) -> Any:
         keys = job["settings"] | settings | {"system.runtime": "onnxruntime"}
-        return build_components(resolve_setup(job["config"], keys, "the benchmark"))
+        return Detector(open_model(job["config"], keys, "the benchmark"))
 
     if photographs:
         quantized = build({"model.precision": "int8", "int8.calibration": photographs})
         onnx.save(quantized.runtime._source.runnable(), folder / "model-int8.onnx")
-    parts = build({"model.precision": "single"})
-    source, (images, placement) = parts.runtime._source, _batch(parts.preprocessor)
+    detector = build({"model.precision": "single"})
+    source, (images, placement) = detector.runtime._source, _batch(detector.preprocessor)
     onnx.save(source.runnable(), folder / "model.onnx")
     (name, _), *others = source.feed(images).items()
     ports = {"heads": source.outputs, "input": name}
     ports["other_inputs"] = {name: array.tolist() for name, array in others}
-    reference = [output.copy() for output in parts.runtime(images)]
-    names = display_names(parts.model.class_names, parts.model.classes)
+    reference = [output.copy() for output in detector.runtime(images)]
+    names = display_names(detector.model.class_names, detector.model.classes)
     case = Case(
-        images, placement, reference, parts.preprocessor, parts.decoder, names, is_file=True
+        images, placement, reference, detector.preprocessor, detector.decoder, names, is_file=True
     )
     return case, ports
 

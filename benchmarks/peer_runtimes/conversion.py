@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from detection.models.mish import write_out_mish
-from detection.models.network import Network
+from detection.models.yolov4.mish import write_out_mish
+from detection.models.yolov4.network import Network
+from detection.models.yolov4.onnx_graph import NetworkGraph
 
 
 def convert(
@@ -21,9 +22,7 @@ def convert(
     """Changes the network. A peer whose name ends in -exp gets it with Mish written out."""
     warnings.simplefilter("ignore")
     if calibration:
-        from detection.runtimes.onnx_source import OnnxSource
-
-        quantized = OnnxSource(network, "int8", calibration).graph()
+        quantized = NetworkGraph(network, "single", calibration).model()
         (folder / "model-int8.onnx").write_bytes(quantized.SerializeToString())
     # A peer's file does not depend on its floating-point precision.
     peers = {name.removesuffix("-bf16").removesuffix("-fp16") for name in peers}

@@ -61,15 +61,12 @@ def yolometer(runtime: str, precision: str, job: Job) -> Loaded:
         job.config, job.weights, runtime, precision=precision, settings=job.settings | limit
     )
     build = detector.runtime.info.details.get("instruction_set")
-    if not (torch := sys.modules.get("torch")):  # an ONNX file does without it
+    if build:
         return f"{detection.__version__} {build}", lambda images: partial(detector.runtime, images)
+    import torch
+
     torch.set_num_threads(job.threads)
-
-    def prepare(images: np.ndarray) -> Run:
-        batch = torch.from_numpy(images)
-        return lambda: [raw.float() for raw in detector.runtime(batch)]
-
-    return f"{detection.__version__} {build}" if build else torch.__version__, prepare
+    return torch.__version__, lambda images: lambda: [x.float() for x in detector.runtime(images)]
 
 
 def opencv4(job: Job) -> Loaded:

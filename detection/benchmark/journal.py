@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from detection import manifest
-from detection.benchmark.outcome import Outcome
-from detection.errors import InputError
-from detection.files import atomic_path
-from detection.locking import lock_file
+from detection.detector import Outcome
 from detection.structures import Detections
+from detection.utils import manifest
+from detection.utils.errors import InputError
+from detection.utils.files import atomic_path
+from detection.utils.locking import lock_file
 
 NAME = "journal.jsonl"
 VERSION = 1

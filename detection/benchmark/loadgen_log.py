@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from detection.errors import counted
+from detection.utils.errors import counted
 
 RULE_SECONDS = 600
 RULE_OFFLINE_IMAGES = 24_576

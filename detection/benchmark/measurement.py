@@ -6,14 +6,13 @@ from dataclasses import dataclass, field
 
 from detection.benchmark.conditions import Conditions, Watch
 from detection.benchmark.energy import Energy, open_meters
-from detection.benchmark.outcome import Outcome
-from detection.benchmark.rank_figures import RankFigures
-from detection.benchmark.statistics import Latency
-from detection.data.loader import Batch
-from detection.detector import Detector
-from detection.distributed import Group
-from detection.machine import usable_cores
+from detection.benchmark.loadgen_log import ScenarioResult
+from detection.benchmark.statistics import Latency, RankFigures
+from detection.detector import Detector, Outcome
+from detection.processing.preprocessing import Batch
 from detection.structures import Detections
+from detection.utils.distributed import Group
+from detection.utils.machine import usable_cores
 
 STAGES = ("preprocess", "network", "postprocess", "total")
 
@@ -61,21 +60,16 @@ class Measurement:
         """Runs a batch that does not count: a first run touches memory and fills caches."""
         self._prepare(batch)
         start = time.perf_counter()
-        self.detector.postprocess(self.detector.runtime(batch.images), batch.placements)
+        self.detector.run(batch)
         seconds = time.perf_counter() - start
         self.warmup_seconds += seconds
         self.warmup_batches += 1
         return seconds
 
     def run(self, batch: Batch) -> Outcome:
+        """Runs a batch. The time to compile for its shape counts apart."""
         self._prepare(batch)
-        start = time.perf_counter()
-        maps = self.detector.runtime(batch.images)
-        middle = time.perf_counter()
-        found = self.detector.postprocess(maps, batch.placements)
-        network = self.detector.runtime.device_seconds or middle - start
-        stages = batch.preprocess_seconds, network, time.perf_counter() - middle
-        return Outcome(batch.indices, found, stages if "network" in self.seconds else (network,))
+        return self.detector.run(batch)
 
     def add(self, outcome: Outcome) -> None:
         self.skipped |= outcome.skipped
@@ -105,7 +99,7 @@ class Measurement:
 
     def _prepare(self, batch: Batch) -> None:
         start = time.perf_counter()
-        self.detector.runtime.prepare(tuple(batch.images.shape))
+        self.detector.runtime.prepare(batch.images.shape)
         self.compile_seconds += time.perf_counter() - start
 
     @property
@@ -117,3 +111,11 @@ class Measurement:
         if self.ranks:  # they work at once, and the job lasts as long as the slowest
             return sum(rank.images for rank in self.ranks) / max(x.seconds for x in self.ranks)
         return sum(self.batch_sizes) / sum(self.seconds["total"])
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The times of a run, with LoadGen's verdict if it issued the queries."""
+
+    measurement: Measurement
+    scenario: ScenarioResult | None = None

@@ -1,32 +1,51 @@
 """The two ways to go over images: each once for accuracy, or a few repeatedly for latency."""
 
 import itertools
+import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 from detection.benchmark.journal import Journal
+from detection.benchmark.loader import load_batches, plan_batches
 from detection.benchmark.measurement import Measurement
-from detection.benchmark.outcome import Outcome
-from detection.benchmark.warming import warm_up
 from detection.config.options import VARYING_RESIZES
 from detection.data.dataset import Sample
-from detection.data.loader import (
-    Batch,
-    load_batches,
-    make_batch,
-    plan_batches,
-)
-from detection.detector import Detector
-from detection.distributed import ALONE, Group, world
-from detection.errors import InputError, naming_images
-from detection.machine import physical_cores, usable_cores
-from detection.progress import progress_bar
+from detection.detector import Detector, Outcome
+from detection.processing.preprocessing import Batch, make_batch
 from detection.structures import Image
+from detection.utils.distributed import ALONE, Group, world
+from detection.utils.errors import InputError, naming_images
+from detection.utils.machine import physical_cores, usable_cores
+from detection.utils.progress import progress_bar
 
+_WINDOW_BATCHES, _WINDOW_SECONDS = 3, 0.25
+_SETTLED = 0.97  # of the window before
 FEWEST_BATCHES = 5
 IMAGES_IN_MEMORY = 16  # a benchmark cycles through this many
+
+
+def warm_up(run: Callable[[], float], fewest: int, seconds: float, cycle: int = 1) -> bool | None:
+    """Calls `run`, which returns its duration, `fewest` times and then for at most `seconds`.
+
+    Windows hold whole cycles of input shapes. Returns whether the times settled, or None if there
+    was no time to tell.
+    """
+    times = [run() for _ in range(fewest)]
+    window = times[cycle:]  # a shape's first run is always slow
+    medians: list[float] = []
+    spent = 0.0
+    while spent < seconds:
+        window.append(run())
+        spent += window[-1]
+        is_full = len(window) >= _WINDOW_BATCHES and sum(window) >= _WINDOW_SECONDS
+        if is_full and len(window) % cycle == 0:
+            medians.append(statistics.median(window))
+            window = []
+            if len(medians) > 1 and medians[-1] >= _SETTLED * medians[-2]:
+                return True
+    return False if len(medians) > 1 else None
 
 
 @dataclass(frozen=True)
@@ -113,7 +132,7 @@ def _outcomes(
         with _naming(batch, samples):
             if not measurement.warmup_batches:
                 # On a copy, since a callable may draw on its image.
-                measurement.warm_up(replace(batch, images=batch.images.clone()))
+                measurement.warm_up(replace(batch, images=batch.images.copy()))
                 measurement.begin()
             if following:
                 detector.runtime.announce(following.images)

@@ -1,10 +1,14 @@
-"""Statistics of latency samples."""
+"""Statistics of latency samples, in all and for each rank."""
 
 import math
+import platform
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+
+from detection.runtimes.protocol import RuntimeInfo
+from detection.utils.machine import peak_memory_mb
 
 _FEWEST_FOR_INTERVAL = 6  # the median lies between the extremes of 5 samples only 94 % of the time
 _STRETCHES, _T_OF_STRETCHES = 6, 2.571  # Student's t at 97.5 % with 5 degrees of freedom
@@ -96,3 +100,24 @@ def _percentile(samples: list[float], percent: int) -> float | None:
     if len(samples) * (100 - percent) < 100:
         return None
     return float(np.percentile(samples, percent))
+
+
+@dataclass(frozen=True)
+class RankFigures:
+    rank: int
+    host: str
+    device: str
+    threads: int | None
+    images: int
+    seconds: float  # of its batches together
+    latency_ms: Latency  # the total of each batch
+    peak_memory_mb: float | None
+
+    @classmethod
+    def of(
+        cls, rank: int, runtime: RuntimeInfo, batches: Sequence[tuple[int, float]]
+    ) -> "RankFigures":
+        """Summarises a rank's batches, each given as its number of images and its seconds."""
+        images, seconds = zip(*batches, strict=True)
+        place = platform.node(), runtime.device, runtime.threads
+        return cls(rank, *place, sum(images), sum(seconds), Latency.of(seconds), peak_memory_mb())

@@ -14,9 +14,9 @@ from typing import Any, NoReturn
 from detection.benchmark.measurement import Measurement
 from detection.benchmark.passes import Budget, images_in_memory, warmed_up
 from detection.data.dataset import Sample
-from detection.data.loader import make_batch
 from detection.detector import Detector
-from detection.threads import torch_threads_initializer
+from detection.processing.preprocessing import make_batch
+from detection.utils.threads import torch_threads_initializer
 
 _PACE_SECONDS = 1.0
 

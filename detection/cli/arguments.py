@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from detection.cli import graphcore
+from detection.config.keys import OPTIONS
 from detection.config.keywords import Typed, refuse_height_first
 from detection.config.merging import checked
-from detection.config.options import OPTIONS
 from detection.config.values import OneOf, Parser
-from detection.errors import InputError, suggestion
-from detection.files import user_path
+from detection.utils.errors import InputError, suggestion
+from detection.utils.files import user_path
 
 COMMAND_LINE = "On the command line"  # how a message names the origin of a flag or pair
 _LEAST_LIKENESS = 0.8

@@ -2,13 +2,13 @@
 
 import argparse
 
-from detection.builder.setup import resolve_setup
 from detection.cli.arguments import COMMAND_LINE, flag_value
 from detection.config.values import fraction
-from detection.errors import InputError, printable
-from detection.files import user_path
-from detection.runner.averaging import average_checkpoints
-from detection.training.averaging import shares_of
+from detection.models.opening import open_model
+from detection.models.yolov4.model import as_yolov4
+from detection.training.averaging import average_checkpoints, shares_of
+from detection.utils.errors import InputError, printable
+from detection.utils.files import user_path
 
 
 def run(args: argparse.Namespace) -> None:
@@ -20,11 +20,11 @@ def run(args: argparse.Namespace) -> None:
     if target.exists() and not args.force:
         raise InputError(f"{target} exists. Choose another --output, or add --force.")
     factors = shares_of(len(args.words), flag_value(args, "decay", fraction, 1.0))
-    setups = [
-        resolve_setup(args.config, args.overrides | {"model.weights": word}, COMMAND_LINE)
+    models = [
+        as_yolov4(open_model(args.config, args.overrides | {"model.weights": word}, COMMAND_LINE))
         for word in args.words
     ]
-    average_checkpoints(setups, factors, target)
+    average_checkpoints(models, factors, target)
     for word, factor in zip(args.words, factors, strict=True):
         print(f"{factor:.4f}  {printable(word)}")
     print(f"Wrote {target}. Load it with --weights; it needs no config.")

@@ -5,11 +5,11 @@ import argparse
 from detection.cli import gating
 from detection.cli.arguments import flag_value
 from detection.config.values import share
-from detection.decisions.comparison import Comparison
-from detection.decisions.gates import check_gates
-from detection.errors import InputError
 from detection.reporting.comparison import FORMATS
-from detection.runs.run import Run
+from detection.results.comparison import Comparison
+from detection.results.gates import check_gates
+from detection.results.run import Run
+from detection.utils.errors import InputError
 
 
 def run(args: argparse.Namespace) -> None:

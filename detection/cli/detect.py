@@ -4,17 +4,16 @@ import argparse
 from itertools import takewhile
 from pathlib import Path
 
-from detection.builder.idle import refuse_idle
-from detection.builder.parts import model_info
-from detection.builder.setup import require_weights, resolve_setup
 from detection.cli.arguments import COMMAND_LINE, key_value_pairs
-from detection.config.options import OPTIONS
+from detection.config.idle import refuse_idle
+from detection.config.keys import OPTIONS
 from detection.data.media import find_media
-from detection.errors import InputError, listing, printable
-from detection.files import user_path
-from detection.progress import print_above_bars
-from detection.runner.detecting import annotate_files
-from detection.runs.deployment import require_measured_weights
+from detection.jobs.detect import annotate_files
+from detection.models.opening import open_model, require_weights
+from detection.results.deployment import require_measured_weights
+from detection.utils.errors import InputError, listing, printable
+from detection.utils.files import user_path
+from detection.utils.progress import print_above_bars
 
 
 def run(args: argparse.Namespace) -> None:
@@ -23,12 +22,12 @@ def run(args: argparse.Namespace) -> None:
         raise InputError("Give detect an image, a video, a folder or a pattern. See detect --help.")
     sources = find_media(names)
     overrides = args.overrides | key_value_pairs(args.words[len(names) :])
-    setup = resolve_setup(args.config, overrides, COMMAND_LINE, download=bool(args.download))
-    require_weights(setup, overrides)
-    require_measured_weights(args.config, overrides, model_info(setup))
-    refuse_idle("detect", args.typed, setup)
+    model = open_model(args.config, overrides, COMMAND_LINE, download=bool(args.download))
+    require_weights(model, overrides)
+    require_measured_weights(args.config, overrides, model.info)
+    refuse_idle(model.usage("detect", args.typed))
     output = user_path(args.output) if args.output else None
-    folder, failures = annotate_files(setup, overrides.keys(), sources, output, _show_file)
+    folder, failures = annotate_files(model, overrides.keys(), sources, output, _show_file)
     print(f"Results are in {folder}")
     if failures:
         raise InputError(f"{len(failures)} of {len(sources)} files failed. {listing(failures, 1)}")

@@ -3,8 +3,9 @@
 import argparse
 
 from detection.cli.arguments import COMMAND_LINE, key_value_pairs
-from detection.files import user_path
-from detection.runner.exporting import OnnxOptions, run_export
+from detection.export.job import run_export
+from detection.export.onnx_file import OnnxOptions
+from detection.utils.files import user_path
 
 
 def run(args: argparse.Namespace) -> None:

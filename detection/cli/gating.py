@@ -5,23 +5,23 @@ from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 
-from detection.builder.setup import Setup
 from detection.cli.arguments import flag_value
+from detection.config.settings import Settings
 from detection.config.values import positive, share, slowdown
-from detection.decisions.gates import (
+from detection.reporting.comparison import format_comparison
+from detection.reporting.leaderboard import recommendation_of
+from detection.results.gates import (
+    GateResult,
     Gates,
-    Verdict,
     check_gates,
     check_minimums,
     require_able_to_fail,
     require_checked,
 )
-from detection.decisions.latency_limits import default_noise
-from detection.decisions.leaderboard import Leaderboard
-from detection.errors import GateError, InputError, printable
-from detection.reporting.comparison import format_comparison
-from detection.reporting.leaderboard import recommendation_of
-from detection.runs.run import Run
+from detection.results.leaderboard import Leaderboard
+from detection.results.run import Run
+from detection.results.timing_noise import default_noise
+from detection.utils.errors import GateError, InputError, printable
 
 _PARSERS = {"min_ap": share, "max_p90_ms": positive, "max_ap_drop": share, "max_slowdown": slowdown}
 _UNLIKELY_SLOWDOWN = 5.0
@@ -53,17 +53,15 @@ def spare_baseline(baseline: Run | None, output: Path | None) -> None:
         raise InputError(f"{output} is the --baseline, and would be lost. Choose another --output.")
 
 
-def check_beforehand(gates: Gates, setup: Setup) -> None:
+def check_beforehand(gates: Gates, settings: Settings, is_trained: bool) -> None:
     """Fails now, not after the run, where it is plain that there will be no AP to judge."""
     if not gates.needs_accuracy:
         return
-    from detection.runner.job import options_of  # it imports torch, which `compare` does not need
-
-    if not setup.is_trained:
+    if not is_trained:
         fix = "give trained weights with --weights FILE"
-    elif not options_of(setup).scores:
+    elif not settings.eval.metrics:
         fix = "leave out --no-eval"
-    elif not options_of(setup).goes_over_dataset:
+    elif not settings.asks_for_ap:
         fix = "add --with-accuracy to --benchmark"
     else:
         return
@@ -91,7 +89,7 @@ def noise_for(gates: Gates) -> float:
     return default_noise(gates.max_slowdown or 1.0)
 
 
-def exit_unless_passed(verdicts: Sequence[Verdict]) -> None:
+def exit_unless_passed(verdicts: Sequence[GateResult]) -> None:
     """A gate that fails settles the matter, whatever became of the others."""
     if any(verdict.checked and not verdict.passed for verdict in verdicts):
         raise GateError

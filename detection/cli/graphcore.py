@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from detection.config.graphcore import translate_keys
-from detection.config.options import OPTIONS
+from detection.config.keys import OPTIONS
 
 # Each stands for a key of its config files, and is translated or ignored as that key is.
 _KEYS = {

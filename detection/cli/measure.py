@@ -3,22 +3,22 @@
 import argparse
 from functools import partial
 
-from detection.builder.idle import refuse_idle
-from detection.builder.setup import Setup, resolve_setup
 from detection.cli import gating
 from detection.cli.arguments import COMMAND_LINE, key_value_pairs, output_and_resume
 from detection.cli.presenting import show_artifacts, show_model, show_run
+from detection.config.idle import Usage, refuse_idle
 from detection.config.merging import checked
-from detection.distributed import muted_unless_leading
-from detection.locations import cache_folder
+from detection.config.settings import Settings
+from detection.jobs import resuming
+from detection.jobs.artifacts import compile_ahead
+from detection.jobs.job import Subject
+from detection.jobs.measure import measure
+from detection.jobs.processes import Request
+from detection.models.opening import open_model
 from detection.reporting.trackers import chosen_trackers, track_run
-from detection.runner import resuming
-from detection.runner.artifacts import compile_ahead
-from detection.runner.children import Request
-from detection.runner.job import options_of
-from detection.runner.loading import load_detector
-from detection.runner.measuring import measure
-from detection.runs.folder import CONFIG
+from detection.results.folder import CONFIG
+from detection.utils.distributed import muted_unless_leading
+from detection.utils.locations import cache_folder
 
 
 def run(args: argparse.Namespace) -> None:
@@ -31,24 +31,30 @@ def _run(args: argparse.Namespace) -> None:
     trackers = chosen_trackers(vars(args))
     output, resumed = output_and_resume(args)
     overrides = checked(args.overrides | key_value_pairs(args.words), COMMAND_LINE)
+    config = args.config or (str(resumed / CONFIG) if resumed else None)
     if resumed and not (args.show_config or args.print_summary) and resuming.is_finished(resumed):
-        refuse_idle("reopen", args.typed)
-        earlier = resuming.open_finished(resumed, args.config, overrides, COMMAND_LINE)
+        refuse_idle(Usage("reopen", args.typed, Settings.of()))
+        earlier = resuming.open_finished(
+            resumed,
+            lambda: Subject.of_model(open_model(config, overrides, COMMAND_LINE)),
+            overrides,
+            has_config=bool(args.config),
+        )
         print(f"That run has finished.\nResults are in {resumed}")
         track_run(trackers, earlier)
         gating.enforce(gates, earlier, baseline)
         return
-    config = args.config or (str(resumed / CONFIG) if resumed else None)
-    setup = resolve_setup(config, overrides, COMMAND_LINE, download=bool(args.download))
-    refuse_idle("measure", args.typed, setup)
-    if show_model(setup, args):
+    model = open_model(config, overrides, COMMAND_LINE, download=bool(args.download))
+    refuse_idle(model.usage("measure", args.typed))
+    subject = Subject.of_model(model)
+    if show_model(subject.info, subject.settings, args):
         return
     if args.compile_only:
-        compile_only(setup)
+        compile_only(subject)
         return
 
     gating.spare_baseline(baseline, output)
-    gating.check_beforehand(gates, setup)
+    gating.check_beforehand(gates, subject.settings, subject.info.is_trained)
     request = Request(
         config=config,
         overrides=overrides,
@@ -58,17 +64,17 @@ def _run(args: argparse.Namespace) -> None:
         profile_dir=args.profile_dir,
         force=bool(args.force),
     )
-    show = partial(show_run, per_class=setup.settings["eval.verbose"])
-    if finished := measure(setup, request, args.notices, show):
-        show_artifacts(setup, finished, args.profile_dir)
+    show = partial(show_run, per_class=subject.settings.eval.verbose)
+    if finished := measure(subject, request, args.notices, show):
+        show_artifacts(subject.settings, finished, args.profile_dir)
         track_run(trackers, finished)
         gating.enforce(gates, finished, baseline)
 
 
-def compile_only(setup: Setup) -> None:
+def compile_only(subject: Subject) -> None:
     """Fills the cache, and says where it is."""
-    detector = load_detector(setup)
-    seconds = compile_ahead(detector, options_of(setup).batch_size)
+    detector = subject.load()
+    seconds = compile_ahead(detector, subject.settings)
     print(f"Ready in {seconds:.2f} s: {detector.runtime.info}")
     if detector.runtime.info.name in ("native", "eager"):
         print("This runtime compiles nothing ahead.")

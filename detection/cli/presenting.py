@@ -2,22 +2,21 @@
 
 import argparse
 
-from detection.builder.parts import model_info
-from detection.builder.setup import Setup, input_size
 from detection.config.merging import settings_as_yaml
-from detection.errors import InputError
+from detection.config.settings import Settings
+from detection.jobs.artifacts import Artifacts
+from detection.models.model import ModelInfo
 from detection.reporting.deploying import format_next_steps
 from detection.reporting.terminal import format_layers, format_record
-from detection.runner.artifacts import Artifacts
-from detection.runner.job import options_of
-from detection.runs.run import Run
+from detection.results.run import Run
+from detection.utils.errors import InputError
 
 
-def show_model(setup: Setup, args: argparse.Namespace) -> bool:
+def show_model(model: ModelInfo, settings: Settings, args: argparse.Namespace) -> bool:
     """Prints the config or the layers, and returns whether the flags asked for either."""
     if not (args.show_config or args.print_summary):
         return False
-    size, model = input_size(setup.config), model_info(setup)
+    size = settings.model.input_size
     layers = model.summarize(size) if model.summarize else []  # which checks the config
     if args.print_summary and not layers:
         count = f"{model.parameters:,} parameters" if model.parameters else "parameters"
@@ -26,7 +25,7 @@ def show_model(setup: Setup, args: argparse.Namespace) -> bool:
             "--profile-dir lists them with their times."
         )
     if args.show_config:
-        print(settings_as_yaml(setup.settings), end="")
+        print(settings_as_yaml(settings.as_dict()), end="")
     if args.print_summary:
         print(format_layers(layers, size, model.parameters))
     return True
@@ -40,9 +39,9 @@ def show_run(run: Run, per_class: bool) -> None:
     print(f"\nResults are in {run.folder}", flush=True)
 
 
-def show_artifacts(setup: Setup, run: Run, profile_dir: str | None = None) -> None:
+def show_artifacts(settings: Settings, run: Run, profile_dir: str | None = None) -> None:
     """Prints where the report, the pictures and the profile are."""
-    paths = Artifacts.of(options_of(setup), run.stored_folder, profile_dir)
+    paths = Artifacts.of(settings, run.stored_folder, profile_dir)
     places = {
         "The report is": paths.report,
         "Annotated images are in": paths.plots,

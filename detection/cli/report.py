@@ -5,18 +5,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from detection import manifest
-from detection.builder.idle import refuse_idle
 from detection.cli import gating
 from detection.cli.arguments import flag_value
+from detection.config.idle import Usage, refuse_idle
+from detection.config.settings import Settings
 from detection.config.values import positive, share
-from detection.decisions.leaderboard import Leaderboard, Questions
-from detection.errors import InputError, shell_command
-from detection.files import user_path
+from detection.jobs.sweep.folder import Index, entries_in, is_sweep
 from detection.reporting.leaderboard import format_leaderboard
 from detection.reporting.trackers import chosen_trackers, track_run
-from detection.runs import folder as run_folder
-from detection.sweeps.sweep_folder import Index, entries_in, is_sweep
+from detection.results import folder as run_folder
+from detection.results.leaderboard import Leaderboard, Questions
+from detection.utils import manifest
+from detection.utils.errors import InputError, shell_command
+from detection.utils.files import user_path
 
 
 def run(args: argparse.Namespace) -> None:
@@ -30,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
     lone_run = entries[0].run if is_alone and not index else None
     questions = questions_of(args, index.questions if index else Questions())
     if lone_run:
-        refuse_idle("report", args.typed)
+        refuse_idle(Usage("report", args.typed, Settings.of()))
 
     from detection.reporting import page  # Matplotlib is slow to import
 

@@ -3,25 +3,26 @@
 import argparse
 from functools import partial
 
-from detection.builder.idle import refuse_idle
 from detection.cli import gating
 from detection.cli.arguments import COMMAND_LINE, key_value_pairs
 from detection.cli.presenting import show_run
+from detection.config.idle import Usage, refuse_idle
 from detection.config.merging import checked
 from detection.config.reading import find_config, read_config
-from detection.errors import InputError
+from detection.config.settings import Settings
 from detection.evaluation.result_ids import Conventions
-from detection.files import user_path
+from detection.jobs.score import inherited_settings, score_results, scoring_settings
 from detection.reporting.trackers import chosen_trackers, track_run
-from detection.runner.scoring_results import inherited_settings, score_results, scoring_settings
-from detection.runs.folder import REPORT
+from detection.results.folder import REPORT
+from detection.utils.errors import InputError
+from detection.utils.files import user_path
 
 
 def run(args: argparse.Namespace) -> None:
     if not args.words:
         raise InputError("Give score a COCO results file, or a run's folder. See score --help.")
     gates, baseline = gating.gates_of(args), gating.baseline_of(args)
-    refuse_idle("score", args.typed)
+    refuse_idle(Usage("score", args.typed, Settings.of()))
     trackers = chosen_trackers(vars(args))
     overrides = checked(args.overrides | key_value_pairs(args.words[1:]), COMMAND_LINE)
     from_file = read_config(find_config(args.config)) if args.config else {}
@@ -40,9 +41,9 @@ def run(args: argparse.Namespace) -> None:
         output=output,
         in_new_folder=True,
         force=bool(args.force),
-        on_result=partial(show_run, per_class=settings["eval.verbose"]),
+        on_result=partial(show_run, per_class=settings.eval.verbose),
     )
-    if settings["report.html"]:
+    if settings.report.html:
         print(f"The report is {finished.stored_folder / REPORT}")
     track_run(trackers, finished)
     gating.enforce(gates, finished, baseline)

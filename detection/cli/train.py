@@ -3,20 +3,20 @@
 import argparse
 from pathlib import Path
 
-from detection.builder.idle import refuse_idle
-from detection.builder.training_setup import resolve_start
 from detection.cli import gating
 from detection.cli.arguments import COMMAND_LINE, key_value_pairs, output_and_resume
 from detection.cli.presenting import show_artifacts, show_model, show_run
-from detection.decisions.gates import Gates
-from detection.distributed import muted_unless_leading
-from detection.errors import shell_command
+from detection.config.idle import refuse_idle
 from detection.reporting.terminal import format_facts
 from detection.reporting.trackers import chosen_trackers
-from detection.runner.training import Callbacks, train
-from detection.runner.training_plan import Plan, describe_plan
-from detection.runs.run import Run
+from detection.results.gates import Gates
+from detection.results.run import Run
+from detection.training.job import Callbacks, train
+from detection.training.plan import TrainingPlan, describe_plan
 from detection.training.saving import BEST
+from detection.training.start import open_start
+from detection.utils.distributed import muted_unless_leading
+from detection.utils.errors import shell_command
 
 
 def run(args: argparse.Namespace) -> None:
@@ -28,14 +28,14 @@ def _run(args: argparse.Namespace) -> None:
     trackers, download = chosen_trackers(vars(args)), bool(args.download)
     output, resumed = output_and_resume(args)
     overrides = args.overrides | key_value_pairs(args.words)
-    start = resolve_start(args.config, overrides, resumed, download, COMMAND_LINE)
-    refuse_idle("train", args.typed, start)
-    if show_model(start, args):
+    start = open_start(args.config, overrides, resumed, download, COMMAND_LINE)
+    refuse_idle(start.usage("train", args.typed))
+    if show_model(start.info, start.settings, args):
         return
 
     def show_result(finished: Run) -> None:
         print()
-        show_run(finished, start.settings["eval.verbose"])
+        show_run(finished, start.settings.eval.verbose)
 
     finished = train(
         start,
@@ -48,12 +48,12 @@ def _run(args: argparse.Namespace) -> None:
         trackers=trackers,
     )
     if finished:
-        show_artifacts(start, finished)
+        show_artifacts(start.settings, finished)
         print(f"To use the model: {shell_command(['--weights', finished.stored_folder / BEST])}")
         gating.enforce(Gates(), finished, None)
 
 
-def _show_plan(plan: Plan, folder: Path) -> None:
+def _show_plan(plan: TrainingPlan, folder: Path) -> None:
     print(format_facts(describe_plan(plan) | {"Folder": str(folder)}), end="\n\n", flush=True)
 
 

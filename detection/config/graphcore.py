@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 from typing import Any
 
-from detection.errors import InputError, notify, suggestion
+from detection.utils.errors import InputError, notify, suggestion
 
 SECTIONS = ("ipuopts", "training", "dataset.train")
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from detection.config.merging import Settings, checked
-from detection.errors import InputError
+from detection.config.merging import ConfigValues, checked
+from detection.utils.errors import InputError
 
 KEYS = {
     "weights": "model.weights",
@@ -56,7 +56,7 @@ def typed_keywords(
 
 def keyword_settings(
     function: str, keywords: Mapping[str, Any], settings: Mapping[str, Any] | None = None
-) -> Settings:
+) -> ConfigValues:
     """Checks a call's keywords and its `settings`, and merges them. None means not given.
 
     Args:
@@ -64,7 +64,7 @@ def keyword_settings(
         keywords: Values under the names in `KEYS`.
         settings: Values under config keys. They overrule the keywords.
     """
-    merged: Settings = {}
+    merged: ConfigValues = {}
     for name, value in keywords.items():
         if value is not None:
             merged |= checked({KEYS[name]: _plain(value)}, f"{function}, {name}=")

@@ -8,16 +8,16 @@ from typing import Any
 import yaml
 from yacs.config import CfgNode
 
-from detection.config.options import NETWORK_KEYS, OPTIONS, STAGE_TABLE_KEYS
-from detection.errors import InputError, suggestion, without_credentials
+from detection.config.keys import NETWORK_KEYS, OPTIONS, STAGE_TABLE_KEYS
+from detection.utils.errors import InputError, suggestion, without_credentials
 
-Settings = dict[str, Any]
+ConfigValues = dict[str, Any]
 """Checked values under dotted keys."""
 
 _SECRET = "download."  # these URLs may hold a password
 
 
-def checked(settings: Mapping[str, Any], origin: str) -> Settings:
+def checked(settings: Mapping[str, Any], origin: str) -> ConfigValues:
     """Converts each value to its key's type. `origin` starts the message if one cannot be."""
     result = {}
     for key, value in settings.items():
@@ -40,7 +40,7 @@ def _nearest_key(key: str) -> str:
     return suggestion(key.lower(), OPTIONS) or " --show-config lists the keys."
 
 
-def flatten(layers: Iterable[Settings]) -> Settings:
+def flatten(layers: Iterable[ConfigValues]) -> ConfigValues:
     """Merges the layers over the defaults. Later layers win."""
     merged = {key: option.default for key, option in OPTIONS.items()}
     for layer in layers:
@@ -52,26 +52,19 @@ def flatten(layers: Iterable[Settings]) -> Settings:
     return merged
 
 
-def as_tree(settings: Settings) -> CfgNode:
+def changed_keys(values: Mapping[str, Any], keys: Iterable[str]) -> list[str]:
+    """Lists those of the keys whose values are not their defaults."""
+    return [key for key in keys if key in values and values[key] != OPTIONS[key].default]
+
+
+def as_tree(settings: ConfigValues) -> CfgNode:
+    """Nests dotted keys into a frozen YACS tree."""
     config = CfgNode(_nested(settings))
     config.freeze()
     return config
 
 
-def lookup(config: CfgNode, key: str) -> Any:
-    return reduce(lambda node, name: node[name], key.split("."), config)
-
-
-def as_settings(config: CfgNode) -> Settings:
-    """Flattens a tree into its dotted keys."""
-    return {key: lookup(config, key) for key in OPTIONS}
-
-
-def changed(config: CfgNode, settings: Settings) -> CfgNode:
-    return as_tree(as_settings(config) | settings)
-
-
-def _nested(settings: Settings) -> dict[str, Any]:
+def _nested(settings: ConfigValues) -> dict[str, Any]:
     root: dict[str, Any] = {}
     for key, value in settings.items():
         *sections, leaf = key.split(".")
@@ -90,7 +83,7 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(list, _Dumper.represent_list)
 
 
-def without_secrets(settings: Mapping[str, Any]) -> Settings:
+def without_secrets(settings: Mapping[str, Any]) -> ConfigValues:
     """Returns the settings as they may be shown or stored."""
     return {
         key: without_credentials(value) if key.startswith(_SECRET) else value
@@ -98,7 +91,7 @@ def without_secrets(settings: Mapping[str, Any]) -> Settings:
     }
 
 
-def settings_as_yaml(settings: Settings) -> str:
+def settings_as_yaml(settings: ConfigValues) -> str:
     """Writes a config file with those of the keys that apply, in the documented order."""
     unused: Sequence[str] = STAGE_TABLE_KEYS if settings.get("model.darknet_cfg") else ()
     if settings.get("model.source") or settings.get("model.family", "auto") != "auto":

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from detection.config import graphcore
-from detection.config.merging import Settings, checked
-from detection.config.options import GENERATED, OF_CALLABLE, OPTIONS, SEEDED
-from detection.errors import InputError, suggestion
-from detection.files import read_text, read_yaml, user_path
-from detection.locations import COCO_NAMES, CONFIGS
+from detection.config.keys import OPTIONS
+from detection.config.merging import ConfigValues, checked
+from detection.config.options import GENERATED, OF_CALLABLE, SEEDED
+from detection.utils.errors import InputError, suggestion
+from detection.utils.files import read_text, read_yaml, user_path
+from detection.utils.locations import COCO_NAMES, CONFIGS
 
 DEFAULT_CONFIG = "yolov4_p5.yaml"
 _PATH_KEYS = (
@@ -35,7 +36,7 @@ def find_config(name: str | Path) -> Path:
     raise InputError(f"There is no config file {name}.{hint}")
 
 
-def read_config(path: Path) -> Settings:
+def read_config(path: Path) -> ConfigValues:
     """The settings in a YAML file. A Darknet cfg, told by its content, is one setting."""
     if path.suffix.lower() in (".pt", ".pth", ".weights", ".safetensors", ".onnx"):
         raise InputError(f"{path} holds weights, not a config. Give it as --weights (weights=).")
@@ -56,7 +57,7 @@ def read_config(path: Path) -> Settings:
     return with_located_paths(settings, path.parent)
 
 
-def with_located_paths(settings: Settings, folder: Path) -> Settings:
+def with_located_paths(settings: ConfigValues, folder: Path) -> ConfigValues:
     """`folder` is that of the file which names them."""
     located = dict(settings)
     for key, name in paths_in(settings):
@@ -66,13 +67,13 @@ def with_located_paths(settings: Settings, folder: Path) -> Settings:
     return located
 
 
-def with_absolute_paths(settings: Settings) -> Settings:
+def with_absolute_paths(settings: ConfigValues) -> ConfigValues:
     """Makes the paths absolute, so that the settings work from any folder."""
     absolute = {key: str(user_path(name).absolute()) for key, name in paths_in(settings)}
     return settings | absolute
 
 
-def paths_in(settings: Settings) -> list[tuple[str, str]]:
+def paths_in(settings: ConfigValues) -> list[tuple[str, str]]:
     """The keys that name a file or folder to read, with their values."""
     given = ((key, settings.get(key, "")) for key in _PATH_KEYS)
     return [(key, name) for key, name in given if name not in ("", SEEDED, GENERATED, OF_CALLABLE)]

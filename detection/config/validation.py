@@ -1,14 +1,20 @@
 """Checks on config values that depend on each other."""
 
-from yacs.config import CfgNode
+from detection.config.keys import STAGE_TABLE_KEYS
+from detection.config.merging import changed_keys
+from detection.config.options import ANCHOR_LEVELS, VARYING_RESIZES, ModelSettings
+from detection.config.settings import Settings
+from detection.utils.errors import InputError
 
-from detection.config.merging import lookup
-from detection.config.options import ANCHOR_LEVELS, OPTIONS, STAGE_TABLE_KEYS, VARYING_RESIZES
-from detection.errors import InputError
 
-
-def validate(config: CfgNode) -> None:
-    model = config.model
+def validate_network(settings: Settings) -> None:
+    """Refuses settings that describe no YOLOv4 network."""
+    model = settings.model
+    if (resize := settings.inference.resize) in ("short-side", "none"):
+        raise InputError(
+            f"--resize {resize} only applies to an ONNX file or a --model. Leave that out, or "
+            "export this network as ONNX."
+        )
     if model.input_channels == 2:
         raise InputError("model.input_channels must be 3 (RGB) or 1 (grey), not 2.")
     if model.class_names and len(model.class_names) != model.n_classes:
@@ -17,42 +23,41 @@ def validate(config: CfgNode) -> None:
             f"names, but the model has {model.n_classes} classes. Give one name for each class."
         )
     if model.darknet_cfg:
-        _refuse_stage_table_keys(config)
+        _refuse_stage_table_keys(settings)
     else:
         _validate_stage_table(model)
-    validate_scenario(config)
 
 
-def validate_scenario(config: CfgNode) -> None:
-    if config.model.mode != "test_inference":
+def validate_scenario(settings: Settings) -> None:
+    """Refuses streams and batches that the benchmark's scenario cannot use."""
+    if not settings.is_benchmark:
         return
-    settings, batch_size = config.benchmark, config.model.micro_batch_size
-    if settings.streams > 1 and settings.scenario not in ("offline", "server"):
+    benchmark, batch_size = settings.benchmark, settings.model.micro_batch_size
+    if benchmark.streams > 1 and benchmark.scenario not in ("offline", "server"):
         raise InputError("--streams needs --scenario offline or --scenario server.")
-    if 0 < config.system.threads < settings.streams:
+    if 0 < settings.system.threads < benchmark.streams:
         raise InputError(
             "The threads are divided between the streams. Give at least one thread for each stream."
         )
-    if settings.scenario == "single-stream" and batch_size > 1:
+    if benchmark.scenario == "single-stream" and batch_size > 1:
         raise InputError("single-stream sends one image at a time. Give --batch-size 1.")
-    resize = config.inference.resize
-    if settings.scenario != "none" and resize in VARYING_RESIZES and batch_size > 1:
+    resize = settings.inference.resize
+    if benchmark.scenario != "none" and resize in VARYING_RESIZES and batch_size > 1:
         raise InputError(
             f"A scenario batches images as they arrive, and --resize {resize} gives them different "
             "shapes. Give --batch-size 1, or --resize letterbox."
         )
 
 
-def _refuse_stage_table_keys(config: CfgNode) -> None:
-    for key in STAGE_TABLE_KEYS:
-        if lookup(config, key) != OPTIONS[key].default:
-            raise InputError(
-                f"{key} has no effect on a network that {config.model.darknet_cfg} describes. "
-                "Change the cfg instead."
-            )
+def _refuse_stage_table_keys(settings: Settings) -> None:
+    if changed := changed_keys(settings.as_dict(), STAGE_TABLE_KEYS):
+        raise InputError(
+            f"{changed[0]} has no effect on a network that {settings.model.darknet_cfg} describes. "
+            "Change the cfg instead."
+        )
 
 
-def _validate_stage_table(model: CfgNode) -> None:
+def _validate_stage_table(model: ModelSettings) -> None:
     stages, levels = len(model.stage_widths), len(model.neck_widths)
     if len(model.stage_repeats) != stages:
         raise InputError(f"model.stage_repeats needs {stages} entries, as model.stage_widths has.")
@@ -68,7 +73,7 @@ def _validate_stage_table(model: CfgNode) -> None:
     if model.strides and model.strides != strides:
         raise InputError(f"model.strides is {model.strides}, but the stage table gives {strides}.")
     for name in names:
-        widths, heights = model.anchors[f"{name}width"], model.anchors[f"{name}height"]
+        widths, heights = model.anchors.of_level(name)
         if not widths or len(widths) != len(heights):
             raise InputError(
                 f"model.anchors.{name}width and {name}height have {len(widths)} and {len(heights)} "

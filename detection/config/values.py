@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from detection.files import parse_yaml
+from detection.utils.files import parse_yaml
 
 Parser = Callable[[Any], Any]
 """Takes a value from YAML or text from the command line. A ValueError says what it must be."""
@@ -19,6 +19,11 @@ class Option:
     default: Any
     parse: Parser
     meaning: str
+
+
+def option(default: Any, parse: Parser, meaning: str) -> Any:
+    """Declares a config key, as a field of its section's dataclass."""
+    return field(metadata={"option": Option(default, parse, meaning)})
 
 
 def whole(least: int, most: int = 2**31 - 1) -> Parser:

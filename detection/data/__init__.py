@@ -1,1 +1,1 @@
-"""Datasets, images, resizing and batching."""
+"""Datasets, images and videos."""

@@ -16,10 +16,10 @@ from detection.data.deep_images import with_pixel_range
 from detection.data.findings import Examples
 from detection.data.images import WrongSizeError, inspect_image, read_image
 from detection.data.inventory import Entry, Inventory
-from detection.errors import InputError
-from detection.files import sha256_of
-from detection.progress import progress_bar
 from detection.structures import Size
+from detection.utils.errors import InputError
+from detection.utils.files import sha256_of
+from detection.utils.progress import progress_bar
 
 _SLACK = 1.0  # pixels by which rounding may push a box over the edge
 _NOMINAL_SIZE = Size(640, 480)  # for the areas of objects whose image has no known size

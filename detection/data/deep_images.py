@@ -9,7 +9,7 @@ from detection.data.dataset import Dataset, Sample
 from detection.data.depth import FULL_RANGE, Levels, PixelRange, infer_range
 from detection.data.images import deep_levels
 from detection.data.inventory import Inventory
-from detection.errors import InputError, notify
+from detection.utils.errors import InputError, notify
 
 _MOST_OTHERS = 256  # of the images outside a subset, that are decoded for their levels
 

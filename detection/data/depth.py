@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from detection.errors import InputError
 from detection.structures import Image
+from detection.utils.errors import InputError
 
 _SENSOR_BITS = (8, 10, 12, 14, 16)
 _FLOAT_WHITES = (1, 255)

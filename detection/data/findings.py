@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from detection.data.dataset import Finding, Sample
-from detection.errors import InputError, counted, notify
+from detection.utils.errors import InputError, counted, notify
 
 _EXAMPLES = 3
 

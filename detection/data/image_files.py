@@ -29,9 +29,9 @@ from PIL.ExifTags import Base as Tag
 from PIL.ImageFile import ImageFile
 
 from detection.data import tiff
-from detection.errors import InputError
-from detection.process_state import without_warnings
 from detection.structures import Size
+from detection.utils.errors import InputError
+from detection.utils.process_state import without_warnings
 
 MOST_PIXELS = 500_000_000
 # What cameras write beside a JPEG, and other images that cannot be read.

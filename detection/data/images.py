@@ -15,15 +15,9 @@ import PIL.ImageOps
 from numpy.typing import NDArray
 
 from detection.data.depth import Levels, PixelRange, nominal_range, to_8_bits
-from detection.data.image_files import (
-    StoredImage,
-    image_errors,
-    open_image,
-    pixels_of,
-    turned,
-)
-from detection.errors import InputError
+from detection.data.image_files import StoredImage, image_errors, open_image, pixels_of, turned
 from detection.structures import Image, Size
+from detection.utils.errors import InputError
 
 IMAGE_SUFFIXES = {
     ".apng", ".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".mpo", ".pbm", ".pgm",

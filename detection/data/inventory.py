@@ -1,10 +1,12 @@
-"""What a dataset's label files say, before any image has been looked at."""
+"""What a dataset's label files say, before any image has been decoded."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from detection.data.dataset import Annotation, Category, Coverage, Id
 from detection.structures import Size
+from detection.utils.files import sha256_of
 
 
 @dataclass
@@ -37,3 +39,19 @@ class Inventory:
     source: str = ""  # with the split, it opens the same images again
     split: str = ""
     is_training_split: bool = False
+
+
+def without_copies(entries: Sequence[Entry], others: Iterable[Path]) -> tuple[Entry, ...]:
+    """Leaves out the entries whose image is one of the files `others`, or a copy of one."""
+    sizes, other_sizes = [_size(x.path) for x in entries], {x: _size(x) for x in others}
+    shared = set(sizes).intersection(other_sizes.values()) - {0}  # so that few files are read
+    digests = {sha256_of(path) for path, size in other_sizes.items() if size in shared}
+    return tuple(
+        entry
+        for entry, size in zip(entries, sizes, strict=True)
+        if size not in shared or sha256_of(entry.path) not in digests
+    )
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.is_file() else 0

@@ -8,8 +8,8 @@ from pathlib import Path
 from detection.data.image_files import RAW_SUFFIXES, UNSUPPORTED_SUFFIXES
 from detection.data.images import IMAGE_SUFFIXES
 from detection.data.own_pictures import own_pictures
-from detection.errors import InputError, counted, listing, notify, shell_command
-from detection.files import user_path
+from detection.utils.errors import InputError, counted, listing, notify, shell_command
+from detection.utils.files import user_path
 
 _STREAM_SUFFIXES = {".m2ts", ".mts", ".ts"}  # TypeScript has two of them too
 VIDEO_SUFFIXES = _STREAM_SUFFIXES | {

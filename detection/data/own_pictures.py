@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from detection.errors import InputError
-from detection.files import read_json
+from detection.utils.errors import InputError
+from detection.utils.files import read_json
 
 _COMMENT = b"Drawn by yolometer"
 _PLOT_NAME = re.compile(r"[0-9]{5,}_.*\.jpg", re.DOTALL)

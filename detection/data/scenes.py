@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detection.data.dataset import Annotation, Category, Dataset, Sample
-from detection.data.resizing import Resizer
 from detection.structures import Image, Size
 
 SHAPES = ("ellipse", "rectangle", "triangle", "star", "cross")
@@ -41,13 +40,9 @@ def generated_scenes(count: int, seed: int) -> Dataset:
     return Dataset("generated", f"seed {seed}", categories, tuple(samples), used)
 
 
-def sample_batch(
-    count: int, size: Size, channels: int, seed: int = 0, resize: str = "stretch"
-) -> NDArray[np.float32]:
-    """Generates scenes as a network input: (count, channels, height, width), from 0 to 1."""
-    resizer = Resizer(resize, size, 1, channels)
-    images = np.stack([resizer(_draw(seed, index))[0] for index in range(count)])
-    return np.ascontiguousarray(images.transpose(0, 3, 1, 2) / np.float32(255), np.float32)
+def scene_images(count: int, seed: int = 0) -> list[Image]:
+    """Draws the first scenes of a seed, without their labels."""
+    return [_draw(seed, index) for index in range(count)]
 
 
 # The annotations are quoted because NumPy imports `random` at its first use, which is slow.

@@ -12,9 +12,9 @@ import PIL.ImageSequence
 
 from detection.data import containers
 from detection.data.image_files import check_size, image_errors, pillow_file, pixels_of
-from detection.errors import InputError, counted
-from detection.process_state import environment_with
 from detection.structures import Image, Size
+from detection.utils.errors import InputError, counted
+from detection.utils.process_state import environment_with
 
 _USUAL_RATE = 25.0
 _MOST_FAILED_READS = 300  # in a row, after which a video has ended

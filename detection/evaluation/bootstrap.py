@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from detection.evaluation.accumulation import RECALLS as RECALLS
+from detection.evaluation.matches import RECALLS as RECALLS
 from detection.evaluation.matches import Matches
 from detection.evaluation.weighted_ap import Array as Array
 from detection.evaluation.weighted_ap import class_ap as class_ap

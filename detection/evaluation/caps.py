@@ -1,9 +1,8 @@
 """How many detections of an image are kept and scored: the standard limits, or enough for all."""
 
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
 
+from detection.config.settings import Settings
 from detection.data.dataset import Dataset
 
 STANDARD_CAP = 100  # detections per image and class, as COCO's protocol has it
@@ -30,10 +29,12 @@ def detection_limit(dataset: Dataset, setting: int | str = "auto") -> int:
     return _fitted(STANDARD_LIMIT, most_objects(dataset))
 
 
-def fitted_caps(settings: Mapping[str, Any], dataset: Dataset) -> dict[str, int]:
+def fitted_caps(settings: Settings, dataset: Dataset) -> dict[str, int]:
     """Returns both limits under their config keys, with `auto` resolved for the dataset."""
-    cap, limit = scoring_cap(dataset, settings[CAP_KEY]), settings[LIMIT_KEY]
-    return {CAP_KEY: cap, LIMIT_KEY: detection_limit(dataset, limit)}
+    return {
+        CAP_KEY: scoring_cap(dataset, settings.eval.max_detections),
+        LIMIT_KEY: detection_limit(dataset, settings.inference.nms_max_detections),
+    }
 
 
 def most_objects(dataset: Dataset) -> int:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from detection.class_names import (
+from detection.data.class_names import (
     UNUSED,
     assuming_coco,
     coco_names,
@@ -14,7 +14,7 @@ from detection.class_names import (
     plain_name,
 )
 from detection.data.dataset import Dataset
-from detection.errors import InputError, counted, listing, notify, suggestion
+from detection.utils.errors import InputError, counted, listing, notify, suggestion
 
 _THE_REST = "*"
 

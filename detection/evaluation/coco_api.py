@@ -6,15 +6,14 @@ from importlib.util import find_spec, module_from_spec
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from detection.data.dataset import Dataset
 from detection.evaluation.caps import most_of_one_class
 from detection.evaluation.results import Results
-from detection.forking import is_inherited
-from detection.process_state import without_warnings
+from detection.utils.arrays import Array
+from detection.utils.forking import is_inherited
+from detection.utils.process_state import without_warnings
 
-Array = NDArray[np.float64]
 OWN_EVALUATOR = "yolometer"
 # Beyond every range of areas. Such an object is ignored, but unlike a crowd it is matched by IoU.
 _IGNORED_AREA = 2e10

@@ -3,10 +3,10 @@
 from collections import Counter
 
 from detection.data.dataset import Dataset
-from detection.errors import InputError, listing, notify
 from detection.evaluation.matches import Matches
 from detection.evaluation.readings import Probe
 from detection.evaluation.results import Results
+from detection.utils.errors import InputError, listing, notify
 
 _CONFIDENT, _FEWEST, _LOW_PRECISION = 0.25, 10, 0.15
 _MAJORITY = 0.6

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from detection.evaluation.accumulation import interpolated_precision
+from detection.evaluation.matches import interpolated_precision
 from detection.evaluation.matching import UNMATCHED, Matching
-from detection.evaluation.overlaps import Array, Overlaps
+from detection.evaluation.overlaps import Overlaps
+from detection.utils.arrays import Array
 
 _CLASS, _LOCALISATION, _BOTH, _DUPLICATE, _BACKGROUND, _MISSED = _KINDS = (
     "class", "place", "class and place", "duplicate", "background", "missed",
@@ -15,7 +16,7 @@ _NEAR, _ON = 0.1, 0.5  # IoUs
 
 
 @dataclass(frozen=True)
-class Loss:
+class ErrorCost:
     """One type of error, under the word that analysis.json stores."""
 
     kind: str
@@ -23,7 +24,7 @@ class Loss:
     ap50: float  # the AP50 that fixing only these would gain
 
 
-def losses(matching: Matching) -> list[Loss]:
+def losses(matching: Matching) -> list[ErrorCost]:
     """Sorts the errors at IoU 0.5 by type, and measures what fixing each type would gain.
 
     Of the classification and localisation errors at a missed object, the best becomes a true
@@ -64,10 +65,10 @@ def losses(matching: Matching) -> list[Loss]:
     actual, result = ap50(everything, winners[:0]), []
     for number, kind in enumerate(_KINDS[:-1]):
         fixed = ap50(kinds != number, winners[kinds[winners] == number])
-        result.append(Loss(kind, int((kinds == number).sum()), fixed - actual))
+        result.append(ErrorCost(kind, int((kinds == number).sum()), fixed - actual))
     missed = np.bincount(categories[is_missed], minlength=len(objects))
     fixed = ap50(everything, winners[:0], objects - missed)
-    return [*result, Loss(_MISSED, int(missed.sum()), fixed - actual)]
+    return [*result, ErrorCost(_MISSED, int(missed.sum()), fixed - actual)]
 
 
 def _classify(matching: Matching, rows: Array) -> tuple[Array, Array]:

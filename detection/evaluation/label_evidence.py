@@ -15,17 +15,10 @@ from typing import NamedTuple
 import numpy as np
 
 from detection.data.dataset import Dataset
-from detection.evaluation.federation import are_checked, are_partly_labelled
-from detection.evaluation.overlaps import (
-    Array,
-    Boxes,
-    Labels,
-    Overlaps,
-    best_by_image,
-    cells,
-    largest,
-)
+from detection.evaluation.matching import are_checked, are_partly_labelled
+from detection.evaluation.overlaps import Boxes, Labels, Overlaps, best_by_image, cells, largest
 from detection.evaluation.results import Results
+from detection.utils.arrays import Array
 
 NO_LABEL = -1
 _NEAR, _OVERLAPPING, _SAME_OBJECT, _WELL_PLACED, _SAME_BOX = 0.1, 0.35, 0.5, 0.7, 0.85  # IoUs

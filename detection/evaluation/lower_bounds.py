@@ -7,12 +7,11 @@ design effect. benchmarks/held_out_thresholds.py measures how often it holds.
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from detection.utils.arrays import Array
+
 _RISK, _Z = 0.05, 1.645
 
 

@@ -1,4 +1,4 @@
-"""COCO's greedy matching of detections to objects.
+"""COCO's greedy matching of detections to objects, and LVIS's federated rules for it.
 
 Only boxes that overlap are paired, so time and memory do not grow with the product of an image's
 detections and objects, as they do in the COCO libraries.
@@ -13,14 +13,48 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detection.data.dataset import Dataset
-from detection.evaluation.federation import are_checked, are_partly_labelled
-from detection.evaluation.overlaps import Array, Boxes, Labels, Overlaps, cells, ranks_within
+from detection.evaluation.overlaps import Boxes, Labels, Overlaps, cells, ranks_within
 from detection.evaluation.results import Results
+from detection.utils.arrays import Array
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 BITS = 1 << np.arange(len(IOU_THRESHOLDS))  # bit n stands for IOU_THRESHOLDS[n]
 ANY_AREA = (0.0, 1e10)
 UNMATCHED = -1
+
+
+def are_checked(dataset: Dataset, found: Boxes) -> NDArray[np.bool_]:
+    """Tells for each detection whether its category was looked for in its image.
+
+    Only those detections are scored.
+    """
+    checked = [
+        (index, category)
+        for index, sample in enumerate(dataset.samples)
+        if sample.coverage
+        for category in sample.coverage.negative.union(x.category for x in sample.annotations)
+    ]
+    is_complete = np.array([sample.coverage is None for sample in dataset.samples], bool)
+    return is_complete[found.image] | _are_among(found, checked)
+
+
+def are_partly_labelled(dataset: Dataset, found: Boxes) -> NDArray[np.bool_]:
+    """Tells for each detection whether its image may have unlabelled objects of its category.
+
+    Such a detection is no false positive if it matches nothing.
+    """
+    partly = [
+        (index, category)
+        for index, sample in enumerate(dataset.samples)
+        if sample.coverage
+        for category in sample.coverage.not_exhaustive
+    ]
+    return _are_among(found, partly)
+
+
+def _are_among(found: Boxes, pairs: list[tuple[int, int]]) -> NDArray[np.bool_]:
+    listed = cells(*np.array(pairs, np.int64).reshape(-1, 2).T)
+    return np.isin(cells(found.image, found.category), listed)
 
 
 @dataclass(frozen=True)

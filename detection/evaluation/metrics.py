@@ -8,12 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detection.data.dataset import Dataset, Id
-from detection.errors import listing
-from detection.evaluation.accumulation import accumulate
 from detection.evaluation.bootstrap import Interval, ap_interval
 from detection.evaluation.caps import STANDARD_CAP, scoring_cap
 from detection.evaluation.coco_api import OWN_EVALUATOR, CocoApi, evaluator_for
-from detection.evaluation.matches import Matches
+from detection.evaluation.matches import Matches, accumulate
 from detection.evaluation.matching import Matching
 from detection.evaluation.operating_points import (
     Goal,
@@ -24,6 +22,7 @@ from detection.evaluation.operating_points import (
     score_cut_note,
 )
 from detection.evaluation.results import Results
+from detection.utils.errors import listing
 
 _FEWEST_STRAYS = 10
 _IOU_50, _IOU_75 = 0, 5  # positions along the libraries' axis of IoU thresholds

@@ -4,20 +4,21 @@ The evaluators' precision arrays cannot give these: they are interpolated, and s
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from detection.errors import counted
+from detection.config.settings import Settings
 from detection.evaluation.bootstrap import FEWEST_IMAGES, Interval, draw_weights
 from detection.evaluation.lower_bounds import Proportion
 from detection.evaluation.matches import Matches
 from detection.evaluation.results import HIGH_SCORE_CUT
+from detection.utils.arrays import Array
+from detection.utils.errors import counted
 
-Array = NDArray[Any]
 _RESAMPLES, _RESAMPLED_THRESHOLDS = 200, 64
 _Z = 1.96
 
@@ -85,9 +86,9 @@ class Goal:
     min_recall: float = 0.0
 
     @classmethod
-    def of(cls, settings: Mapping[str, Any]) -> "Goal":
+    def of(cls, settings: Settings) -> "Goal":
         """Reads the `eval.` config keys."""
-        return cls(settings["eval.min_precision"], settings["eval.min_recall"])
+        return cls(settings.eval.min_precision, settings.eval.min_recall)
 
     def __str__(self) -> str:
         wanted = " and ".join(f"{name} >= {x:g}" for name, x in self.minimums.items())

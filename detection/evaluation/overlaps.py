@@ -3,15 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from detection.data.dataset import Dataset
 from detection.evaluation.results import Results
+from detection.utils.arrays import Array
 
-Array = NDArray[Any]
 _PAIRS_AT_ONCE = 100_000  # their arrays stay in the cache
 
 

@@ -11,8 +11,9 @@ from enum import Enum, auto
 import numpy as np
 
 from detection.data.dataset import Dataset
-from detection.evaluation.overlaps import Array, Boxes, Labels, Overlaps, best_by_image, largest
+from detection.evaluation.overlaps import Boxes, Labels, Overlaps, best_by_image, largest
 from detection.evaluation.results import Results
+from detection.utils.arrays import Array
 
 WELL_PLACED = 0.7  # an IoU that boxes rarely reach by chance
 _MOST_IMAGES, _MOST_OBJECTS = 1000, 10_000  # that are looked at

@@ -7,10 +7,10 @@ import numpy as np
 
 from detection.data.dataset import Dataset
 from detection.data.formats.box_formats import IN_WORDS, to_xywh
-from detection.errors import InputError, notify
-from detection.evaluation.overlaps import Array
 from detection.evaluation.readings import WELL_PLACED, Probe, Verdict
 from detection.evaluation.results import Results
+from detection.utils.arrays import Array
+from detection.utils.errors import InputError, notify
 
 FORMATS: dict[Any, str] = {**IN_WORDS, "yxyx": "corners with y first (y1, x1, y2, x2)"}
 _CORNERS = ("xyxy", "yxyx")

@@ -8,13 +8,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from detection.class_names import coco_ids, coco_names, plain_name
+from detection.data.class_names import coco_ids, coco_names, plain_name
 from detection.data.dataset import Dataset, Id
-from detection.errors import InputError, listing, notify
 from detection.evaluation.image_names import is_number
 from detection.evaluation.readings import Probe, Verdict, weigh
 from detection.evaluation.result_boxes import FORMATS
 from detection.evaluation.results import Results
+from detection.utils.errors import InputError, listing, notify
 
 WrittenId = int | float | str
 Reading = dict[WrittenId, int]

@@ -9,13 +9,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from detection.data.dataset import Dataset
-from detection.errors import InputError, counted, listing, notify
 from detection.evaluation.image_names import ImageNames, is_number, is_whole, parts_of
 from detection.evaluation.overlaps import Boxes, Labels, Overlaps
 from detection.evaluation.readings import WELL_PLACED, Probe, Verdict, weigh
 from detection.evaluation.result_boxes import best_fit
 from detection.evaluation.result_ids import WrittenId, by_text
 from detection.evaluation.results import Results
+from detection.utils.errors import InputError, counted, listing, notify
 
 OUTSIDE = -1  # an image that the dataset lacks
 _Image = tuple[WrittenId, str | None]  # an id as it is written, with its file name

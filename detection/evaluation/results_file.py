@@ -10,10 +10,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from detection.class_names import plain_name
+from detection.data.class_names import plain_name
 from detection.data.dataset import Dataset, Id
 from detection.data.formats.box_fields import as_xywh
-from detection.errors import InputError, counted, listing, notify
 from detection.evaluation.result_boxes import read_boxes
 from detection.evaluation.result_ids import (
     AS_STATED,
@@ -24,7 +23,8 @@ from detection.evaluation.result_ids import (
 )
 from detection.evaluation.result_images import ImageReader
 from detection.evaluation.results import HIGH_SCORE_CUT, Results
-from detection.files import atomic_path, read_json
+from detection.utils.errors import InputError, counted, listing, notify
+from detection.utils.files import atomic_path, read_json
 
 _CHUNK = 50_000
 _TELLING_COUNT = 50  # of detections, from which a pattern in all of them is no chance

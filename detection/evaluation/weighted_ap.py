@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from detection.evaluation.accumulation import RECALLS
-from detection.evaluation.matches import Matches
+from detection.evaluation.matches import RECALLS, Matches
 from detection.evaluation.matching import BITS
+from detection.utils.arrays import Array
 
-Array = NDArray[np.float64]
 Floats = NDArray[np.floating[Any]]
 Integers = NDArray[np.integer[Any]]
 _BLOCK_MATCHES = 1024

@@ -1,23 +1,73 @@
 """Writing a network as Darknet's three files: weights, cfg and class names."""
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from torch import nn
 
-from detection.checkpoints.darknet import write_darknet_weights
-from detection.class_names import assuming_coco, display_names
-from detection.data.resizing import Resizer
-from detection.errors import listing, notify
-from detection.models.darknet.from_stage_table import spell_out
-from detection.models.darknet.portable import portable_cfg
-from detection.models.fusion import fuse_batch_norms
-from detection.models.network import Network
-from detection.models.scaled_yolov4 import ScaledYOLOv4
+from detection.data.class_names import assuming_coco, display_names
+from detection.models.yolov4.checkpoints.darknet import write_darknet_weights
+from detection.models.yolov4.darknet.from_stage_table import spell_out
+from detection.models.yolov4.darknet.rewriting import portable_cfg
+from detection.models.yolov4.fusion import fuse_batch_norms
+from detection.models.yolov4.network import Network
+from detection.models.yolov4.scaled_yolov4 import ScaledYOLOv4
+from detection.processing.preprocessing import Resizer
+from detection.utils.errors import InputError, listing, notify
 
 _NOT_IN_A_LINE = re.compile(r"[\x00-\x1f\x7f\x85\u2028\u2029\ufeff\ud800-\udfff]+")
+
+
+@contextmanager
+def atomic_paths(paths: Sequence[Path]) -> Iterator[list[Path]]:
+    """Yields a path to write to for each of `paths`, which they replace if the block succeeds."""
+    partials = [_beside(path, "partial") for path in paths]
+    try:
+        for path in paths:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        yield partials
+        for partial in partials:
+            with partial.open(
+                "r+b"
+            ) as written:  # or a power cut could leave a name without content
+                os.fsync(written.fileno())
+        _replace_all(partials, paths)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {paths[0]}: {error.strerror}. Free some disk space, or choose another "
+            "--output."
+        ) from None
+    finally:
+        for partial in partials:
+            with suppress(OSError):
+                partial.unlink()
+
+
+def _replace_all(partials: Sequence[Path], paths: Sequence[Path]) -> None:
+    backups = [_beside(path, "old") for path in paths]
+    try:
+        for path, backup in zip(paths, backups, strict=True):
+            if os.path.lexists(path):
+                path.replace(backup)
+        for partial, path in zip(partials, paths, strict=True):
+            partial.replace(path)
+    except BaseException:  # Ctrl-C too
+        for partial, path, backup in zip(partials, paths, backups, strict=True):
+            if os.path.lexists(backup):
+                backup.replace(path)
+            elif not partial.exists():
+                path.unlink()
+        raise
+    for backup in backups:
+        backup.unlink(missing_ok=True)
+
+
+def _beside(path: Path, role: str) -> Path:
+    return path.with_name(f".{path.stem}.{os.getpid()}.{role}{path.suffix}")
 
 
 class DarknetFiles(NamedTuple):

@@ -1,29 +1,27 @@
-"""Running an exported ONNX file in ONNX Runtime, and comparing it with its source."""
+"""Running an exported ONNX file in ONNX Runtime and OpenCV, and comparing it with its source."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+import cv2
 import numpy as np
 import onnx
 import torch
-from numpy.typing import NDArray
 
-from detection.data.scenes import sample_batch
-from detection.errors import InputError, counted
-from detection.export.onnx_model import OnnxForm
-from detection.export.onnx_network import INPUT
-from detection.export.onnx_postprocess import CANDIDATES, DETECTIONS
-from detection.export.session import open_session
-from detection.extras import optional
-from detection.models.network import Network
-from detection.postprocess.decoding import decode
-from detection.postprocess.nms import Thresholds
-from detection.postprocess.selecting import select_detections
+from detection.export.onnx_model import CANDIDATES, DETECTIONS, OnnxForm
+from detection.models.onnx.graph import Int8Errors, relative_error
+from detection.models.onnx.sessions import open_session
+from detection.models.yolov4.network import Network
+from detection.models.yolov4.to_onnx import INPUT
+from detection.processing.nms import Thresholds
+from detection.processing.preprocessing import sample_batch
+from detection.processing.torch_decoding import decode, select_detections
 from detection.structures import Size
+from detection.utils.arrays import Array
+from detection.utils.errors import InputError, counted
+from detection.utils.extras import optional
 
 onnxruntime = optional("onnxruntime")
-
-Array = NDArray[Any]
 
 
 @torch.no_grad()
@@ -120,3 +118,47 @@ def _disagreement(how: str) -> InputError:
         f"{onnxruntime.__version__}: {how}. The file was not kept. Check the weights, or try "
         "another release of onnxruntime."
     )
+
+
+@torch.no_grad()
+def int8_errors(
+    maps: Sequence[Array], images: Array, network: Network, quantized: bytes
+) -> Int8Errors:
+    """Measures the head maps that a runtime computed from the `quantized` graph for `images`.
+
+    The images are float32 (batch, channels, height, width), from 0 to 1.
+    """
+    exact = [raw.numpy() for raw in network(torch.from_numpy(images))]
+    reference = open_session(quantized).run(None, {INPUT: images})
+    return Int8Errors(relative_error(maps, exact), relative_error(reference, exact))
+
+
+def opencv_verdict(
+    exported: onnx.ModelProto, images: Array, network: Network, quantized: bytes
+) -> str:
+    """Runs an int8 export in the installed OpenCV. Returns a sentence on whether it is correct."""
+    name = f"OpenCV {cv2.__version__}"
+    if int(cv2.__version__.partition(".")[0]) < 5:
+        return (
+            f"The model was NOT checked in OpenCV: the check needs OpenCV 5, but {name} is "
+            "installed."
+        )
+    model = onnx.ModelProto()
+    model.CopyFrom(exported)
+    heads = [f"head{index}" for index in range(len(network.heads))]
+    others = [output.name for output in model.graph.output if output.name not in heads]
+    if others:
+        model.graph.output.extend(
+            onnx.helper.make_tensor_value_info(head, onnx.TensorProto.FLOAT, None) for head in heads
+        )
+    try:
+        reader = cv2.dnn.readNetFromONNX(np.frombuffer(model.SerializeToString(), np.uint8))
+        reader.setInput(images)
+        maps = reader.forward(heads + others)[: len(heads)]
+    except cv2.error as error:
+        cause = str(error).strip().rpartition("error: ")[2].partition("\n")[0][:120]
+        return f"The model does NOT run in {name} ({cause}). For OpenCV, export in FP32."
+    errors = int8_errors(maps, images, network, quantized)
+    if not errors.is_acceptable:
+        return f"The model gives WRONG results in {name}: {errors}. For OpenCV, export in FP32."
+    return f"Checked in {name}: {errors}."

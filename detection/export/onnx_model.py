@@ -7,14 +7,117 @@ from dataclasses import asdict, dataclass
 import numpy as np
 import onnx
 
-from detection.data.resizing import Resizer
-from detection.errors import InputError
-from detection.export.onnx_graph import Dimension, GraphBuilder
-from detection.export.onnx_network import INPUT
-from detection.export.onnx_postprocess import CANDIDATES, add_decoding, add_nms
-from detection.models.network import Network
-from detection.models.summary import head_sizes
-from detection.postprocess.nms import Thresholds
+from detection.models.yolov4.network import Network
+from detection.models.yolov4.onnx_builder import Dimension, GraphBuilder
+from detection.models.yolov4.summary import head_sizes
+from detection.models.yolov4.to_onnx import INPUT
+from detection.processing.nms import Thresholds
+from detection.processing.preprocessing import Resizer
+from detection.structures import Head, Size
+from detection.utils.errors import InputError
+
+CANDIDATES = "candidates"
+DETECTIONS = ("boxes", "scores", "labels", "count")
+
+
+def add_decoding(
+    graph: GraphBuilder,
+    maps: Sequence[str],
+    heads: Sequence[Head],
+    classes: int,
+    images: str,
+    fixed: tuple[Size, Sequence[Size]] | None,
+) -> None:
+    """Adds `candidates`, (batch, N, 5 + classes). `fixed` is the input's size and each map's."""
+    fields = 5 + classes
+    decoded = []
+    for index, (raw, head) in enumerate(zip(maps, heads, strict=True)):
+        cells, cell_size = (
+            _fixed_grid(fixed[0], fixed[1][index]) if fixed else _grid(graph, images, raw)
+        )
+        anchors = np.array(head.anchors, np.float32).reshape(1, -1, 1, 2)
+        logits = graph.node("Reshape", raw, [0, len(head.anchors), fields, -1])
+        logits = graph.node("Transpose", logits, perm=[0, 1, 3, 2])  # batch, anchor, cell, field
+        squashed = graph.node("Sigmoid", logits)
+
+        offsets = graph.node("Mul", graph.slice(squashed, 3, 0, 2), float(head.scale_xy))
+        offsets = graph.node("Sub", offsets, (head.scale_xy - 1) / 2)
+        centres = graph.node("Mul", graph.node("Add", offsets, cells), cell_size)
+        if head.sizes == "squared":
+            sides = graph.slice(squashed, 3, 2, 4)
+            sizes = graph.node("Mul", graph.node("Mul", sides, sides), 4 * anchors)
+        else:
+            capped = graph.node("Min", graph.slice(logits, 3, 2, 4), 30.0)
+            sizes = graph.node("Mul", graph.node("Exp", capped), anchors)
+        rows = graph.node("Concat", centres, sizes, graph.slice(squashed, 3, 4, fields), axis=3)
+        decoded.append(graph.node("Reshape", rows, [0, -1, fields]))
+    graph.node("Concat", *decoded, axis=1, name=CANDIDATES)
+
+
+def _fixed_grid(image: Size, grid: Size) -> tuple[object, object]:
+    """Each cell's column and row, and a cell's width and height in pixels."""
+    cells = np.stack(np.meshgrid(np.arange(grid.width), np.arange(grid.height)), axis=-1)
+    return cells.reshape(1, 1, -1, 2).astype(np.float32), np.divide(image, grid).reshape(1, 1, 1, 2)
+
+
+def _grid(graph: GraphBuilder, images: str, raw: str) -> tuple[str, str]:
+    """Like `_fixed_grid`, but computed from the shapes at run time."""
+    image, grid = (
+        graph.node("Gather", graph.node("Shape", value), [3, 2]) for value in (images, raw)
+    )
+    columns, rows = graph.node("Gather", grid, 0), graph.node("Gather", grid, 1)
+    numbers = graph.node("Range", 0, graph.node("Mul", columns, rows), 1)
+    numbers = graph.node("Reshape", numbers, [1, 1, -1, 1])
+    row = graph.node("Div", numbers, columns)
+    column = graph.node("Sub", numbers, graph.node("Mul", row, columns))
+    cells = graph.cast(graph.node("Concat", column, row, axis=3), np.float32)
+    return cells, graph.node("Div", graph.cast(image, np.float32), graph.cast(grid, np.float32))
+
+
+def add_nms(graph: GraphBuilder, classes: int, thresholds: Thresholds) -> None:
+    """Adds boxes (batch, K, 4), scores and labels (batch, K), best first, and count (batch).
+
+    K is the most detections per image. Beyond an image's count, everything is zero.
+    """
+    limit = thresholds.max_detections
+    centres = graph.slice(CANDIDATES, 2, 0, 2)
+    halves = graph.node("Mul", graph.slice(CANDIDATES, 2, 2, 4), 0.5)
+    corners = graph.node(
+        "Concat", graph.node("Sub", centres, halves), graph.node("Add", centres, halves), axis=2
+    )
+    objectness = graph.slice(CANDIDATES, 2, 4, 5)
+    passes = graph.cast(graph.node("Greater", objectness, float(thresholds.objectness)), np.float32)
+    scores = graph.node(
+        "Mul", graph.slice(CANDIDATES, 2, 5, 5 + classes), graph.node("Mul", objectness, passes)
+    )
+    scores = graph.node("Transpose", scores, perm=[0, 2, 1])
+    limits = [limit], [float(thresholds.iou)], [float(thresholds.score)]
+    kept = graph.node("NonMaxSuppression", corners, scores, *limits)  # rows of image, class, box
+
+    # K rows that belong to no image keep every tensor below long enough, and never empty.
+    kept = graph.node("Concat", np.zeros((limit, 3), np.int64), kept, axis=0)
+    image = graph.node("Gather", kept, 0, axis=1)
+    rows = graph.node("Range", 0, graph.node("Gather", graph.node("Shape", kept), 0), 1)
+    is_real = graph.cast(graph.node("GreaterOrEqual", rows, limit), np.float32)
+    kept_scores = graph.node("Mul", graph.node("GatherND", scores, kept), is_real)
+
+    images = graph.node("Range", 0, graph.node("Gather", graph.node("Shape", CANDIDATES), 0), 1)
+    belongs = graph.node(
+        "Equal", graph.node("Reshape", images, [-1, 1]), graph.node("Reshape", image, [1, -1])
+    )
+    per_image = graph.node(
+        "Mul", graph.cast(belongs, np.float32), graph.node("Reshape", kept_scores, [1, -1])
+    )
+    best_scores, best = graph.nodes("TopK", per_image, [limit], outputs=["scores", "best"], axis=1)
+
+    found = graph.node("Greater", best_scores, 0.0)
+    counted = graph.cast(found, np.int64)
+    graph.node("ReduceSum", counted, [1], keepdims=0, name="count")
+    labels = graph.node("Gather", graph.node("Gather", kept, 1, axis=1), best)
+    graph.node("Mul", labels, counted, name="labels")
+    kept_boxes = graph.node("GatherND", corners, graph.node("Gather", kept, [0, 2], axis=1))
+    mask = graph.node("Unsqueeze", graph.cast(found, np.float32), [2])
+    graph.node("Mul", graph.node("Gather", kept_boxes, best), mask, name="boxes")
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from detection.models.darknet.cfg import Section
+from detection.models.yolov4.darknet.cfg import Section
 
 NORM_EPSILON = 1e-6  # Darknet's is 1e-5
 

@@ -1,1 +1,1 @@
-"""Networks that turn images into raw head maps, and what is applied to them from outside."""
+"""What a model's files hold. `opening.open_model` gives a `Model` for any format."""

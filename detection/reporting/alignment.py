@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from detection.alignment.difference import Difference
-from detection.alignment.forward import Alignment
-from detection.errors import listing
+from detection.benchmark.alignment.difference import Difference
+from detection.benchmark.alignment.forward import Alignment
 from detection.reporting.terminal import table
+from detection.utils.errors import listing
 
 _KINDS = {"outputs": "Outputs", "gradients": "Gradients", "changes": "Weight updates"}
 

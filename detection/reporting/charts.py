@@ -8,13 +8,26 @@ from typing import Any, Concatenate, ParamSpec
 
 import numpy as np
 
-from detection.decisions.leaderboard import Leaderboard, Point
-from detection.errors import printable, quiet_logger
-from detection.evaluation.bootstrap import RECALLS
-from detection.evaluation.error_types import Loss
-from detection.process_state import ProcessLock, without_warnings
-from detection.reporting.error_types import error_name
-from detection.runs.analysis import Curve
+from detection.evaluation.error_types import ErrorCost
+from detection.evaluation.matches import RECALLS
+from detection.results.analysis import Curve
+from detection.results.leaderboard import Leaderboard, Point
+from detection.utils.errors import printable, quiet_logger
+from detection.utils.process_state import ProcessLock, without_warnings
+
+ERROR_TYPES = {
+    "class": ("classification", "well localised, but the wrong class"),
+    "place": ("localisation", "the right class, but an IoU of only 0.1 to 0.5"),
+    "class and place": ("both", "the wrong class, and an IoU of 0.1 to 0.5"),
+    "duplicate": ("duplicate", "an object that a better detection has already matched"),
+    "background": ("background", "no object there"),
+    "missed": ("missed", "a false negative with no detection near it"),
+}
+
+
+def error_name(kind: str) -> str:
+    return ERROR_TYPES[kind][0] if kind in ERROR_TYPES else kind
+
 
 with quiet_logger("matplotlib"):  # it announces its font cache
     import matplotlib.style
@@ -182,7 +195,7 @@ def distribution(axes: Axes, samples: Sequence[float], marks: Mapping[str, float
 
 
 @_chart
-def course(axes: Axes, samples: Mapping[str, Sequence[float]]) -> None:
+def latency_over_time(axes: Axes, samples: Mapping[str, Sequence[float]]) -> None:
     """In a long run a point stands for several batches, and a band for their range."""
     for stage, times in _stages_of(samples).items():
         colour = _STAGE_COLOURS[stage]
@@ -205,7 +218,7 @@ def precision_recall(axes: Axes, curves: Sequence[Curve]) -> None:
 
 
 @_chart
-def losses(axes: Axes, kinds: Sequence[Loss]) -> None:
+def losses(axes: Axes, kinds: Sequence[ErrorCost]) -> None:
     gains = [loss.ap50 for loss in kinds]
     bars = axes.barh(range(len(kinds)), gains, 0.6)
     axes.bar_label(bars, [f"{gain:.3f}" for gain in gains], padding=3)

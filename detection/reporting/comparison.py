@@ -4,18 +4,14 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
-from detection.decisions.comparability import whose_nms
-from detection.decisions.comparison import (
-    LEAST_AP_CHANGE,
-    NOISE_BETWEEN_RUNS,
-    ApChange,
-    Comparison,
-)
-from detection.decisions.gates import Verdict
-from detection.errors import printable
 from detection.evaluation.bootstrap import FEWEST_IMAGES
 from detection.reporting.tables import Cell, Column, Table, as_markdown
-from detection.runs.run import Run
+from detection.results.comparability import whose_nms
+from detection.results.comparison import LEAST_AP_CHANGE, ApChange, Comparison
+from detection.results.gates import GateResult
+from detection.results.run import Run
+from detection.results.timing_noise import NOISE_BETWEEN_RUNS
+from detection.utils.errors import printable
 
 _MOST_CLASSES = 8
 _INTERVAL = "95 % confidence interval"
@@ -27,7 +23,7 @@ def format_comparison(a: Run, b: Run, noise: float = NOISE_BETWEEN_RUNS) -> str:
     return as_text(Comparison.of(a, b, noise))
 
 
-def as_text(comparison: Comparison, gates: Sequence[Verdict] = ()) -> str:
+def as_text(comparison: Comparison, gates: Sequence[GateResult] = ()) -> str:
     names: _Section = [f"{letter}  {name}" for letter, name in _names(comparison).items()]
     verdicts: _Section = [str(gate) for gate in gates]
     return "\n\n".join(
@@ -37,7 +33,7 @@ def as_text(comparison: Comparison, gates: Sequence[Verdict] = ()) -> str:
     )
 
 
-def as_markdown_page(comparison: Comparison, gates: Sequence[Verdict] = ()) -> str:
+def as_markdown_page(comparison: Comparison, gates: Sequence[GateResult] = ()) -> str:
     """Writes GitHub's Markdown, with the gates first, as a reviewer looks for them."""
 
     def text(line: object) -> str:
@@ -52,7 +48,7 @@ def as_markdown_page(comparison: Comparison, gates: Sequence[Verdict] = ()) -> s
     return "\n\n".join(blocks)
 
 
-def as_json(comparison: Comparison, gates: Sequence[Verdict] = ()) -> str:
+def as_json(comparison: Comparison, gates: Sequence[GateResult] = ()) -> str:
     content = comparison.to_dict() | {"gates": [asdict(gate) for gate in gates]}
     return json.dumps(content, indent=2, allow_nan=False)
 

@@ -2,7 +2,6 @@
 
 from collections import Counter
 
-from detection.errors import counted, printable
 from detection.evaluation.label_suspects import (
     BAD_BOX,
     DUPLICATE,
@@ -13,10 +12,11 @@ from detection.evaluation.label_suspects import (
 from detection.evaluation.metrics import Accuracy
 from detection.evaluation.operating_points import OperatingPoint, rounded_down
 from detection.reporting.tables import Column, Table
-from detection.runs.deployment import SOURCE
-from detection.runs.folder import IMAGES, SUSPECTS
-from detection.runs.review import STRONG_SUSPICION, Review
-from detection.runs.run import Run
+from detection.results.deployment import SOURCE
+from detection.results.folder import IMAGES, SUSPECTS
+from detection.results.review import STRONG_SUSPICION, Review
+from detection.results.run import Run
+from detection.utils.errors import counted, printable
 
 _WIDE_INTERVAL = 0.1
 _KINDS = {

@@ -6,16 +6,16 @@ from functools import lru_cache
 
 from detection.benchmark.statistics import median_interval
 from detection.config.options import precision_name
-from detection.decisions.comparability import whose_nms
-from detection.decisions.gates import missed_minimums
-from detection.decisions.leaderboard import Entry, Leaderboard
-from detection.decisions.recommendation import Recommendation
-from detection.errors import printable
 from detection.reporting.deploying import COMMAND_TITLES, bounds_words, format_commands
 from detection.reporting.local_paths import without_local_paths
 from detection.reporting.tables import Cell, Column, Table, as_markdown
 from detection.reporting.terminal import describe_setting, describe_verdict
-from detection.runs.summary import few_objects_caveat
+from detection.results.comparability import whose_nms
+from detection.results.gates import missed_minimums
+from detection.results.leaderboard import Leaderboard, LeaderboardEntry
+from detection.results.recommendation import Recommendation
+from detection.results.summary import few_objects_caveat
+from detection.utils.errors import printable
 
 _FIGURES = [
     Column("AP", "ap", 4),
@@ -87,7 +87,7 @@ def recommendation_of(leaderboard: Leaderboard) -> Recommendation:
     return Recommendation.of(leaderboard)
 
 
-def _standing(choice: Recommendation) -> dict[Entry, str]:
+def _standing(choice: Recommendation) -> dict[LeaderboardEntry, str]:
     """How each case stands to the recommended one."""
     standing = {point.entry: "tie in AP" for point in choice.tied_in_ap}
     for point in choice.tied_in_time:
@@ -155,7 +155,7 @@ def narrow_tables(leaderboard: Leaderboard) -> tuple[Table, Table]:
     return table.only(*SHOWN), table.only("case", *_FACTS)
 
 
-def _model(entry: Entry) -> list[Cell]:
+def _model(entry: LeaderboardEntry) -> list[Cell]:
     if not (entry.run and (model := entry.run.record.model)):
         return [None] * len(_MODEL)
     record = entry.run.record
@@ -168,7 +168,7 @@ def _model(entry: Entry) -> list[Cell]:
     ]
 
 
-def _figures(entry: Entry) -> list[Cell]:
+def _figures(entry: LeaderboardEntry) -> list[Cell]:
     if entry.run is None:
         return [None] * len(_FIGURES + _WHAT_RAN)
     record, times = entry.run.record, entry.run.ms_per_image()

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from detection.files import user_path
+from detection.utils.files import user_path
 
 _QUOTE = "'\"'\"'"  # an apostrophe, as a shell command has it
 _START = re.compile(r"(?:(?<![^\s'\"(=,])|(?<=\bhf:))(?:/|[A-Za-z]:[/\\])(?=[^\s/])")

@@ -1,6 +1,8 @@
 """report.html: one file that holds all it needs, for a run or for several."""
 
 import base64
+from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +10,9 @@ import jinja2
 from markupsafe import Markup
 
 from detection._version import __version__
-from detection.decisions.leaderboard import Leaderboard
-from detection.errors import InputError, notify, printable, without_credentials
-from detection.files import write_text
+from detection.evaluation.diagnosis import NOTHING
 from detection.reporting import charts, deploying, tables, terminal
-from detection.reporting.confusion_table import ConfusionTable
-from detection.reporting.error_types import ERROR_TYPES
+from detection.reporting.charts import ERROR_TYPES
 from detection.reporting.leaderboard import (
     LEGEND,
     narrow_tables,
@@ -23,12 +22,64 @@ from detection.reporting.leaderboard import (
     ties_in_words,
 )
 from detection.reporting.local_paths import without_local_paths
-from detection.runs.analysis import Analysis, Curve
-from detection.runs.review import Review
-from detection.runs.run import Run
+from detection.results.analysis import Analysis, Curve
+from detection.results.leaderboard import Leaderboard
+from detection.results.review import Review
+from detection.results.run import Run
+from detection.utils.errors import InputError, notify, printable, without_credentials
+from detection.utils.files import write_text
 
+_MOST_CLASSES, _MOST_PAIRS = 20, 8
+_OTHER = -2
 _MOST_DETAILED = 8  # runs of a set; each adds about a second and half a megabyte
 _MOST_CURVES = 6
+
+
+@dataclass(frozen=True)
+class Count:
+    value: int
+    share: float  # of its row
+    is_right: bool
+
+
+@dataclass(frozen=True)
+class ConfusionTable:
+    """A row per true class and a column per predicted class. The last of each is background."""
+
+    names: list[str]
+    rows: list[list[Count]]
+    others: int  # classes that share the row and the column before the last
+    pairs: list[tuple[str, str, int]]  # the most confused, of all classes
+
+    @classmethod
+    def of(cls, analysis: Analysis) -> "ConfusionTable":
+        sizes: Counter[int] = Counter()
+        for truth, found, count in analysis.confusion:
+            sizes[found if truth == NOTHING else truth] += count
+            sizes[found] += 0
+        del sizes[NOTHING]
+        shown = [category for category, _ in sizes.most_common(_MOST_CLASSES)]
+        others = len(sizes) - len(shown)
+        order = [*shown, *([_OTHER] if others else []), NOTHING]
+
+        cells: Counter[tuple[int, int]] = Counter()
+        for truth, found, count in analysis.confusion:
+            row, column = (category if category in order else _OTHER for category in (truth, found))
+            cells[row, column] += count
+        rows = []
+        for row in order:
+            total = max(sum(cells[row, column] for column in order), 1)
+            rows.append([Count(cells[row, c], cells[row, c] / total, row == c) for c in order])
+        confused = [
+            cell for cell in analysis.confusion if NOTHING not in cell[:2] and cell[0] != cell[1]
+        ]
+        confused.sort(key=lambda cell: -cell[2])
+        names = dict(enumerate(analysis.names)) | {
+            _OTHER: f"{others} others",
+            NOTHING: "background",
+        }
+        pairs = [(names[a], names[b], count) for a, b, count in confused[:_MOST_PAIRS]]
+        return cls([names[category] for category in order], rows, others, pairs)
 
 
 def write_run_report(path: Path, run: Run) -> None:

@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from detection.files import write_csv, write_text
 from detection.reporting.terminal import table
 from detection.runtimes.protocol import Span
 from detection.structures import LayerSummary
+from detection.utils.files import write_csv, write_text
 
 PROFILE_FILES = ("trace.json", "layers.txt", "layers.csv")
 _HEADERS = ("Layer", "Kind", "ms", "%", "GFLOP", "GFLOP/s")

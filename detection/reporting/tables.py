@@ -7,12 +7,11 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from detection.benchmark.rank_figures import RankFigures
-from detection.benchmark.statistics import Latency
-from detection.errors import printable
+from detection.benchmark.statistics import Latency, RankFigures
 from detection.evaluation.metrics import Accuracy
-from detection.files import write_csv
 from detection.reporting.local_paths import without_local_paths
+from detection.utils.errors import printable
+from detection.utils.files import write_csv
 
 Cell = str | float | None
 

@@ -9,14 +9,14 @@ from tabulate import tabulate
 
 from detection.benchmark.loadgen_log import ScenarioResult
 from detection.benchmark.statistics import Latency
-from detection.errors import counted, labelled, listing, printable
 from detection.evaluation.caps import STANDARD_CAP
 from detection.evaluation.metrics import Accuracy
 from detection.reporting.deploying import format_operating_point
 from detection.reporting.tables import class_table, latency_table, rank_table
-from detection.runs.record import ModelRecord, ProtocolRecord, Record
-from detection.runs.summary import few_objects_caveat
+from detection.results.record import ModelRecord, ProtocolRecord, Record
+from detection.results.summary import few_objects_caveat
 from detection.structures import Size
+from detection.utils.errors import counted, labelled, listing, printable
 
 if TYPE_CHECKING:
     from detection.structures import LayerSummary

@@ -12,12 +12,12 @@ import numpy as np
 import PIL.Image
 import yaml
 
-from detection import manifest
 from detection.config.merging import without_secrets
-from detection.errors import InputError, notify, quiet_logger
-from detection.extras import optional, require
 from detection.reporting.terminal import coco_figures
-from detection.runs.run import Run
+from detection.results.run import Run
+from detection.utils import manifest
+from detection.utils.errors import InputError, notify, quiet_logger
+from detection.utils.extras import optional, require
 
 TENSORBOARD = "tensorboard"  # within a run's folder
 

@@ -8,9 +8,9 @@ import cv2
 
 from detection.data import containers
 from detection.data.video import open_capture, opencv_name
-from detection.errors import InputError
-from detection.files import atomic_path
 from detection.structures import Image
+from detection.utils.errors import InputError
+from detection.utils.files import atomic_path
 
 _MOST_TICKS = 0xFFFF  # per second, in MPEG-4
 

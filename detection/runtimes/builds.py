@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from detection.arrays import ArrayOrTensor, is_tensor
-from detection.runtimes.protocol import BatchShape
+from detection.structures import BatchShape
+from detection.utils.arrays import ArrayOrTensor, is_tensor
 
 Build = Callable[[ArrayOrTensor], list[ArrayOrTensor]]
 

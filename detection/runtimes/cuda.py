@@ -16,21 +16,16 @@ from torch import Tensor
 from torch._dynamo import exc as dynamo_errors
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
-from detection.errors import InputError, notify
-from detection.models.mish import restore_mish, write_out_mish
-from detection.models.network import Network
-from detection.process_state import environment_with, without_garbage_collection
+from detection.models.yolov4.mish import restore_mish, write_out_mish
+from detection.models.yolov4.network import Network
 from detection.runtimes import torch_network
 from detection.runtimes.builds import Build, Builds
-from detection.runtimes.cache import library_folder
-from detection.runtimes.protocol import (
-    BatchShape,
-    Runtime,
-    RuntimeInfo,
-    RuntimeOptions,
-    Span,
-    also_for_arrays,
-)
+from detection.runtimes.protocol import Runtime, RuntimeInfo, RuntimeOptions, Span
+from detection.structures import BatchShape
+from detection.utils.arrays import Array, as_tensor
+from detection.utils.cache import library_folder
+from detection.utils.errors import InputError, ProgressNotice, notify
+from detection.utils.process_state import environment_with, without_garbage_collection
 
 _WARM_UPS = 3  # in which cuDNN and Triton choose their kernels; a capture allows no choosing
 # It is no TorchDynamoException. Older releases of torch raise a kind of Unsupported instead.
@@ -51,15 +46,15 @@ class _Uploader:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
-        self._sent: tuple[Tensor, Tensor] | None = None  # the original, and its copy
+        self._sent: tuple[Array, Tensor] | None = None  # the original, and its copy
 
-    def send(self, images: Tensor) -> None:
+    def send(self, images: Array) -> None:
         # torch reuses pinned memory, but not before the copy from it has ended.
-        pinned = images.pin_memory()
+        pinned = as_tensor(images).pin_memory()
         with torch.cuda.stream(self._stream):
             self._sent = images, pinned.to(self._device, non_blocking=True)
 
-    def deliver(self, images: Tensor, target: Tensor) -> None:
+    def deliver(self, images: Array, target: Tensor) -> None:
         """Copies images into `target` on the current stream, uploading them unless prefetched."""
         if self._sent is None or self._sent[0] is not images:
             self.send(images)
@@ -86,7 +81,7 @@ class CudaRuntime(Runtime):
         self._run: Build = self._builds
         self._graphs: dict[BatchShape, _Graph] = {}
         self._uploader = _Uploader(self._device)
-        self._announced: Tensor | None = None
+        self._announced: Array | None = None
 
     @property
     def info(self) -> RuntimeInfo:
@@ -116,11 +111,10 @@ class CudaRuntime(Runtime):
                 self._fall_back(error)
             self._graphs[shape] = self._capture(images)
 
-    def announce(self, images: Tensor) -> None:
+    def announce(self, images: Array) -> None:
         self._announced = images
 
-    @also_for_arrays
-    def __call__(self, images: Tensor) -> list[Tensor]:
+    def __call__(self, images: Array) -> list[Tensor]:
         self.prepare(shape := tuple(images.shape))
         graph = self._graphs[shape]
         with torch_network.on_device(self._device, shape[0]):
@@ -136,14 +130,16 @@ class CudaRuntime(Runtime):
         self.device_seconds = start.elapsed_time(end) / 1000
         return graph.maps
 
-    def profile(self, images: Tensor, runs: int) -> list[list[Span]]:
+    def profile(self, images: Array, runs: int) -> list[list[Span]]:
         return [torch_network.kernel_spans(lambda: self(images), self._device) for _ in range(runs)]
 
     def peak_device_memory_mb(self) -> float | None:
         return torch_network.peak_memory_mb(self._device)
 
     def _compile(self, shape: BatchShape | None) -> Build:
-        notify("Compiling with Inductor. The first time, that takes a minute or more.")
+        notify(
+            ProgressNotice("Compiling with Inductor. The first time, that takes a minute or more.")
+        )
         # Earlier copies are kept, because captured graphs still launch their kernels.
         copies = [self._compiled_copy(dynamic=shape is None)]
 

@@ -3,31 +3,47 @@
 Frozen `torch.compile` would bypass its own cache, and give up after eight shapes.
 """
 
+import subprocess
+import sys
+import tempfile
 import time
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from detection.errors import notify, quiet_logger
-from detection.models.mish import write_out_mish
-from detection.models.network import Network
-from detection.models.tracing import fingerprint
-from detection.process_state import without_warnings
+from detection.models.model import Model
+from detection.models.yolov4.mish import write_out_mish
+from detection.models.yolov4.network import Network
+from detection.models.yolov4.tracing import fingerprint
 from detection.runtimes.builds import Build, Builds
-from detection.runtimes.cache import cached
-from detection.runtimes.inductor_process import compile_package
-from detection.runtimes.protocol import (
-    BatchShape,
-    Runtime,
-    RuntimeInfo,
-    RuntimeOptions,
-    Span,
-    also_for_arrays,
-)
-from detection.runtimes.torch_network import ByteNetwork, kernel_spans
+from detection.runtimes.protocol import Runtime, RuntimeInfo, RuntimeOptions, Span
+from detection.runtimes.torch_network import ByteNetwork, kernel_spans, warn_of_slow_precision
+from detection.structures import BatchShape
+from detection.utils.arrays import Array, as_tensor
+from detection.utils.cache import cached
+from detection.utils.errors import InputError, ProgressNotice, notify, quiet_logger
+from detection.utils.process_state import without_warnings
 
 _CPU = torch.device("cpu")
+_PROGRAM = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "from detection.runtimes.inductor import _compile; _compile(sys.argv[1])"
+)
+
+
+def start(model: Model, options: RuntimeOptions) -> Runtime:
+    device = torch.device(options.device)
+    if device.type == "cuda":
+        from detection.runtimes.cuda import CudaRuntime
+
+        return CudaRuntime(model.network(), options, may_fall_back="name" in options.automatic)
+    if device.type != "cpu":
+        raise InputError(
+            f"The compile runtime runs only on a CPU or on CUDA. For {device}, use --runtime eager."
+        )
+    warn_of_slow_precision(device, options.precision)
+    return InductorRuntime(model.network(), options)
 
 
 class InductorRuntime(Runtime):
@@ -56,11 +72,10 @@ class InductorRuntime(Runtime):
         self._builds.prepare(shape)
 
     @torch.inference_mode()
-    @also_for_arrays
-    def __call__(self, images: Tensor) -> list[Tensor]:
-        return self._builds(images)
+    def __call__(self, images: Array) -> list[Tensor]:
+        return self._builds(as_tensor(images))
 
-    def profile(self, images: Tensor, runs: int) -> list[list[Span]]:
+    def profile(self, images: Array, runs: int) -> list[list[Span]]:
         """Profiles a batch. Generated loops have no names, so they get the remaining time."""
 
         def run() -> None:
@@ -90,7 +105,47 @@ class InductorRuntime(Runtime):
 
     def _compile(self, shape: BatchShape | None, path: Path) -> None:
         notify(
-            "Compiling with Inductor. This takes minutes, and the result is cached for these "
-            "settings."
+            ProgressNotice(
+                "Compiling with Inductor. This takes minutes, and the result is cached for these "
+                "settings."
+            )
         )
-        compile_package(self._network, shape, self._threads, path)
+        _compile_package(self._network, shape, self._threads, path)
+
+
+def _compile_package(
+    network: ByteNetwork, shape: BatchShape | None, threads: int, path: Path
+) -> None:
+    """Writes a package for batches of one shape, or with dynamic axes if `shape` is None.
+
+    It compiles in a child process, since `torch.export` patches `nn.Module` for every thread.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        request = Path(folder, "request.pt")
+        torch.save((network, shape, threads, str(path)), request)
+        command = [sys.executable, "-c", _PROGRAM, str(request), *sys.path]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
+        raise InputError(
+            f"Inductor cannot compile this network ({cause[:300]}). "
+            "It needs a C++ compiler. Install one, or choose another --runtime."
+        )
+
+
+@torch.no_grad()
+def _compile(request: str) -> None:
+    module, shape, threads, path = torch.load(request, weights_only=False)  # our own, private file
+    torch.set_num_threads(threads)
+    stride, channels = module.network.coarsest_stride, module.network.input_channels
+    # Sizes of 1, and sizes that are equal, would be taken for constants.
+    images = torch.zeros(shape or (2, 20 * stride, 21 * stride, channels), dtype=torch.uint8)
+    batch, rows, columns = torch.export.dims("batch", "rows", "columns", min=1, max=4096)
+    axes = None if shape else ({0: batch, 1: stride * rows, 2: stride * columns},)
+    try:
+        program = torch.export.export(module, (images,), dynamic_shapes=axes)
+        torch._inductor.aoti_compile_and_package(
+            program, package_path=path, inductor_configs={"freezing": True}
+        )
+    except Exception as error:  # of the tracer, the code generator or the C++ compiler
+        sys.exit(" ".join(str(error).split()))

@@ -6,36 +6,33 @@ from collections import Counter
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from detection.arrays import ArrayOrTensor, as_array, in_kind_of
-from detection.errors import InputError, notify
-from detection.export.names import LAYER_PREFIX
-from detection.extras import optional
-from detection.forking import keep_after_fork
-from detection.graphs.inspection import Graph
-from detection.machine import cuda_is_available
-from detection.process_state import environment_with
-from detection.runtimes.cache import cached, library_folder
-from detection.runtimes.graph_source import WIDENED, GraphSource, describe_int8
+from detection.models.model import Model
+from detection.models.onnx.graph import LAYER_PREFIX
+from detection.models.onnx.inspection import GraphView
+from detection.models.onnx.sessions import open_session
 from detection.runtimes.protocol import (
-    BatchShape,
+    WIDENED,
     Runtime,
     RuntimeInfo,
     RuntimeOptions,
     Span,
+    describe_int8,
     describe_precision,
     precision_choices,
 )
-
-if TYPE_CHECKING:  # a file runs without torch
-    from torch import Tensor
-
-    from detection.models.network import Network
+from detection.structures import BatchShape
+from detection.utils.arrays import Array, ArrayOrTensor
+from detection.utils.cache import cached, library_folder
+from detection.utils.errors import InputError, notify
+from detection.utils.extras import optional
+from detection.utils.machine import cuda_is_available
+from detection.utils.process_state import environment_with
 
 ort = optional("onnxruntime")
 _ON_CUDA = ("CUDA", "Tensorrt")
@@ -47,7 +44,7 @@ class _Binding:
     """Output buffers that are allocated once, on the device where decoding reads them."""
 
     io: Any
-    maps: list["Tensor"]
+    maps: list[ArrayOrTensor]
 
 
 def choose_providers(
@@ -105,24 +102,17 @@ class OnnxRuntime(Runtime):
 
     has_own_threads = True
 
-    def __init__(self, network: "Network | GraphSource", options: RuntimeOptions) -> None:
-        self._options = options
-        stored = network.precision if isinstance(network, GraphSource) else None
+    def __init__(self, model: Model, options: RuntimeOptions) -> None:
+        self._options, stored = options, model.stored_precision
         self._providers = choose_providers(options, ort.get_available_providers(), stored)
         self._provider = self._providers[0][0].removesuffix("ExecutionProvider")
         # Asking imports torch, which also loads the CUDA libraries that these providers need.
         self._is_on_cuda = self._provider in _ON_CUDA and cuda_is_available()
-        if not isinstance(network, GraphSource):
-            from detection.models.mish import write_out_mish
-            from detection.runtimes.onnx_source import OnnxSource
-
-            if self._provider == "CPU" and options.precision == "single":
-                write_out_mish(network)
-            network = OnnxSource(network, options.precision, options.calibration)
-        self._source = network
+        has_slow_mish = self._provider == "CPU" and options.precision == "single"
+        self._source = model.graph(options.precision, explicit_mish=has_slow_mish)
         if self._provider == "Tensorrt":
             # ONNX Runtime keys an engine by the names in the graph, and not by the weights.
-            folder = library_folder("tensorrt", self._source.facts | {"ort": ort.__version__})
+            folder = library_folder("tensorrt", self._source.fingerprint | {"ort": ort.__version__})
             self._providers[0][1].update(
                 trt_engine_cache_enable=True,
                 trt_engine_cache_path=str(folder),
@@ -137,10 +127,6 @@ class OnnxRuntime(Runtime):
         self._session: Any = None
         self._details = {"provider": f"{self._provider} provider"}
         self._bindings: dict[BatchShape, _Binding | None] = {}
-
-    @property
-    def prefers_tensors(self) -> bool:
-        return self._is_on_cuda
 
     @property
     def info(self) -> RuntimeInfo:
@@ -162,15 +148,15 @@ class OnnxRuntime(Runtime):
         if len(self._bindings) == _MOST_BINDINGS:
             del self._bindings[next(iter(self._bindings))]
         self._bindings[shape] = (
-            self._bind(shapes) if (shapes := self._source.map_shapes(shape)) else None
+            self._bind(shapes) if (shapes := self._source.output_shapes(shape)) else None
         )
         if self._provider != "CPU":  # they build engines and choose kernels in a shape's first run
             with self._without_tf32():
                 self._run(np.zeros(shape, self._source.dtype))
 
-    def __call__(self, images: ArrayOrTensor) -> list[ArrayOrTensor]:
-        self.prepare(tuple(images.shape))
-        return in_kind_of(images, self._run(np.ascontiguousarray(as_array(images))))
+    def __call__(self, images: Array) -> list[ArrayOrTensor]:
+        self.prepare(images.shape)
+        return self._run(np.ascontiguousarray(images))
 
     def _run(self, images: NDArray[Any]) -> list[ArrayOrTensor]:
         shape, inputs = images.shape, self._source.feed(images)
@@ -184,40 +170,37 @@ class OnnxRuntime(Runtime):
         return binding.maps
 
     def _bind(self, shapes: list[tuple[int, ...]]) -> _Binding:
-        import torch  # only a torch network's shapes are known before a run
+        io, number = self._session.io_binding(), self._providers[0][1].get("device_id", 0)
+        maps: list[ArrayOrTensor]
+        if self._is_on_cuda:
+            import torch
 
-        number = self._providers[0][1].get("device_id", 0)
-        device = torch.device("cuda", number) if self._is_on_cuda else torch.device("cpu")
-        io, maps = self._session.io_binding(), []
-        for output, shape in zip(self._session.get_outputs(), shapes, strict=True):
-            maps.append(torch.empty(shape, device=device))
-            io.bind_output(
-                output.name,
-                device.type,
-                device.index or 0,
-                np.float32,
-                shape,
-                maps[-1].data_ptr(),
-            )
+            maps = [torch.empty(shape, device=torch.device("cuda", number)) for shape in shapes]
+            kind, addresses = "cuda", [raw.data_ptr() for raw in maps]
+        else:
+            maps = [np.empty(shape, np.float32) for shape in shapes]
+            kind, number, addresses = "cpu", 0, [raw.ctypes.data for raw in maps]
+        for name, shape, address in zip(self._source.outputs, shapes, addresses, strict=True):
+            io.bind_output(name, kind, number, np.float32, shape, address)
         return _Binding(io, maps)
 
-    def layer_outputs(self, images: ArrayOrTensor) -> dict[str, ArrayOrTensor]:
+    def layer_outputs(self, images: Array) -> dict[str, ArrayOrTensor]:
         session = self._open(self._source.runnable(with_layers=True).SerializeToString())
         names = [
             output.name for output in session.get_outputs() if output.name.startswith(LAYER_PREFIX)
         ]
         with self._without_tf32():
-            values = session.run(names, self._source.feed(as_array(images)))
-        pairs = zip(names, in_kind_of(images, values), strict=True)
+            values = session.run(names, self._source.feed(images))
+        pairs = zip(names, values, strict=True)
         return {name.removeprefix(LAYER_PREFIX): value for name, value in pairs}
 
-    def profile(self, images: ArrayOrTensor, runs: int) -> list[list[Span]]:
+    def profile(self, images: Array, runs: int) -> list[list[Span]]:
         with tempfile.TemporaryDirectory() as folder:
             model = self._source.runnable().SerializeToString()
             session = self._open(model, enable_profiling=True, profile_file_prefix=f"{folder}/run")
             with self._without_tf32():
                 for _ in range(runs + 1):
-                    session.run(None, self._source.feed(as_array(images)))
+                    session.run(None, self._source.feed(images))
             events = json.loads(Path(session.end_profiling()).read_text())
         nodes = [event for event in events if event["name"].endswith("_kernel_time")]
         spans = [
@@ -237,15 +220,9 @@ class OnnxRuntime(Runtime):
     def _open(
         self, model: bytes | Path, entries: dict[str, str] | None = None, **settings: Any
     ) -> Any:
-        options = ort.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = self._options.threads, 4
-        for name, value in settings.items():
-            setattr(options, name, value)
-        for name, value in (entries or {}).items():
-            options.add_session_config_entry(name, value)
+        threads, providers = self._options.threads, self._providers
         with self._without_tf32(), self._source.explaining("ONNX Runtime"):
-            session = ort.InferenceSession(model, options, self._providers, enable_fallback=False)
-        keep_after_fork(session)
+            session = open_session(model, threads, providers=providers, entries=entries, **settings)
         if session.get_providers()[0] != self._providers[0][0]:
             raise InputError(
                 f"ONNX Runtime's {self._provider} provider did not start, so the model would run "
@@ -269,7 +246,9 @@ class OnnxRuntime(Runtime):
                 path, graph_optimization_level=ort.GraphOptimizationLevel.ORT_DISABLE_ALL
             )
 
-        return cached(self._source.facts | {"onnxruntime": ort.__version__}, ".onnx", build, load)
+        return cached(
+            self._source.fingerprint | {"onnxruntime": ort.__version__}, ".onnx", build, load
+        )
 
     def _describe_arithmetic(self, optimised: onnx.ModelProto) -> None:
         if self._options.precision == "int8":
@@ -278,7 +257,7 @@ class OnnxRuntime(Runtime):
             self._details["int8"] = describe_int8(
                 kinds["QLinearConv"] + kinds["ConvInteger"], total
             )
-        elif Graph(optimised).precision == "single":
+        elif GraphView(optimised).precision == "single":
             self._details["precision"] = WIDENED
 
     def _device_session(self) -> Any:
@@ -303,3 +282,6 @@ class OnnxRuntime(Runtime):
             "CPU."
         )
         return session
+
+
+start = OnnxRuntime

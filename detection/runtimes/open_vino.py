@@ -1,60 +1,37 @@
 """OpenVINO, on any of its devices."""
 
 import io
-import os
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from detection.arrays import ArrayOrTensor, as_array, in_kind_of
-from detection.errors import InputError, counted, notify
-from detection.export.names import LAYER_PREFIX
-from detection.extras import optional
-from detection.forking import is_inherited, keep_after_fork
-from detection.machine import has_loaded
-from detection.process_state import ProcessLock
+from detection.models.model import Model
+from detection.models.onnx.graph import LAYER_PREFIX
+from detection.models.onnx.sessions import openvino_core
 from detection.runtimes.builds import Build, Builds
-from detection.runtimes.cache import cached
-from detection.runtimes.graph_source import WIDENED, GraphSource, describe_int8
 from detection.runtimes.protocol import (
-    BatchShape,
+    WIDENED,
     Runtime,
     RuntimeInfo,
     RuntimeOptions,
     Span,
+    describe_int8,
     describe_precision,
 )
-
-if TYPE_CHECKING:  # it needs torch
-    from detection.models.network import Network
+from detection.structures import BatchShape
+from detection.utils.arrays import Array, ArrayOrTensor
+from detection.utils.cache import cached
+from detection.utils.errors import InputError, counted, notify
+from detection.utils.extras import optional
+from detection.utils.forking import keep_after_fork
 
 ov = optional("openvino")
 # Always given, because the default is BF16 or FP16 wherever the hardware has it.
 _NUMBER_TYPES = {"single": "f32", "half": "f16", "bfloat16": "bf16", "int8": "f32"}
 _NPU_NUMBER_TYPES = {"half": "f16", "int8": "f16"}  # an NPU has no other floating-point type
-_cores: dict[int, Any] = {}  # by the process that made each
-_lock = ProcessLock()
-
-
-def core() -> Any:
-    """Returns the process's one OpenVINO core.
-
-    It is never freed: after a core with the CPU plugin is freed, any signal can crash the process.
-    """
-    with _lock:
-        if (process := os.getpid()) not in _cores:
-            # Even a new core would hand its work to the parent's idle threads.
-            if _cores or (is_inherited("openvino") and has_loaded("openvino_intel_cpu_plugin")):
-                raise InputError(
-                    "OpenVINO cannot run in a process that was forked after it had run. Start the "
-                    "process with multiprocessing's spawn method, or use another --runtime."
-                )
-            _cores[process] = ov.Core()
-            keep_after_fork(_cores[process])
-        return _cores[process]
 
 
 class OpenVinoRuntime(Runtime):
@@ -65,13 +42,13 @@ class OpenVinoRuntime(Runtime):
 
     has_own_threads = True
 
-    def __init__(self, network: "Network | GraphSource", options: RuntimeOptions) -> None:
+    def __init__(self, model: Model, options: RuntimeOptions) -> None:
         if options.precision not in _NUMBER_TYPES:
             raise InputError(
                 f"OpenVINO does not support {describe_precision(options.precision)}. Use "
                 "--precision fp16 or fp32."
             )
-        self._options, self._core = options, core()
+        self._options, self._core = options, openvino_core()
         keep_after_fork(self)
         self._device = "CPU" if options.device == "auto" else options.device.upper()
         number_types = _NPU_NUMBER_TYPES if self._device.startswith("NPU") else _NUMBER_TYPES
@@ -80,19 +57,17 @@ class OpenVinoRuntime(Runtime):
                 f"OpenVINO's {self._device} computes only in FP16 and int8. "
                 "Use --precision fp16 or --precision int8."
             )
-        if not isinstance(network, GraphSource):
-            from detection.runtimes.onnx_source import OnnxSource
-
-            precision = "int8" if options.precision == "int8" else "single"
-            network = OnnxSource(network, precision, options.calibration)
-        self._source, self._number_type = network, number_types[options.precision]
+        # OpenVINO converts FP32 weights itself.
+        self._source, self._number_type = model.graph("single"), number_types[options.precision]
         # A file stored in FP16 must still run: a CPU without FP16 arithmetic runs it in FP32.
-        is_half_on_cpu = options.precision == network.precision == "half" and self._device == "CPU"
+        is_half_on_cpu = (
+            options.precision == model.stored_precision == "half" and self._device == "CPU"
+        )
         self._is_widened = is_half_on_cpu and "FP16" not in self._capabilities()
         if self._is_widened:
             self._number_type = "f32"
         if options.hint == "throughput" and not (
-            self._source.is_batched and self._source.batch_size in (None, 1)
+            self._source.is_batched and self._source.signature.axes[0] in (None, 1)
         ):
             raise InputError(
                 "The throughput hint runs each image as a separate request, which this file does "
@@ -125,25 +100,24 @@ class OpenVinoRuntime(Runtime):
     def prepare(self, shape: BatchShape) -> None:
         self._builds.prepare(shape)
 
-    def __call__(self, images: ArrayOrTensor) -> list[ArrayOrTensor]:
-        return in_kind_of(images, self._builds(as_array(images)))
+    def __call__(self, images: Array) -> list[ArrayOrTensor]:
+        return self._builds(images)
 
-    def layer_outputs(self, images: ArrayOrTensor) -> dict[str, ArrayOrTensor]:
+    def layer_outputs(self, images: Array) -> dict[str, ArrayOrTensor]:
         compiled = self._compile(self._source.runnable(with_layers=True), tuple(images.shape))
-        values = compiled(self._source.feed(as_array(images)))
-        layers = {
+        values = compiled(self._source.feed(images))
+        return {
             name.removeprefix(LAYER_PREFIX): value
             for port, value in values.items()
             for name in port.names
             if name.startswith(LAYER_PREFIX)
         }
-        return dict(zip(layers, in_kind_of(images, layers.values()), strict=True))
 
-    def profile(self, images: ArrayOrTensor, runs: int) -> list[list[Span]]:
+    def profile(self, images: Array, runs: int) -> list[list[Span]]:
         compiled = self._compile(self._source.runnable(), tuple(images.shape), PERF_COUNT="YES")
         profiles = []
         for _ in range(runs + 1):
-            (request := compiled.create_infer_request()).infer(self._source.feed(as_array(images)))
+            (request := compiled.create_infer_request()).infer(self._source.feed(images))
             nodes = [node for node in request.profiling_info if node.real_time]
             profiles.append(
                 [
@@ -191,7 +165,9 @@ class OpenVinoRuntime(Runtime):
             return self._core.import_model(self._blobs[-1], self._device, self._settings)
 
         build_key = {"openvino": ov.__version__, "device": self._hardware, "shape": compiled_shape}
-        compiled = cached(self._source.facts | build_key | self._settings, ".blob", build, load)
+        compiled = cached(
+            self._source.fingerprint | build_key | self._settings, ".blob", build, load
+        )
         self._info = self._read_back(compiled)
         return self._concurrently(compiled, shape) if is_split else self._at_once(compiled)
 
@@ -277,8 +253,7 @@ class OpenVinoRuntime(Runtime):
         return run
 
     def _wanted_outputs(self, compiled: Any) -> list[Any]:
-        names = self._source.outputs
-        return [compiled.output(name) for name in names] if names else compiled.outputs
+        return [compiled.output(name) for name in self._source.outputs]
 
 
 def _convolution_types(compiled: Any) -> Counter[str]:
@@ -292,3 +267,6 @@ def _convolution_types(compiled: Any) -> Counter[str]:
         for info in infos
         if "layerType" in info and "Convolution" in info["layerType"].astype(str)
     )
+
+
+start = OpenVinoRuntime

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from detection.distributed import Group
-from detection.models.network import Network
-from detection.models.staging import cut_into_stages, shapes_between
+from detection.models.yolov4.network import Network
+from detection.models.yolov4.staging import cut_into_stages, shapes_between
 from detection.runtimes.torch_network import autocast
+from detection.utils.distributed import Group
 
 
-class Stage(nn.Module):
+class NetworkStage(nn.Module):
     """One pipeline stage. Values between stages are contiguous FP32, in any precision."""
 
     def __init__(

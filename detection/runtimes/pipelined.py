@@ -2,17 +2,34 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.pipelining import ScheduleGPipe
 
-from detection.distributed import Group
-from detection.errors import InputError
-from detection.models.network import Network
+from detection.models.model import Model
+from detection.models.yolov4.network import Network
 from detection.runtimes import torch_network
-from detection.runtimes.pipeline_stage import Stage
-from detection.runtimes.protocol import BatchShape, Runtime, RuntimeInfo, Span, also_for_arrays
+from detection.runtimes.pipeline_stage import NetworkStage
+from detection.runtimes.protocol import Runtime, RuntimeInfo, RuntimeOptions, Span
+from detection.structures import BatchShape
+from detection.utils.arrays import Array, as_tensor
+from detection.utils.distributed import Group, world
+from detection.utils.errors import InputError
+
+
+def start(model: Model, options: RuntimeOptions) -> Runtime:
+    if options.shapes_vary:
+        raise InputError(
+            "A pipeline needs one fixed shape, and --resize rect gives each image its own. "
+            "Give --resize letterbox."
+        )
+    wanted, device = model.settings.model, torch.device(options.device)
+    shape = wanted.micro_batch_size, *wanted.input_size[::-1], wanted.input_channels
+    return PipelinedRuntime(
+        model.network(), options.pipeline_splits, shape, world().pipeline, options.precision, device
+    )
 
 
 class PipelinedRuntime(Runtime):
@@ -31,7 +48,7 @@ class PipelinedRuntime(Runtime):
         self._pipeline, self._precision, self._device = pipeline, precision, device
         self._threads = torch.get_num_threads()
         one = 1, channels, height, width
-        self._stage = Stage(network.eval(), splits, one, pipeline, precision, device)
+        self._stage = NetworkStage(network.eval(), splits, one, pipeline, precision, device)
         self._schedule = ScheduleGPipe(self._stage.as_pipeline_stage(), self._batch_size)
 
     @property
@@ -40,11 +57,12 @@ class PipelinedRuntime(Runtime):
         details |= torch_network.describe_device(self._device)
         return RuntimeInfo("eager", self._precision, str(self._device), self._threads, details)
 
-    @also_for_arrays
-    def __call__(self, images: Tensor) -> list[Tensor]:
+    def __call__(self, images: Array) -> list[Tensor]:
         self._another_batch_follows(True)
-        padding = images[:1].expand(self._batch_size - len(images), -1, -1, -1)
-        batch = torch.cat([images, padding]).to(self._device).permute(0, 3, 1, 2) / 255
+        padding = images[:1].repeat(self._batch_size - len(images), axis=0)
+        batch = (
+            as_tensor(np.concatenate([images, padding])).to(self._device).permute(0, 3, 1, 2) / 255
+        )
         self._step(batch.contiguous())
         maps = [
             torch.empty(self._batch_size, *shape[1:], device=self._device)
@@ -64,7 +82,7 @@ class PipelinedRuntime(Runtime):
     def dismiss(self) -> None:
         self._another_batch_follows(False)
 
-    def profile(self, images: Tensor, runs: int) -> list[list[Span]]:
+    def profile(self, images: Array, runs: int) -> list[list[Span]]:
         raise InputError(
             "A pipeline cannot be profiled. To use --profile-dir, run in a single process."
         )

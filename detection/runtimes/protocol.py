@@ -1,21 +1,19 @@
-"""The interface that every runtime implements."""
+"""The interface that every runtime implements.
 
-import functools
+A runtime's module has a function `start(model, options)`, and a row in the table of `choice.py`.
+"""
+
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
-from detection.arrays import ArrayOrTensor, as_tensor, in_kind_of, is_tensor
 from detection.config.options import precision_name
-from detection.errors import counted
+from detection.structures import BatchShape
+from detection.utils.arrays import Array, ArrayOrTensor
+from detection.utils.errors import counted, notify
 
-if TYPE_CHECKING:  # a record can then be written without waiting for torch
-    from torch import Tensor
-
-    from detection.export.quantization import Calibration
-
-BatchShape = tuple[int, ...]  # the batch's size, then the shape that a preprocessor gives
+WIDENED = "FP16 file computed in FP32"  # on a CPU without FP16 arithmetic
 
 
 def describe_precision(precision: str) -> str:
@@ -31,17 +29,18 @@ def precision_choices(precisions: Iterable[str]) -> str:
 
 @dataclass(frozen=True)
 class RuntimeOptions:
-    """The requested runtime settings. See the config keys of the same names."""
+    """How a network is to be run. The config keys of the same names explain the fields."""
 
-    name: str = "auto"
-    precision: str = "auto"
-    device: str = "auto"
+    name: str
+    precision: str = "single"
+    device: str = "auto"  # which only ONNX Runtime and OpenVINO resolve themselves
     threads: int = 1
     instruction_set: str = "auto"
     provider: str = "auto"
     hint: str = "latency"
     shapes_vary: bool = False  # so compiling for any one of them would be wasted
-    calibration: "Calibration | None" = None
+    automatic: frozenset[str] = frozenset()  # which of `name` and `precision` the user left to us
+    pipeline_splits: tuple[str, ...] = ()  # where the ranks form a pipeline
 
 
 @dataclass(frozen=True)
@@ -77,26 +76,21 @@ class Runtime(ABC):
     device_seconds: float | None = None  # of the last call, where the device has its own clock
 
     @property
-    def prefers_tensors(self) -> bool:
-        """Tells whether it computes in torch, or leaves its outputs on a device for decoding."""
-        return not self.has_own_threads
-
-    @property
     @abstractmethod
     def info(self) -> RuntimeInfo:
         """Describes what actually runs. It is complete once a shape has been prepared."""
 
     @abstractmethod
-    def __call__(self, images: ArrayOrTensor) -> list[ArrayOrTensor]:
+    def __call__(self, images: Array) -> list[ArrayOrTensor]:
         """Runs a batch from the model's preprocessor, and returns the outputs.
 
-        A NumPy array gives NumPy arrays, and a tensor gives tensors, which may be on a device.
+        They are NumPy arrays, or tensors where it computes in torch, which may be on a device.
         For a YOLOv4 network, a batch is uint8 (batch, height, width, channels).
         The work has finished when the call returns, and the next call may overwrite the outputs.
         """
 
     @abstractmethod
-    def profile(self, images: "Tensor", runs: int) -> list[list[Span]]:
+    def profile(self, images: Array, runs: int) -> list[list[Span]]:
         """Profiles a batch `runs` times. Returns each run's timed operations, in order."""
 
     def prepare(self, shape: BatchShape) -> None:  # noqa: B027
@@ -105,10 +99,10 @@ class Runtime(ABC):
     def expect_batch_size(self, size: int) -> None:  # noqa: B027
         """Says how large a full batch is, so that none is padded to the size of earlier ones."""
 
-    def announce(self, images: "Tensor") -> None:  # noqa: B027
+    def announce(self, images: Array) -> None:  # noqa: B027
         """Prefetches the batch after the next one: it may be uploaded during the next call."""
 
-    def layer_outputs(self, images: "Tensor") -> dict[str, "Tensor"]:
+    def layer_outputs(self, images: Array) -> dict[str, ArrayOrTensor]:
         """Returns the output of each layer that the runtime can expose, named by `layer_nodes`."""
         return {}
 
@@ -120,15 +114,12 @@ class Runtime(ABC):
         return None
 
 
-def also_for_arrays(
-    call: Callable[[Any, "Tensor"], list["Tensor"]],
-) -> Callable[[Any, ArrayOrTensor], list[ArrayOrTensor]]:
-    """Lets the `__call__` of a runtime that computes in torch take and give NumPy arrays too."""
-
-    @functools.wraps(call)
-    def answer(self: Any, images: ArrayOrTensor) -> list[ArrayOrTensor]:
-        if is_tensor(images):
-            return call(self, images)
-        return in_kind_of(images, call(self, as_tensor(images)))
-
-    return answer
+def describe_int8(in_int8: int, convolutions: int) -> str:
+    """Describes how many convolutions run in int8, and warns if that is fewer than half."""
+    description = f"{in_int8} of {convolutions} convolutions in int8"
+    if 2 * in_int8 < convolutions:
+        notify(
+            f"This runtime runs only {description}. It runs the others in FP32, so int8 may be "
+            "slower than FP32."
+        )
+    return description

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from detection.errors import InputError
-from detection.models.network import Network
-from detection.process_state import attribute_set, overridden
-from detection.runtimes.protocol import Span
+from detection.models.yolov4.network import Network
+from detection.runtimes.protocol import Span, describe_precision
+from detection.utils.errors import InputError, notify
+from detection.utils.process_state import attribute_set, overridden
 
 DTYPES = {
     "single": torch.float32,
@@ -134,3 +134,33 @@ def kernel_spans(run: Callable[[], object], device: torch.device) -> list[Span]:
     ]
     events.sort(key=lambda event: event.time_range.start)
     return [Span(event.name, event.time_range.elapsed_us() / 1e6) for event in events]
+
+
+def warn_of_slow_precision(device: torch.device, precision: str) -> None:
+    """Warns where a CPU has to emulate the number format."""
+    if device.type == "cpu" and not _cpu_has_arithmetic_for(precision):
+        notify(
+            f"This processor has no hardware support for {describe_precision(precision)}, so it "
+            "will be slower than FP32. Use --precision fp32."
+        )
+
+
+def _cpu_has_arithmetic_for(precision: str) -> bool:
+    if precision == "single":
+        return True
+    kind = "bf16" if precision == "bfloat16" else "fp16"
+    supported = getattr(torch.ops.mkldnn, f"_is_mkldnn_{kind}_supported", None)
+    return bool(supported and supported())
+
+
+def torch_device(name: str) -> torch.device:
+    """Resolves a device's name, and refuses a device that cannot be used."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).cpu()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).partition("\n")[0].partition(". ")[0][:160]
+        raise InputError(f"The device {name} cannot be used ({cause}). Try --device cpu.") from None
+    return torch.device("cpu") if device.type == "cpu" else device

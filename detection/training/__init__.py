@@ -1,1 +1,1 @@
-"""Training: augmentation, the loss, the optimiser and its schedule, and the loop."""
+"""Training: its data, augmentation, loss, optimiser and loop."""

@@ -8,22 +8,22 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from detection.errors import notify
-from detection.models.darknet.rewriting import Anchors
+from detection.models.yolov4.darknet.rewriting import Anchors
 from detection.structures import Head
-from detection.training.assignment import size_mismatch
 from detection.training.augmentation import SMALLEST_SIDE
+from detection.training.loss import size_mismatch
+from detection.utils.errors import notify
 
 _ENOUGH_COVERED = 0.98
 
 
 @dataclass(frozen=True, order=True)
-class Fit:
+class AnchorFit:
     covered: float  # the fraction of boxes that match an anchor
     closeness: float  # the mean of 1 / mismatch with the nearest anchor
 
     @classmethod
-    def of(cls, sizes: NDArray[np.float64], anchors: Anchors, most_mismatch: float) -> "Fit":
+    def of(cls, sizes: NDArray[np.float64], anchors: Anchors, most_mismatch: float) -> "AnchorFit":
         flat = torch.tensor(
             [anchor for head_anchors in anchors for anchor in head_anchors], dtype=torch.float64
         )
@@ -43,7 +43,7 @@ def checked_anchors(
     boxes' widths and heights in pixels.
     """
     anchors: Anchors = [head.anchors for head in heads]
-    before = Fit.of(sizes, anchors, most_mismatch)
+    before = AnchorFit.of(sizes, anchors, most_mismatch)
     if not refit:
         if before.covered < _ENOUGH_COVERED:
             notify(
@@ -52,7 +52,7 @@ def checked_anchors(
             )
         return anchors
     fitted = fit_anchors(sizes, heads, seed)
-    if fitted is None or (after := Fit.of(sizes, fitted, most_mismatch)) <= before:
+    if fitted is None or (after := AnchorFit.of(sizes, fitted, most_mismatch)) <= before:
         notify(f"The anchors are kept, since no better ones were found: {before}.")
         return anchors
     notify(f"The anchors are refitted: {after} (before: {before}).")

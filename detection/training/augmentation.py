@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detection.data.images import size_of
-from detection.data.resizing import PADDING_GREY
+from detection.processing.preprocessing import PADDING_GREY
 from detection.structures import Image, Size
 
 SMALLEST_SIDE = 2.0  # pixels. Smaller objects are not trained on

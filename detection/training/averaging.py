@@ -1,9 +1,15 @@
 """Averages of weights: a moving one during training, and one over finished checkpoints."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor
+
+from detection.models.yolov4.checkpoints.safetensors_file import write_tensors
+from detection.models.yolov4.model import YoloV4Model
+from detection.utils.errors import InputError, notify
+from detection.utils.files import atomic_path
 
 
 class MovingAverage:
@@ -40,3 +46,39 @@ def weighted_average(
             is_number = tensor.is_floating_point()
             total[name] = total.get(name, 0) + factor * tensor.double() if is_number else tensor
     return {name: x.float() if x.is_floating_point() else x for name, x in total.items()}
+
+
+def average_checkpoints(
+    models: Sequence[YoloV4Model], factors: Sequence[float], target: Path
+) -> None:
+    """Writes the weighted average of the models' weights as a safetensors file."""
+    averaged = weighted_average(_states(models), factors)
+    is_fused = averaged.keys() != models[-1].skeleton.state_dict().keys()
+    if is_fused:
+        notify(
+            "The checkpoints' batch norms are folded into their convolutions, so the result only "
+            "approximates the average of the trained weights."
+        )
+    with atomic_path(target) as partial:
+        write_tensors(partial, averaged, models[-1].description(fused=is_fused))
+
+
+def _states(models: Sequence[YoloV4Model]) -> Iterator[dict[str, Tensor]]:
+    first = None
+    for model in models:
+        if model.checkpoint is None:
+            raise InputError("Random weights (`seeded`) cannot be averaged. Pass checkpoint files.")
+        network = model.blank_network()
+        model.checkpoint.load_into(network)
+        traits = {
+            "layers": str(network),
+            "anchors": network.heads,
+            "class names": model.settings.model.class_names,
+        }
+        first = first or traits
+        if differing := [name for name in traits if traits[name] != first[name]]:
+            raise InputError(
+                f"{model.checkpoint.path} differs from the first checkpoint in its "
+                f"{' and '.join(differing)}. Average only checkpoints from the same training run."
+            )
+        yield network.state_dict()

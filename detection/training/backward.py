@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from detection.distributed import Group, World
-from detection.errors import notify
-from detection.models.mish import write_out_mish
-from detection.models.network import Network
-from detection.runtimes.pipeline_stage import Stage
+from detection.models.yolov4.mish import write_out_mish
+from detection.models.yolov4.network import Network
+from detection.runtimes.pipeline_stage import NetworkStage
 from detection.runtimes.torch_network import autocast
+from detection.utils.distributed import Group, World
+from detection.utils.errors import notify
 
 Objective = Callable[[Sequence[Tensor], int], Tensor]
 """From the maps of the micro-batch with that number to what is to be differentiated."""
@@ -58,7 +58,7 @@ class WholeBackward:
 
 
 class PipelinedBackward:
-    def __init__(self, stage: Stage, world: World, micro_batches: int) -> None:
+    def __init__(self, stage: NetworkStage, world: World, micro_batches: int) -> None:
         from torch.distributed.pipelining import Schedule1F1B, ScheduleGPipe
 
         self.own: nn.Module = stage.part

@@ -18,13 +18,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from detection.distributed import Group
-from detection.errors import InputError
-from detection.machine import usable_cores
 from detection.structures import Size
-from detection.threads import without_opencv_threads
 from detection.training.augmentation import Augmentation, Example
 from detection.training.examples import Examples
+from detection.utils.distributed import Group
+from detection.utils.errors import InputError
+from detection.utils.machine import usable_cores
+from detection.utils.threads import without_opencv_threads
 
 
 class MicroBatch(NamedTuple):

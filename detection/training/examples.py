@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detection.data.dataset import Sample
-from detection.data.resizing import Resizer
-from detection.errors import InputError, counted
-from detection.machine import usable_cores
-from detection.progress import progress_bar
+from detection.processing.preprocessing import Resizer
 from detection.structures import Image, Size
 from detection.training.augmentation import Example
+from detection.utils.errors import InputError, counted
+from detection.utils.machine import usable_cores
+from detection.utils.progress import progress_bar
 
 
 class Examples:

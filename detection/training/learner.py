@@ -8,10 +8,8 @@ from functools import cache, partial
 import torch
 from torch import Tensor, nn
 
-from detection.distributed import World
-from detection.errors import InputError
-from detection.models.network import Network
-from detection.models.summary import head_sizes
+from detection.models.yolov4.network import Network
+from detection.models.yolov4.summary import head_sizes
 from detection.runtimes.torch_network import on_device
 from detection.structures import Size
 from detection.training.averaging import MovingAverage
@@ -19,6 +17,8 @@ from detection.training.backward import Backward
 from detection.training.batches import MicroBatch
 from detection.training.loss import Loss
 from detection.training.optimizing import Recipe, apply_schedule, build_optimizer
+from detection.utils.distributed import World
+from detection.utils.errors import InputError
 
 # The parts of a state. Each is followed by a name in the network's state dict.
 AVERAGE, WEIGHTS, OPTIMIZER = "", "training.weights.", "training.optimizer."

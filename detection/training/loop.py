@@ -7,18 +7,18 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from detection.distributed import Group
 from detection.evaluation.metrics import Accuracy
-from detection.machine import peak_memory_mb
+from detection.results.history import EpochRecord
 from detection.runtimes import torch_network
 from detection.structures import Size
 from detection.training.augmentation import Augmentation
 from detection.training.batches import Batching, Epoch
 from detection.training.examples import Examples
-from detection.training.history import EpochRecord
 from detection.training.learner import Learner
 from detection.training.progress import Progress, Tally
 from detection.training.saving import BEST, KEPT, Saver, TrainState, require_finite, weights_in
+from detection.utils.distributed import Group
+from detection.utils.machine import peak_memory_mb
 
 Validate = Callable[[Mapping[str, Tensor]], Accuracy | None]
 """Validates weights. All ranks call it, and the main process gets the accuracy."""
@@ -51,7 +51,7 @@ class Schedule:
 class Training:
     learner: Learner
     examples: Examples
-    course: Schedule
+    schedule: Schedule
     saver: Saver
     position: TrainState
     everyone: Group
@@ -69,37 +69,37 @@ class Training:
 
     def run(self) -> None:
         """Trains from the current state to the end of the schedule."""
-        epochs, done = self.course.epochs, self.position.history.epochs
-        steps = self.course.batching.steps_for(len(self.examples))
+        epochs, done = self.schedule.epochs, self.position.history.epochs
+        steps = self.schedule.batching.steps_for(len(self.examples))
         so_far = len(done) * steps + self.position.tally.steps
         progress = Progress(so_far, epochs * steps, epochs, is_shown=self.everyone.is_main)
         with closing(progress):
             while len(done) < epochs:
-                epoch = self.course.epoch(len(done), self.examples)
+                epoch = self.schedule.epoch(len(done), self.examples)
                 self._take_steps(epoch, progress)
                 self._end(epoch, progress)
 
     def _take_steps(self, epoch: Epoch, progress: Progress) -> None:
         position, tally = self.position, self.position.tally
         asked = time.perf_counter()
-        for batches in epoch.load(tally.steps, self.course.workers):
+        for batches in epoch.load(tally.steps, self.schedule.workers):
             loaded = time.perf_counter()
             report = self.learner.step(batches, epoch.number * len(epoch) + tally.steps)
             seconds = loaded - asked, time.perf_counter() - loaded
             position.steps += 1
             tally.add(report, *seconds)
             progress.step(report, *seconds, self._memory_mb())
-            if _is_due(tally.steps, self.course.save_steps) and tally.steps < len(epoch):
+            if _is_due(tally.steps, self.schedule.save_steps) and tally.steps < len(epoch):
                 state = self._state()
                 if self.everyone.is_main:
                     self.saver.save_last(state, position)
             asked = time.perf_counter()
 
     def _end(self, epoch: Epoch, progress: Progress) -> None:
-        position, course, number = self.position, self.course, epoch.number + 1
+        position, schedule, number = self.position, self.schedule, epoch.number + 1
         record = position.tally.record(number, position.steps, epoch.size, self._memory_mb())
         state = self._state()
-        is_due = _is_due(number, course.validate_epochs) or number == course.epochs
+        is_due = _is_due(number, schedule.validate_epochs) or number == schedule.epochs
         if is_due and (accuracy := self._accuracy(state)):
             record = replace(record, ap=accuracy.ap, ap50=accuracy.ap50)
         position.history.epochs.append(record)
@@ -110,7 +110,7 @@ class Training:
         # `last` comes last: if it is missed, the epoch is repeated and writes the others again.
         if is_best:
             self.saver.save_weights(BEST, state)
-        if _is_due(number, course.keep_epochs):
+        if _is_due(number, schedule.keep_epochs):
             self.saver.save_weights(KEPT.format(number), state)
         self.saver.save_last(state, position)
         progress.epoch(record, is_best=is_best and record.ap is not None)

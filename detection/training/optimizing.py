@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from detection.models.network import Network
+from detection.models.yolov4.network import Network
 
 _BANDS = 10  # of layers, for layer-wise decay
 _NOMINAL_BATCH = 64

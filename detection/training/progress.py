@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from tqdm import tqdm
 
+from detection.results.history import EpochRecord
 from detection.structures import Size
-from detection.training.history import EpochRecord
 from detection.training.learner import StepReport
 from detection.training.loss import TERMS
 

@@ -11,14 +11,18 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from detection import manifest
-from detection.checkpoints.safetensors_file import TRAINING_PREFIX, Description, write_tensors
-from detection.errors import InputError
-from detection.files import atomic_path
-from detection.signatures import DEPLOYED
-from detection.training.history import History
+from detection.models.yolov4.checkpoints.safetensors_file import (
+    TRAINING_PREFIX,
+    Description,
+    write_tensors,
+)
+from detection.results.history import History
 from detection.training.learner import NotFiniteError
 from detection.training.progress import Tally
+from detection.utils import manifest
+from detection.utils.errors import InputError
+from detection.utils.files import atomic_path
+from detection.utils.signatures import DEPLOYED
 
 LAST, BEST = "last.safetensors", "best.safetensors"
 KEPT, KEPT_PATTERN = "epoch{:04}.safetensors", "epoch[0-9][0-9][0-9][0-9].safetensors"

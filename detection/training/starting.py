@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from detection.models.blocks import ConvBlock
-from detection.models.network import Network, head_rows
+from detection.models.yolov4.blocks import ConvBlock
+from detection.models.yolov4.network import Network, head_rows
 from detection.structures import Size
 
 _OBJECTS_PER_IMAGE, _CLASS_PRIOR = 8, 0.6

@@ -9,11 +9,11 @@ import torch
 
 from detection.benchmark import conditions, energy
 from detection.benchmark.conditions import Watch, drift_of
-from detection.benchmark.passes import Budget, accuracy_pass, latency_pass
+from detection.benchmark.passes import Budget, accuracy_pass, latency_pass, warm_up
 from detection.benchmark.statistics import Latency, median_interval
-from detection.benchmark.warming import warm_up
 from detection.data.dataset import Sample
-from detection.data.resizing import Resizer
+from detection.detector import Detector
+from detection.processing.preprocessing import Resizer
 from detection.runtimes.eager import EagerRuntime
 from detection.runtimes.protocol import RuntimeInfo
 from detection.structures import Size
@@ -35,7 +35,7 @@ def staged(monkeypatch):
             return spend(1, super().__call__(image))
 
     class Runtime:
-        device_seconds, is_whole_detector = None, False
+        device_seconds, is_whole_detector, has_own_threads = None, False, False
         info = RuntimeInfo("staged", "single", "cpu", 1)
 
         def announce(self, images):
@@ -49,11 +49,9 @@ def staged(monkeypatch):
             clock.calls += 1
             return spend(50 if clock.calls == 1 else 10)
 
-    detector = SimpleNamespace(
-        preprocessor=SlowResizer("letterbox", Size(32, 32), 32),
-        runtime=Runtime(),
-        postprocess=lambda maps, placements: spend(2, list(placements)),
-    )
+    detector = Detector.from_callable(print, ["a"])
+    detector.preprocessor, detector.runtime = SlowResizer("letterbox", Size(32, 32), 32), Runtime()
+    detector.decoder = lambda maps, placements: spend(2, list(placements))
     samples = [Sample(i, "", Size(8, 8), (), lambda: spend(100, noise(8, 8, 3))) for i in range(5)]
     return detector, samples
 
@@ -108,7 +106,7 @@ def test_percentiles_of_a_device_that_works_after_the_call_returns(
     runtime = EagerRuntime(narrow_p5(), "single", torch.device("meta"))
     runtime._network = lambda images: queued.append(next(delays))
     monkeypatch.setattr(torch.accelerator, "synchronize", synchronize)
-    detector.runtime, detector.postprocess = runtime, postprocess
+    detector.runtime, detector.decoder = runtime, postprocess
     latency = latency_pass(detector, samples, 1, Budget(1, 101, 1)).latency
     figures = {name: (x.min, x.p50, x.p90, x.p99, x.max) for name, x in latency.items()}
     assert figures["network"] == (1000, 51_000, 91_000, 100_000, 101_000)

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from detection import Detector, Run
-from detection.runner import training
+from detection.training import job as training
 
 STORED = Path(__file__).parents[1] / "stored"
 TRAIN = ["train", "--config", "small.cfg", "--epochs", 1, "--num-workers", 0]

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from detection import progress
 from detection.cli import parsers
 from detection.config.merging import checked
 from detection.detector import Detector
-from tests.sweeps.test_sweep import read
+from detection.utils import progress
+from tests.jobs.test_sweep import read
 
 USUAL = {
     "--batch-size": ("model.micro_batch_size", 4),
@@ -111,10 +111,8 @@ def test_no_help_has_an_unfilled_placeholder(command):
 def test_a_log_gets_whole_lines_of_progress_and_only_for_long_work(cli, squares, monkeypatch):
     assert "Detecting" not in cli(*squares.words).err
     monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0.05)
-    postprocess = Detector.postprocess
-    monkeypatch.setattr(
-        Detector, "postprocess", lambda *a, **k: time.sleep(0.11) or postprocess(*a, **k)
-    )
+    run = Detector.run
+    monkeypatch.setattr(Detector, "run", lambda *a, **k: time.sleep(0.11) or run(*a, **k))
     result = cli(*squares.words)
     assert re.search(r"^Detecting: +60% 3/5 \[", result.err, re.MULTILINE)
     assert all(line.isprintable() for line in result.err.split("\n"))

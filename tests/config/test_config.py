@@ -2,9 +2,9 @@ import pytest
 import yaml
 
 from detection import InputError
-from detection.builder.setup import resolve_setup
-from detection.class_names import read_class_names
-from detection.config.options import OPTIONS
+from detection.config.keys import OPTIONS
+from detection.data.class_names import read_class_names
+from detection.models.opening import open_model
 
 
 def shown(cli, *words):
@@ -63,7 +63,7 @@ def test_paths_in_a_config_are_also_tried_beside_it(tmp_path):
     folder.mkdir()
     (folder / "names.txt").write_text("one\n")
     (folder / "a.yaml").write_text("model: {n_classes: 1, class_name_path: ./configs/names.txt}")
-    assert resolve_setup(folder / "a.yaml", {}, "test").config.model.class_names == ["one"]
+    assert open_model(folder / "a.yaml", {}, "test").settings.model.class_names == ["one"]
 
 
 @pytest.mark.parametrize(
@@ -136,4 +136,4 @@ def test_bad_settings_exit_2_with_one_line(cli, squares, words, message):
 def test_a_faulty_file_is_named(tmp_path, content, message):
     (tmp_path / "bad.yaml").write_bytes(content)
     with pytest.raises(InputError, match=f"bad.yaml.*{message}"):
-        resolve_setup("bad.yaml", {}, "test")
+        open_model("bad.yaml", {}, "test")

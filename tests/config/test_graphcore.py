@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from detection.runtimes import network_selection
+from detection.runtimes import torch_network
 
 CONFIG = """
 system: {num_ipus: 4}
@@ -36,7 +36,7 @@ def test_thresholds_that_understate_ap_get_a_warning(cli, squares):
 
 @pytest.mark.parametrize("has_hardware", [False, True])
 def test_half_without_hardware_gets_a_warning(cli, squares, monkeypatch, has_hardware):
-    monkeypatch.setattr(network_selection, "_cpu_has_arithmetic_for", lambda _: has_hardware)
+    monkeypatch.setattr(torch_network, "_cpu_has_arithmetic_for", lambda _: has_hardware)
     result = cli(*squares.words, "--precision", "half", "--cpu")
     assert ("it will be slower than FP32" not in result.err) == has_hardware
     assert result.record["runtime"]["precision"] == "half"

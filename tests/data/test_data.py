@@ -3,12 +3,11 @@ from dataclasses import replace
 import cv2
 import numpy as np
 import pytest
-import torch
 
+from detection.benchmark.loader import load_batches, plan_batches
 from detection.data.images import size_of
-from detection.data.loader import load_batches, plan_batches
-from detection.data.resizing import Resizer
 from detection.data.scenes import SHAPES, _draw, generated_scenes
+from detection.processing.preprocessing import Resizer
 from detection.structures import Size
 from tests.support.checks import noise
 
@@ -88,7 +87,7 @@ def test_loader_gives_every_image_once_as_it_would_be_alone(mode, workers):
     assert sorted(index for batch in batches for index in batch.indices) == list(range(11))
     assert min(len(batch.indices) for batch in batches) < 4
     for batch in batches:
-        assert batch.images.dtype == torch.uint8
+        assert batch.images.dtype == np.uint8
         for image, placement, index in zip(
             batch.images, batch.placements, batch.indices, strict=True
         ):

@@ -11,11 +11,11 @@ import PIL.Image
 import pytest
 
 from detection import Detector, InputError
-from detection.builder.calibration import build_calibration
-from detection.builder.dataset import build_dataset
-from detection.builder.setup import resolve_setup
-from detection.builder.training_data import build_training_data
+from detection.data.factory import build_dataset
 from detection.data.images import read_image
+from detection.models.calibration import build_calibration
+from detection.models.opening import open_model
+from detection.training.data import build_training_data
 from tests.support.checks import noise
 
 PIXELS = noise(3, 4, 3).repeat(16, axis=0).repeat(16, axis=1)
@@ -59,7 +59,7 @@ def deepen(squares, convert, suffix=".png"):
 
 def config_for(**settings):
     keys = {key.replace("__", "."): value for key, value in settings.items()}
-    return resolve_setup("demo.yaml", keys, "test").config
+    return open_model("demo.yaml", keys, "test").settings
 
 
 def pixels_of(dataset):

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from detection import InputError
-from detection.class_names import coco_names
+from detection.data.class_names import coco_names
 from detection.data.formats.layouts import open_dataset
 from detection.data.formats.paths import locate_all
 from detection.data.formats.yolo_labels import read_yolo_labels
-from detection.files import read_json, read_yaml
+from detection.utils.files import read_json, read_yaml
 from tests.support import exports
 from tests.support.exports import write
 

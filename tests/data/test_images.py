@@ -17,7 +17,7 @@ import pytest
 from detection import InputError
 from detection.data import images
 from detection.data.images import inspect_image, read_image, size_of
-from detection.data.resizing import Resizer
+from detection.processing.preprocessing import Resizer
 from detection.structures import Size
 from tests.support.checks import noise
 

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from detection import InputError
-from detection.class_names import read_class_names
 from detection.data.checking import check_dataset
+from detection.data.class_names import read_class_names
 from detection.data.formats.layouts import open_dataset
-from detection.errors import collected_notices
-from detection.files import read_text
+from detection.utils.errors import collected_notices
+from detection.utils.files import read_text
 from tests.data.label_files import coco, detections, image, voc, yolo
 from tests.support.exports import write
 

@@ -13,8 +13,8 @@ from pathlib import Path
 import cv2
 import pytest
 
-from tests.checkpoints.test_darknet_ports import save_port
 from tests.docs.test_pages import PAGES
+from tests.models.test_darknet_ports import save_port
 from tests.support import plain_scaled
 from tests.support.squares import IMAGES, write_square_detector
 

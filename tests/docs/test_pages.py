@@ -6,7 +6,7 @@ import runpy
 import pytest
 
 from detection.cli import parsers
-from detection.config.options import OPTIONS
+from detection.config.keys import OPTIONS
 from tests.conftest import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]

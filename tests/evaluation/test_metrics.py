@@ -7,7 +7,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from detection import InputError
-from detection.class_names import coco_names
+from detection.data.class_names import coco_names
 from detection.data.dataset import Annotation, Category, Dataset, Sample
 from detection.data.scenes import generated_scenes
 from detection.evaluation.class_matching import match_classes

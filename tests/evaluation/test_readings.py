@@ -7,7 +7,7 @@ import PIL.Image
 import pytest
 
 from detection import Detector, InputError, evaluate, score
-from detection.class_names import read_numbered_names
+from detection.data.class_names import read_numbered_names
 from detection.data.dataset import Annotation, Category, Dataset, Sample
 from detection.evaluation import class_matching
 from detection.structures import Size

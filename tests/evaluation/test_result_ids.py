@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import detection
-from detection.class_names import coco_names
+from detection.data.class_names import coco_names
 from tests.support.exports import write
 
 NAMES = ["person", "stop sign", "toothbrush"]

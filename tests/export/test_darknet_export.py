@@ -10,14 +10,13 @@ import numpy as np
 import pytest
 
 from detection import Detector
-from detection.builder.network import build_skeleton
-from detection.builder.setup import resolve_setup
 from detection.export import darknet_files as writing
-from detection.models.darknet.cfg import parse_sections
-from detection.models.darknet.from_stage_table import spell_out
+from detection.models.opening import open_model
+from detection.models.yolov4.darknet.cfg import parse_sections
+from detection.models.yolov4.darknet.from_stage_table import spell_out
 from detection.structures import Size
-from tests.checkpoints.test_darknet_ports import IMAGE, save_port
 from tests.conftest import ROOT
+from tests.models.test_darknet_ports import IMAGE, save_port
 from tests.support import plain_darknet, plain_scaled
 from tests.support.checks import NARROW_WORDS, assert_same_candidates, noise
 from tests.support.darknet_networks import NETWORKS, STEM, conv, head, pool
@@ -228,7 +227,7 @@ def layers_of(text):
 
 @pytest.mark.parametrize("name", ["p5", "p6", "csp"])
 def test_a_generated_cfg_has_the_layers_of_the_published_one(reference, name):
-    network = build_skeleton(resolve_setup(f"yolov4_{name}.yaml", {}, "test"), recomputing=False)
+    network = open_model(f"yolov4_{name}.yaml", {}, "test").skeleton
     text, units = spell_out(network, Size(896, 896))
     assert layers_of(text) == layers_of((reference / "darknet" / f"yolov4-{name}.cfg").read_text())
     assert units == network.darknet_order()

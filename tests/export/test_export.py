@@ -14,7 +14,7 @@ from safetensors import safe_open
 from detection import Detector, InputError
 from detection.data.images import read_image
 from detection.export import onnx_model
-from detection.export.session import open_session
+from detection.models.onnx.sessions import open_session
 from tests.support import plain_darknet, plain_scaled
 from tests.support.checks import assert_same_candidates, noise
 from tests.support.darknet_networks import NETWORKS

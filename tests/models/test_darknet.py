@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from detection import Detector, InputError
-from detection.downloads.transfer import Remote
-from detection.downloads.weights import PUBLISHED
+from detection.models.yolov4.published import PUBLISHED
+from detection.utils.transfer import Remote
 from tests.support import plain_darknet
 from tests.support.checks import NARROW, NARROW_WORDS, assert_same_candidates, narrow_p5, noise
 from tests.support.darknet_networks import NETWORKS, STEM, conv, head, pool, reading, route

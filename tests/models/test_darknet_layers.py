@@ -6,13 +6,13 @@ import torch
 from safetensors.torch import load_file
 
 from detection import Detector, InputError
-from detection.models.darknet.cfg import parse_sections
-from detection.models.darknet.layers import LocalAvgPool, SpaceToDepth
-from detection.models.darknet.network import DarknetNetwork
-from detection.models.gaussian_head import GaussianHead
-from detection.models.staging import cut_into_stages
-from detection.models.summary import summarize
-from detection.models.tracing import fingerprint
+from detection.models.yolov4.darknet.cfg import parse_sections
+from detection.models.yolov4.darknet.layers import LocalAvgPool, SpaceToDepth
+from detection.models.yolov4.darknet.network import DarknetNetwork
+from detection.models.yolov4.gaussian_head import GaussianHead
+from detection.models.yolov4.staging import cut_into_stages
+from detection.models.yolov4.summary import summarize
+from detection.models.yolov4.tracing import fingerprint
 from detection.structures import Size
 from tests.support import plain_darknet
 from tests.support.checks import assert_same_candidates

@@ -6,12 +6,11 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from detection import InputError
-from detection.builder.network import build_skeleton
-from detection.builder.setup import resolve_setup
-from detection.models.fusion import fuse_batch_norms
-from detection.models.recomputation import recompute_in_backward
-from detection.models.stage_table import StageTable
-from detection.models.summary import summarize
+from detection.models.opening import open_model
+from detection.models.yolov4.fusion import fuse_batch_norms
+from detection.models.yolov4.recomputation import recompute_in_backward
+from detection.models.yolov4.scaled_yolov4 import StageTable
+from detection.models.yolov4.summary import summarize
 from detection.structures import Size
 from tests.support.checks import assert_same_maps, narrow_p5
 
@@ -21,7 +20,7 @@ def count(network, kind):
 
 
 def test_p5_has_its_published_size():
-    network = build_skeleton(resolve_setup("yolov4_p5.yaml", {}, "test"))
+    network = open_model("yolov4_p5.yaml", {}, "test").skeleton
     assert [name for name, _ in network.named_children()] == ["backbone", "neck", "head"]
     values = sum(t.numel() for t in network.state_dict().values() if t.is_floating_point())
     assert 20 + 4 * values == 283_669_892  # the bytes of Darknet's file

@@ -4,7 +4,7 @@ import torch
 
 from detection import Detector
 from detection.data.scenes import generated_scenes
-from detection.models.blocks import ConvBlock
+from detection.models.yolov4.blocks import ConvBlock
 from tests.support.checks import NARROW, narrow_p5
 
 

@@ -13,12 +13,12 @@ import torch
 
 from detection import Detector, InputError
 from detection.config.options import precision_name
-from detection.machine import usable_cores
-from detection.runtimes import open_vino
+from detection.models.onnx.sessions import openvino_core
+from detection.models.yolov4.onnx_graph import NetworkGraph
 from detection.runtimes.builds import Builds
 from detection.runtimes.onnx_runtime import choose_providers, ort
-from detection.runtimes.onnx_source import OnnxSource
 from detection.runtimes.protocol import RuntimeOptions
+from detection.utils.machine import usable_cores
 from tests.support import plain_scaled
 from tests.support.checks import NARROW, assert_same_candidates, narrow_p5, noise
 from tests.support.darknet_networks import NETWORKS
@@ -63,7 +63,7 @@ def test_inductor_compiles_once_for_all_shapes_and_starts(darknet_files, caplog)
         detector.candidates(other), Detector.load(cfg, weights, "eager").candidates(other)
     )
     assert caplog.text.count("Compiling") == 1
-    assert sum(span.seconds for span in detector.runtime.profile(torch.from_numpy(other), 1)[0]) > 0
+    assert sum(span.seconds for span in detector.runtime.profile(other, 1)[0]) > 0
 
 
 @pytest.mark.parametrize(("name", "outcome"), [("native", 0), ("eager", 0), ("onnxruntime", 2)])
@@ -104,7 +104,7 @@ def test_two_builds_serve_every_shape():
 @pytest.mark.parametrize("precision", ["half", "mixed"])
 def test_the_half_precision_graph_for_gpus(precision):
     network, batch = narrow_p5(fuse_batch_norm=True), noise(1, 64, 64, 3)
-    model = OnnxSource(network, precision).for_bytes()
+    model = NetworkGraph(network, precision).runnable()
     types = {tensor.name: tensor.data_type for tensor in model.graph.initializer}
     in_single = [
         node.name
@@ -119,7 +119,7 @@ def test_the_half_precision_graph_for_gpus(precision):
 
 def test_providers_keep_single_precision_single():
     installed = ["TensorrtExecutionProvider", "CUDAExecutionProvider", "CPUExecutionProvider"]
-    options = RuntimeOptions(precision="single", device="cuda:1", provider="TensorRT")
+    options = RuntimeOptions("onnxruntime", device="cuda:1", provider="TensorRT")
     (first, tensorrt), (second, cuda) = choose_providers(options, installed)
     assert [first, second] == installed[:2]
     assert tensorrt["trt_fp16_enable"] is False
@@ -139,7 +139,7 @@ def test_a_provider_that_does_not_start_is_an_error(squares, cli, monkeypatch):
 
 @pytest.mark.parametrize(("precision", "mark"), [("bfloat16", "BF16"), ("half", "FP16")])
 def test_openvino_computes_in_what_it_says_or_refuses(squares, cli, precision, mark):
-    has_hardware = mark in open_vino.core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    has_hardware = mark in openvino_core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
     result = cli(*squares.words, "--runtime", "openvino", "--precision", precision)
     if result.status == 0:
         runtime = result.record["runtime"]
@@ -222,7 +222,7 @@ def test_cores_follow_the_containers_limit(tmp_path, monkeypatch, files, cores):
 
 
 def test_default_threads_follow_those_cores(cli, squares, monkeypatch):
-    monkeypatch.setattr("detection.builder.parts.usable_cores", lambda: 1)
+    monkeypatch.setattr("detection.config.settings.usable_cores", lambda: 1)
     assert cli(*squares.words, "--runtime", "onnxruntime").record["runtime"]["threads"] == 1
 
 

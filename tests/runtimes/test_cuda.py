@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from detection import Detector, InputError
-from detection.alignment import backward
-from detection.postprocess.torchvision_nms import _survivors, survivors_in_one_call
+from detection.benchmark.alignment import backward
+from detection.processing.torchvision_nms import _survivors, survivors_in_one_call
 from detection.runtimes import cuda
 from detection.runtimes.protocol import RuntimeOptions
 from detection.runtimes.torch_network import on_device
@@ -69,17 +69,13 @@ def with_backend(monkeypatch, backend, may_fall_back=False):
         stage_repeats=[1] * 3,
     )
     reference = copy.deepcopy(network)
-    runtime = cuda.CudaRuntime(
-        network, RuntimeOptions(precision="single", device="cpu"), may_fall_back
-    )
-    return runtime, lambda batch: reference(batch.permute(0, 3, 1, 2) / 255)
+    runtime = cuda.CudaRuntime(network, RuntimeOptions("compile", device="cpu"), may_fall_back)
+    return runtime, lambda batch: reference(torch.from_numpy(batch).permute(0, 3, 1, 2) / 255)
 
 
 def test_the_next_batch_is_sent_while_the_network_runs(pretend_gpu, monkeypatch):
     runtime, plain = with_backend(monkeypatch, "eager")
-    first, second, third = (
-        torch.from_numpy(noise(n, 32, w, 3, seed=n)) for n, w in ((3, 48), (2, 48), (4, 16))
-    )
+    first, second, third = (noise(n, 32, w, 3, seed=n) for n, w in ((3, 48), (2, 48), (4, 16)))
     runtime.announce(second)
     assert_same_maps(runtime(first), plain(first))
     runtime.announce(first)
@@ -109,7 +105,7 @@ def test_a_failure_to_compile_is_never_silent(pretend_gpu, monkeypatch, caplog, 
         raise RuntimeError("no Triton")
 
     runtime, plain = with_backend(monkeypatch, broken, may_fall_back)
-    batch = torch.from_numpy(noise(1, 32, 32, 3))
+    batch = noise(1, 32, 32, 3)
     if may_fall_back:
         assert_same_maps(runtime(batch), plain(batch))
         assert runtime.info.name == "eager"

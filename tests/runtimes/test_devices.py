@@ -13,17 +13,15 @@ import pytest
 import torch
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
-from detection import InputError, distributed
-from detection.builder import network_runtime, parts
-from detection.builder.setup import resolve_setup
-from detection.export.onnx_network import network_model
-from detection.locations import cache_folder
-from detection.runner import ranks
-from detection.runtimes import cuda, onnx_runtime, open_vino, torch_network
+from detection import InputError
+from detection.jobs import ranks
+from detection.models.onnx.sessions import openvino_core
+from detection.models.opening import open_model
+from detection.runtimes import choice, cuda, onnx_runtime, open_vino, torch_network
 from detection.runtimes.eager import EagerRuntime
-from detection.runtimes.network_selection import create_runtime
-from detection.runtimes.onnx_source import OnnxSource
 from detection.runtimes.protocol import RuntimeOptions
+from detection.utils import distributed
+from detection.utils.locations import cache_folder
 from tests.runtimes.test_cuda import pretend_gpu  # noqa: F401
 from tests.support.checks import NARROW, narrow_p5, noise
 
@@ -41,7 +39,7 @@ def cuda_runtime(monkeypatch, backend="eager", shapes_vary=False):
     """Wraps one convolution, which is quick to trace. Returns the runtime and that layer."""
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
     layer = torch.nn.Conv2d(3, 4, 1)
-    options = RuntimeOptions(precision="single", device="cpu", shapes_vary=shapes_vary)
+    options = RuntimeOptions("compile", device="cpu", shapes_vary=shapes_vary)
     return cuda.CudaRuntime(torch.nn.Sequential(layer), options, may_fall_back=False), layer
 
 
@@ -69,9 +67,21 @@ def tensorrt_sessions(monkeypatch):
     return log
 
 
+def started(network=None, **settings):
+    model = open_model(
+        None, NARROW | {k.replace("__", "."): x for k, x in settings.items()}, "test"
+    )
+    model.network, model.calibration = lambda: network or small_network(), None
+    return choice.start_runtime(model, choice.choose_runtime(model))
+
+
 def start_tensorrt(network, precision="single"):
-    options = RuntimeOptions("onnxruntime", precision, provider="tensorrt")
-    create_runtime(network, options).prepare((1, 32, 32, 3))
+    keys = dict(system__runtime="onnxruntime", system__provider="tensorrt")
+    started(network, model__precision=precision, **keys).prepare((1, 32, 32, 3))
+
+
+def on_npu(precision):
+    return started(system__runtime="openvino", system__device="npu", model__precision=precision)
 
 
 def test_each_checkpoint_has_its_own_tensorrt_engines(tensorrt_sessions):
@@ -197,7 +207,7 @@ def test_eager_autotunes_before_the_timed_call(pretend_cuda, monkeypatch):
     monkeypatch.setattr(torch_network, "wait_for", lambda _: None)
     runtime.prepare((1, 32, 32, 3))
     assert autotuned == [True]
-    runtime(torch.empty(1, 32, 32, 3))
+    runtime(noise(1, 32, 32, 3))
     assert autotuned == [True, False]
 
 
@@ -217,26 +227,23 @@ def test_eager_autotunes_before_the_timed_call(pretend_cuda, monkeypatch):
     ],
 )
 def test_a_rank_takes_a_gpu_only_if_its_runtime_uses_one(monkeypatch, settings, providers, device):
-    setup, seen = resolve_setup(None, NARROW | settings, "The test"), {}
+    model, seen = open_model(None, NARROW | settings, "The test"), {}
     world = distributed.World(distributed.Group((0, 1), 1), local_rank=1, local_size=2)
     monkeypatch.setattr(distributed, "_world", world)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(onnx_runtime.ort, "get_available_providers", lambda: providers)
-    monkeypatch.setattr(parts, "calibration_for", lambda *_: None)
-    monkeypatch.setattr(
-        network_runtime, "create_runtime", lambda _, options: seen.update(run=options.device)
-    )
+    monkeypatch.setattr(torch_network, "torch_device", torch.device)
     monkeypatch.setattr(ranks, "launched_ranks", lambda: 2)
     monkeypatch.setattr(ranks, "joined", lambda *arguments: seen.update(meet=arguments[-1]))
-    ranks.joined_for(setup)
-    parts.build_components(setup, small_network())
+    ranks.joined_for(model.settings)
+    seen["run"] = choice.choose_runtime(model).device
     assert seen == {"run": device, "meet": "cuda" if device == "cuda:1" else "cpu"}
 
 
 @pytest.fixture
 def npu_hints(monkeypatch):
     """An NPU that shows no graph. Gives the precision hints that it was compiled with."""
-    core, hints = open_vino.core(), []
+    core, hints = openvino_core(), []
 
     def no_graph():
         raise RuntimeError("Not implemented")
@@ -252,24 +259,18 @@ def npu_hints(monkeypatch):
             get_runtime_model=no_graph,
             export_model=lambda stream: None,
             create_infer_request=lambda: None,
-            outputs=[],
+            output=lambda name: name,
         )
 
     monkeypatch.setattr(core, "get_property", lambda *_: "A stand-in")
     monkeypatch.setattr(core, "compile_model", compile_model)
-    monkeypatch.setattr(OnnxSource, "facts", {})
-    monkeypatch.setattr(OnnxSource, "graph", graph_in_float)
     monkeypatch.setattr(open_vino.OpenVinoRuntime, "_check_int8", lambda *_: None)
     return hints
 
 
-def graph_in_float(source):
-    return network_model(source._network)
-
-
 @pytest.mark.parametrize(("asked", "recorded"), [("auto", "half"), ("int8", "int8")])
 def test_an_npu_is_given_fp16_as_its_hint(npu_hints, asked, recorded):
-    runtime = create_runtime(small_network(), RuntimeOptions("openvino", asked, "npu"))
+    runtime = on_npu(asked)
     runtime.prepare((1, 32, 32, 3))
     assert npu_hints == ["f16"]
     assert runtime.info.precision == recorded
@@ -278,7 +279,7 @@ def test_an_npu_is_given_fp16_as_its_hint(npu_hints, asked, recorded):
 
 def test_an_npu_refuses_fp32(npu_hints):
     with pytest.raises(InputError, match="only in FP16 and int8"):
-        create_runtime(small_network(), RuntimeOptions("openvino", "single", "npu"))
+        on_npu("single")
 
 
 def test_the_tests_subprocesses_see_no_gpu():
@@ -287,6 +288,5 @@ def test_the_tests_subprocesses_see_no_gpu():
 
 
 def test_an_instruction_set_is_refused_where_auto_would_not_use_the_engine():
-    options = RuntimeOptions(precision="half", device="cpu", instruction_set="portable")
-    with pytest.raises(InputError, match="native engine runs only in FP32 or int16"):
-        create_runtime(small_network(), options)
+    with pytest.raises(InputError, match="native runtime does not support FP16"):
+        started(model__precision="half", system__instruction_set="portable")

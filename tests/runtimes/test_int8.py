@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from detection.extras import optional
+from detection.utils.extras import optional
 
 XL_AP = 0.198584
 

@@ -5,13 +5,11 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
-import torch
 
 from detection import Detector, InputError
-from detection.export import quantization
-from detection.export.session import open_session
-from detection.locations import cache_folder
-from detection.runtimes import open_vino
+from detection.models.onnx import quantization
+from detection.models.onnx.sessions import open_session, openvino_core
+from detection.utils.locations import cache_folder
 from tests.support.checks import noise
 from tests.support.darknet_networks import STEM, conv, head, pool, route
 
@@ -42,7 +40,7 @@ def heads_in(darknet_files, photos):
         cfg, weights, batch, _ = darknet_files(layers)
         settings |= {"model.precision": "int8", "int8.calibration": str(photos)}
         detector = Detector.load(cfg, weights, runtime, settings=settings)
-        return detector.runtime(torch.from_numpy(batch))[0].numpy().copy()
+        return detector.runtime(batch)[0].copy()
 
     return run
 
@@ -75,7 +73,7 @@ def test_openvino_agrees_with_onnx_runtime(heads_in, layers):
 
 @pytest.mark.parametrize("resize", ["stretch", "rect"])
 def test_a_model_that_openvino_compiles_wrongly_is_refused(heads_in, monkeypatch, resize):
-    core = open_vino.core()
+    core = openvino_core()
     read_model = core.read_model
 
     def read_with_a_fault(graph):

@@ -1,19 +1,20 @@
 """Small ONNX graphs of the operators that detectors have, drawn from a seed, and ways to run them."""
 
 import math
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from detection.extras import optional
-from detection.graphs.inspection import Graph
-from detection.graphs.reading import read_onnx
-from detection.graphs.signature import Signature
-from detection.runtimes.native.file_runtime import NativeFileRuntime
-from detection.runtimes.onnx_file import FileSource
+from detection.engine.from_onnx.frontend import OnnxFrontend
+from detection.models.onnx.graph import OnnxGraph
+from detection.models.onnx.inspection import GraphView, Signature
+from detection.models.onnx.reading import read_onnx
+from detection.runtimes.native import NativeRuntime
 from detection.runtimes.protocol import RuntimeOptions
+from detection.utils.extras import optional
 
 ort = optional("onnxruntime")
 FLOAT = onnx.TensorProto.FLOAT
@@ -304,18 +305,13 @@ def random_model(seed, layers=10):
 def native_runtime(model, **options):
     """The engine on a model that was saved and read, as a user's is."""
     Path("graph.onnx").write_bytes(model.SerializeToString())
-    graph = Graph(read_onnx(Path("graph.onnx")).model)
-    source = FileSource(
-        "graph.onnx",
-        graph,
-        Signature(graph.inputs[0]),
-        {},
-        [port.name for port in graph.outputs],
-        is_batched=False,
-        classes=1,
-        decode=None,
+    graph = GraphView(read_onnx(Path("graph.onnx")).model)
+    outputs = [port.name for port in graph.outputs]
+    source = OnnxGraph(
+        "graph.onnx", lambda: graph.model, {}, Signature(graph.inputs[0]), outputs, 1, None
     )
-    return NativeFileRuntime(source, RuntimeOptions(**{"precision": "single"} | options))
+    options = RuntimeOptions("native", **options)
+    return NativeRuntime(partial(OnnxFrontend, source, options.threads), options)
 
 
 def plain_outputs(model, x):

@@ -1,9 +1,8 @@
 import pytest
 
-from detection.builder.network import build_network, description_of
-from detection.builder.setup import resolve_setup
-from detection.checkpoints.safetensors_file import write_tensors
 from detection.data.scenes import SHAPES
+from detection.models.opening import open_model
+from detection.models.yolov4.checkpoints.safetensors_file import write_tensors
 from tests.support.checks import NARROW
 
 
@@ -20,9 +19,9 @@ def start(tmp_path_factory):
     }
     for level, sides in {"p3": [4, 9], "p4": [12, 18], "p5": [24, 40]}.items():
         settings |= {f"model.anchors.{level}{side}": sides for side in ("width", "height")}
-    setup = resolve_setup(None, settings, "test")
+    model = open_model(None, settings, "test")
     path = tmp_path_factory.mktemp("start") / "start.safetensors"
-    write_tensors(path, build_network(setup).state_dict(), description_of(setup, fused=False))
+    write_tensors(path, model.network().state_dict(), model.description(fused=False))
     return path
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from detection.postprocess.decoding import decode
+from detection.processing.torch_decoding import decode
 from detection.structures import Head, Size
 from detection.training.loss import Loss
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from detection.data.dataset import Annotation, Sample
-from detection.data.resizing import Resizer
+from detection.processing.preprocessing import Resizer
 from detection.structures import Head, Size
 from detection.training.anchors import checked_anchors
 from detection.training.augmentation import Augmentation

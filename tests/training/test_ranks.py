@@ -14,11 +14,10 @@ import torch
 from safetensors.torch import load_file
 
 from detection import InputError
-from detection.alignment.backward import Trajectory, compare
+from detection.benchmark.alignment.backward import Trajectory, compare
 from detection.benchmark.measurement import Measurement
-from detection.builder.network import build_network
-from detection.builder.setup import resolve_setup
-from detection.models.staging import cut_into_stages
+from detection.models.opening import open_model
+from detection.models.yolov4.staging import cut_into_stages
 from tests.conftest import ROOT
 from tests.support.checks import assert_same_maps
 from tests.support.ranks import run_ranks
@@ -135,7 +134,7 @@ def test_replicas_add_their_throughput_up(squares):
 )
 def test_stages_in_a_row_are_the_whole_network(config, splits):
     narrow = {"model.width_multiple": 0.125, "model.depth_multiple": 0.1} if "p5" in config else {}
-    network = build_network(resolve_setup(config, narrow | {"model.image_size": 64}, "test"))
+    network = open_model(config, narrow | {"model.image_size": 64}, "test").network()
     values = images = (torch.rand(2, 3, 64, 64),)
     for stage in cut_into_stages(network, splits):
         values = stage(*values)

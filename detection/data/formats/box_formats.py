@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from detection.data.images import inspect_image
 from detection.data.inventory import Entry
-from detection.errors import InputError, counted, notify
 from detection.structures import Size
+from detection.utils.errors import InputError, counted, notify
 
 BoxFormat = Literal["xywh", "xyxy", "cxcywh"]
 Box = tuple[float, float, float, float]

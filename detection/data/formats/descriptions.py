@@ -8,15 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from detection.class_names import numbered_names
+from detection.data.class_names import numbered_names
 from detection.data.formats import paths
 from detection.data.formats.label_files import read_labelled_images
 from detection.data.formats.options import ClassCount, LabelOptions
 from detection.data.formats.splits import Split, is_training_name, split_at, split_in
 from detection.data.images import is_image_name
 from detection.data.inventory import Inventory
-from detection.errors import InputError, counted
-from detection.files import read_text, read_yaml
+from detection.utils.errors import InputError, counted
+from detection.utils.files import read_text, read_yaml
 
 _SPLIT_KEYS = ("train", "val", "valid", "validation", "test")
 _LARGEST_LIST = 1 << 30  # bytes

@@ -8,11 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from detection.class_names import has_names, name_key, read_numbered_names
+from detection.data.class_names import has_names, name_key, read_numbered_names
 from detection.data.dataset import Category, Id
 from detection.data.formats import label_places, voc
 from detection.data.formats.box_formats import WrittenBoxes, infer_box_format
-from detection.data.formats.keypoints import are_keypoints
 from detection.data.formats.label_places import (
     LABEL_FOLDERS,
     NAMES_FILES,
@@ -24,11 +23,11 @@ from detection.data.formats.misnamed_labels import find_strays
 from detection.data.formats.options import ClassCount, LabelOptions
 from detection.data.formats.paths import children, with_suffix
 from detection.data.formats.splits import is_split_name
-from detection.data.formats.yolo_labels import read_yolo_labels
+from detection.data.formats.yolo_labels import are_keypoints, read_yolo_labels
 from detection.data.image_files import UNSUPPORTED_SUFFIXES
 from detection.data.inventory import Entry, Inventory
-from detection.errors import InputError, counted, listing, muted_notices, notify
-from detection.files import read_text, read_yaml
+from detection.utils.errors import InputError, counted, listing, muted_notices, notify
+from detection.utils.files import read_text, read_yaml
 
 _Labelled = Sequence[tuple[Entry, Path]]
 

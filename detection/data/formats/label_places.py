@@ -10,8 +10,8 @@ from detection.data.formats.paths import children, with_suffix
 from detection.data.formats.splits import is_split_name, split_at
 from detection.data.formats.yolo_labels import are_yolo_labels
 from detection.data.images import is_image_name
-from detection.errors import InputError, listing
-from detection.files import read_text
+from detection.utils.errors import InputError, listing
+from detection.utils.files import read_text
 
 LABEL_FOLDERS = ("labels", "annotations", "label", "annotation")
 NAMES_FILES = ("classes.txt", "labels.txt", "_darknet.labels", "predefined_classes.txt")

@@ -22,8 +22,8 @@ from detection.data.formats.splits import (
 )
 from detection.data.images import is_image_name
 from detection.data.inventory import Inventory
-from detection.errors import InputError, counted
-from detection.files import read_text
+from detection.utils.errors import InputError, counted
+from detection.utils.files import read_text
 
 _OTHER_TASKS = ("captions_", "image_info_", "panoptic_", "person_keypoints_", "stuff_")
 

@@ -16,7 +16,7 @@ from detection.data.formats import label_places
 from detection.data.formats.options import LabelOptions
 from detection.data.formats.voc import read_voc
 from detection.data.images import IMAGE_SUFFIXES
-from detection.errors import InputError
+from detection.utils.errors import InputError
 
 _Words = tuple[str, ...]
 _Pair = tuple[Path, Path]  # an image and a label file

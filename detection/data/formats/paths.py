@@ -8,8 +8,8 @@ from pathlib import Path, PurePosixPath
 
 from detection.data.images import is_image_name
 from detection.data.own_pictures import is_own_folder, own_pictures
-from detection.errors import InputError
-from detection.files import user_path
+from detection.utils.errors import InputError
+from detection.utils.files import user_path
 
 _PROBES = 64
 _DEEPEST = 4  # parts at the end of a written path that are tried without those before them

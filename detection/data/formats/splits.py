@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from detection.data.inventory import Inventory
-from detection.errors import InputError, listing
+from detection.utils.errors import InputError, listing
 
 _SPLIT_NAME = re.compile(
     r"(train|training|trainval|val|valid|validation|eval|test|testing)([-_]?[0-9]*|-dev.*)"

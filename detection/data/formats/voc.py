@@ -11,9 +11,9 @@ from detection.data.formats import box_fields
 from detection.data.formats.box_formats import BoxFormat, to_xywh
 from detection.data.formats.options import LabelOptions
 from detection.data.formats.paths import portable
-from detection.errors import InputError, notify
-from detection.files import read_text
 from detection.structures import Size
+from detection.utils.errors import InputError, notify
+from detection.utils.files import read_text
 
 
 @dataclass(frozen=True)

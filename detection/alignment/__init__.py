@@ -1,1 +1,0 @@
-"""Finding where two ways to run one network part ways."""

@@ -1,0 +1,1 @@
+"""Finding where two ways to run one network begin to differ."""

@@ -1,1 +1,0 @@
-"""The one place where the config tree becomes networks, runtimes and datasets."""

@@ -1,1 +1,0 @@
-"""Weights files, a module per format."""

@@ -1,1 +1,0 @@
-"""Checkpoints of the Scaled-YOLOv4 program: their layers, their architecture, their tensors."""

@@ -1,1 +1,0 @@
-"""What follows from runs: comparisons, gates and the leaderboard."""

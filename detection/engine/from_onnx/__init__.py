@@ -1,0 +1,1 @@
+"""Making the engine's graph from an ONNX model."""

@@ -1,1 +1,0 @@
-"""Reading, inspecting and rewriting ONNX graphs that others have made."""

@@ -1,0 +1,1 @@
+"""Each job from start to end, with its fingerprint, resuming, processes and ranks."""

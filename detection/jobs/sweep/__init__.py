@@ -1,0 +1,1 @@
+"""A matrix of runs: its file, its cases and its folder."""

@@ -1,0 +1,181 @@
+"""A sweep's YAML file, and the models that the command line adds to it. See docs/comparing.md."""
+
+import importlib.util
+import itertools
+import os
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from detection.config.keywords import refuse_height_first
+from detection.config.merging import ConfigValues, checked
+from detection.config.reading import dotted, find_config, locate, with_located_paths
+from detection.jobs.sweep.models import CONFIG, MODEL, located_model
+from detection.utils.errors import InputError, notify, suggestion
+from detection.utils.files import read_yaml, user_path
+from detection.utils.locations import CONFIGS
+
+_SECTIONS = ("schema", CONFIG, "settings", "matrix", "cases")
+_MOST_CASES = 10_000
+_NAMING_A_MODEL = {MODEL, "model.weights", "model.source"}
+
+
+@dataclass(frozen=True)
+class SweepFile:
+    path: Path
+    common: ConfigValues
+    cases: list[ConfigValues]
+
+
+def read_sweep(name: str, short_names: Mapping[str, str]) -> SweepFile:
+    """Reads a sweep file. `short_names` maps flags, without their dashes, to config keys."""
+    path = _find(name)
+    tree = read_yaml(path)
+    if not isinstance(tree, dict) or not (tree.get("matrix") or tree.get("cases")):
+        raise InputError(
+            f"{path} is not a sweep: it needs `matrix:` with a list of values for each key, or "
+            "`cases:` with a list of settings. A model's config goes after --config."
+        )
+    for key in tree:
+        if key not in _SECTIONS:
+            hint = suggestion(str(key), _SECTIONS) or " Config keys go under `settings:`."
+            raise InputError(f"{path}: a sweep has no section {key}.{hint}")
+    if tree.get("schema", 1) != 1:
+        raise InputError(f"{path} has schema {tree['schema']}, and this release reads 1.")
+
+    reader = _Reader(str(path), path.parent, short_names)
+    common = reader.settings(tree.get("settings") or {}, "settings")
+    common |= reader.settings({CONFIG: tree[CONFIG]}, CONFIG) if tree.get(CONFIG) else {}
+    listed = tree.get("cases") or [{}]
+    if not isinstance(listed, list):
+        raise InputError(f"{path}: `cases:` must be a list. Begin each case with a dash.")
+    axes = [[settings for case in listed for settings in reader.cases(case)]]
+    for key, values in reader.pairs(tree.get("matrix") or {}, "matrix").items():
+        if any(key in case for case in axes[0]):
+            raise InputError(f"{path}: {key} is in both `matrix:` and `cases:`. Remove one.")
+        axes.append([reader.settings({key: value}, "matrix") for value in reader.axis(key, values)])
+    combined = list(itertools.islice(itertools.product(*axes), _MOST_CASES + 1))
+    if len(combined) > _MOST_CASES:
+        raise InputError(f"{path} makes more than {_MOST_CASES:,} cases. Shorten its lists.")
+    cases = [{key: value for part in parts for key, value in part.items()} for parts in combined]
+    return SweepFile(path, common, cases)
+
+
+def read_model(word: str, short_names: Mapping[str, str]) -> ConfigValues:
+    """Reads a word of --models: `MODEL`, or `MODEL,KEY=VALUE,...` with settings for it alone."""
+    is_one_path = user_path(word).exists()
+    model, *pairs = [word] if is_one_path else re.split(r",(?=[\w.-]+=)", word)
+    if _is_sweep(model):
+        raise InputError(f"{model} is a sweep, not a model. Put it before --models.")
+    section = {MODEL: model} | {key: x for key, _, x in (pair.partition("=") for pair in pairs)}
+    return _Reader(f"--models {word}", Path(), short_names).settings(section, "its settings")
+
+
+def _is_sweep(name: str) -> bool:
+    try:
+        tree = read_yaml(_find(name)) if Path(name).suffix in ("", ".yaml", ".yml") else None
+    except InputError:  # the model's own row will say what is wrong
+        return False
+    return isinstance(tree, dict) and bool(tree.keys() & {"matrix", "cases"})
+
+
+def with_models(
+    sweep: SweepFile, models: Sequence[ConfigValues], flags: ConfigValues
+) -> tuple[SweepFile, ConfigValues]:
+    """Runs every case on every model, in place of the models that the file names.
+
+    Returns:
+        The sweep, and the flags that still overrule it. A model's own settings overrule the others.
+    """
+    if any(_NAMING_A_MODEL & settings.keys() for settings in (sweep.common, *sweep.cases)):
+        notify(f"--models overrides the models that {sweep.path} names.")
+    if "model.family" in flags and len(models) > 1:
+        notify("--family applies to every model. For one alone, write --models FILE,family=NAME.")
+    shared = {k: x for k, x in flags.items() if k == CONFIG or any(k in m for m in models)}
+
+    def without(settings: ConfigValues, keys: set[str]) -> ConfigValues:
+        return {key: value for key, value in settings.items() if key not in keys}
+
+    common, *cases = (without(x, {*_NAMING_A_MODEL, *shared}) for x in (sweep.common, *sweep.cases))
+    crossed = [model | without(case, set(model)) for model in models for case in cases]
+    return SweepFile(sweep.path, common | shared, crossed), without(flags, set(shared))
+
+
+def _find(name: str) -> Path:
+    """A path, or a bundled sweep by its name or by the path that it has in a checkout."""
+    given, bundled = user_path(name), CONFIGS / "sweeps"
+    for path in (given, bundled / given, bundled / f"{given}.yaml", CONFIGS.parent / given):
+        if path.is_file():
+            return path
+    names = ", ".join(sorted(path.name for path in bundled.glob("*.yaml")))
+    raise InputError(f"There is no sweep file {name}. The bundled ones are {names}.")
+
+
+def installed_runtimes() -> list[str]:
+    from detection.engine.extension import usable_instruction_sets
+
+    def has(*libraries: str) -> bool:
+        return all(map(importlib.util.find_spec, libraries))
+
+    present = {
+        "native": bool(usable_instruction_sets()),
+        "eager": True,
+        "compile": any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++", "cl"))),
+        "onnxruntime": has("onnx", "onnxruntime"),
+        "openvino": has("onnx", "openvino"),
+    }
+    return [name for name, is_present in present.items() if is_present]
+
+
+@dataclass(frozen=True)
+class _Reader:
+    origin: str  # for messages
+    folder: Path  # where relative paths are tried too
+    short_names: Mapping[str, str]
+
+    def pairs(self, section: Any, what: str) -> dict[str, Any]:
+        if not isinstance(section, dict):
+            raise InputError(f"{self.origin}: {what} must hold lines of `key: value`.")
+        pairs = {}
+        for name, value in dotted(section):
+            key = self.short_names.get(name.lstrip("-").replace("_", "-"), name)
+            if name == "imgsz" and what != "matrix":
+                refuse_height_first(value)
+            if key in pairs:
+                raise InputError(f"{self.origin}: {key} is given twice in {what}. Remove one.")
+            pairs[key] = value
+        return pairs
+
+    def axis(self, key: str, values: Any) -> list[Any]:
+        if (key, values) in (("system.runtime", "installed"), ("system.runtime", ["installed"])):
+            return list(installed_runtimes())
+        if values in (None, []):
+            raise InputError(
+                f"{self.origin}: {key} has no values in the matrix. List some, as [1, 2]."
+            )
+        return values if isinstance(values, list) else [values]
+
+    def cases(self, section: Any) -> list[ConfigValues]:
+        """One case, or one for each installed runtime."""
+        pairs = self.pairs(section, "each case")
+        if pairs.get("system.runtime") != "installed":
+            return [self.settings(pairs, "each case")]
+        per_runtime = (pairs | {"system.runtime": name} for name in installed_runtimes())
+        return [self.settings(case, "each case") for case in per_runtime]
+
+    def settings(self, section: Any, what: str) -> ConfigValues:
+        pairs = self.pairs(section, what)
+        named: ConfigValues = {}
+        if MODEL in pairs:
+            if not (model := pairs.pop(MODEL)) or not isinstance(model, str):
+                raise InputError(
+                    f"{self.origin}: a model must be one file, hf:NAME or torchvision:NAME. "
+                    "List several under `matrix:`, or as separate words after --models."
+                )
+            named[MODEL] = located_model(model, self.folder)
+        if (config := pairs.pop(CONFIG, None)) is not None:
+            named[CONFIG] = str(find_config(locate(str(config), self.folder)))
+        return named | with_located_paths(checked(pairs, self.origin), self.folder)

@@ -1,0 +1,1 @@
+"""The object detectors of Hugging Face's transformers."""

@@ -1,0 +1,1 @@
+"""ONNX files: their graphs, their families, and int8."""

@@ -1,0 +1,130 @@
+"""Settling how an ONNX file's outputs are read: its classes, its decoder and its own thresholds."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from detection.config.settings import Settings
+from detection.models.labels import fitted_classes
+from detection.models.model import Decoder
+from detection.models.onnx.family import Family, FamilyMatch
+from detection.processing.anchor_heads import YoloDecoder
+from detection.processing.layouts import Layout, LayoutDecoder
+from detection.processing.nms import Thresholds
+from detection.processing.preprocessing import Placement
+from detection.structures import Detections, Head, Postprocessing
+from detection.utils.arrays import ArrayOrTensor, as_array
+from detection.utils.errors import InputError, counted, listing, notify
+
+_YOLOV7_ANCHORS = (
+    "model.anchors.p3width 12,19,40 model.anchors.p3height 16,36,28 "
+    "model.anchors.p4width 36,76,72 model.anchors.p4height 75,55,146 "
+    "model.anchors.p5width 142,192,459 model.anchors.p5height 110,243,401"
+)
+
+
+@dataclass
+class _AnchorsFirstDecoder(YoloDecoder):
+    """For maps of the shape (batch, anchors, rows, columns, 5 + classes)."""
+
+    def __call__(
+        self, outputs: Sequence[ArrayOrTensor], placements: Sequence[Placement]
+    ) -> list[Detections]:
+        moved = (as_array(raw).transpose(0, 1, 4, 2, 3) for raw in outputs)
+        maps = [raw.reshape(len(raw), -1, *raw.shape[3:]) for raw in moved]
+        return super().__call__(maps, placements)
+
+
+def classes_of(
+    family: Family, fit: FamilyMatch, settings: Settings
+) -> tuple[int, tuple[str, ...] | None]:
+    """Returns the number of labels, and their names if the user or the file gives them."""
+    file, count = fit.file, fit.classes
+    names = file.class_names
+    if family.name == "yolometer-raw":
+        count = file.length(fit.outputs[0], 1) // len(_heads(family, fit, settings)[0].anchors) - 5
+    elif count is None and family.layout and (family.layout.nms == "none" or family.class_operator):
+        count = len(names) if names else file.count_classes(family.class_operator)
+    if not settings.model.class_names:
+        if names and count and len(names) != count:
+            raise InputError(
+                f"If {file.path} is read as {family.name}, it has outputs for "
+                f"{counted(count, 'class', 'classes')}, but lists "
+                f"{counted(len(names), 'class name')}. Check --family, or give the names with "
+                "--class-name-path."
+            )
+        if not names and "names" in file.graph.metadata:
+            notify(f"The class names in {file.path} are not a plain list, so they are ignored.")
+    return fitted_classes(
+        settings, names, count or (len(names) if names else None), family.background
+    )
+
+
+def decoder_for(
+    family: Family, fit: FamilyMatch, classes: int, settings: Settings
+) -> Callable[[Thresholds], Decoder]:
+    """Returns a function that makes the decoder for the outputs in `fit`, given thresholds."""
+    file = fit.file
+    unread = [port.name for i, port in enumerate(file.graph.outputs) if i not in fit.outputs]
+    gives_more = any(
+        file.rank(i) == 4 for i in range(len(file.graph.outputs)) if i not in fit.outputs
+    )
+    if file.task != "detect" or gives_more or (unread and family.name == "torchvision"):
+        also = f"its output {listing(unread)}" if unread else "its keypoints"
+        notify(
+            f"Only the boxes of {file.path.name} are scored, not {also}. The latency includes "
+            "computing both."
+        )
+    if layout := _layout(family, fit):
+        return partial(LayoutDecoder, layout, classes)
+    kind = YoloDecoder if family.name == "yolometer-raw" else _AnchorsFirstDecoder
+    return partial(kind, _heads(family, fit, settings))
+
+
+def postprocessing_of(family: Family, fit: FamilyMatch) -> Postprocessing:
+    """Describes the file's built-in postprocessing, and the thresholds fixed in its graph."""
+    file, layout = fit.file, _layout(family, fit)
+    if layout is None:
+        return Postprocessing()
+    done = Postprocessing(layout.nms, bool(layout.objectness), max_detections=layout.best)
+    declared = file.graph.outputs[fit.outputs[0]].shape
+    if layout.labels and layout.has_batch_axis and declared:
+        done = replace(done, max_detections=declared[1])
+    if layout.nms == "model" and (fixed := file.graph.nms_settings()):
+        limit = done.max_detections or fixed.max_detections
+        done = replace(done, score=fixed.score, iou=fixed.iou, max_detections=limit)
+    if file.own and (exported := file.own.thresholds):
+        done = replace(done, score=exported.score, objectness=exported.objectness)
+    return done
+
+
+def _layout(family: Family, fit: FamilyMatch) -> Layout | None:
+    if family.layout and family.keeps_one_per_row:
+        return replace(family.layout, best=fit.file.length(fit.outputs[0], 1))
+    return family.layout
+
+
+def _heads(family: Family, fit: FamilyMatch, settings: Settings) -> tuple[Head, ...]:
+    file = fit.file
+    if family.name == "yolometer-raw":
+        if file.own is None or len(file.own.heads) != len(fit.outputs):
+            raise InputError(
+                f"{file.path} has lost the metadata with its anchors. Export it again."
+            )
+        return file.own.heads
+    heads = []
+    for output in fit.outputs:
+        stride = max(round(file.trial_size.height / file.length(output, 2)), 1)
+        name, count = f"p{stride.bit_length() - 1}", file.length(output, 1)
+        level = f"model.anchors.{name}"
+        are_given = {f"{level}width", f"{level}height"} <= settings.given
+        widths, heights = settings.model.anchors.of_level(name) if are_given else ([], [])
+        if (len(widths), len(heights)) != (count, count):
+            raise InputError(
+                f"{file.path} outputs raw head maps, and does not contain its anchors. Export it "
+                f"with --grid, or set {count} values each for {level}width and {level}height, and "
+                "likewise for the other heads. The anchors of the published yolov7.pt are: "
+                f"{_YOLOV7_ANCHORS}"
+            )
+        heads.append(Head(tuple(zip(widths, heights, strict=True)), stride))
+    return tuple(heads)

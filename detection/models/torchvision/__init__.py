@@ -1,0 +1,1 @@
+"""The object detectors of torchvision."""

@@ -1,0 +1,1 @@
+"""Reading any model's weights file, without running code from it."""

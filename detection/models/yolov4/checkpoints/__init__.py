@@ -1,0 +1,1 @@
+"""The weights files of YOLOv4 networks, a module per format."""

@@ -1,0 +1,1 @@
+"""Networks that a Darknet cfg describes."""

@@ -1,1 +1,0 @@
-"""From raw head maps to boxes: decoding and non-maximum suppression."""

@@ -1,0 +1,1 @@
+"""What happens around a network: preprocessing, decoding and NMS."""

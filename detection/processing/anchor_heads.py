@@ -1,0 +1,88 @@
+"""Decoding the raw maps of anchor-based heads to detections."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detection.processing.nms import Thresholds, compiled, not_finite
+from detection.processing.preprocessing import Placement
+from detection.structures import Detections, Head, Size
+from detection.utils.arrays import ArrayOrTensor, as_array, as_tensor, is_tensor
+
+
+def postprocess(
+    maps: Sequence[ArrayOrTensor],
+    placements: Sequence[Placement],
+    heads: Sequence[Head],
+    thresholds: Thresholds,
+) -> list[Detections]:
+    """Decodes a batch and applies NMS, on the maps' device. The boxes are in images' pixels."""
+    if compiled is None or (is_tensor(maps[0]) and not maps[0].is_cpu):
+        from detection.processing.torch_decoding import detect_by_torch
+
+        images = zip(placements, *map(as_tensor, maps), strict=True)
+        return [
+            detect_by_torch(image_maps, heads, placement, thresholds)
+            for placement, *image_maps in images
+        ]
+    # Converted once, since the network has emptied the caches and each call into torch is slow.
+    arrays = [_in_fp32(raw) for raw in maps]
+    images = zip(placements, *arrays, strict=True)
+    return [
+        _by_compiled_code(image_maps, heads, placement, thresholds)
+        for placement, *image_maps in images
+    ]
+
+
+def _in_fp32(raw: ArrayOrTensor) -> NDArray[np.float32]:
+    if is_tensor(raw) and raw.itemsize != 4:
+        raw = raw.float()  # torch widens FP16 several times as fast as NumPy
+    return as_array(raw).astype(np.float32, copy=False)
+
+
+def _by_compiled_code(
+    maps: Sequence[NDArray[np.float32]],
+    heads: Sequence[Head],
+    placement: Placement,
+    thresholds: Thresholds,
+) -> Detections:
+    arguments = [
+        (raw, head.anchors, head.scale_xy, head.sizes == "squared")
+        for raw, head in zip(maps, heads, strict=True)
+    ]
+    limit = min(thresholds.max_detections, sum(raw.size for raw in maps))
+    boxes, scores = np.empty((limit, 4), np.float32), np.empty(limit, np.float32)
+    labels = np.empty(limit, np.int64)
+    cuts = thresholds.objectness, thresholds.score, thresholds.max_boxes or 0, thresholds.iou
+    count = compiled.detect(arguments, *placement.canvas, *cuts, boxes, scores, labels)
+    if count < 0:
+        raise not_finite()
+    return Detections(
+        placement.to_original(boxes[:count]), scores[:count].copy(), labels[:count].copy()
+    )
+
+
+@dataclass
+class YoloDecoder:
+    """Decodes anchor-based heads, and applies the thresholds and NMS."""
+
+    heads: tuple[Head, ...]
+    thresholds: Thresholds
+
+    def __call__(
+        self, outputs: Sequence[ArrayOrTensor], placements: Sequence[Placement]
+    ) -> list[Detections]:
+        maps = [raw[: len(placements)] for raw in outputs]  # a batch may have been padded
+        return postprocess(maps, placements, self.heads, self.thresholds)
+
+    def with_thresholds(self, confidence: float | None, iou: float | None) -> "YoloDecoder":
+        return replace(self, thresholds=self.thresholds.changed(confidence, iou))
+
+    def candidates(self, outputs: Sequence[ArrayOrTensor], size: Size) -> NDArray[np.float32]:
+        """Decodes every box of a batch, without thresholds: (batch, boxes, 5 + classes)."""
+        from detection.processing.torch_decoding import decode
+
+        images = zip(*map(as_tensor, outputs), strict=True)
+        return np.stack([as_array(decode(maps, self.heads, size)) for maps in images])

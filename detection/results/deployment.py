@@ -1,0 +1,63 @@
+"""The commands that put a run's model to use at its operating point."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from detection.models.model import ModelInfo
+from detection.results.folder import CONFIG, RECORD
+from detection.results.record import Record
+from detection.utils.errors import InputError, shell_command
+from detection.utils.files import read_versioned, user_path
+from detection.utils.signatures import DEPLOYED
+
+SOURCE = "IMAGES"  # stands for the user's images or videos
+
+
+def deployment_commands(folder: Path, record: Record) -> dict[str, str]:
+    """Returns `detect` and `export` commands with the run's model and thresholds.
+
+    Only a YOLOv4 network has `export`. Scored results and callables have neither. Without an
+    operating point, the commands keep their own default thresholds.
+    """
+    model, protocol = record.model, record.protocol
+    if not (model and model.weights_sha256) or record.is_of_callable:
+        return {}
+    best = folder / "best.safetensors"  # it needs no config
+    is_training = (folder / "history.json").is_file() and best.is_file()
+    words = ["--weights", str(best)] if is_training else ["--config", str(folder / CONFIG)]
+    if point := record.accuracy and record.accuracy.operating_point:
+        words += ["--conf", str(point.threshold)]
+        if protocol.nms == "yolometer":  # detect's own defaults differ, and would move the figures
+            if (protocol.obj_threshold or 0) > point.threshold:
+                words += ["--obj-threshold", str(protocol.obj_threshold)]
+            words += ["--iou", str(protocol.iou_threshold)]
+    commands = {"detect": ["detect", SOURCE, *words]}
+    if model.family is None:
+        commands["export"] = [
+            "export",
+            *words,
+            *(["--outputs", "nms"] if point else []),
+            *(["--dynamic-size"] if protocol.resize == "rect" else []),
+            *("--output", str(folder / DEPLOYED)),
+        ]
+    return {name: shell_command(["yolometer", *words]) for name, words in commands.items()}
+
+
+def require_measured_weights(
+    config: str | Path | None, overrides: Mapping[str, Any], model: ModelInfo
+) -> None:
+    """Refuses a run's config.yaml whose weights file has changed since that run."""
+    if not config or "model.weights" in overrides or (path := user_path(config)).name != CONFIG:
+        return
+    try:
+        measured = read_versioned(path.with_name(RECORD), Record, Record.schema, "").model
+    except InputError:  # not every config.yaml is in a finished run's folder
+        return
+    is_same_file = measured and model.weights and measured.weights == model.weights
+    if measured and is_same_file and measured.weights_sha256 != model.weights_sha256:
+        raise InputError(
+            f"{model.weights} has changed since the run in {path.parent}, so that run's "
+            "threshold and figures do not apply to it. Measure it again. To use it unmeasured, "
+            f"add {shell_command(['--weights', model.weights])}."
+        )

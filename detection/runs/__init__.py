@@ -1,1 +1,0 @@
-"""A finished run: its record, its folder, and the `Run` that holds both."""

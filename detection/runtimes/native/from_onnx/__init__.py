@@ -1,1 +1,0 @@
-"""Making the engine's graph from an ONNX model, for one input shape."""

@@ -1,1 +1,0 @@
-"""ONNX files of any known family, as detectors."""

@@ -1,1 +1,0 @@
-"""A matrix of runs: its file, and its cases."""

@@ -1,8 +1,0 @@
-import pytest
-
-from detection.runtimes.native.engine import usable_instruction_sets
-
-
-@pytest.fixture(params=usable_instruction_sets() or [None])
-def instruction_set(request, built_engine):
-    return request.param
