@@ -1,7 +1,7 @@
 """Installs the project as its users do, outside the checkout, and runs it there.
 
 The environment is new, and has no extras until the ONNX file is run. Its dependencies are
-installed once, with the wheel.
+installed once, with the wheel, except for torch, which is linked from this environment.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import venv
+from importlib.metadata import distribution
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -90,20 +91,30 @@ def check(title, source, folder, runtime="native", **variables):
     )
 
 
+def link_torch(folder):
+    """It takes longer to install than all the other dependencies together."""
+    torch, (libraries,) = distribution("torch"), folder.glob("env/lib/*/site-packages")
+    for name in {file.parts[0] for file in torch.files} - {".."}:
+        (libraries / name).symlink_to(torch.locate_file(name))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="Only the wheel.")
-    is_quick = parser.parse_args().quick
+    parser.add_argument("--wheel", type=Path, help="Check only this wheel.")
+    given = parser.parse_args().wheel
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        run(sys.executable, "-m", "build", "--outdir", "dist", ROOT, folder=folder)
         venv.create(folder / "env", with_pip=True)
+        link_torch(folder)
+        if given:
+            check("The wheel", given.absolute(), folder)
+            return
+        run(sys.executable, "-m", "build", "--outdir", "dist", ROOT, folder=folder)
         (wheel,), (sources,) = folder.glob("dist/*.whl"), folder.glob("dist/*.tar.gz")
         check("The wheel, built from the source distribution", wheel, folder)
-        if not is_quick:
-            check("The source distribution", sources, folder)
-            check("The last commit", f"git+{ROOT.as_uri()}", folder)
-            check("Without a compiler", sources, folder, "eager", CXX="false", PIP_NO_CACHE_DIR="1")
+        check("The source distribution", sources, folder)
+        check("The last commit", f"git+{ROOT.as_uri()}", folder)
+        check("Without a compiler", sources, folder, "eager", CXX="false", PIP_NO_CACHE_DIR="1")
 
 
 if __name__ == "__main__":
