@@ -1,7 +1,7 @@
 """From the gates' flags to an exit status."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import fields
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from detection.results.gates import (
     GateResult,
     Gates,
     check_gates,
+    check_latency_bound,
     check_minimums,
     require_able_to_fail,
     require_checked,
@@ -68,11 +69,12 @@ def check_beforehand(gates: Gates, settings: Settings, is_trained: bool) -> None
     raise InputError(f"--min-ap and --max-ap-drop need an AP, and this run has none: {fix}.")
 
 
-def enforce(gates: Gates, run: Run, baseline: Run | None) -> None:
+def enforce(gates: Gates, run: Run, baseline: Run | None, typed: Collection[str] = ()) -> None:
     """Prints the comparison and the verdicts, and ends with the exit status that they call for."""
     if baseline:
         print(f"\n{format_comparison(baseline, run, noise_for(gates))}")
-    verdicts = [*check_minimums(run), *check_gates(gates, run, baseline)]
+    bound = check_latency_bound(run, "benchmark.latency_bound_ms" in typed)
+    verdicts = [*check_minimums(run), *bound, *check_gates(gates, run, baseline)]
     if verdicts:
         print("", *(printable(str(verdict)) for verdict in verdicts), sep="\n")
     exit_unless_passed(verdicts)

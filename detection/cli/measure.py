@@ -42,7 +42,7 @@ def _run(args: argparse.Namespace) -> None:
         )
         print(f"That run has finished.\nResults are in {resumed}")
         track_run(trackers, earlier)
-        gating.enforce(gates, earlier, baseline)
+        gating.enforce(gates, earlier, baseline, args.typed)
         return
     model = open_model(config, overrides, COMMAND_LINE, download=bool(args.download))
     refuse_idle(model.usage("measure", args.typed))
@@ -68,7 +68,7 @@ def _run(args: argparse.Namespace) -> None:
     if finished := measure(subject, request, args.notices, show):
         show_artifacts(subject.settings, finished, args.profile_dir)
         track_run(trackers, finished)
-        gating.enforce(gates, finished, baseline)
+        gating.enforce(gates, finished, baseline, args.typed)
 
 
 def compile_only(subject: Subject) -> None:

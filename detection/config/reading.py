@@ -58,7 +58,7 @@ def read_config(path: Path) -> ConfigValues:
 
 
 def with_located_paths(settings: ConfigValues, folder: Path) -> ConfigValues:
-    """`folder` is that of the file which names them."""
+    """Resolves relative paths against the folder of the config that names them."""
     located = dict(settings)
     for key, name in paths_in(settings):
         # A bundled config means its own files, whatever the working folder holds.

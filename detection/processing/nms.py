@@ -11,7 +11,12 @@ from detection.config.settings import Settings
 from detection.utils.arrays import ArrayOrTensor, as_array, as_tensor
 from detection.utils.errors import InputError
 
-compiled: Any
+compiled: Any  # the C++ decoding and NMS, or None where they were not built
+try:
+    compiled = import_module(f"{__package__}._greedy_nms")
+except ImportError:
+    compiled = None
+
 _KEYS = {
     "objectness": "inference.obj_threshold",
     "score": "inference.class_conf_threshold",
@@ -19,10 +24,6 @@ _KEYS = {
     "max_boxes": "inference.pre_nms_topk_k",
     "max_detections": "inference.nms_max_detections",
 }
-try:
-    compiled = import_module(f"{__package__}._greedy_nms")
-except ImportError:
-    compiled = None
 
 
 def not_finite() -> InputError:

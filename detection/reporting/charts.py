@@ -15,20 +15,6 @@ from detection.results.leaderboard import Leaderboard, Point
 from detection.utils.errors import printable, quiet_logger
 from detection.utils.process_state import ProcessLock, without_warnings
 
-ERROR_TYPES = {
-    "class": ("classification", "well localised, but the wrong class"),
-    "place": ("localisation", "the right class, but an IoU of only 0.1 to 0.5"),
-    "class and place": ("both", "the wrong class, and an IoU of 0.1 to 0.5"),
-    "duplicate": ("duplicate", "an object that a better detection has already matched"),
-    "background": ("background", "no object there"),
-    "missed": ("missed", "a false negative with no detection near it"),
-}
-
-
-def error_name(kind: str) -> str:
-    return ERROR_TYPES[kind][0] if kind in ERROR_TYPES else kind
-
-
 with quiet_logger("matplotlib"):  # it announces its font cache
     import matplotlib.style
     from matplotlib import ticker
@@ -38,6 +24,15 @@ with quiet_logger("matplotlib"):  # it announces its font cache
     from matplotlib.transforms import Bbox
 
 STAGES = ("preprocess", "network", "postprocess")
+# TIDE's error types (Bolya et al., 2020), by the word that analysis.json has for each.
+ERROR_TYPES = {
+    "class": ("classification", "well localised, but the wrong class"),
+    "place": ("localisation", "the right class, but an IoU of only 0.1 to 0.5"),
+    "class and place": ("both", "the wrong class, and an IoU of 0.1 to 0.5"),
+    "duplicate": ("duplicate", "an object that a better detection has already matched"),
+    "background": ("background", "no object there"),
+    "missed": ("missed", "a false negative with no detection near it"),
+}
 _COLOURS = ["#2563a8", "#e08a1e", "#2a9d75", "#c2475b", "#7d5bbe", "#6b7785"]
 _ONE_STAGE = "whole callable"
 _STAGE_COLOURS = dict(zip((*STAGES, _ONE_STAGE), (_COLOURS[i] for i in (2, 0, 1, 4)), strict=True))
@@ -61,6 +56,10 @@ _SIDES = (
 )  # fmt: skip
 _P = ParamSpec("_P")
 _STYLE_LOCK = ProcessLock()  # Matplotlib's style is the whole process's
+
+
+def error_name(kind: str) -> str:
+    return ERROR_TYPES[kind][0] if kind in ERROR_TYPES else kind
 
 
 def _chart(draw: Callable[Concatenate[Axes, _P], None]) -> Callable[_P, bytes]:

@@ -102,6 +102,20 @@ def missed_minimums(run: Run) -> str | None:
     return accuracy.operating_point_note if Goal.of(Settings.of(run.settings)).minimums else None
 
 
+def check_latency_bound(run: Run, is_typed: bool) -> list[GateResult]:
+    """Returns a verdict if a server scenario missed a bound that the user chose."""
+    scenario, default = run.record.scenario, Settings.of().benchmark.latency_bound_ms
+    if not scenario or scenario.holds is not False:
+        return []
+    if scenario.latency_bound_ms == default and not is_typed:
+        return []
+    missed = (
+        f"The p99 latency at {scenario.rate:.3g} images per second is "
+        f"{scenario.query_ms['p99']:.4g} ms, and the bound is {scenario.latency_bound_ms:g} ms."
+    )
+    return [GateResult(False, missed)]
+
+
 def check_minimums(run: Run) -> list[GateResult]:
     """Returns a verdict if the run has no threshold for its --min-precision and --min-recall."""
     if missed := missed_minimums(run):

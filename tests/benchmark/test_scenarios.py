@@ -65,7 +65,8 @@ def test_the_command_runs_a_child_and_labels_a_short_run(cli, squares):
     result = cli(
         *squares.words, *words, "--iterations", 8, "--no-report", "benchmark.settle_seconds", 0
     )
-    assert result.status == 0
+    assert result.status == 1
+    assert "and the bound is 0.001 ms" in result.out
     assert result.record["scenario"]["holds"] is False
     assert "LoadGen's verdict: INVALID" in result.out
     assert "does not meet MLPerf's rules" in result.out

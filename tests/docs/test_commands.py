@@ -18,6 +18,7 @@ from tests.models.test_darknet_ports import save_port
 from tests.support import plain_scaled
 from tests.support.squares import IMAGES, write_square_detector
 
+_NOISY = ["The median"], ["The p99"], ["No confidence"]
 _NARROW = ["model.width_multiple", 0.125, "model.depth_multiple", 0.1, "system.runtime", "eager"]
 _EARLIER_RUNS = {"measuring.md": ["runs/20260101-120000-yolov4_p5"]}
 
@@ -138,6 +139,6 @@ def test_the_commands_of_a_page(cli, page):
             result = cli(*words)
             # The times are noise here, and five images can show no minimum precision.
             unmet = re.findall(r"(?:FAIL|NOT CHECKED)\W+(\w+ \w+)", result.out)
-            is_excused = result.status in (1, 2) and unmet in (["The median"], ["No confidence"])
+            is_excused = result.status in (1, 2) and unmet in _NOISY
             assert result.status == 0 or is_excused, (words, result.err, result.out)
             assert "Failed:" not in result.out

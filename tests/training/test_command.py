@@ -365,3 +365,9 @@ def test_mixed_precision_on_cuda_follows_single_on_the_cpu(cli, brief):
     assert epochs(on_gpu.folder)[0]["losses"] == pytest.approx(
         epochs(on_cpu.folder)[0]["losses"], rel=0.1
     )
+
+
+def test_a_minimum_that_the_trained_model_misses_exits_1_and_keeps_it(cli, brief):
+    result = cli(*brief, "--epochs", 1, "eval.min_precision", 0.99)
+    assert (result.status, "FAIL" in result.out) == (1, True)
+    assert (result.folder / "best.safetensors").is_file()
