@@ -13,6 +13,7 @@ import numpy as np
 from detection.utils.arrays import Array
 
 _RISK, _Z = 0.05, 1.645
+_ENOUGH_IMAGES = 149  # to show, with that risk, every kind of image that makes up 2 % of the data
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,8 @@ class Proportion:
         margin = _Z * np.sqrt(p * (1 - p) / n + (_Z / (2 * n)) ** 2)
         wilson = (p + _Z**2 / (2 * n) - margin) / (1 + _Z**2 / n)
         # A kind of image that fails wholly may be absent from few images, and leave no scatter.
-        return np.minimum(wilson, _RISK ** (1 / self.images))
+        unseen = np.where(self.images < _ENOUGH_IMAGES, _RISK ** (1 / self.images), 1)
+        return np.minimum(wilson, unseen)
 
     def growth_to_reach(self, minimum: float) -> Array:
         """Returns how many times as much data would lift the bound to `minimum`, or infinity."""
@@ -79,7 +81,7 @@ class Proportion:
         growth, can = np.full(len(self.value), np.inf), self.value > minimum
         if can.any():
             trials = _Z**2 * minimum * (1 - minimum) / (self.value[can] - minimum) ** 2
-            images = math.log(_RISK) / math.log(minimum)
+            images = min(math.log(_RISK) / math.log(minimum), _ENOUGH_IMAGES)
             growth[can] = np.maximum(trials / self.trials[can], images / self.images[can])
         return growth
 
