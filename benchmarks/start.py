@@ -1,6 +1,7 @@
-"""Time and memory of a fresh process that loads an ONNX file and detects in one photograph.
+"""Time and memory of a fresh process that loads a model and detects in one photograph.
 
-Beside it runs a bare ONNX Runtime script, which resizes the photograph and decodes nothing.
+For an ONNX file, a bare ONNX Runtime script runs beside it, which resizes the photograph and
+decodes nothing.
 """
 
 import argparse
@@ -68,13 +69,14 @@ def start(script: str, arguments: list[str], folder: Path, cache: str) -> Start:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", type=Path, help="an ONNX file")
+    parser.add_argument("file", type=Path, help="an ONNX file or a checkpoint")
     parser.add_argument("photo", type=Path)
     parser.add_argument("--runtime", nargs="+", default=["auto"])
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     paths = [str(path.absolute()) for path in (args.file, args.photo)]
-    cases = {"Bare ONNX Runtime": (BARE, "onnxruntime", False)}
+    is_onnx = args.file.suffix == ".onnx"
+    cases = {"Bare ONNX Runtime": (BARE, "onnxruntime", False)} if is_onnx else {}
     for runtime in args.runtime:
         cases[f"Detector, {runtime}"] = OURS, runtime, False
         cases[f"Detector, {runtime}, empty cache"] = OURS, runtime, True

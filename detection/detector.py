@@ -21,11 +21,14 @@ from detection.data.depth import PixelRange
 from detection.data.images import checked_image, decode_image, read_image, size_of, with_channels
 from detection.models.callable import CallableModel
 from detection.models.model import Decoder, Model
+from detection.models.naming import with_first_argument
 from detection.models.opening import open_model
 from detection.processing.anchor_heads import YoloDecoder
+from detection.processing.distance_heads import DistanceDecoder
 from detection.processing.nms import Thresholds
 from detection.processing.preprocessing import (
     Batch,
+    FloatPreprocessor,
     Resizer,
     check_input_size,
     make_batch,
@@ -79,7 +82,7 @@ class Detector:
         if not isinstance(model, Model):
             raise InputError(
                 "Detector cannot be constructed directly. Make a detector with "
-                "Detector.load(weights=FILE) or Detector.from_callable(function, class_names)."
+                "Detector.load(FILE) or Detector.from_callable(function, class_names)."
             )
         self.runtime_options = options = choose_runtime(model)
         model = settled(model)
@@ -107,6 +110,7 @@ class Detector:
         *,
         model: str | None = None,
         family: str | None = None,
+        head: str | None = None,
         precision: str | None = None,
         device: "str | torch.device | None" = None,
         threads: int | None = None,
@@ -121,16 +125,17 @@ class Detector:
         download: bool = False,
         settings: Mapping[str, Any] | None = None,
     ) -> "Detector":
-        """Loads a YOLOv4 network, an ONNX file, or a Hugging Face or torchvision detector.
+        """Loads a model: a checkpoint, an ONNX file, or a Hugging Face or torchvision detector.
 
         An argument that you leave out takes its value from the config or the checkpoint, or else
         has the default in docs/config-keys.md.
 
         Args:
-            config: A YAML config file, the name of a bundled one such as "demo.yaml", or a
-                Darknet cfg file.
-            weights: A checkpoint (see docs/models.md) or an ONNX file. If there is no weights
-                file, the model may get random weights, and then detects nothing.
+            config: The model, of any kind in docs/models.md: a file such as "best.pt", a library's
+                "hf:NAME", a run's folder, a YAML config, the name of a bundled one such as
+                "demo.yaml", or a Darknet cfg.
+            weights: The weights for a config or a cfg. If there is no weights file, the model may
+                get random weights, and then detects nothing.
             runtime: The inference backend: "native" (yolometer's CPU engine), "eager" (PyTorch),
                 "compile" (`torch.compile`), "onnxruntime" or "openvino". Default: chosen for the
                 model and the device. See docs/runtimes.md.
@@ -138,6 +143,8 @@ class Detector:
                 docs/models.md.
             family: The model family of an ONNX file, such as "yolov5". It selects the
                 preprocessing and the decoding. Default: read from the file. See docs/models.md.
+            head: Which head of a YOLOv10 or YOLO26 checkpoint runs: "one-to-one", which needs no
+                NMS and is the default, or "one-to-many".
             precision: The number format: "fp32", "fp16", "bf16", "mixed", "int16" or "int8".
             device: The device, such as "cpu" or "cuda:0". Default: CUDA if it is available.
             threads: The number of CPU threads for the network. It applies only while this
@@ -167,22 +174,24 @@ class Detector:
             InputError: If a file is missing or unsupported, or an argument is invalid.
 
         Example:
-            detector = Detector.load(weights="best.pt", image_size=640, threads=2)
+            detector = Detector.load("best.pt", image_size=640, threads=2)
             detector = Detector.load("yolov4-tiny.cfg", "yolov4-tiny.weights")
-            detector = Detector.load(weights="yolov8n.onnx", runtime="onnxruntime")
+            detector = Detector.load("yolov8n.onnx", runtime="onnxruntime")
         """
         keywords = {
             "weights": weights, "runtime": runtime, "precision": precision, "threads": threads,
             "device": device and str(device), "image_size": image_size, "resize": resize,
             "batch_size": batch_size, "confidence": confidence, "iou": iou,
             "max_detections": max_detections, "calibration": calibration,
-            "model": model, "family": family,
+            "model": model, "family": family, "head": head,
             "class_names": None if class_names is None else given_class_names(class_names),
         }  # fmt: skip
         overrides = keyword_settings("Detector.load", keywords, settings)
         limit_torch_after_fork()
         with collected_notices() as notices, showing_progress(False):
-            path = None if config is None else Path(config)
+            path = None
+            if config is not None:
+                path, overrides = with_first_argument(os.fspath(config), overrides)
             opened = open_model(path, overrides, "Detector.load", download=download)
             refuse_idle(opened.usage("load", typed_keywords(keywords, settings)))
             detector = cls(opened)
@@ -332,7 +341,7 @@ class Detector:
         return self._detect([images], decoder)[0]
 
     def candidates(self, batch: NDArray[np.uint8]) -> NDArray[np.float32]:
-        """Returns all the decoded boxes of a YOLOv4 network, before thresholds and NMS.
+        """Returns all the decoded boxes of a YOLOv4 or Ultralytics checkpoint, before NMS.
 
         Args:
             batch: uint8 RGB images (B, H, W, 3). They are not resized, so H and W must be
@@ -342,22 +351,27 @@ class Detector:
             An FP32 array (B, N, 5 + classes). Each row is centre x, centre y, width and height in
             input pixels, then objectness, then the class probabilities, which are not multiplied
             by objectness. Rows are ordered by head, then anchor, then grid row, then grid column.
+            A model without anchors has one row per cell, and an objectness of 1.
 
         Raises:
-            InputError: If the model is not a YOLOv4 network, or the batch has the wrong shape.
+            InputError: If the model is of another kind, or the batch has the wrong shape.
         """
         decoder, resizer = self.decoder, self.preprocessor
-        if not (isinstance(decoder, YoloDecoder) and isinstance(resizer, Resizer)):
+        if not (
+            isinstance(decoder, YoloDecoder | DistanceDecoder)
+            and isinstance(resizer, Resizer | FloatPreprocessor)
+        ):
             raise InputError(
-                "candidates() needs a YOLOv4 network, and this model is of another kind. "
-                "Call detector(image) to get its final detections."
+                "candidates() needs a YOLOv4 network or an Ultralytics checkpoint, and this model "
+                "is of another kind. Call detector(image) to get its final detections."
             )
         batch = np.asarray(batch)
         if batch.ndim != 4 or not len(batch):
             raise InputError(f"A batch must have the shape (B, H, W, 3), not {batch.shape}.")
         size = Size(batch.shape[2], batch.shape[1])
         check_input_size(size, resizer.stride)
-        images = [with_channels(checked_image(image), resizer.channels) for image in batch]
+        pixels = (with_channels(checked_image(image), resizer.channels) for image in batch)
+        images = list(map(resizer.converted, pixels))
         with self.running():
             return decoder.candidates(self.runtime(np.stack(images)), size)
 

@@ -36,6 +36,19 @@ class Head:
 
 
 @dataclass(frozen=True)
+class DistanceHead:
+    """How to read one level of an anchor-free head, which has two maps: boxes, then classes.
+
+    The first holds the distances from a cell's centre to its box's left, top, right and bottom,
+    in cells. Each is the mean of a softmax over `bins` channels, or with one bin the value itself.
+    The second holds a logit for each class.
+    """
+
+    stride: int
+    bins: int
+
+
+@dataclass(frozen=True)
 class LayerSummary:
     """A layer's output shape, parameters and arithmetic, for one image."""
 

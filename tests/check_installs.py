@@ -1,6 +1,6 @@
 """Installs the project as its users do, outside the checkout, and runs it there.
 
-The environment is new, and has no extras until the ONNX file is run. Its dependencies are
+The environment is new, and has no extras. Its dependencies are
 installed once, with the wheel, except for torch, which is linked from this environment.
 """
 
@@ -34,7 +34,7 @@ def files_in(folder):
 
 
 def check_onnx(folder, runtime):
-    """Exports the demo, and measures that file. It needs the extra `onnx`."""
+    """Exports the demo, and measures that file."""
     yolometer = folder / "env/bin/yolometer"
     run(
         yolometer,
@@ -83,7 +83,6 @@ def check(title, source, folder, runtime="native", **variables):
     )
     assert "pip install" in refused.stderr
     assert files_in(package.parent) == before, "the runs wrote into site-packages"
-    run(pip, "install", "yolometer[onnx]", folder=folder)
     print(
         f"{title}: {version} on {runtime}; the demo's AP {ap:.4f}; P5 {p5:.0f} ms; an ONNX file "
         f"on {check_onnx(folder, runtime)}",

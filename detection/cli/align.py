@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from detection.benchmark.alignment import backward
-from detection.cli.arguments import COMMAND_LINE, flag_value, key_value_pairs
+from detection.cli.arguments import COMMAND_LINE, flag_value, model_and_overrides
 from detection.config.idle import refuse_idle
 from detection.config.values import positive, whole
 from detection.data.factory import build_dataset
@@ -18,10 +18,10 @@ _IMAGES, _TRAINING_IMAGES, _STEPS = 4, 2, 3
 
 
 def run(args: argparse.Namespace) -> None:
-    overrides = args.overrides | key_value_pairs(args.words)
+    config, overrides = model_and_overrides(args)
     overrides.setdefault("dataset.limit", _TRAINING_IMAGES if args.backward else _IMAGES)
     subject, reference = open_sides(
-        args.config,
+        config,
         overrides,
         args.against or "",
         COMMAND_LINE,

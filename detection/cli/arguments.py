@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from detection.cli import graphcore
-from detection.config.keys import OPTIONS
+from detection.config.keys import OPTIONS, SECTIONS
 from detection.config.keywords import Typed, refuse_height_first
 from detection.config.merging import checked
 from detection.config.values import OneOf, Parser
@@ -61,9 +61,11 @@ MODEL_FLAGS = (
     Flag("--activation", "model.activation"),
     Flag("--normalization", "model.normalization"),
 )
+HEAD = Flag("--head", "model.head")
 OTHER_MODEL_FLAGS = (
     Flag("--model", "model.source", "LIBRARY:NAME"),
     Flag("--family", "model.family", "NAME"),
+    HEAD,
 )
 RUNTIME_FLAGS = (
     Flag("--runtime", "system.runtime"),
@@ -222,3 +224,26 @@ def key_value_pairs(words: Sequence[str]) -> dict[str, str]:
             raise InputError(f"'{key}' is not a command, a flag or a config key.{hint} See --help.")
         pairs[key] = given
     return pairs
+
+
+def model_and_overrides(args: argparse.Namespace) -> tuple[str | None, dict[str, Any]]:
+    """Reads `[MODEL] [KEY VALUE ...]` and the flags, as a config file and its overrides."""
+    if not (args.words and _names_a_model(args.words)):
+        return args.config, args.overrides | key_value_pairs(args.words)
+    from detection.models.naming import CONFIG, settings_for_model
+
+    model, *pairs = args.words
+    given = args.overrides | key_value_pairs(pairs) | ({CONFIG: args.config} if args.config else {})
+    overrides = settings_for_model(model, given, has_own_config=bool(args.config))
+    return overrides.pop(CONFIG, None), overrides
+
+
+def _names_a_model(words: Sequence[str]) -> bool:
+    """Tells a model, even a missing one, from a config key or a command, even a mistyped one."""
+    from detection.models.naming import is_known_model
+
+    key = words[0].partition("=")[0]
+    if key in OPTIONS:
+        return False
+    is_mistyped_key = key.partition(".")[0] in SECTIONS and (len(words) > 1 or "=" in words[0])
+    return is_known_model(words[0]) or (bool(set(key) & set("./\\")) and not is_mistyped_key)

@@ -2,7 +2,7 @@
 
 import argparse
 
-from detection.cli.arguments import COMMAND_LINE, key_value_pairs
+from detection.cli.arguments import COMMAND_LINE, model_and_overrides
 from detection.export.job import run_export
 from detection.export.onnx_file import OnnxOptions
 from detection.utils.files import user_path
@@ -11,8 +11,7 @@ from detection.utils.files import user_path
 def run(args: argparse.Namespace) -> None:
     outputs = args.outputs or OnnxOptions.outputs
     lines = run_export(
-        args.config,
-        args.overrides | key_value_pairs(args.words),
+        *model_and_overrides(args),
         COMMAND_LINE,
         user_path(args.output or ""),
         typed=args.typed,

@@ -149,8 +149,9 @@ ONNX = (
 ALIGN = (
     Flag("--against", "against", "SETTINGS",
         help="Settings of the reference, such as runtime=native,fused=false. Others are precision, "
-        "device, provider, weights, config, model, family, recomputation and any config key. "
-        "Default: eager PyTorch in FP32 on the CPU, or ONNX Runtime for an ONNX file."),
+        "device, provider, weights, config, model, family, head, recomputation and any config key. "
+        "Default: eager PyTorch in FP32 on the CPU, or ONNX Runtime for an ONNX file or an "
+        "Ultralytics checkpoint."),
     Flag("--tolerance", "tolerance", "T",
         help="The largest relative error that passes. Default: depends on the precision."),
     Flag("--backward", "backward", sets=True,
@@ -220,9 +221,8 @@ AVERAGE = (
 
 # What each command's --help shows. Keep the whole help within one screen.
 COMMON_MEASURE = """
-  --weights FILE      An ONNX file, a checkpoint or Darknet weights.
   --config FILE       A YAML config, the name of a bundled one, or a Darknet cfg.
-  --model NAME        A library's detector: hf:NAME or torchvision:NAME.
+  --weights FILE      The weights for that config.
   --download          Download published weights or COCO val2017, if they are missing.
   --data PATH         A COCO, YOLO or VOC dataset: its folder, JSON file or data.yaml.
   --limit N           Use a reproducible random sample of N images.
@@ -286,7 +286,6 @@ COMMON_REPORT = """
   --keep-ap FRACTION   Recommend the fastest case with this fraction of the best AP.
 """
 COMMON_ALIGN = """
-  --weights FILE       The model to check: an ONNX file, a checkpoint or Darknet weights.
   --data PATH          The images to compare on.
   --runtime NAME       The runtime to check: native, eager, compile, onnxruntime or openvino.
   --precision NAME     The precision to check: fp32, fp16, mixed, bf16, int16 or int8.
@@ -297,7 +296,7 @@ COMMON_ALIGN = """
 """
 COMMON_EXPORT = """
   --output FILE       The file to write: .onnx, .safetensors, or .weights for Darknet.
-  --weights FILE      A YOLOv4 checkpoint or Darknet weights.
+  --weights FILE      Instead of MODEL: an Ultralytics or YOLOv4 checkpoint, or Darknet weights.
   --config FILE       A YAML config, such as a run's config.yaml, or a Darknet cfg.
   --imgsz SIZE        The input size: 640, or WIDTHxHEIGHT.
   --outputs NAME      For ONNX: raw, decoded (the default), or nms for final detections.

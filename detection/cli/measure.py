@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 
 from detection.cli import gating
-from detection.cli.arguments import COMMAND_LINE, key_value_pairs, output_and_resume
+from detection.cli.arguments import COMMAND_LINE, model_and_overrides, output_and_resume
 from detection.cli.presenting import show_artifacts, show_model, show_run
 from detection.config.idle import Usage, refuse_idle
 from detection.config.merging import checked
@@ -30,15 +30,16 @@ def _run(args: argparse.Namespace) -> None:
     gates, baseline = gating.gates_of(args), gating.baseline_of(args)
     trackers = chosen_trackers(vars(args))
     output, resumed = output_and_resume(args)
-    overrides = checked(args.overrides | key_value_pairs(args.words), COMMAND_LINE)
-    config = args.config or (str(resumed / CONFIG) if resumed else None)
+    named, overrides = model_and_overrides(args)
+    overrides = checked(overrides, COMMAND_LINE)
+    config = named or (str(resumed / CONFIG) if resumed else None)
     if resumed and not (args.show_config or args.print_summary) and resuming.is_finished(resumed):
         refuse_idle(Usage("reopen", args.typed, Settings.of()))
         earlier = resuming.open_finished(
             resumed,
             lambda: Subject.of_model(open_model(config, overrides, COMMAND_LINE)),
             overrides,
-            has_config=bool(args.config),
+            has_config=bool(named),
         )
         print(f"That run has finished.\nResults are in {resumed}")
         track_run(trackers, earlier)

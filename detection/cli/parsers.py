@@ -4,6 +4,7 @@ from detection._version import __version__
 from detection.cli import flags, graphcore
 from detection.cli.arguments import (
     DETECTION_FLAGS,
+    HEAD,
     INT8_FLAGS,
     MODEL_FLAGS,
     OTHER_MODEL_FLAGS,
@@ -17,9 +18,10 @@ from detection.cli.arguments import (
 def measure_parser() -> CommandParser:
     parser = CommandParser(
         "yolometer",
-        "[flags] [KEY VALUE ...]",
+        "[MODEL] [flags] [KEY VALUE ...]",
         "Measure an object detector's accuracy and its latency on this machine.\n"
         "Accuracy is COCO AP: mean average precision over IoU 0.5 to 0.95 (mAP50-95).\n"
+        "MODEL is a checkpoint, an ONNX file, Darknet files, a config, hf:NAME or a run's folder.\n"
         "One measurement is called a run. Its results and its HTML report go into a folder.\n"
         "Any config key can be set after the flags; --show-config lists them.",
         """other commands, each with its own --help:
@@ -34,10 +36,10 @@ def measure_parser() -> CommandParser:
   average   average the checkpoints of one training
 
 examples:
+  yolometer best.pt --data data.yaml
+  yolometer yolov8n.onnx --data data.yaml --precision int16
+  yolometer hf:facebook/detr-resnet-50 --download --data data.yaml
   yolometer --config yolov4_p5.yaml --download
-  yolometer --weights best.pt --data data.yaml
-  yolometer --weights yolov8n.onnx --data data.yaml
-  yolometer --model hf:facebook/detr-resnet-50 --download --data data.yaml
   yolometer --config yolov4_p5.yaml --benchmark
   yolometer --config net.cfg --weights net.weights --data val.json model.image_size 416""",
         flags.COMMON_MEASURE,
@@ -187,16 +189,15 @@ def report_parser() -> CommandParser:
 def align_parser() -> CommandParser:
     parser = CommandParser(
         "yolometer align",
-        "[flags] [--against SETTINGS] [KEY VALUE ...]",
+        "[MODEL] [flags] [--against SETTINGS] [KEY VALUE ...]",
         "Check that a runtime or precision gives the same results as a reference.\n"
         "It compares the outputs, the detections and each layer.\n"
         "The exit status is 1 if they differ by more than the tolerance.",
         """examples:
-  yolometer align --weights best.pt --data photos --runtime openvino
-  yolometer align --weights best.pt --data photos --runtime native --against fused=false
-  yolometer align --weights any.onnx --data photos --runtime openvino
-  yolometer align --weights best.onnx --data photos --against weights=best.pt
-  yolometer align --weights best.pt --image-size 256 --backward --runtime compile""",
+  yolometer align best.pt --data photos --runtime openvino
+  yolometer align best.onnx --data photos --against weights=best.pt
+  yolometer align net.weights --data photos --runtime native --against fused=false
+  yolometer align net.weights --image-size 256 --backward --runtime compile""",
         flags.COMMON_ALIGN,
     )
     parser.add_flags("comparison", flags.ALIGN)
@@ -209,17 +210,17 @@ def align_parser() -> CommandParser:
 def export_parser() -> CommandParser:
     parser = CommandParser(
         "yolometer export",
-        "--output FILE [flags] [KEY VALUE ...]",
+        "[MODEL] --output FILE [flags] [KEY VALUE ...]",
         "Write a model as ONNX, safetensors or Darknet files.\n"
         "The file is run and compared with its source, and kept only if they agree.",
         """examples:
-  yolometer export --weights best.pt --output best.onnx --outputs nms --dynamic-batch
-  yolometer export --config net.cfg --weights net.weights --output net.safetensors
-  yolometer export --weights runs/mine/best.safetensors --output out.weights""",
+  yolometer export best.pt --output best.onnx --outputs nms --dynamic-batch
+  yolometer export net.weights --config net.cfg --output net.safetensors
+  yolometer export runs/mine/best.safetensors --output out.weights""",
         flags.COMMON_EXPORT,
     )
     parser.add_flags("output", flags.EXPORT)
-    parser.add_flags("model", MODEL_FLAGS)
+    parser.add_flags("model", (*MODEL_FLAGS, HEAD))
     parser.add_flags("ONNX", flags.ONNX).add_argument(
         "--outputs",
         choices=("raw", "decoded", "nms"),
@@ -233,11 +234,11 @@ def export_parser() -> CommandParser:
 def train_parser() -> CommandParser:
     parser = CommandParser(
         "yolometer train",
-        "--data PATH [flags] [KEY VALUE ...]",
+        "[MODEL] --data PATH [flags] [KEY VALUE ...]",
         "Fine-tune or train a YOLOv4-family network, and measure its best epoch.\n"
         "--show-config lists the hyperparameters, under `training:`.",
         """examples:
-  yolometer train --weights best.pt --data data.yaml --image-size 640 --epochs 50
+  yolometer train scaled_yolov4.pt --data data.yaml --image-size 640 --epochs 50
   yolometer train --config net.cfg --weights net.conv.29 --data obj.data --auto-anchors
   yolometer train --resume runs/20260101-120000-train-best
   torchrun --nproc-per-node 4 -m detection train --config yolov4_p5.yaml --data coco""",

@@ -16,7 +16,8 @@ from detection.config.values import positive
 from detection.jobs.sweep.cases import LABEL, Case
 from detection.jobs.sweep.file import SweepFile, read_model, read_sweep, with_models
 from detection.jobs.sweep.job import TIME_LIMIT, SweepOptions, planned_sweep
-from detection.jobs.sweep.models import CONFIG, MODEL
+from detection.jobs.sweep.models import MODEL
+from detection.models.naming import CONFIG
 from detection.reporting.leaderboard import format_leaderboard
 from detection.reporting.trackers import chosen_trackers
 from detection.results.leaderboard import Questions

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from detection.cli import gating
-from detection.cli.arguments import COMMAND_LINE, key_value_pairs, output_and_resume
+from detection.cli.arguments import COMMAND_LINE, model_and_overrides, output_and_resume
 from detection.cli.presenting import show_artifacts, show_model, show_run
 from detection.config.idle import refuse_idle
 from detection.reporting.terminal import format_facts
@@ -27,8 +27,8 @@ def run(args: argparse.Namespace) -> None:
 def _run(args: argparse.Namespace) -> None:
     trackers, download = chosen_trackers(vars(args)), bool(args.download)
     output, resumed = output_and_resume(args)
-    overrides = args.overrides | key_value_pairs(args.words)
-    start = open_start(args.config, overrides, resumed, download, COMMAND_LINE)
+    config, overrides = model_and_overrides(args)
+    start = open_start(config, overrides, resumed, download, COMMAND_LINE)
     refuse_idle(start.usage("train", args.typed))
     if show_model(start.info, start.settings, args):
         return

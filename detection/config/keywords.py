@@ -12,6 +12,7 @@ KEYS = {
     "weights": "model.weights",
     "model": "model.source",
     "family": "model.family",
+    "head": "model.head",
     "runtime": "system.runtime",
     "precision": "model.precision",
     "device": "system.device",

@@ -114,6 +114,9 @@ class ModelSettings:
     family: str = option("auto", text,
         "The family of an ONNX file, such as yolov5 or rtdetr. It sets the preprocessing and how "
         "the outputs are decoded. Default: auto, which detects it from the file.")
+    head: str = option("auto", OneOf(("auto", "one-to-one", "one-to-many")),
+        "Which head of a YOLOv10 or YOLO26 checkpoint runs. auto is one-to-one, the end-to-end "
+        "head, which needs no NMS. one-to-many is followed by NMS, and is often more accurate.")
     default_weights: str = option("yolov4-p5.weights", text,
         "The file to look for in weights/ when model.weights is empty.")
     darknet_cfg: str = option("", text,
@@ -189,7 +192,7 @@ class ModelSettings:
 
 @dataclass(frozen=True)
 class PreprocessSettings:
-    """How images are prepared for an ONNX file or a library's model."""
+    """How images are prepared for any model but a YOLOv4 network."""
 
     channel_order: str = option("auto", OneOf(("auto", "rgb", "bgr")),
         "The order of the input's channels. In this section, auto means what the model's authors "

@@ -13,6 +13,7 @@ from detection.utils.files import read_text, read_yaml, user_path
 from detection.utils.locations import COCO_NAMES, CONFIGS
 
 DEFAULT_CONFIG = "yolov4_p5.yaml"
+WEIGHTS_SUFFIXES = (".pt", ".pth", ".weights", ".safetensors", ".onnx")
 _PATH_KEYS = (
     "model.weights",
     "model.darknet_cfg",
@@ -38,11 +39,9 @@ def find_config(name: str | Path) -> Path:
 
 def read_config(path: Path) -> ConfigValues:
     """The settings in a YAML file. A Darknet cfg, told by its content, is one setting."""
-    if path.suffix.lower() in (".pt", ".pth", ".weights", ".safetensors", ".onnx"):
-        raise InputError(f"{path} holds weights, not a config. Give it as --weights (weights=).")
-    lines = (line.strip() for line in read_text(path).split("\n"))
-    first = next((line for line in lines if line and line[0] not in "#;"), "")
-    if first.startswith("[") or path.suffix.lower() == ".cfg":
+    if path.suffix.lower() in WEIGHTS_SUFFIXES:
+        raise InputError(f"{path} holds weights, not a config. Give it as --weights.")
+    if is_darknet_cfg(path):
         return {"model.darknet_cfg": str(path)}
 
     tree = read_yaml(path)
@@ -55,6 +54,12 @@ def read_config(path: Path) -> ConfigValues:
         given[key] = value
     settings = checked(graphcore.translate_keys(given, set(OPTIONS), str(path)), str(path))
     return with_located_paths(settings, path.parent)
+
+
+def is_darknet_cfg(path: Path) -> bool:
+    lines = (line.strip() for line in read_text(path).split("\n"))
+    first = next((line for line in lines if line and line[0] not in "#;"), "")
+    return first.startswith("[") or path.suffix.lower() == ".cfg"
 
 
 def with_located_paths(settings: ConfigValues, folder: Path) -> ConfigValues:

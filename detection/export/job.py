@@ -5,22 +5,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from detection.config.idle import refuse_idle
 from detection.config.keywords import Typed
-from detection.config.merging import checked
+from detection.config.merging import ConfigValues, checked
 from detection.config.options import precision_name
 from detection.config.reading import find_config, read_config
-from detection.export.darknet import FOLD_KEY, export_darknet, protect_sources, threshold_advice
-from detection.export.darknet_files import DarknetFiles, atomic_paths
 from detection.export.onnx_file import OnnxOptions, export_onnx
+from detection.export.onnx_source import require_exportable
+from detection.models.model import Form, Model
 from detection.models.opening import open_model, require_weights
-from detection.models.yolov4.checkpoints.safetensors_file import write_tensors
-from detection.models.yolov4.model import YoloV4Model, as_yolov4
-from detection.models.yolov4.network import Network
 from detection.processing.nms import Thresholds
-from detection.processing.preprocessing import sample_batch
 from detection.results.deployment import require_measured_weights
 from detection.results.folder import kind_of
 from detection.runtimes.memory import require_memory
@@ -59,70 +53,88 @@ def run_export(
             "Give --output a file name that ends in .onnx or .safetensors, or in .weights for "
             "Darknet and OpenCV 4."
         )
-    is_darknet, given = suffix == ".weights", checked(overrides, origin)
-    if not is_darknet:
+    given = checked(overrides, origin)
+    if suffix != ".weights":
         _require_free([target], force)
-    opened = open_model(config, overrides, origin, download=download)
-    refuse_idle(opened.usage("export", typed))
-    require_weights(opened, given)
-    model = as_yolov4(opened)
+    model = open_model(config, overrides, origin, download=download)
+    refuse_idle(model.usage("export", typed))
+    require_weights(model, given)
+    require_exportable(model)
+    if suffix != ".onnx" and Form.NETWORK not in model.forms:
+        raise InputError(
+            f"A {suffix} file holds only a YOLOv4 network. Export {model.info.name} as .onnx."
+        )
     require_measured_weights(config, given, model.info)
-    precision = model.settings.model.precision
-    is_storable = precision in ("auto", "single") or (precision, suffix) == ("int8", ".onnx")
-    if not is_storable and "model.precision" not in given:
-        notify(f"This format cannot hold the config's {precision_name(precision)}, so it is FP32.")
-        model = model.with_settings({"model.precision": "single"})
-    is_pt = model.checkpoint and model.checkpoint.format == "scaled-yolov4"
+    model = _in_storable_precision(model, suffix, is_given="model.precision" in given)
+    is_pt = model.info.weights_format == "scaled-yolov4"
     if is_pt and not config and "model.image_size" not in given:
         notify(
             f"The checkpoint does not store its input size, so {model.preprocessor.size} is "
             "used. Set --image-size to the size that it was trained at."
         )
-    has_thresholds = not given.keys().isdisjoint(Thresholds().as_settings())
-    if is_darknet:
-        files = DarknetFiles.beside(target)
-        protect_sources(files, [read_config(find_config(config)) if config else {}, given], model)
-        _require_free(files, force)
-        # Unless asked, batch norms are kept so that the weights still fit the user's or the
-        # published cfg. No such cfg has a second batch norm at the joins, and folding suits OpenCV.
-        has_own_layers = not model.darknet_cfg and model.settings.model.join_norm
-        model = model.with_settings({FOLD_KEY: given.get(FOLD_KEY, has_own_layers)})
+    checking = RuntimeOptions("onnxruntime" if suffix == ".onnx" else "eager", device="cpu")
+    batch_size = model.settings.model.micro_batch_size if suffix == ".onnx" else 1
+    require_memory(model.info, model.settings, checking, batch_size)
+
     with using_threads(model.settings.thread_count()):
-        lines = export_model(model, target, onnx)
+        if suffix == ".weights":
+            from_file = read_config(find_config(config)) if config else {}
+            beside, lines = _as_darknet(model, target, from_file, given, force)
+        else:
+            with atomic_path(target) as path:
+                is_onnx, beside = suffix == ".onnx", ""
+                lines = export_onnx(model, path, onnx) if is_onnx else _as_safetensors(model, path)
     if target.name == DEPLOYED and kind_of(target.parent):  # it goes when that run is replaced
         manifest.record(target.parent, [DEPLOYED])
-    written = f"Wrote {target} ({target.stat().st_size / 1e6:,.1f} MB)"
-    if not is_darknet:
-        return [written, *lines]
-    advice = threshold_advice(Thresholds.of(model.settings), has_thresholds)
-    return [f"{written}, {files.cfg} and {files.names}", *lines, advice]
+    if not model.info.is_trained:
+        lines.append("The weights are random, so the model detects NOTHING.")
+    return [f"Wrote {target} ({target.stat().st_size / 1e6:,.1f} MB){beside}", *lines]
 
 
-def export_model(model: YoloV4Model, target: Path, onnx: OnnxOptions) -> list[str]:
-    """Exports in the format given by the extension of `target`. Returns the lines to print."""
-    suffix = target.suffix.lower()
-    is_onnx = suffix == ".onnx"
+def _in_storable_precision(model: Model, suffix: str, *, is_given: bool) -> Model:
     precision = model.settings.model.precision
-    if precision not in ("auto", "single") and suffix == ".weights":
-        raise InputError("Darknet's weights files hold only FP32. Leave out --precision.")
-    if precision not in ("auto", "single") and not (is_onnx and precision == "int8"):
-        raise InputError(
-            "Exports support only FP32, or int8 for ONNX. Change or leave out --precision."
-        )
-    checking = RuntimeOptions("onnxruntime" if is_onnx else "eager", device="cpu")
-    batch_size = model.settings.model.micro_batch_size if is_onnx else 1
-    require_memory(model.info, model.settings, checking, batch_size)
+    if precision in ("auto", "single") or (precision, suffix) == ("int8", ".onnx"):
+        return model
+    if not is_given:
+        notify(f"This format cannot hold the config's {precision_name(precision)}, so it is FP32.")
+        return model.with_settings({"model.precision": "single"})
     if suffix == ".weights":
-        with atomic_paths(DarknetFiles.beside(target)) as partials:
-            lines = export_darknet(model, DarknetFiles(*partials))
-    else:
-        with atomic_path(target) as path:
-            lines = export_onnx(model, path, onnx) if is_onnx else export_safetensors(model, path)
-    return (
-        lines
-        if model.checkpoint
-        else [*lines, "The weights are random, so the model detects NOTHING."]
+        raise InputError("Darknet's weights files hold only FP32. Leave out --precision.")
+    raise InputError(
+        "Exports support only FP32, or int8 for ONNX. Change or leave out --precision."
     )
+
+
+# These two formats need torch, which ONNX from an Ultralytics checkpoint does not.
+
+
+def _as_safetensors(model: Model, path: Path) -> list[str]:
+    from detection.export.safetensors import export_safetensors
+    from detection.models.yolov4.model import as_yolov4
+
+    return export_safetensors(as_yolov4(model), path)
+
+
+def _as_darknet(
+    opened: Model, target: Path, from_file: ConfigValues, given: ConfigValues, force: bool
+) -> tuple[str, list[str]]:
+    """Returns the words for the files beside the weights, and the other lines to print."""
+    from detection.export.darknet import FOLD_KEY, export_darknet, protect_sources, threshold_advice
+    from detection.export.darknet_files import DarknetFiles, atomic_paths
+    from detection.models.yolov4.model import as_yolov4
+
+    model, files = as_yolov4(opened), DarknetFiles.beside(target)
+    protect_sources(files, [from_file, given], model)
+    _require_free(files, force)
+    # Unless asked, batch norms are kept so that the weights still fit the user's or the
+    # published cfg. No such cfg has a second batch norm at the joins, and folding suits OpenCV.
+    has_own_layers = not model.darknet_cfg and model.settings.model.join_norm
+    model = model.with_settings({FOLD_KEY: given.get(FOLD_KEY, has_own_layers)})
+    with atomic_paths(files) as partials:
+        lines = export_darknet(model, DarknetFiles(*partials))
+    has_thresholds = not given.keys().isdisjoint(Thresholds().as_settings())
+    advice = threshold_advice(Thresholds.of(model.settings), has_thresholds)
+    return f", {files.cfg} and {files.names}", [*lines, advice]
 
 
 def _require_free(paths: Sequence[Path], force: bool) -> None:
@@ -132,32 +144,3 @@ def _require_free(paths: Sequence[Path], force: bool) -> None:
     if not force and (taken := [path for path in paths if os.path.lexists(path)]):
         verb = "exists" if len(taken) == 1 else "exist"
         raise InputError(f"{listing(taken)} {verb}. Choose another --output, or add --force.")
-
-
-def export_safetensors(model: YoloV4Model, path: Path) -> list[str]:
-    """Writes the file, and checks it by loading it. Returns the lines to print."""
-    is_fused, network = model.settings.model.fuse_batch_norm, model.network()
-    description = model.description(fused=is_fused)
-    write_tensors(path, network.state_dict(), description)
-    alone = {"model.weights": str(path), "model.fuse_batch_norm": is_fused}
-    if not _are_identical(open_model(None, alone, "The export").network(), network, model):
-        raise InputError("The exported file does not match the original model, so it was not kept.")
-    state = "folded" if is_fused else "not folded"
-    return [
-        f"Batch norms are {state}. The file loads with --weights alone, without a config.",
-        "Checked by loading the file again: its tensors, anchors and outputs match the original "
-        "model exactly.",
-    ]
-
-
-@torch.no_grad()
-def _are_identical(copy: Network, source: Network, model: YoloV4Model) -> bool:
-    images = torch.from_numpy(sample_batch(1, model.preprocessor.size, source.input_channels))
-    copy_tensors, source_tensors = (
-        [*network.state_dict().values(), *network(images)] for network in (copy, source)
-    )
-    return (
-        copy.heads == source.heads
-        and len(copy_tensors) == len(source_tensors)
-        and all(map(torch.equal, copy_tensors, source_tensors))
-    )

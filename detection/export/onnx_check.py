@@ -1,22 +1,22 @@
 """Running an exported ONNX file in ONNX Runtime and OpenCV, and comparing it with its source."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import cv2
 import numpy as np
 import onnx
-import torch
 
-from detection.export.onnx_model import CANDIDATES, DETECTIONS, OnnxForm
+from detection.export.onnx_model import CANDIDATES, CELLS, DETECTIONS, OnnxForm
+from detection.export.onnx_source import OnnxSource
+from detection.models.onnx.builder import INPUT
 from detection.models.onnx.graph import Int8Errors, relative_error
+from detection.models.onnx.reading import copy_of
 from detection.models.onnx.sessions import open_session
-from detection.models.yolov4.network import Network
-from detection.models.yolov4.to_onnx import INPUT
-from detection.processing.nms import Thresholds
+from detection.processing.nms import Thresholds, survivors
 from detection.processing.preprocessing import sample_batch
-from detection.processing.torch_decoding import decode, select_detections
-from detection.structures import Size
+from detection.structures import Detections, Size
 from detection.utils.arrays import Array
 from detection.utils.errors import InputError, counted
 from detection.utils.extras import optional
@@ -24,55 +24,47 @@ from detection.utils.extras import optional
 onnxruntime = optional("onnxruntime")
 
 
-@torch.no_grad()
 def check_onnx(
-    path: Path, network: Network, form: OnnxForm, quantized: bytes | None = None
+    path: Path, source: OnnxSource, form: OnnxForm, quantized: bytes | None = None
 ) -> tuple[float, float]:
     """Returns the largest difference in a box (pixels) and in a probability, or raises InputError.
 
     A dynamic axis is tried at a second length too. The source of an int8 file is the `quantized`
     graph, whose own distance from the network is a matter of accuracy.
     """
-    model = onnx.load(path)
+    model, description = onnx.load(path, "protobuf"), source.description
     onnx.checker.check_model(model)
     if form.outputs == "nms":  # compared apart, so that a score near a threshold cannot mislead
-        model.graph.output.add(name=CANDIDATES)
+        model.graph.output.add(name=CELLS if description.distance_heads else CANDIDATES)
     session = open_session(model.SerializeToString())
     del model
 
-    size, stride = form.resizer.size, network.coarsest_stride
+    size, stride = form.size, description.coarsest_stride
     other = Size(max(size.width // 2 // stride, 1) * stride, size.height + stride)
     cases = [(form.batch_size, size)]
     if form.dynamic_batch or form.dynamic_size:
         cases.append((form.batch_size + form.dynamic_batch, other if form.dynamic_size else size))
+    thresholds = replace(form.thresholds, iou=1) if description.is_one_to_one else form.thresholds
     differences = []
     for batch, size in cases:
-        images = sample_batch(batch, size, network.input_channels)
+        images = sample_batch(batch, size, source.channels)
         names = [output.name for output in session.get_outputs()]
         outputs = dict(zip(names, session.run(names, {INPUT: images}), strict=True))
-        if quantized:
-            maps = list(map(torch.from_numpy, open_session(quantized).run(None, {INPUT: images})))
-        else:
-            maps = network(torch.from_numpy(images))
-        expected = _decode_batch(maps, network, size)
+        maps = (
+            open_session(quantized).run(None, {INPUT: images}) if quantized else source.maps(images)
+        )
         if form.outputs == "raw":
-            actual = _decode_batch(
-                [torch.from_numpy(raw) for raw in outputs.values()], network, size
-            )
+            actual = source.candidates(list(outputs.values()), size)
+        elif CELLS in outputs:
+            actual = np.insert(outputs[CELLS].transpose(0, 2, 1), 4, 1, axis=2)  # the objectness
         else:
             actual = outputs[CANDIDATES]
-        differences.append(_compare_candidates(actual, expected))
+        differences.append(_compare_candidates(actual, source.candidates(maps, size)))
         if form.outputs == "nms":
             for image_outputs in zip(actual, *(outputs[name] for name in DETECTIONS), strict=True):
-                _compare_nms(form.thresholds, *image_outputs)
+                _compare_nms(thresholds, *image_outputs)
     boxes, probabilities = np.max(differences, axis=0).tolist()
     return boxes, probabilities
-
-
-def _decode_batch(maps: list[torch.Tensor], network: Network, size: Size) -> Array:
-    return np.stack(
-        [decode(image_maps, network.heads, size).numpy() for image_maps in zip(*maps, strict=True)]
-    )
 
 
 def _compare_candidates(actual: Array, expected: Array) -> tuple[float, float]:
@@ -98,7 +90,7 @@ def _compare_nms(
     labels: Array,
     count: Array,
 ) -> None:
-    expected = select_detections(torch.from_numpy(candidates), thresholds)
+    expected = _selected(candidates, thresholds)
     if count != len(expected) or not np.allclose(scores[:count], expected.scores, rtol=1e-5):
         raise _disagreement(
             "its NMS output differs from the expected one in number or in scores "
@@ -112,6 +104,16 @@ def _compare_nms(
             raise _disagreement(f"its NMS lacks the box {box.round(1).tolist()} of class {label}")
 
 
+def _selected(candidates: Array, thresholds: Thresholds) -> Detections:
+    candidates = candidates[candidates[:, 4] > thresholds.objectness]
+    by_class = candidates[:, 4:5] * candidates[:, 5:]
+    rows, labels = np.nonzero(by_class > thresholds.score)
+    centres, halves = candidates[rows, :2], candidates[rows, 2:4] / 2
+    boxes, scores = np.hstack([centres - halves, centres + halves]), by_class[rows, labels]
+    kept = survivors(boxes, scores, labels, thresholds.iou, thresholds.max_detections)
+    return Detections(boxes.astype(np.float32), scores, labels)[kept]
+
+
 def _disagreement(how: str) -> InputError:
     return InputError(
         "The exported model does not agree with the original model in ONNX Runtime "
@@ -120,21 +122,20 @@ def _disagreement(how: str) -> InputError:
     )
 
 
-@torch.no_grad()
 def int8_errors(
-    maps: Sequence[Array], images: Array, network: Network, quantized: bytes
+    maps: Sequence[Array], images: Array, source: OnnxSource, quantized: bytes
 ) -> Int8Errors:
     """Measures the head maps that a runtime computed from the `quantized` graph for `images`.
 
     The images are float32 (batch, channels, height, width), from 0 to 1.
     """
-    exact = [raw.numpy() for raw in network(torch.from_numpy(images))]
+    exact = source.maps(images)
     reference = open_session(quantized).run(None, {INPUT: images})
     return Int8Errors(relative_error(maps, exact), relative_error(reference, exact))
 
 
 def opencv_verdict(
-    exported: onnx.ModelProto, images: Array, network: Network, quantized: bytes
+    exported: onnx.ModelProto, images: Array, source: OnnxSource, quantized: bytes
 ) -> str:
     """Runs an int8 export in the installed OpenCV. Returns a sentence on whether it is correct."""
     name = f"OpenCV {cv2.__version__}"
@@ -143,9 +144,7 @@ def opencv_verdict(
             f"The model was NOT checked in OpenCV: the check needs OpenCV 5, but {name} is "
             "installed."
         )
-    model = onnx.ModelProto()
-    model.CopyFrom(exported)
-    heads = [f"head{index}" for index in range(len(network.heads))]
+    model, heads = copy_of(exported), source.graph.outputs
     others = [output.name for output in model.graph.output if output.name not in heads]
     if others:
         model.graph.output.extend(
@@ -158,7 +157,7 @@ def opencv_verdict(
     except cv2.error as error:
         cause = str(error).strip().rpartition("error: ")[2].partition("\n")[0][:120]
         return f"The model does NOT run in {name} ({cause}). For OpenCV, export in FP32."
-    errors = int8_errors(maps, images, network, quantized)
+    errors = int8_errors(maps, images, source, quantized)
     if not errors.is_acceptable:
         return f"The model gives WRONG results in {name}: {errors}. For OpenCV, export in FP32."
     return f"Checked in {name}: {errors}."

@@ -6,14 +6,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from detection.models.yolov4.model import YoloV4Model
+from detection.config.options import VARYING_RESIZES
+from detection.export.onnx_check import check_onnx, opencv_verdict
+from detection.export.onnx_model import OnnxForm, build_onnx
+from detection.export.onnx_source import OnnxSource, onnx_source
+from detection.models.model import Model
+from detection.models.onnx.graph import OnnxGraph
 from detection.processing.nms import Thresholds
+from detection.processing.preprocessing import Preprocessing
 from detection.utils.errors import InputError
-from detection.utils.extras import require
 
-if TYPE_CHECKING:  # they need the optional onnx, or are slow to import
+if TYPE_CHECKING:  # it is slow to import
     from detection.models.calibration import Calibration
-    from detection.models.onnx.graph import OnnxGraph
 
 _RESIZING = {
     "letterbox": "Letterbox it: scale it to fit, and centre it on a padding of 114.",
@@ -31,28 +35,27 @@ class OnnxOptions:
     dynamic_size: bool = False
 
 
-def export_onnx(model: YoloV4Model, path: Path, options: OnnxOptions) -> list[str]:
+def export_onnx(model: Model, path: Path, options: OnnxOptions) -> list[str]:
     """Writes the file, and checks it in ONNX Runtime. Returns the lines to print."""
-    require("Exporting ONNX", "onnx", "onnxruntime")
-    from detection.export.onnx_check import check_onnx, opencv_verdict
-    from detection.export.onnx_model import OnnxForm, build_onnx
-
     settings = model.settings
     form = OnnxForm(
         outputs=options.outputs,
-        resizer=model.preprocessor,
+        size=settings.model.input_size,
         thresholds=Thresholds.of(settings),
         batch_size=settings.model.micro_batch_size,
         dynamic_batch=options.dynamic_batch,
         dynamic_size=options.dynamic_size,
     )
-    if form.resizer.mode == "rect" and not form.dynamic_size:
-        raise InputError("--resize rect gives each image a different size. Add --dynamic-size.")
-    graph, calibration = model.graph("single"), model.calibration
-    proto, network = graph.model(), graph.network
+    if (resize := settings.inference.resize) in VARYING_RESIZES and not form.dynamic_size:
+        raise InputError(
+            f"--resize {resize} gives each image a different size. Add --dynamic-size."
+        )
+    source, calibration = onnx_source(model), model.calibration
+    graph = source.graph
+    proto = graph.model()
     quantized = proto.SerializeToString() if calibration else None
     verdict = [_check_int8_accuracy(proto, graph, calibration)] if calibration else []
-    proto = build_onnx(proto, network, form, settings.model.class_names)
+    proto = build_onnx(proto, source, form)
     path.write_bytes(proto.SerializeToString())
     lines = [
         f"{role:<7}{value.name} "
@@ -63,16 +66,16 @@ def export_onnx(model: YoloV4Model, path: Path, options: OnnxOptions) -> list[st
     if calibration and quantized:
         pixels = calibration.resizer(calibration.samples[0].read())[0]
         image = np.ascontiguousarray(graph.planes(pixels[None]))
-        verdict.append(opencv_verdict(proto, image.repeat(form.batch_size, 0), network, quantized))
+        verdict.append(opencv_verdict(proto, image.repeat(form.batch_size, 0), source, quantized))
     del proto
-    boxes, probabilities = check_onnx(path, network, form, quantized)
-    colours = "RGB" if network.input_channels == 3 else "grey"
-    lines.append(
-        f"The input is {colours} as float32, divided by 255. {_RESIZING[form.resizer.mode]}"
-    )
+    boxes, probabilities = check_onnx(path, source, form, quantized)
+    lines.append(_describe_input(source))
     if form.outputs != "raw":
         lines.append("Output boxes are in pixels of the resized input, and are not clipped to it.")
-    if form.outputs == "nms":
+    if source.description.is_one_to_one:
+        kept = f" It keeps scores above {form.thresholds.score:g}." if form.outputs == "nms" else ""
+        lines.append(f"Its head gives one box per object, and needs no NMS.{kept}")
+    elif form.outputs == "nms":
         lines.append(
             f"Its NMS keeps scores above {form.thresholds.score:g}, at IoU {form.thresholds.iou:g}."
         )
@@ -85,7 +88,16 @@ def export_onnx(model: YoloV4Model, path: Path, options: OnnxOptions) -> list[st
     )
 
 
-def _check_int8_accuracy(quantized: Any, graph: "OnnxGraph", calibration: "Calibration") -> str:
+def _describe_input(source: OnnxSource) -> str:
+    how = source.description.preprocessing or Preprocessing(source.description.resize)
+    usual = Preprocessing(how.resize, filter=how.filter, rounding=how.rounding)
+    if how != usual or how.resize not in _RESIZING:
+        return f"The input is float32, prepared as: {how.resize}, {how}."
+    colours = "RGB" if source.channels == 3 else "grey"
+    return f"The input is {colours} as float32, divided by 255. {_RESIZING[how.resize]}"
+
+
+def _check_int8_accuracy(quantized: Any, graph: OnnxGraph, calibration: "Calibration") -> str:
     from detection.models.onnx.quantization import QuantizationEvaluator
 
     source = graph.load()

@@ -1,22 +1,19 @@
 """A whole ONNX model: the network, and as much of the post-processing as is asked for."""
 
-import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
 
-from detection.models.yolov4.network import Network
-from detection.models.yolov4.onnx_builder import Dimension, GraphBuilder
-from detection.models.yolov4.summary import head_sizes
-from detection.models.yolov4.to_onnx import INPUT
+from detection.export.onnx_source import OnnxSource
+from detection.models.onnx.builder import INPUT, Dimension, GraphBuilder
 from detection.processing.nms import Thresholds
-from detection.processing.preprocessing import Resizer
-from detection.structures import Head, Size
+from detection.structures import DistanceHead, Head, Size
 from detection.utils.errors import InputError
 
 CANDIDATES = "candidates"
+CELLS = "output0"  # as Ultralytics' exports name the same table, so that it can take their place
 DETECTIONS = ("boxes", "scores", "labels", "count")
 
 
@@ -54,6 +51,39 @@ def add_decoding(
     graph.node("Concat", *decoded, axis=1, name=CANDIDATES)
 
 
+def add_distance_decoding(
+    graph: GraphBuilder,
+    maps: Sequence[str],
+    heads: Sequence[DistanceHead],
+    classes: int,
+    fixed: Sequence[Size] | None,
+) -> None:
+    """Adds `output0`, (batch, 4 + classes, N). `fixed` is each level's size."""
+    boxes, logits, bins = [], [], heads[0].bins
+    for index, head in enumerate(heads):
+        distances, by_class = maps[2 * index : 2 * index + 2]
+        logits.append(graph.node("Reshape", by_class, [0, classes, -1]))
+        sides = graph.node("Reshape", distances, [0, 4, bins, -1])
+        if bins > 1:
+            weights = graph.node(
+                "Softmax", graph.node("Transpose", sides, perm=[0, 2, 1, 3]), axis=1
+            )
+            steps = np.arange(bins, dtype=np.float32).reshape(1, bins, 1, 1)
+            sides = graph.node("Conv", weights, steps, kernel_shape=[1, 1])
+        sides = graph.node("Reshape", sides, [0, 4, -1])
+        before, after = graph.slice(sides, 1, 0, 2), graph.slice(sides, 1, 2, 4)
+        cells = (
+            _fixed_grid(fixed[index], fixed[index]) if fixed else _grid(graph, INPUT, by_class)
+        )[0]
+        corners = graph.node("Transpose", graph.node("Reshape", cells, [1, -1, 2]), perm=[0, 2, 1])
+        offsets = graph.node("Mul", graph.node("Sub", after, before), 0.5)
+        centres = graph.node("Add", offsets, graph.node("Add", corners, 0.5))
+        in_cells = graph.node("Concat", centres, graph.node("Add", before, after), axis=1)
+        boxes.append(graph.node("Mul", in_cells, float(head.stride)))
+    scores = graph.node("Sigmoid", graph.node("Concat", *logits, axis=2))
+    graph.node("Concat", graph.node("Concat", *boxes, axis=2), scores, axis=1, name=CELLS)
+
+
 def _fixed_grid(image: Size, grid: Size) -> tuple[object, object]:
     """Each cell's column and row, and a cell's width and height in pixels."""
     cells = np.stack(np.meshgrid(np.arange(grid.width), np.arange(grid.height)), axis=-1)
@@ -74,22 +104,47 @@ def _grid(graph: GraphBuilder, images: str, raw: str) -> tuple[str, str]:
     return cells, graph.node("Div", graph.cast(image, np.float32), graph.cast(grid, np.float32))
 
 
-def add_nms(graph: GraphBuilder, classes: int, thresholds: Thresholds) -> None:
+def _corners_and_scores(
+    graph: GraphBuilder, table: str, classes: int, thresholds: Thresholds
+) -> tuple[str, str]:
+    """Returns (batch, N, 4) and (batch, N, classes), from `candidates` or `output0`."""
+    rows = graph.node("Transpose", table, perm=[0, 2, 1]) if table == CELLS else table
+    centres, halves = graph.slice(rows, 2, 0, 2), graph.node("Mul", graph.slice(rows, 2, 2, 4), 0.5)
+    corners = graph.node(
+        "Concat", graph.node("Sub", centres, halves), graph.node("Add", centres, halves), axis=2
+    )
+    if table == CELLS:
+        return corners, graph.slice(rows, 2, 4, 4 + classes)
+    objectness = graph.slice(rows, 2, 4, 5)
+    passes = graph.cast(graph.node("Greater", objectness, float(thresholds.objectness)), np.float32)
+    factor = graph.node("Mul", objectness, passes)
+    return corners, graph.node("Mul", graph.slice(rows, 2, 5, 5 + classes), factor)
+
+
+def add_best(
+    graph: GraphBuilder, corners: str, scores: str, classes: int, thresholds: Thresholds
+) -> None:
+    """Like `add_nms`, for a one-to-one head: it takes the best pairs of a box and a class."""
+    limit = thresholds.max_detections
+    pairs = graph.node("Pad", graph.node("Reshape", scores, [0, -1]), [0, 0, 0, limit])
+    top, best = graph.nodes("TopK", pairs, [limit], outputs=["best_scores", "best"], axis=1)
+    found = graph.node("Greater", top, float(thresholds.score))
+    counted, mask = graph.cast(found, np.int64), graph.cast(found, np.float32)
+    graph.node("ReduceSum", counted, [1], keepdims=0, name="count")
+    graph.node("Mul", top, mask, name="scores")
+    best = graph.node("Mul", best, counted)  # which also keeps the padding from being looked up
+    graph.node("Mod", best, classes, name="labels")
+    rows = graph.node("Unsqueeze", graph.node("Div", best, classes), [2])
+    boxes = graph.node("GatherElements", corners, graph.node("Tile", rows, [1, 1, 4]), axis=1)
+    graph.node("Mul", boxes, graph.node("Unsqueeze", mask, [2]), name="boxes")
+
+
+def add_nms(graph: GraphBuilder, corners: str, scores: str, thresholds: Thresholds) -> None:
     """Adds boxes (batch, K, 4), scores and labels (batch, K), best first, and count (batch).
 
     K is the most detections per image. Beyond an image's count, everything is zero.
     """
     limit = thresholds.max_detections
-    centres = graph.slice(CANDIDATES, 2, 0, 2)
-    halves = graph.node("Mul", graph.slice(CANDIDATES, 2, 2, 4), 0.5)
-    corners = graph.node(
-        "Concat", graph.node("Sub", centres, halves), graph.node("Add", centres, halves), axis=2
-    )
-    objectness = graph.slice(CANDIDATES, 2, 4, 5)
-    passes = graph.cast(graph.node("Greater", objectness, float(thresholds.objectness)), np.float32)
-    scores = graph.node(
-        "Mul", graph.slice(CANDIDATES, 2, 5, 5 + classes), graph.node("Mul", objectness, passes)
-    )
     scores = graph.node("Transpose", scores, perm=[0, 2, 1])
     limits = [limit], [float(thresholds.iou)], [float(thresholds.score)]
     kept = graph.node("NonMaxSuppression", corners, scores, *limits)  # rows of image, class, box
@@ -101,7 +156,7 @@ def add_nms(graph: GraphBuilder, classes: int, thresholds: Thresholds) -> None:
     is_real = graph.cast(graph.node("GreaterOrEqual", rows, limit), np.float32)
     kept_scores = graph.node("Mul", graph.node("GatherND", scores, kept), is_real)
 
-    images = graph.node("Range", 0, graph.node("Gather", graph.node("Shape", CANDIDATES), 0), 1)
+    images = graph.node("Range", 0, graph.node("Gather", graph.node("Shape", corners), 0), 1)
     belongs = graph.node(
         "Equal", graph.node("Reshape", images, [-1, 1]), graph.node("Reshape", image, [1, -1])
     )
@@ -123,59 +178,71 @@ def add_nms(graph: GraphBuilder, classes: int, thresholds: Thresholds) -> None:
 @dataclass(frozen=True)
 class OnnxForm:
     outputs: str  # raw, decoded or nms
-    resizer: Resizer
+    size: Size
     thresholds: Thresholds
     batch_size: int
     dynamic_batch: bool = False
     dynamic_size: bool = False
 
 
-def build_onnx(
-    raw_model: onnx.ModelProto, network: Network, form: OnnxForm, class_names: Sequence[str]
-) -> onnx.ModelProto:
-    """Builds the model to export around the graph from `network_model`, which it modifies."""
+def build_onnx(raw_model: onnx.ModelProto, source: OnnxSource, form: OnnxForm) -> onnx.ModelProto:
+    """Builds the model to export around the source's graph, `raw_model`, which it modifies."""
     if form.outputs == "nms" and form.thresholds.max_boxes:
         raise InputError(
             "An exported NMS cannot limit the number of boxes that go into it. Set "
             "--pre-nms-topk-k 0."
         )
-    size, grids = form.resizer.size, head_sizes(network, form.resizer.size)
+    description, classes, grids = source.description, source.graph.classes, source.grids(form.size)
     batch: Dimension = "batch" if form.dynamic_batch else form.batch_size
-    sides: Sequence[Dimension] = ("height", "width") if form.dynamic_size else size[::-1]
-    fields = 5 + network.classes
-
-    maps = [output.name for output in raw_model.graph.output]
+    sides: Sequence[Dimension] = ("height", "width") if form.dynamic_size else form.size[::-1]
     for declarations in ("input", "output", "value_info"):
         raw_model.graph.ClearField(declarations)
     graph = GraphBuilder(raw_model.graph)
-    graph.declare_input(INPUT, [batch, network.input_channels, *sides])
+    graph.declare_input(INPUT, [batch, source.channels, *sides])
+
     if form.outputs == "raw":
-        for index, (raw, head, grid) in enumerate(zip(maps, network.heads, grids, strict=True)):
+        channels = [[len(head.anchors) * (5 + classes)] for head in description.heads]
+        channels += [[4 * head.bins, classes] for head in description.distance_heads]
+        names = iter(source.graph.outputs)
+        for index, (counts, grid) in enumerate(zip(channels, grids, strict=True)):
             sides = (f"rows{index}", f"columns{index}") if form.dynamic_size else grid[::-1]
-            graph.declare_output(raw, [batch, len(head.anchors) * fields, *sides])
+            for count in counts:
+                graph.declare_output(next(names), [batch, count, *sides])
     else:
-        fixed = None if form.dynamic_size else (size, grids)
-        add_decoding(graph, maps, network.heads, network.classes, INPUT, fixed)
+        table, axes = _add_table(graph, source, form, grids)
     if form.outputs == "decoded":
-        pairs = zip(network.heads, grids, strict=True)
-        count = sum(len(head.anchors) * grid.width * grid.height for head, grid in pairs)
-        graph.declare_output(CANDIDATES, [batch, "boxes" if form.dynamic_size else count, fields])
+        graph.declare_output(table, [batch, *axes])
     elif form.outputs == "nms":
-        add_nms(graph, network.classes, form.thresholds)
+        corners, scores = _corners_and_scores(graph, table, classes, form.thresholds)
+        if description.is_one_to_one:
+            add_best(graph, corners, scores, classes, form.thresholds)
+        else:
+            add_nms(graph, corners, scores, form.thresholds)
         limit = form.thresholds.max_detections
         graph.declare_output("boxes", [batch, limit, 4])
         graph.declare_output("scores", [batch, limit])
         graph.declare_output("labels", [batch, limit], np.int64)
         graph.declare_output("count", [batch], np.int64)
 
-    description = {
-        "version": 1,
-        "outputs": form.outputs,
-        "class_names": list(class_names),
-        "resize": form.resizer.mode,
-        "image_size": list(size),
-        "coarsest_stride": network.coarsest_stride,
-        "heads": [asdict(head) for head in network.heads],
-        "thresholds": asdict(form.thresholds) if form.outputs == "nms" else None,
-    }
-    return graph.model({"yolometer": json.dumps(description)})
+    thresholds = form.thresholds if form.outputs == "nms" else None
+    return graph.model(
+        replace(description, outputs=form.outputs, thresholds=thresholds).as_metadata()
+    )
+
+
+def _add_table(
+    graph: GraphBuilder, source: OnnxSource, form: OnnxForm, grids: Sequence[Size]
+) -> tuple[str, list[Dimension]]:
+    """Decodes all boxes. Returns the name of the result, and its axes after the batch."""
+    maps, classes = source.graph.outputs, source.graph.classes
+    cells = [grid.width * grid.height for grid in grids]
+    if distance_heads := source.description.distance_heads:
+        fixed = None if form.dynamic_size else grids
+        add_distance_decoding(graph, maps, distance_heads, classes, fixed)
+        return CELLS, [4 + classes, "boxes" if form.dynamic_size else sum(cells)]
+    heads = source.description.heads
+    add_decoding(
+        graph, maps, heads, classes, INPUT, None if form.dynamic_size else (form.size, grids)
+    )
+    count = sum(len(head.anchors) * n for head, n in zip(heads, cells, strict=True))
+    return CANDIDATES, ["boxes" if form.dynamic_size else count, 5 + classes]

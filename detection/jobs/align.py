@@ -16,6 +16,7 @@ from detection.detector import Detector
 from detection.models.model import Form, Model
 from detection.models.opening import open_model
 from detection.models.weights.first_bytes import is_onnx
+from detection.models.weights.torch_file import is_ultralytics
 from detection.models.yolov4.model import as_yolov4
 from detection.runtimes.protocol import RuntimeInfo
 from detection.runtimes.torch_network import torch_device
@@ -28,7 +29,7 @@ _SHORT_KEYS = {
     "runtime": "system.runtime", "precision": "model.precision", "device": "system.device",
     "fused": "model.fuse_batch_norm", "weights": "model.weights", "provider": "system.provider",
     "recomputation": "model.recomputation_ckpts", "config": "config", "model": "model.source",
-    "family": "model.family",
+    "family": "model.family", "head": "model.head",
 }  # fmt: skip
 _PLAIN = {
     "system.runtime": "eager", "model.precision": "single", "system.device": "cpu",
@@ -62,7 +63,9 @@ def open_sides(
     named = subject.settings.changed(against).model
     weights = user_path(named.weights)
     if weights.is_file() and is_onnx(weights):
-        plain = _PLAIN | _PLAIN_ONNX
+        plain = _PLAIN | _PLAIN_ONNX | {"model.head": "auto"}
+    elif weights.is_file() and is_ultralytics(weights):
+        plain = _PLAIN | _PLAIN_ONNX | {"model.family": "auto"}
     elif named.source:
         plain = _PLAIN | {"model.family": "auto"}
     else:

@@ -57,7 +57,7 @@ def build_calibration(settings: Settings, resizer: Preprocessor) -> Calibration:
             "INT8 needs images to calibrate on, separate from the evaluation images. Give "
             "--calibration a folder of about 100 images."
         )
-    require("int8", "onnx", "onnxruntime", "nncf")
+    require("int8", "nncf")
     try:
         inventory = open_dataset(Path(wanted.calibration), "train", options=label_options(settings))
     except InputError:

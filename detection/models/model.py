@@ -15,7 +15,7 @@ from detection.processing.nms import Thresholds
 from detection.processing.preprocessing import Placement, Preprocessing, Preprocessor
 from detection.structures import Detections, Image, LayerSummary, Postprocessing, Size
 
-if TYPE_CHECKING:  # these need torch or the optional onnx, or are slow to import
+if TYPE_CHECKING:  # they are slow to import
     from torch import nn
 
     from detection.models.calibration import Calibration

@@ -21,6 +21,7 @@ from detection.config.validation import validate_scenario
 from detection.data.class_names import read_class_names
 from detection.models.model import Form, Model, ModelInfo
 from detection.models.weights.first_bytes import is_onnx
+from detection.models.weights.torch_file import is_ultralytics
 from detection.models.yolov4.darknet.cfg import weights_name
 from detection.utils.errors import InputError, listing, notify, shell_command
 from detection.utils.extras import require
@@ -38,14 +39,17 @@ class _Format(NamedTuple):
 
 
 _YOLOV4 = _Format("a YOLOv4 network from a config or a cfg", "yolov4.config", NETWORK_KEYS)
-_ONNX = _Format(
-    "an ONNX file", "onnx.model", ("model.family", *PREPROCESS_KEYS, *ANCHOR_KEYS), ("onnx",)
+_ONNX = _Format("an ONNX file", "onnx.model", ("model.family", *PREPROCESS_KEYS, *ANCHOR_KEYS))
+_ULTRALYTICS = _Format(
+    "an Ultralytics checkpoint",
+    "ultralytics.model",
+    ("model.head", "model.family", *PREPROCESS_KEYS),
 )
 _LIBRARIES = {
     "hf": _Format("a Hugging Face model", "hugging_face.model", PREPROCESS_KEYS, ("transformers",)),
     "torchvision": _Format("a torchvision model", "torchvision.model", PREPROCESS_KEYS),
 }
-_FORMATS = (_YOLOV4, _ONNX, *_LIBRARIES.values())
+_FORMATS = (_YOLOV4, _ONNX, _ULTRALYTICS, *_LIBRARIES.values())
 
 # In a training's config, these describe the model that it started from, and how it was trained.
 _OF_TRAINING = (
@@ -53,7 +57,7 @@ _OF_TRAINING = (
 )  # fmt: skip
 _FOR_ONE_MODEL = (
     *NETWORK_KEYS, *PREPROCESS_KEYS, "model.weights", "model.source",
-    "model.family", "model.n_classes", "model.class_names", "model.class_name_path",
+    "model.family", "model.head", "model.n_classes", "model.class_names", "model.class_name_path",
     "model.image_size", "model.input_channels", "model.overruling_keys", "inference.resize",
 )  # fmt: skip
 
@@ -134,6 +138,8 @@ def fitted_batch_size(model: ModelInfo, settings: Settings, *, is_given: bool) -
 
 def _format_of(source: str, weights: Path | None) -> _Format:
     if not source:
+        if weights and is_ultralytics(weights):
+            return _ULTRALYTICS
         return _ONNX if weights and is_onnx(weights) else _YOLOV4
     library, _, name = source.partition(":")
     if library in _LIBRARIES and name:

@@ -187,6 +187,10 @@ class Resizer(_Resizing):
         image, placement = self.unpadded(image)
         return placement.padded(image, PADDING_GREY), placement
 
+    def converted(self, canvas: Image) -> Image:
+        """Makes the input from an image that already has its size."""
+        return canvas
+
 
 @dataclass
 class FloatPreprocessor(_Resizing):
@@ -204,13 +208,17 @@ class FloatPreprocessor(_Resizing):
 
     def __call__(self, image: Image) -> tuple[NDArray[Any], Placement]:
         resized, placement = self.unpadded(image)
-        planes = cv2.split(placement.padded(resized, self.preprocessing.padding))
+        return self.converted(placement.padded(resized, self.preprocessing.padding)), placement
+
+    def converted(self, canvas: Image) -> NDArray[Any]:
+        """Makes the input from an image that already has its size."""
+        planes = cv2.split(canvas)
         if self.preprocessing.channel_order == "bgr":
             planes = planes[::-1]
-        result = np.empty((self.channels, *placement.canvas[::-1]), self._tables.dtype)
+        result = np.empty((self.channels, *canvas.shape[:2]), self._tables.dtype)
         for plane, table, target in zip(planes, self._tables, result, strict=False):
             cv2.LUT(plane, table, target)
-        return result.view(self.dtype), placement
+        return result.view(self.dtype)
 
     @cached_property
     def _tables(self) -> NDArray[Any]:

@@ -17,8 +17,8 @@ SOURCE = "IMAGES"  # stands for the user's images or videos
 def deployment_commands(folder: Path, record: Record) -> dict[str, str]:
     """Returns `detect` and `export` commands with the run's model and thresholds.
 
-    Only a YOLOv4 network has `export`. Scored results and callables have neither. Without an
-    operating point, the commands keep their own default thresholds.
+    Only a YOLOv4 or Ultralytics checkpoint has `export`. Scored results and callables have neither.
+    Without an operating point, the commands keep their own default thresholds.
     """
     model, protocol = record.model, record.protocol
     if not (model and model.weights_sha256) or record.is_of_callable:
@@ -33,7 +33,7 @@ def deployment_commands(folder: Path, record: Record) -> dict[str, str]:
                 words += ["--obj-threshold", str(protocol.obj_threshold)]
             words += ["--iou", str(protocol.iou_threshold)]
     commands = {"detect": ["detect", SOURCE, *words]}
-    if model.family is None:
+    if model.family is None or model.weights_format == "ultralytics":
         commands["export"] = [
             "export",
             *words,

@@ -33,8 +33,8 @@ _RUNTIMES = {
     "native": _Kind("native", Form.NETWORK | Form.GRAPH, ("single", "int16")),
     "eager": _Kind("eager", Form.NETWORK | Form.MODULE, _FLOATS),
     "compile": _Kind("inductor", Form.NETWORK, _FLOATS),
-    "onnxruntime": _Kind("onnx_runtime", Form.GRAPH, (*_FLOATS, "int8"), ("onnx", "onnxruntime")),
-    "openvino": _Kind("open_vino", Form.GRAPH, (*_FLOATS, "int8"), ("onnx", "openvino")),
+    "onnxruntime": _Kind("onnx_runtime", Form.GRAPH, (*_FLOATS, "int8")),
+    "openvino": _Kind("open_vino", Form.GRAPH, (*_FLOATS, "int8"), ("openvino",)),
     CALLABLE: _Kind("callable", Form.FUNCTION, ()),
 }
 _OWNERS = {"provider": "onnxruntime", "hint": "openvino", "instruction_set": "native"}
@@ -74,6 +74,11 @@ def start_runtime(model: Model, options: RuntimeOptions) -> Runtime:
             return import_module(f"detection.runtimes.{module}").start(model, options)
     except EngineUnavailableError as error:
         raise InputError(f"The native engine cannot be used: {error}.") from None
+
+
+def runtimes_for(model: Model) -> list[str]:
+    """Lists the runtimes that take this kind of model, whether they are installed or not."""
+    return [name for name, kind in _RUNTIMES.items() if kind.forms & model.forms]
 
 
 def wants_cuda(settings: Settings) -> bool:
@@ -126,8 +131,6 @@ def _with_name(model: Model) -> RuntimeOptions:
 def _provides_cuda(provider: str) -> bool:
     if (provider := provider.lower().removesuffix("executionprovider")) != "auto":
         return provider in ("cuda", "tensorrt")
-    if not is_installed("onnxruntime"):
-        return False
     return "CUDAExecutionProvider" in optional("onnxruntime").get_available_providers()
 
 
@@ -148,8 +151,6 @@ def _fastest(model: Model, options: RuntimeOptions) -> str:
         if device == "cpu" and is_plain and _usable_engine("eager"):
             return "native"
         return "compile" if device == "cuda" else "eager"
-    if not is_installed("onnxruntime"):
-        return "openvino" if is_installed("openvino") else "onnxruntime"
     # Where the engine beats ONNX Runtime, as measured by benchmarks/onnx_files.py.
     is_faster = (
         is_plain
@@ -178,7 +179,7 @@ def _usable_engine(otherwise: str) -> str | None:
 
 def _check_model(model: Model, options: RuntimeOptions) -> None:
     name, precision = options.name, options.precision
-    able = [other for other, kind in _RUNTIMES.items() if kind.forms & model.forms]
+    able = runtimes_for(model)
     if name not in able:
         fix = f" For ONNX Runtime or OpenVINO, {_EXPORT}." if model.forms == Form.MODULE else ""
         raise InputError(

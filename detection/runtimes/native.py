@@ -17,7 +17,6 @@ from detection.runtimes.protocol import WIDENED, Runtime, RuntimeInfo, RuntimeOp
 from detection.structures import BatchShape
 from detection.utils.arrays import Array, ArrayOrTensor
 from detection.utils.errors import InputError
-from detection.utils.extras import require
 from detection.utils.machine import available_memory
 
 _FASTER_IN_INT16, _MOST_OF_THE_WORK = ("avx512", "avx2"), 0.85
@@ -30,7 +29,6 @@ def start(model: Model, options: RuntimeOptions) -> Runtime:
         from detection.engine.from_torch import TorchFrontend
 
         return NativeRuntime(partial(TorchFrontend, model.network()), options)
-    require("An ONNX file on the native engine", "onnxruntime")
     from detection.engine.from_onnx.frontend import OnnxFrontend
 
     return NativeRuntime(partial(OnnxFrontend, model.graph("single"), options.threads), options)

@@ -10,10 +10,7 @@ from detection.utils.errors import InputError, quiet_logger
 from detection.utils.process_state import environment_with
 
 # The extra that brings a library, where that is not its own name.
-_EXTRAS = {
-    "onnxruntime": "onnx", "nncf": "int8", "mlperf_loadgen": "loadgen",
-    "transformers": "hf", "timm": "hf",
-}  # fmt: skip
+_EXTRAS = {"nncf": "int8", "mlperf_loadgen": "loadgen", "transformers": "hf", "timm": "hf"}
 _PACKAGES = {"mlperf_loadgen": "mlcommons-loadgen"}
 _ORT_SWITCH = "ORT_DISABLE_TELEMETRY"
 

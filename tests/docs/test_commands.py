@@ -15,7 +15,7 @@ import pytest
 
 from tests.docs.test_pages import PAGES
 from tests.models.test_darknet_ports import save_port
-from tests.support import plain_scaled
+from tests.support import plain_scaled, plain_ultralytics
 from tests.support.squares import IMAGES, write_square_detector
 
 _NOISY = ["The median"], ["The p99"], ["No confidence"]
@@ -71,9 +71,11 @@ def write_users_files(cli):
     shutil.move("net.cfg", "csp.cfg")
     model = plain_scaled.Model()
     model.names = ["person", "bicycle", "car"]
-    plain_scaled.save(dict(model=model), "best.pt")
-    cli("export", "--weights", "best.pt", "--image-size", 64, "--output", "released.safetensors")
-    cli("export", "--weights", "best.pt", "--image-size", 64, "--output", "model.onnx")
+    plain_scaled.save(dict(model=model), "scaled.pt")
+    cli("export", "scaled.pt", "--image-size", 64, "--output", "released.safetensors")
+    cli("export", "scaled.pt", "--image-size", 64, "--output", "model.onnx")
+    (ultralytics := plain_ultralytics.anchor_free()).names = model.names
+    plain_ultralytics.save(dict(model=ultralytics), "best.pt")
     for file in (squares.cfg, squares.weights, squares.names):
         shutil.copy(file, f"net{file.suffix}")
     write_yolo(squares, "labelled", None)

@@ -24,7 +24,7 @@ cases:
   - {batch: 1}
   - {batch: 2}
   - {image_size: 100}
-  - {precision: int8}
+  - {precision: int8, runtime: auto}
 """
 
 
@@ -256,3 +256,14 @@ def test_families_side_by_side(cli, squares):
     assert "The protocols differ: NMS by yolometer and in the model." in compared
     assert "images: no difference" in compared
     assert "compare only the total" in compared
+
+
+def test_installed_means_the_runtimes_that_take_the_model(cli, squares):
+    assert cli("export", *squares.words[:-2], "--output", "net.onnx").status == 0
+
+    def planned(text):
+        flags = {"model.weights": "net.onnx", "dataset.path": str(squares.annotations)}
+        return {case.label for case in plan_cases(read(text), flags, {}, download=False)}
+
+    assert planned("matrix: {runtime: installed}") - {"native"} == {"onnxruntime", "openvino"}
+    assert planned("matrix: {runtime: [eager]}") == {"eager"}  # which then fails, with the reason

@@ -12,6 +12,7 @@ from detection.benchmark.alignment.boxes import Listed, match_detections, match_
 from detection.benchmark.alignment.difference import Difference
 from detection.detector import Detector
 from detection.processing.anchor_heads import YoloDecoder
+from detection.processing.distance_heads import DistanceDecoder
 from detection.processing.layouts import LayoutDecoder
 from detection.processing.nms import Thresholds
 from detection.processing.preprocessing import Placement, Preprocessor
@@ -80,6 +81,9 @@ class Outputs:
             parts = self.candidates().split([4, 1, self.detector.classes], dim=1)
             fields = dict(zip((_BOXES, _OBJECTNESS, _SCORES), parts, strict=True))
             return ("centres", False, "none"), fields
+        if isinstance(decoder, DistanceDecoder):
+            table = as_tensor(decoder.candidates(self.tensors, self.placement.canvas)[0])
+            return ("centres", False, "none"), {_BOXES: table[:, :4], _SCORES: table[:, 5:]}
         if not isinstance(decoder, LayoutDecoder) or decoder.layout.nms != "yolometer":
             return None, {}
         layout, fields = decoder.layout, {}

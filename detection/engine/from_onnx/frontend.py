@@ -11,7 +11,7 @@ import onnx
 from detection.engine import graph as ops
 from detection.engine.from_onnx.folding import Folded, has_true_shapes
 from detection.engine.from_onnx.partitioning import partition, undivided
-from detection.engine.from_onnx.translation import ARRAY
+from detection.engine.from_onnx.translation import ARRAY, MAP
 from detection.engine.packing import Packed, pack
 from detection.models.onnx.graph import LAYER_PREFIX, OnnxGraph
 from detection.models.onnx.inspection import GraphView, Port
@@ -38,7 +38,8 @@ class OnnxFrontend:
 
     def graph(self, shape: BatchShape) -> ops.Graph:
         outputs = tuple(ARRAY + name for name in self._source.outputs)
-        return replace(self._graph_of(self._model, shape, self._packed), outputs=outputs)
+        graph = replace(self._graph_of(self._model, shape, self._packed), outputs=outputs)
+        return _with_maps_as_outputs(graph)
 
     def layers(self, shape: BatchShape) -> tuple[ops.Graph, dict[str, str]]:
         model = _in_fp32(self._source.runnable(with_layers=True))
@@ -90,6 +91,20 @@ class OnnxFrontend:
                 return undivided(model, self._threads)
             self._undivided = self._undivided or undivided(model, self._threads)
         return self._undivided
+
+
+def _with_maps_as_outputs(graph: ops.Graph) -> ops.Graph:
+    """Drops the copy of an output map into ONNX's order. A view has the same shape and values."""
+    read = {name for step in graph.steps for name in step.inputs}
+    maps = {
+        step.output: step.inputs[0]
+        for step in graph.steps
+        if step.output in graph.outputs
+        and step.output not in read
+        and step.inputs == (MAP + step.output.removeprefix(ARRAY),)
+    }
+    steps = tuple(step for step in graph.steps if step.output not in maps)
+    return replace(graph, steps=steps, outputs=tuple(maps.get(x, x) for x in graph.outputs))
 
 
 def _in_fp32(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -18,8 +18,10 @@ from detection.data.dataset import Dataset
 from detection.jobs.fingerprint import Effect, Fingerprint
 from detection.jobs.job import Subject
 from detection.jobs.sweep.file import SweepFile
-from detection.jobs.sweep.models import CONFIG, MODEL, is_of_library, with_model_opened
+from detection.jobs.sweep.models import MODEL, with_model_opened
+from detection.models.naming import CONFIG, is_of_library
 from detection.models.opening import open_model
+from detection.runtimes.choice import runtimes_for
 from detection.utils.errors import InputError, collected_notices, notify, without_credentials
 from detection.utils.machine import processor_name, usable_cores
 
@@ -62,11 +64,12 @@ def plan_cases(
     distinct = list(
         {(repr(sorted(x.items())), n): x for x, n in zip(left, repeats, strict=True)}.values()
     )
-    planner = _Planner(download, typed)
-    cases = [
+    planner = _Planner(download, typed, sweep.offered)
+    planned = (
         planner.plan(label, case, _DEFAULTS | sweep.common, flags)
         for label, case in zip(_labels(distinct), distinct, strict=True)
-    ]
+    )
+    cases = [case for case in planned if case]
     if len(planner.usages) == len(cases):  # a flag may be meant for a case that cannot start
         refuse_idle(*planner.usages)
     return [
@@ -120,13 +123,15 @@ class _Planner:
 
     download: bool
     typed: Mapping[str, Typed]
+    offered: frozenset[str]
     usages: list[Usage] = field(default_factory=list)
     datasets: dict[str, Dataset] = field(default_factory=dict)
     calibrations: dict[str, Any] = field(default_factory=dict)
 
     def plan(
         self, label: str, varied: ConfigValues, common: ConfigValues, flags: ConfigValues
-    ) -> Case:
+    ) -> Case | None:
+        """Returns None for one of the installed runtimes that is not for this kind of model."""
         settings, texts = (
             common | varied | flags,
             {key: _text(x) for key, x in varied.items() if key != LABEL},
@@ -136,6 +141,9 @@ class _Planner:
                 settings = with_model_opened(settings, has_own_config=CONFIG in varied | flags)
                 config, origin = settings.pop(CONFIG, None), f"In the case {label}"
                 model = open_model(config, settings, origin, download=self.download)
+                runtime = varied.get("system.runtime")
+                if runtime in self.offered and runtime not in runtimes_for(model):
+                    return None
                 self.usages.append(model.usage("sweep", self.typed))
                 fingerprint = self._fingerprint(Subject.of_model(model))
         except InputError as error:

@@ -6,14 +6,15 @@ import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from detection.config.keywords import refuse_height_first
 from detection.config.merging import ConfigValues, checked
 from detection.config.reading import dotted, find_config, locate, with_located_paths
-from detection.jobs.sweep.models import CONFIG, MODEL, located_model
+from detection.jobs.sweep.models import MODEL, located_model
+from detection.models.naming import CONFIG
 from detection.utils.errors import InputError, notify, suggestion
 from detection.utils.files import read_yaml, user_path
 from detection.utils.locations import CONFIGS
@@ -28,6 +29,7 @@ class SweepFile:
     path: Path
     common: ConfigValues
     cases: list[ConfigValues]
+    offered: frozenset[str] = frozenset()  # the runtimes that `installed` stood for
 
 
 def read_sweep(name: str, short_names: Mapping[str, str]) -> SweepFile:
@@ -61,7 +63,7 @@ def read_sweep(name: str, short_names: Mapping[str, str]) -> SweepFile:
     if len(combined) > _MOST_CASES:
         raise InputError(f"{path} makes more than {_MOST_CASES:,} cases. Shorten its lists.")
     cases = [{key: value for part in parts for key, value in part.items()} for parts in combined]
-    return SweepFile(path, common, cases)
+    return SweepFile(path, common, cases, frozenset(reader.offered))
 
 
 def read_model(word: str, short_names: Mapping[str, str]) -> ConfigValues:
@@ -101,7 +103,7 @@ def with_models(
 
     common, *cases = (without(x, {*_NAMING_A_MODEL, *shared}) for x in (sweep.common, *sweep.cases))
     crossed = [model | without(case, set(model)) for model in models for case in cases]
-    return SweepFile(sweep.path, common | shared, crossed), without(flags, set(shared))
+    return replace(sweep, common=common | shared, cases=crossed), without(flags, set(shared))
 
 
 def _find(name: str) -> Path:
@@ -117,15 +119,12 @@ def _find(name: str) -> Path:
 def installed_runtimes() -> list[str]:
     from detection.engine.extension import usable_instruction_sets
 
-    def has(*libraries: str) -> bool:
-        return all(map(importlib.util.find_spec, libraries))
-
     present = {
         "native": bool(usable_instruction_sets()),
         "eager": True,
         "compile": any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++", "cl"))),
-        "onnxruntime": has("onnx", "onnxruntime"),
-        "openvino": has("onnx", "openvino"),
+        "onnxruntime": True,
+        "openvino": bool(importlib.util.find_spec("openvino")),
     }
     return [name for name, is_present in present.items() if is_present]
 
@@ -135,6 +134,11 @@ class _Reader:
     origin: str  # for messages
     folder: Path  # where relative paths are tried too
     short_names: Mapping[str, str]
+    offered: list[str] = field(default_factory=list)
+
+    def installed(self) -> list[str]:
+        self.offered[:] = installed_runtimes()
+        return list(self.offered)
 
     def pairs(self, section: Any, what: str) -> dict[str, Any]:
         if not isinstance(section, dict):
@@ -151,7 +155,7 @@ class _Reader:
 
     def axis(self, key: str, values: Any) -> list[Any]:
         if (key, values) in (("system.runtime", "installed"), ("system.runtime", ["installed"])):
-            return list(installed_runtimes())
+            return self.installed()
         if values in (None, []):
             raise InputError(
                 f"{self.origin}: {key} has no values in the matrix. List some, as [1, 2]."
@@ -163,7 +167,7 @@ class _Reader:
         pairs = self.pairs(section, "each case")
         if pairs.get("system.runtime") != "installed":
             return [self.settings(pairs, "each case")]
-        per_runtime = (pairs | {"system.runtime": name} for name in installed_runtimes())
+        per_runtime = (pairs | {"system.runtime": name} for name in self.installed())
         return [self.settings(case, "each case") for case in per_runtime]
 
     def settings(self, section: Any, what: str) -> ConfigValues:

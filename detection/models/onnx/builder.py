@@ -1,7 +1,7 @@
 """Building an ONNX graph node by node.
 
-Our networks have a dozen kinds of operation, so they are written directly. The graph is then the
-same under every version of torch, and holds only common operators.
+The YOLOs have a dozen kinds of operation, so they are written directly. The graph then needs no
+exporter, and holds only common operators.
 """
 
 from collections import Counter
@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
-from torch import Tensor
 
 from detection._version import __version__
+from detection.utils.arrays import as_array
 
 OPSET = 17  # old enough for the runtimes that people deploy
+INPUT = "images"
 Dimension = int | str
 
 
@@ -64,7 +65,7 @@ class GraphBuilder:
         return model
 
     def constant(self, value: Any, float_type: type[np.generic] | None = None) -> str:
-        array = value.numpy(force=True) if isinstance(value, Tensor) else np.asarray(value)
+        array = as_array(value)
         array = array.astype(
             (float_type or self.float_type) if array.dtype.kind == "f" else np.int64, copy=False
         )

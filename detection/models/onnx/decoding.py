@@ -9,10 +9,11 @@ from detection.models.labels import fitted_classes
 from detection.models.model import Decoder
 from detection.models.onnx.family import Family, FamilyMatch
 from detection.processing.anchor_heads import YoloDecoder
+from detection.processing.distance_heads import DistanceDecoder
 from detection.processing.layouts import Layout, LayoutDecoder
 from detection.processing.nms import Thresholds
 from detection.processing.preprocessing import Placement
-from detection.structures import Detections, Head, Postprocessing
+from detection.structures import Detections, DistanceHead, Head, Postprocessing
 from detection.utils.arrays import ArrayOrTensor, as_array
 from detection.utils.errors import InputError, counted, listing, notify
 
@@ -41,7 +42,9 @@ def classes_of(
     """Returns the number of labels, and their names if the user or the file gives them."""
     file, count = fit.file, fit.classes
     names = file.class_names
-    if family.name == "yolometer-raw":
+    if _distance_heads(family, fit):
+        count = file.length(fit.outputs[1], 1)
+    elif family.name == "yolometer-raw":
         count = file.length(fit.outputs[0], 1) // len(_heads(family, fit, settings)[0].anchors) - 5
     elif count is None and family.layout and (family.layout.nms == "none" or family.class_operator):
         count = len(names) if names else file.count_classes(family.class_operator)
@@ -77,6 +80,8 @@ def decoder_for(
         )
     if layout := _layout(family, fit):
         return partial(LayoutDecoder, layout, classes)
+    if heads := _distance_heads(family, fit):
+        return partial(DistanceDecoder, heads, not _is_one_to_one(fit))
     kind = YoloDecoder if family.name == "yolometer-raw" else _AnchorsFirstDecoder
     return partial(kind, _heads(family, fit, settings))
 
@@ -84,6 +89,8 @@ def decoder_for(
 def postprocessing_of(family: Family, fit: FamilyMatch) -> Postprocessing:
     """Describes the file's built-in postprocessing, and the thresholds fixed in its graph."""
     file, layout = fit.file, _layout(family, fit)
+    if _distance_heads(family, fit):
+        return Postprocessing("none" if _is_one_to_one(fit) else "yolometer", has_objectness=False)
     if layout is None:
         return Postprocessing()
     done = Postprocessing(layout.nms, bool(layout.objectness), max_detections=layout.best)
@@ -94,14 +101,30 @@ def postprocessing_of(family: Family, fit: FamilyMatch) -> Postprocessing:
         limit = done.max_detections or fixed.max_detections
         done = replace(done, score=fixed.score, iou=fixed.iou, max_detections=limit)
     if file.own and (exported := file.own.thresholds):
-        done = replace(done, score=exported.score, objectness=exported.objectness)
+        objectness = exported.objectness if file.own.heads else None
+        done = replace(done, score=exported.score, objectness=objectness)
     return done
 
 
 def _layout(family: Family, fit: FamilyMatch) -> Layout | None:
     if family.layout and family.keeps_one_per_row:
         return replace(family.layout, best=fit.file.length(fit.outputs[0], 1))
+    if family.layout and _is_one_to_one(fit):
+        return replace(family.layout, nms="none")
     return family.layout
+
+
+def _is_one_to_one(fit: FamilyMatch) -> bool:
+    return fit.file.own is not None and fit.file.own.is_one_to_one
+
+
+def _distance_heads(family: Family, fit: FamilyMatch) -> tuple[DistanceHead, ...]:
+    """Returns the heads of a file that gives the raw maps of anchor-free ones."""
+    own = fit.file.own
+    heads = own.distance_heads if own and family.name == "yolometer-raw" else ()
+    if heads and [fit.file.length(x, 1) for x in fit.outputs[::2]] != [4 * x.bins for x in heads]:
+        raise InputError(f"{fit.file.path} does not fit its metadata. Export it again.")
+    return heads
 
 
 def _heads(family: Family, fit: FamilyMatch, settings: Settings) -> tuple[Head, ...]:

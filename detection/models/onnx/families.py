@@ -12,7 +12,9 @@ _LARGEST_FRACTION = 8  # of the input's side
 
 
 def _exported_as(fit: FamilyMatch) -> str | None:
-    return fit.file.own.outputs if fit.file.own else None
+    if own := fit.file.own:
+        return "anchor-free" if own.outputs == "decoded" and own.distance_heads else own.outputs
+    return None
 
 
 def _is_unsigned(fit: FamilyMatch) -> bool:
@@ -147,6 +149,7 @@ _RTDETR = Preprocessing("stretch", filter="pillow-bilinear")
 _DETR = Preprocessing("short-side", filter="pillow-bilinear", long_side=1333, **IMAGENET)
 
 _WITH_OBJECTNESS = Layout(Field(0, 0), Field(0, 5), objectness=Field(0, 4), box_format="centres")
+_CELLS_LAST = Layout(Field(0, 0), Field(0, 4), box_format="centres", is_transposed=True)
 _LISTED = Layout(Field(0, 0), Field(0, 4), labels=Field(0, 5), nms="none")
 _LISTED_APART = Layout(Field(0), Field(1), labels=Field(2), nms="model")
 _QUERIES = Layout(
@@ -193,12 +196,13 @@ _ROWS = (
         lambda fit: _exported_as(fit) == "raw"),
     Family("yolometer-decoded", (Output("B N 5+C"),), _WITH_OBJECTNESS, _YOLOV4,
         lambda fit: _exported_as(fit) == "decoded" or fit.file.has_outputs("candidates")),
+    Family("yolometer-anchor-free", (Output("B 4+C N"),), _CELLS_LAST, _ULTRALYTICS,
+        lambda fit: _exported_as(fit) == "anchor-free"),
     Family("yolometer-nms", _RTDETR_ROW.outputs, _LISTED_APART, _YOLOV4,
         lambda fit: fit.file.has_outputs("boxes", "scores", "labels", "count"), other_ranks=(1,),
         class_operator="NonMaxSuppression"),
 
-    Family("ultralytics", (Output("B 4+C+X N"),),
-        Layout(Field(0, 0), Field(0, 4), box_format="centres", is_transposed=True), _ULTRALYTICS,
+    Family("ultralytics", (Output("B 4+C+X N"),), _CELLS_LAST, _ULTRALYTICS,
         _is_ultralytics_raw, other_ranks=(4,)),
     Family("ultralytics-end2end", (Output("B N 6+X"),), _LISTED, _ULTRALYTICS,
         lambda fit: _is_ultralytics(fit, "end2end"), other_ranks=(4,)),

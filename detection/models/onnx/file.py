@@ -1,12 +1,11 @@
 """An ONNX file as the evidence that its family is recognised from."""
 
 import ast
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 import onnx
 from numpy.typing import NDArray
@@ -14,31 +13,15 @@ from numpy.typing import NDArray
 from detection.config.values import image_size
 from detection.data.class_names import names_in_order
 from detection.models.onnx.inspection import GraphView, Signature
+from detection.models.onnx.own_export import OwnExport
 from detection.models.onnx.reading import with_more_outputs
 from detection.models.onnx.sessions import run_once
 from detection.models.onnx.sidecars import Sidecars, read_sidecars
-from detection.processing.nms import Thresholds
 from detection.processing.preprocessing import sample_batch
-from detection.structures import Head, Size
-from detection.utils.errors import InputError
+from detection.structures import Size
 
 _TRIAL_SIDE = 640
-_EXPORT_VERSION = 1
 _INNER = "yolometer/inner"
-
-
-@dataclass(frozen=True)
-class OwnExport:
-    """The metadata of a file from `yolometer export`."""
-
-    version: int
-    outputs: str
-    class_names: list[str]
-    resize: str
-    coarsest_stride: int
-    heads: tuple[Head, ...]
-    thresholds: Thresholds | None
-    image_size: Size | None = None
 
 
 class OnnxFile:
@@ -134,19 +117,7 @@ class OnnxFile:
 
     @cached_property
     def own(self) -> OwnExport | None:
-        if "yolometer" not in self.graph.metadata:
-            return None
-        try:
-            description = msgspec.json.decode(self.graph.metadata["yolometer"], type=dict)
-            if description.get("version") == _EXPORT_VERSION:
-                return msgspec.convert(description, OwnExport)
-        except msgspec.DecodeError as error:
-            raise InputError(
-                f"{self.path} has damaged metadata ({error}). Export it again."
-            ) from None
-        raise InputError(
-            f"{self.path} was exported by a newer version of yolometer. Upgrade to open it."
-        )
+        return OwnExport.of(self.path, self.graph.metadata)
 
     @cached_property
     def sidecars(self) -> Sidecars:

@@ -18,7 +18,7 @@ from detection.structures import BatchShape, Detections, Size
 from detection.utils.arrays import Array
 from detection.utils.cache import cached
 from detection.utils.errors import InputError
-from detection.utils.extras import is_installed, optional
+from detection.utils.extras import optional
 
 if TYPE_CHECKING:  # they are slow to import
     from detection.models.calibration import Calibration
@@ -124,7 +124,7 @@ class OnnxGraph:
         """Says how another runtime's int8 results are wrong, or returns None if they are not."""
         in_float = self.load()
         probes = self._probes(in_float)
-        if not probes or not is_installed("onnxruntime"):
+        if not probes:
             return None
         images, added = self._trial_batch(shape), {k: x for k, x in probes.items() if k != x}
 

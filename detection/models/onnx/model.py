@@ -15,7 +15,7 @@ from detection.models.onnx.file import OnnxFile
 from detection.models.onnx.graph import OnnxGraph
 from detection.models.onnx.inspection import GraphView, Signature
 from detection.models.onnx.layers import convolutions_share, count_parameters, summarize_graph
-from detection.models.onnx.reading import read_onnx, widened
+from detection.models.onnx.reading import StoredModel, read_onnx, widened
 from detection.models.onnx.recognition import recognise
 from detection.processing.nms import Thresholds
 from detection.processing.preprocessing import FloatPreprocessor, Preprocessing
@@ -33,22 +33,21 @@ class OnnxModel(Model):
     forms = Form.GRAPH
     preprocessor: FloatPreprocessor
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, stored: StoredModel) -> None:
         path, wanted = user_path(settings.model.weights), settings.model.family
-        stored = read_onnx(path)
         graph = GraphView(stored.model)
         precision = _precision(path, graph.precision, settings.model.precision)
         if graph.precision == "half" and precision != "auto":
             graph = GraphView(widened(stored.model))
         family, match = recognise(path, graph, wanted)
-        file = match.file
+        self.file = file = match.file
         self.preprocessor = preprocessor = _preprocessor(file, family, settings)
         is_guess = wanted.lower() == "auto" and not file.sidecars.model_type
         if family.caveat and is_guess and preprocessor.preprocessing == family.preprocessing:
             notify(f"{path.name} is read as {family.name}. {family.caveat}")
         classes, names = classes_of(family, match, settings)
         self._decoder = decoder_for(family, match, classes, settings)
-        self._family, self._match = family, match
+        self._family, self._match, self._graph_sha256 = family, match, stored.sha256
         self.stored_precision = "int8" if precision == "int8" else graph.precision
 
         size = preprocessor.size or Size(family.size, family.size)
@@ -84,13 +83,13 @@ class OnnxModel(Model):
         return self._decoder(thresholds)
 
     def graph(self, precision: str, *, explicit_mish: bool = False) -> OnnxGraph:
-        file, layout = self._match.file, self._family.layout
+        file, layout = self.file, self._family.layout
         model = file.graph.model
         return OnnxGraph(
             name=file.path.name,
             load=lambda: model,
             source={
-                "file": self.info.weights_sha256,
+                "file": self._graph_sha256,
                 "stored": file.graph.precision,
                 "family": self._family.name,
             },
@@ -103,7 +102,7 @@ class OnnxModel(Model):
         )
 
     def conv_fraction(self) -> float:
-        return convolutions_share(self._match.file.graph)
+        return convolutions_share(self.file.graph)
 
     def on_runtime(self, name: str) -> Self:
         model = super().on_runtime(name)
@@ -114,7 +113,7 @@ class OnnxModel(Model):
 
 def open_model(settings: Settings, download: bool) -> OnnxModel:
     with using_threads(settings.thread_count()):  # recognising a file may take a trial run
-        return OnnxModel(settings)
+        return OnnxModel(settings, read_onnx(user_path(settings.model.weights)))
 
 
 def _precision(path: Path, stored: str, wanted: str) -> str:
@@ -159,7 +158,8 @@ def _preprocessor(file: OnnxFile, family: Family, settings: Settings) -> FloatPr
             "image a different size. Use --resize letterbox or stretch, or export the model with "
             "a dynamic size."
         )
-    if chosen != usual:
+    is_less_padding = (usual.resize, chosen) == ("letterbox", replace(usual, resize="rect"))
+    if chosen != usual and not is_less_padding:
         notify(
             f"Your settings change the preprocessing of {file.path.name} to {chosen.resize}, "
             f"{chosen}. The model's authors use {usual.resize}, {usual}."
@@ -186,7 +186,9 @@ def _usual_preprocessing(file: OnnxFile, family: Family, settings: Settings) -> 
                 "is not supported. Pass --resize and --image-size, or use --model hf:FOLDER."
             )
         usual = replace(usual, **file.sidecars.preprocessing)
-    if family.name.startswith("yolometer-"):
+    if file.own and file.own.preprocessing:
+        usual = file.own.preprocessing
+    elif family.name.startswith("yolometer-"):
         if not (file.own or resize):
             notify(
                 f"{file.path} has lost its metadata, so images are letterboxed. A network from a "

@@ -27,7 +27,7 @@ class StoredModel:
 
 def read_onnx(path: Path) -> StoredModel:
     """Reads a model, removes its weights from its inputs, and makes node names unique."""
-    content = _read(path, f"the ONNX file {path}")
+    content = read_bytes(path, f"the ONNX file {path}")
     try:
         model = onnx.load_model_from_string(content)
     except DecodeError:
@@ -73,7 +73,7 @@ def _take_in_external_data(model: onnx.ModelProto, path: Path) -> list[bytes]:
             continue
         entries = {entry.key: entry.value for entry in tensor.external_data}
         if (location := entries.get("location", "")) not in files:
-            files[location] = _read(
+            files[location] = read_bytes(
                 _beside(path, location), f"{location}, which holds {path}'s weights"
             )
         content, numbers = files[location], [entries.get(key, "0") for key in ("offset", "length")]
@@ -113,7 +113,7 @@ def _beside(path: Path, location: str) -> Path:
     return target
 
 
-def _read(path: Path, what: str) -> bytes:
+def read_bytes(path: Path, what: str) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:

@@ -39,7 +39,9 @@ def recognise(path: Path, graph: GraphView, wanted: str = "auto") -> tuple[Famil
     if wanted != "auto" and (fit := FAMILIES[wanted].fit(file)):
         return FAMILIES[wanted], fit
 
-    fits = {name: fit for name, family in FAMILIES.items() if (fit := family.fit(file))}
+    # Fitting another family to a file of ours could take a trial run.
+    possible = [x for x in FAMILIES.values() if not file.own or x.name.startswith("yolometer-")]
+    fits = {family.name: fit for family in possible if (fit := family.fit(file))}
     if wanted != "auto":
         shapes = " and ".join(f"({', '.join(x.shape.split())})" for x in FAMILIES[wanted].outputs)
         why = f"does not fit --family {wanted}, whose outputs are {shapes}"
@@ -60,8 +62,8 @@ def recognise(path: Path, graph: GraphView, wanted: str = "auto") -> tuple[Famil
 
 
 def _options(families: list[str]) -> str:
-    # Raw maps of any kind have the shape of ours, which cannot be read without their metadata.
-    if not (names := [name for name in families if name != "yolometer-raw"]):
+    # Other files have the shapes of these, which cannot be read without their metadata.
+    if not (names := [x for x in families if x not in ("yolometer-raw", "yolometer-anchor-free")]):
         return ""
     return (
         f" Its shapes alone would allow --family {', '.join(names)}. Use such a family only if the "

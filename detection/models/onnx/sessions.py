@@ -10,7 +10,7 @@ import onnx
 from detection.structures import BatchShape
 from detection.utils.arrays import Array
 from detection.utils.errors import InputError
-from detection.utils.extras import is_installed, optional, require
+from detection.utils.extras import optional
 from detection.utils.forking import is_inherited, keep_after_fork
 from detection.utils.machine import has_loaded
 from detection.utils.process_state import ProcessLock
@@ -66,24 +66,13 @@ def openvino_core() -> Any:
 
 
 def run_once(name: str, model: onnx.ModelProto, inputs: Mapping[str, Array]) -> dict[str, Array]:
-    """Runs a graph on the CPU in whichever runtime is installed, and returns all its outputs."""
+    """Runs a graph on the CPU in ONNX Runtime, and returns all its outputs."""
     names = [value.name for value in model.graph.output]
-    uses_openvino = not is_installed("onnxruntime") and is_installed("openvino")
-    require("An ONNX file", "openvino" if uses_openvino else "onnxruntime")
     try:
-        if uses_openvino:
-            core, threads = openvino_core(), {"INFERENCE_NUM_THREADS": str(thread_budget())}
-            compiled = core.compile_model(
-                core.read_model(model.SerializeToString()), "CPU", threads
-            )
-            return dict(zip(names, compiled(dict(inputs)).values(), strict=True))
         session = open_session(model.SerializeToString())
         return dict(zip(names, session.run(names, dict(inputs)), strict=True))
-    except InputError:
-        raise
     except Exception as error:
-        runtime = "OpenVINO" if uses_openvino else "ONNX Runtime"
-        raise cannot_run(name, runtime, error, next(iter(inputs.values())).shape) from None
+        raise cannot_run(name, "ONNX Runtime", error, next(iter(inputs.values())).shape) from None
 
 
 def cannot_run(name: str, runtime: str, error: Exception, shape: BatchShape | None) -> InputError:

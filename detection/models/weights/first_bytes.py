@@ -1,13 +1,20 @@
 """What a weights file's first bytes tell, before a library for its format is imported."""
 
+import os
 import re
 from pathlib import Path
 
-from detection.utils.errors import InputError
+from detection.utils.errors import InputError, shell_command
 
 
 def start_of(path: Path) -> bytes:
     """Reads enough of a weights file to tell its format."""
+    if os.path.isfile(path / "data.pkl"):  # noqa: PTH113, as Path raises for a name that is too long
+        zipping = ["python", "-m", "zipfile", "-c", f"{path.resolve()}-zipped.pt", path.resolve()]
+        raise InputError(
+            f"{path} is a PyTorch checkpoint that was unzipped. Give the original file, or zip "
+            f"this folder again: {shell_command(zipping)}"
+        )
     try:
         with path.open("rb") as file:
             return file.read(512)
@@ -44,3 +51,9 @@ def diagnosis(start: bytes) -> str | None:
     if b"[net" in start or b"model:" in start:
         return "is a cfg or a config, not weights. Give it as --config."
     return None
+
+
+def is_binary(start: bytes) -> bool:
+    """Tells weights of any format from a config or a cfg."""
+    is_utf16 = start.startswith((b"\xff\xfe", b"\xfe\xff"))
+    return bool(re.search(rb"[\0-\x08]", start)) and not is_utf16

@@ -11,26 +11,35 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 # Packages of the YOLO programs, and the plain data that their training loops store.
-_EXPECTED_PACKAGES = ("models", "utils", "mish_cuda", "mish_mish", "mc", "ultralytics", "yolov5")
+_EXPECTED_PACKAGES = (
+    "models", "utils", "mish_cuda", "mish_mish", "mc", "ultralytics", "yolov5", "omegaconf",
+)  # fmt: skip
 _EXPECTED_MODULES = (
     "torch.nn.modules.",
     "torch.nn.parallel.",
     "torch.optim.",
     "torchvision.transforms.",
+    "clearml.utilities.proxy_object",
 )
 _EXPECTED_NAMES = {
-    "builtins": {"set", "frozenset", "slice", "range", "complex", "bytes", "list", "dict", "int"},
+    "builtins": {
+        "set", "frozenset", "slice", "range", "complex", "bytes", "list", "dict", "int", "long",
+        "getattr",  # how a method is stored, such as a fused layer's `forward`
+    },
     "_codecs": {"encode"},
     "argparse": {"Namespace"},
     "collections": {"defaultdict", "Counter"},
     "copyreg": {"_reconstructor"},
+    "dill._dill": {"_load_type", "_create_array"},
     "numpy": {"dtype", "ndarray"},
     "numpy.core.multiarray": {"_reconstruct", "scalar"},
     "pathlib": {"Path", "PosixPath", "WindowsPath"},
     "torch": {"Size", "Tensor", "device", "float16", "float32", "bfloat16"},
     "torch._utils": {"_rebuild_parameter", "_rebuild_parameter_with_state", "_rebuild_tensor_v2"},
     "torch.nn.backends.thnn": {"_get_thnn_function_backend"},
-}
+    "types": {"SimpleNamespace"},
+    "typing": {"Any"},
+}  # fmt: skip
 _SPELLINGS = {
     "__builtin__": "builtins",
     "copy_reg": "copyreg",
@@ -61,6 +70,10 @@ class StandIn:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         """The items of a dict's subclass are not needed."""
+
+    def __call__(self, *arguments: Any) -> "StandIn":
+        """dill stores a type as a call, whose result it then calls."""
+        return type(self)(*arguments)
 
     @property
     def name(self) -> str:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from detection.models.weights.first_bytes import diagnosis, is_onnx, is_safetensors, start_of
 from detection.models.weights.torch_file import is_torch_file, read_model
+from detection.utils.arrays import as_tensor
 from detection.utils.errors import InputError
 
 
@@ -15,7 +16,7 @@ def read_state_dict(path: Path) -> dict[str, Tensor]:
     """Reads a safetensors file, or the model's tensors in a file from torch.save."""
     start = start_of(path)
     if is_torch_file(start):
-        return read_model(path).tensors
+        return {name: as_tensor(x) for name, x in read_model(path).tensors.items()}
     if is_onnx(path):
         raise InputError(f"{path} is an ONNX file, which holds its own network. Leave out --model.")
     if not is_safetensors(start):

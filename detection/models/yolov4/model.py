@@ -35,7 +35,7 @@ from detection.structures import LayerSummary, Size
 from detection.utils.errors import InputError, notify
 from detection.utils.threads import torch_threads
 
-if TYPE_CHECKING:  # it needs the optional onnx
+if TYPE_CHECKING:  # it is slow to import
     from detection.models.yolov4.onnx_graph import NetworkGraph
 
 _MOST_PARAMETERS = 2_000_000_000  # P7 has 287 million
@@ -166,12 +166,13 @@ class YoloV4Model(Model):
 
 
 def as_yolov4(model: Model) -> YoloV4Model:
-    """Refuses a model whose layers are not ours to train, export or rearrange."""
+    """Refuses a model whose layers are not ours to train or rearrange."""
     if not isinstance(model, YoloV4Model):
         raise InputError(
-            f"{model.info.name} can be measured and run, but not trained, exported or averaged. "
-            "That needs a network of the YOLOv4 family: give its checkpoint, or its cfg and "
-            "weights."
+            f"{model.info.name} cannot be trained or averaged here. yolometer trains only the "
+            "YOLOv4 family: a Scaled-YOLOv4 checkpoint, Darknet weights with their cfg, or a "
+            "bundled config such as yolov4_tiny.yaml. Train this model with the code that made "
+            "it, and then measure it here."
         )
     return model
 

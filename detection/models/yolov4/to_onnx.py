@@ -12,14 +12,14 @@ import onnx
 import torch
 from torch import fx, nn
 
+from detection.models.onnx.builder import INPUT, GraphBuilder
 from detection.models.yolov4.darknet.layers import LocalAvgPool, MaxPool, SpaceToDepth
 from detection.models.yolov4.gaussian_head import GaussianHead
 from detection.models.yolov4.mish import LARGEST_EXPONENT, WrittenOutMish
 from detection.models.yolov4.network import Network
-from detection.models.yolov4.onnx_builder import GraphBuilder
 from detection.models.yolov4.tracing import layer_nodes, trace
 
-INPUT, BYTES = "images", "bytes"
+BYTES = "bytes"
 _END = 2**31 - 1  # of a slice, beyond any map; some runtimes hold it in 32 bits
 
 

@@ -16,6 +16,7 @@ from detection.models.yolov4.checkpoints.checkpoint import Checkpoint, check_ten
 from detection.models.yolov4.checkpoints.scaled_yolov4 import scaled_yolov4_checkpoint
 from detection.models.yolov4.fusion import fuse_batch_norms
 from detection.models.yolov4.network import Network
+from detection.utils.arrays import as_array
 from detection.utils.errors import InputError
 
 VERSION = 1
@@ -55,7 +56,9 @@ def open_safetensors(path: Path) -> Checkpoint:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
         if _KEY not in metadata:  # a state dict that its owner converted
-            return scaled_yolov4_checkpoint(path, StoredModel(load_file(path)))
+            return scaled_yolov4_checkpoint(
+                path, StoredModel({x: as_array(y) for x, y in load_file(path).items()})
+            )
         description = json.loads(metadata[_KEY])
         if description["version"] > VERSION:
             raise InputError(

@@ -13,28 +13,20 @@ from detection.models.yolov4.checkpoints.darknet_port import (
     is_darknet_port,
 )
 from detection.models.yolov4.checkpoints.scaled_yolov4_weights import Numbering, load_tensors
+from detection.utils.arrays import as_tensor
 from detection.utils.errors import InputError, notify
 
 _FAMILY_CONFIGS = {6: "yolov4_p6.yaml", 7: "yolov4_p7.yaml"}  # by the number of stages
-_OTHER_FAMILIES = {
-    "YOLOv8 or a later Ultralytics model": {"C2f", "C3k2", "DFL"},
-    "YOLOv7 or YOLOR": {"SPPCSPC", "IDetect", "ImplicitA", "RepConv"},
-    "YOLOv5": {"Focus", "C3", "SPPF"},
-}
 
 
 def scaled_yolov4_checkpoint(path: Path, model: StoredModel) -> Checkpoint:
-    tensors = {_unwrapped(name): tensor for name, tensor in model.tensors.items()}
+    tensors = {_unwrapped(name): as_tensor(tensor) for name, tensor in model.tensors.items()}
     modules = {_unwrapped(name): module for name, module in model.modules.items()}
     if is_darknet_port(tensors):
         return darknet_port_checkpoint(path, tensors)
     layers = Numbering.of(tensors)
     if layers is None:
-        raise InputError(
-            f"{path} is a checkpoint of another family ({_family(model)}), not of Scaled-YOLOv4 "
-            "(CSP, P5, P6, P7). Give such a checkpoint, or Darknet weights with their cfg. Any "
-            "other detector can be measured from Python, with Detector.from_callable."
-        )
+        raise InputError(f"{path} {_what_it_is(model)}")
     settings = architecture.settings_from_tensors(path, tensors, layers)
     if modules:
         settings |= architecture.settings_from_modules(path, modules, layers)
@@ -63,19 +55,22 @@ def _class_names(path: Path, stored: Any, classes: int) -> dict[str, Any]:
     return {}
 
 
-def _family(model: StoredModel) -> str:
-    classes = {module.name for module in model.modules.values()}
-    for family, marks in _OTHER_FAMILIES.items():
-        if classes & marks:
-            return family
+def _what_it_is(model: StoredModel) -> str:
+    """Names the family of a file that is no Scaled-YOLOv4, and what to give in its place."""
+    export = "Export it to ONNX with the code that trained it."
+    only_weights = "holds only the weights of {}, without the network. {}"
+    whole = "Give the checkpoint that its training wrote, such as best.pt."
     by_tensor = {
-        ".dfl.": "YOLOv8 or a later Ultralytics model",
-        "head.classification_head.": "torchvision's SSD, SSDlite, RetinaNet or FCOS",
-        "roi_heads.": "an R-CNN of torchvision or Detectron2",
-        ".implicit": "YOLOv7 or YOLOR",
-        ".anchor": "YOLOv5, or another YOLO of its kind",
+        ".dfl.": only_weights.format("YOLOv8 or a later Ultralytics model", whole),
+        ".one2one_": only_weights.format("YOLO26", whole),
+        "head.classification_head.": only_weights.format(
+            "torchvision's SSD, SSDlite, RetinaNet or FCOS", "Add --model torchvision:NAME."
+        ),
+        "roi_heads.": only_weights.format(
+            "an R-CNN", f"For torchvision's, add --model torchvision:NAME. Otherwise: {export}"
+        ),
+        ".implicit": f"is a checkpoint of YOLOv7 or YOLOR. {export}",
+        ".anchor": only_weights.format("YOLOv5, or another YOLO of its kind", whole),
     }
-    found = (
-        family for mark, family in by_tensor.items() if any(mark in name for name in model.tensors)
-    )
-    return next(found, "unknown")
+    found = (what for mark, what in by_tensor.items() if any(mark in x for x in model.tensors))
+    return next(found, f"is a checkpoint of an unknown family. {export}")

@@ -1,0 +1,92 @@
+"""One word that names a model of any kind, as a command's first argument or in a sweep."""
+
+import os
+import re
+from pathlib import Path
+
+from detection.config.merging import ConfigValues
+from detection.config.options import SEEDED
+from detection.config.reading import WEIGHTS_SUFFIXES, find_config, is_darknet_cfg
+from detection.models.weights.first_bytes import is_binary, start_of
+from detection.utils.errors import InputError, notify
+from detection.utils.files import user_path
+from detection.utils.locations import CONFIGS
+
+CONFIG = "config"  # among a model's settings, the one that is no config key
+_WEIGHTS, _SOURCE = "model.weights", "model.source"
+_CONFIG_SUFFIXES = ("", ".yaml", ".yml", ".cfg")
+
+
+def is_of_library(model: str) -> bool:
+    """Tells `hf:NAME` from a path. One letter before the colon is a drive."""
+    return bool(re.match(r"\w{2,}:", model)) and not os.path.lexists(model)
+
+
+def is_known_model(model: str) -> bool:
+    """Tells whether a word names a file, a bundled config or a library's model."""
+    places = user_path(model), CONFIGS / model, CONFIGS / f"{model}.yaml"
+    return is_of_library(model) or any(map(os.path.lexists, places))
+
+
+def setting_for(model: str) -> tuple[str, str]:
+    """Returns the key that a model belongs under, and its value. A file's content decides."""
+    path = user_path(model)
+    if is_of_library(model):
+        return _SOURCE, model
+    if os.path.isdir(path):  # noqa: PTH112, as Path raises an error for a name that is too long
+        return _setting_for_folder(path)
+    if os.path.lexists(path):
+        # A failed download is text too, and the weights' reader can say so.
+        is_config = not (is_binary(start_of(path)) or path.suffix.lower() in WEIGHTS_SUFFIXES)
+    else:
+        is_config = path.suffix.lower() in _CONFIG_SUFFIXES and model != SEEDED
+    return (CONFIG, str(find_config(model))) if is_config else (_WEIGHTS, model)
+
+
+def _setting_for_folder(path: Path) -> tuple[str, str]:
+    if (path / "config.yaml").is_file():  # a run's or a training's
+        return CONFIG, str(path / "config.yaml")
+    if (path / "config.json").is_file():
+        return _SOURCE, f"hf:{path}"
+    if (path / "data.pkl").is_file():  # an unzipped checkpoint, which its reader explains
+        return _WEIGHTS, str(path)
+    raise InputError(
+        f"{path} is a folder, and holds no run and no Hugging Face model. Name the model's file. "
+        "Give a dataset as --data."
+    )
+
+
+def settings_for_model(model: str, settings: ConfigValues, *, has_own_config: bool) -> ConfigValues:
+    """Adds the config, the weights or the source that a word stands for to the other settings.
+
+    Args:
+        has_own_config: The settings' config was chosen for this model, not for a whole sweep.
+    """
+    key, value = setting_for(model)
+    if settings.get(_SOURCE) or (has_own_config if key == CONFIG else settings.get(key)):
+        raise InputError(
+            f"The model is named twice. Beside {model}, leave out --weights, --model and a second "
+            "config."
+        )
+    of_model, path = {key: value}, user_path(model)
+    is_cfg = key == CONFIG and path.is_file() and is_darknet_cfg(path)
+    if (
+        is_cfg
+        and (weights := path.with_suffix(".weights")).is_file()
+        and not settings.get(_WEIGHTS)
+    ):
+        of_model[_WEIGHTS] = str(weights)
+    elif path.suffix.lower() == ".weights" and not has_own_config:
+        of_model |= {CONFIG: str(cfg)} if (cfg := path.with_suffix(".cfg")).is_file() else {}
+    shared = settings.get(CONFIG)
+    if shared and CONFIG in of_model and not Path(shared).samefile(of_model[CONFIG]):
+        notify(f"{model} has the config {of_model[CONFIG]}, so {shared} does not apply to it.")
+    return settings | of_model
+
+
+def with_first_argument(model: str, overrides: ConfigValues) -> tuple[str | None, ConfigValues]:
+    """Returns the config and the overrides for `Detector.load`, where a cfg brings no weights."""
+    if (setting := setting_for(model))[0] == CONFIG:
+        return setting[1], overrides
+    settings = settings_for_model(model, overrides, has_own_config=False)
+    return settings.pop(CONFIG, None), settings

@@ -1,0 +1,1 @@
+"""Ultralytics checkpoints, YOLOv5 to YOLO26, as ONNX graphs, without that package or torch."""
