@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from detection.cli import graphcore
+from detection.cli.habits import FLAG_ADVICE, refuse_habits
 from detection.config.keys import OPTIONS, SECTIONS
 from detection.config.keywords import Typed, refuse_height_first
 from detection.config.merging import checked
@@ -147,6 +149,7 @@ class CommandParser(argparse.ArgumentParser):
             if flag == "--imgsz":
                 refuse_height_first(word.partition("=")[2] or following)
         args = self.parse_intermixed_args(argv)
+        refuse_habits(args.words, self._option_string_actions)
         args.typed = self._typed(argv, args)
         args.overrides = graphcore.settings_of(vars(args)) | {
             key: value for key, value in vars(args).items() if key in OPTIONS and value is not None
@@ -181,6 +184,8 @@ class CommandParser(argparse.ArgumentParser):
         actions = self._option_string_actions.items()
         known = [x[2:] for x, action in actions if x[1] == "-" and action.help != argparse.SUPPRESS]
         name = unknown[2:].lower().replace("_", "-")
+        if name in FLAG_ADVICE:
+            return f" {FLAG_ADVICE[name]}"
         near = difflib.get_close_matches(name, known, n=1, cutoff=_LEAST_LIKENESS) or [
             x for x in known if len(name) > 2 and (x.startswith(name) or name.startswith(x))
         ]
@@ -219,6 +224,11 @@ def key_value_pairs(words: Sequence[str]) -> dict[str, str]:
         given = value if equals else next(remaining, None)
         if given is None and key in OPTIONS:
             raise InputError(f"The config key {key} needs a value after it.")
+        if key not in OPTIONS and os.path.lexists(word):
+            raise InputError(
+                f"{word} is not expected here. The order is: any command, the model, then flags. "
+                "Give a dataset as --data, and several models as `sweep --models`."
+            )
         if given is None:
             hint = suggestion(key, OPTIONS) if "." in key else ""
             raise InputError(f"'{key}' is not a command, a flag or a config key.{hint} See --help.")
@@ -230,12 +240,9 @@ def model_and_overrides(args: argparse.Namespace) -> tuple[str | None, dict[str,
     """Reads `[MODEL] [KEY VALUE ...]` and the flags, as a config file and its overrides."""
     if not (args.words and _names_a_model(args.words)):
         return args.config, args.overrides | key_value_pairs(args.words)
-    from detection.models.naming import CONFIG, settings_for_model
+    from detection.models.naming import with_model
 
-    model, *pairs = args.words
-    given = args.overrides | key_value_pairs(pairs) | ({CONFIG: args.config} if args.config else {})
-    overrides = settings_for_model(model, given, has_own_config=bool(args.config))
-    return overrides.pop(CONFIG, None), overrides
+    return with_model(args.words[0], args.config, args.overrides | key_value_pairs(args.words[1:]))
 
 
 def _names_a_model(words: Sequence[str]) -> bool:

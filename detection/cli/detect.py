@@ -9,6 +9,7 @@ from detection.config.idle import refuse_idle
 from detection.config.keys import OPTIONS
 from detection.data.media import find_media
 from detection.jobs.detect import annotate_files
+from detection.models.naming import is_named_like_a_model, with_model
 from detection.models.opening import open_model, require_weights
 from detection.results.deployment import require_measured_weights
 from detection.utils.errors import InputError, listing, printable
@@ -18,13 +19,16 @@ from detection.utils.progress import print_above_bars
 
 def run(args: argparse.Namespace) -> None:
     names = list(takewhile(lambda word: word.partition("=")[0] not in OPTIONS, args.words))
+    config, overrides = args.config, args.overrides | key_value_pairs(args.words[len(names) :])
+    for name in list(filter(is_named_like_a_model, names)):
+        config, overrides = with_model(name, config, overrides)
+        names.remove(name)
     if not names:
         raise InputError("Give detect an image, a video, a folder or a pattern. See detect --help.")
     sources = find_media(names)
-    overrides = args.overrides | key_value_pairs(args.words[len(names) :])
-    model = open_model(args.config, overrides, COMMAND_LINE, download=bool(args.download))
+    model = open_model(config, overrides, COMMAND_LINE, download=bool(args.download))
     require_weights(model, overrides)
-    require_measured_weights(args.config, overrides, model.info)
+    require_measured_weights(config, overrides, model.info)
     refuse_idle(model.usage("detect", args.typed))
     output = user_path(args.output) if args.output else None
     folder, failures = annotate_files(model, overrides.keys(), sources, output, _show_file)

@@ -147,6 +147,8 @@ def _discard_output() -> None:
 def _dispatch(argv: list[str]) -> None:
     """A command's module is slow to import, so it is loaded only after its flags are parsed."""
     command = argv[0] if argv and argv[0] in parsers.COMMANDS else None
+    if not command and argv[1:] and argv[1] in parsers.COMMANDS and os.path.lexists(argv[0]):
+        raise InputError(f"The command comes first: yolometer {argv[1]} {argv[0]} ...")
     parser = parsers.COMMANDS.get(command or "", parsers.measure_parser)()
     os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")  # its failures get our own messages
     with logging_progress(), printed_notices(), collected_notices() as notices:

@@ -131,10 +131,10 @@ _RULES = (
     # The model and its runtime.
     _Rule((*_DETECTORS, "export"), ("int8.",), lambda x: x.settings.model.precision == "int8",
         "unless the model is quantised. Add --precision int8, or leave it out."),
-    _Rule(_DETECTORS, (_OBJECTNESS,),
+    _Rule((*_DETECTORS, "export"), (_OBJECTNESS,),
         lambda x: x.postprocessing.has_objectness,
         "on a model without objectness. Use --conf."),
-    _Rule(_DETECTORS, (_IOU,), lambda x: x.postprocessing.nms == "yolometer"
+    _Rule((*_DETECTORS, "export"), (_IOU,), lambda x: x.postprocessing.nms == "yolometer"
         or x.postprocessing.iou == x.settings.inference.iou_threshold,
         "on a model that does its own NMS, or needs none. Leave it out."),
     _Rule(_DETECTORS, (_TOP_K,),

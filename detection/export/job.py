@@ -50,8 +50,8 @@ def run_export(
     suffix = target.suffix.lower()
     if suffix not in (".onnx", ".safetensors", ".weights"):
         raise InputError(
-            "Give --output a file name that ends in .onnx or .safetensors, or in .weights for "
-            "Darknet and OpenCV 4."
+            "Give --output a file name that ends in .onnx. For a YOLOv4 network, it may also end "
+            "in .safetensors, or in .weights for Darknet and OpenCV 4."
         )
     given = checked(overrides, origin)
     if suffix != ".weights":

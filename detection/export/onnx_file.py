@@ -21,7 +21,8 @@ if TYPE_CHECKING:  # it is slow to import
 
 _RESIZING = {
     "letterbox": "Letterbox it: scale it to fit, and centre it on a padding of 114.",
-    "rect": "Scale it to fit, and pad it evenly with 114 to a multiple of the stride.",
+    "rect": "Scale it to fit {size}, and pad it evenly with 114: a side of n pixels becomes "
+    "{stride} * ceil(n / {stride} + 0.5).",
     "stretch": "Stretch it to that size bilinearly, without padding.",
 }
 
@@ -94,7 +95,9 @@ def _describe_input(source: OnnxSource) -> str:
     if how != usual or how.resize not in _RESIZING:
         return f"The input is float32, prepared as: {how.resize}, {how}."
     colours = "RGB" if source.channels == 3 else "grey"
-    return f"The input is {colours} as float32, divided by 255. {_RESIZING[how.resize]}"
+    size, stride = source.description.image_size, source.description.coarsest_stride
+    resizing = _RESIZING[how.resize].format(size=size, stride=stride)
+    return f"The input is {colours} as float32, divided by 255. {resizing}"
 
 
 def _check_int8_accuracy(quantized: Any, graph: OnnxGraph, calibration: "Calibration") -> str:

@@ -61,6 +61,11 @@ def plan_scoring(settings: Settings, model: ModelInfo, dataset: Dataset) -> Scor
         )
         return Scoring(reason, None, {label: label for label in labels}, labels, captions)
     if skipped_because is None:
+        if dataset.used_categories.isdisjoint(match.categories.values()):
+            raise InputError(
+                "These images have no object of any class that is to be scored. Check --class-map, "
+                "or raise --limit."
+            )
         note_low_cap(dataset, settings.eval.max_detections)
         _note_low_limit(settings, model, dataset)
     if not model.class_names:

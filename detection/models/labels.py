@@ -36,7 +36,8 @@ def fitted_classes(
     names = settings.model.class_names or own_names
     if count and own_count and count != own_count:
         raise InputError(
-            f"model.n_classes is {count}, but the model has {own_count}. Leave out --num-classes."
+            f"model.n_classes is {count}, but the model has {own_count}. Leave out --num-classes. "
+            "If the number is from a run's config.yaml, the weights have changed since that run."
         )
     count = own_count or count
     if not names:

@@ -28,6 +28,12 @@ def is_known_model(model: str) -> bool:
     return is_of_library(model) or any(map(os.path.lexists, places))
 
 
+def is_named_like_a_model(word: str) -> bool:
+    """Tells a model from the images and videos among which it stands."""
+    is_file = Path(word).suffix.lower() in (*WEIGHTS_SUFFIXES, *_CONFIG_SUFFIXES[1:])
+    return is_file or word.startswith(("hf:", "torchvision:"))
+
+
 def setting_for(model: str) -> tuple[str, str]:
     """Returns the key that a model belongs under, and its value. A file's content decides."""
     path = user_path(model)
@@ -50,6 +56,8 @@ def _setting_for_folder(path: Path) -> tuple[str, str]:
         return _SOURCE, f"hf:{path}"
     if (path / "data.pkl").is_file():  # an unzipped checkpoint, which its reader explains
         return _WEIGHTS, str(path)
+    if (path / "weights/best.pt").is_file():  # a training of Ultralytics'
+        return _WEIGHTS, str(path / "weights/best.pt")
     raise InputError(
         f"{path} is a folder, and holds no run and no Hugging Face model. Name the model's file. "
         "Give a dataset as --data."
@@ -65,8 +73,8 @@ def settings_for_model(model: str, settings: ConfigValues, *, has_own_config: bo
     key, value = setting_for(model)
     if settings.get(_SOURCE) or (has_own_config if key == CONFIG else settings.get(key)):
         raise InputError(
-            f"The model is named twice. Beside {model}, leave out --weights, --model and a second "
-            "config."
+            "The model is named twice. Give one model, and leave out --weights, --model or the "
+            "second config."
         )
     of_model, path = {key: value}, user_path(model)
     is_cfg = key == CONFIG and path.is_file() and is_darknet_cfg(path)
@@ -84,9 +92,16 @@ def settings_for_model(model: str, settings: ConfigValues, *, has_own_config: bo
     return settings | of_model
 
 
-def with_first_argument(model: str, overrides: ConfigValues) -> tuple[str | None, ConfigValues]:
-    """Returns the config and the overrides for `Detector.load`, where a cfg brings no weights."""
-    if (setting := setting_for(model))[0] == CONFIG:
-        return setting[1], overrides
-    settings = settings_for_model(model, overrides, has_own_config=False)
+def with_model(
+    model: str, config: str | None, overrides: ConfigValues
+) -> tuple[str | None, ConfigValues]:
+    """Returns the config file and the overrides, with the model that a word names among them."""
+    given = overrides | ({CONFIG: config} if config else {})
+    settings = settings_for_model(model, given, has_own_config=bool(config))
     return settings.pop(CONFIG, None), settings
+
+
+def with_first_argument(model: str, overrides: ConfigValues) -> tuple[str | None, ConfigValues]:
+    """Like `with_model`, for `Detector.load`, where a cfg does not bring the weights beside it."""
+    key, value = setting_for(model)
+    return (value, overrides) if key == CONFIG else with_model(model, None, overrides)

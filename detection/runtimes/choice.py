@@ -139,7 +139,11 @@ def _fastest(model: Model, options: RuntimeOptions) -> str:
         return CALLABLE
     if model.forms == Form.MODULE or options.pipeline_splits:
         return "eager"
-    if options.precision == "int8":
+    # Our own quantisation is made for OpenVINO. Other int8 files are mostly for ONNX Runtime.
+    is_own_int8 = model.stored_precision == "int8" and str(model.info.family).startswith(
+        "yolometer"
+    )
+    if options.precision == "int8" or (is_own_int8 and options.provider == "auto"):
         return "openvino" if is_installed("openvino") else "onnxruntime"
     if options.precision == "int16" or options.instruction_set != "auto":
         return "native"

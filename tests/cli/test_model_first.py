@@ -1,5 +1,6 @@
 """A model of any kind as the first argument."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -66,6 +67,13 @@ def test_a_config_beside_the_model_gives_the_other_settings(cli):
         (["folder"], "Give a dataset as --data"),
         (["page.pt", "--weights", "other.pt"], "named twice"),
         (["demo.yaml", "--config", "yolov4_p5.yaml"], "named twice"),
+        (["page.pt", "data=data.yaml"], "Write it as --data data.yaml"),
+        (["val", "model=page.pt"], "To validate a model, run"),
+        (["train", "model=page.pt"], "Give the model as the first argument"),
+        (["page.pt", "folder"], "Give a dataset as --data"),
+        (["page.pt", "export"], "The command comes first"),
+        (["page.pt", "--half"], "Use --precision fp16"),
+        (["sweep", "page.pt"], "List models after --models"),
         (["swep"], "'swep' is not a command"),
         (["model.image_sze", "64"], "Did you mean model.image_size"),
     ],
@@ -80,3 +88,19 @@ def test_mistakes_are_named(cli, words, cause):
 def test_two_models_are_refused_in_python(files):
     with pytest.raises(InputError, match="named twice"):
         Detector.load("net.onnx", "net.safetensors")
+
+
+def test_detect_finds_the_model_among_its_images(cli, files):
+    image = files.images / "0.png"
+    spellings = ["net.onnx", image], [image, "net.cfg"], [image, "--weights", "net.onnx"]
+    first, *others = (cli("detect", *words).out.splitlines()[0] for words in spellings)
+    assert others == [first] * 2
+    assert "nothing" not in first
+
+
+def test_a_sample_without_an_object_to_score_is_refused(cli, files):
+    content = json.loads(files.annotations.read_text())
+    content["categories"].append({"id": 99, "name": "ball"})
+    files.annotations.write_text(json.dumps(content))
+    result = cli("net.onnx", *files.words[-2:], "--class-map", "ball=red,red=,green=")
+    assert (result.status, "no object of any class" in result.err) == (2, True), result.err

@@ -83,7 +83,7 @@ def test_a_clip_far_from_zero_is_no_relu():
 def test_focus_is_one_copy_from_the_input(focus):
     g = Builder((2, 3, 12, 20))
     runtime = checked(g, g.conv(focus(g, "x"), 8))
-    assert steps(runtime, but=()) == [ops.Gather, ops.Convolution, ops.Gather]
+    assert steps(runtime, but=()) == [ops.Gather, ops.Convolution]
 
 
 def test_splitting_and_joining_channels_copies_nothing():

@@ -406,7 +406,7 @@ def test_an_onnx_file_is_refused(cli, export, squares):
     before = files()
     result = cli("export", "--weights", "a.onnx", "--output", "out.weights")
     assert (result.status, files()) == (2, before)
-    assert "not trained, exported or averaged" in result.err
+    assert "but not exported" in result.err
 
 
 @pytest.mark.thorough

@@ -139,7 +139,8 @@ def test_a_file_cannot_be_trained_exported_or_averaged(cli, export, squares):
         ["export", "--weights", path, "--output", "again.onnx"],
         ["average", path, path, "--output", "again.safetensors"],
     ):
-        assert "not trained, exported or averaged" in refusal(cli(*words))
+        cause = "not exported" if words[0] == "export" else "cannot be trained or averaged"
+        assert cause in refusal(cli(*words))
     assert list(Path().glob("again*")) == []
 
 

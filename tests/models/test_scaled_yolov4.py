@@ -157,7 +157,7 @@ def test_a_fork_that_computes_something_else_is_refused(module, key, value, mess
 )
 def test_another_family_is_refused_as_such(names, family):
     save({name: torch.ones(2) for name in names}, PATH)
-    with pytest.raises(InputError, match=rf"another family \({family}"):
+    with pytest.raises(InputError, match=f"of (an )?{family}"):
         Detector.load(weights=PATH)
 
 

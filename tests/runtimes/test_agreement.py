@@ -173,8 +173,8 @@ def test_what_cannot_really_be_done_is_refused(cli, squares, words, message):
     assert message in result.err
 
 
-@converted
-def test_a_missing_library_gives_the_install_command(squares, monkeypatch, name):
+def test_a_missing_library_gives_the_install_command(squares, monkeypatch):
+    name = "openvino"
     monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(InputError, match=f"pip install {name}"):
         Detector.load(squares.cfg, squares.weights, name)

@@ -12,7 +12,13 @@ from typing import Any
 
 from detection.config.keywords import refuse_height_first
 from detection.config.merging import ConfigValues, checked
-from detection.config.reading import dotted, find_config, locate, with_located_paths
+from detection.config.reading import (
+    WEIGHTS_SUFFIXES,
+    dotted,
+    find_config,
+    locate,
+    with_located_paths,
+)
 from detection.jobs.sweep.models import MODEL, located_model
 from detection.models.naming import CONFIG
 from detection.utils.errors import InputError, notify, suggestion
@@ -35,6 +41,8 @@ class SweepFile:
 def read_sweep(name: str, short_names: Mapping[str, str]) -> SweepFile:
     """Reads a sweep file. `short_names` maps flags, without their dashes, to config keys."""
     path = _find(name)
+    if path.suffix.lower() in WEIGHTS_SUFFIXES:
+        raise InputError(f"{path} is a model, not a sweep file. List models after --models.")
     tree = read_yaml(path)
     if not isinstance(tree, dict) or not (tree.get("matrix") or tree.get("cases")):
         raise InputError(

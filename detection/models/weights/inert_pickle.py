@@ -72,7 +72,9 @@ class StandIn:
         """The items of a dict's subclass are not needed."""
 
     def __call__(self, *arguments: Any) -> "StandIn":
-        """dill stores a type as a call, whose result it then calls."""
+        """dill stores a type as a call, whose result it then calls. Nothing else may."""
+        if not self.origin.startswith("dill."):
+            raise UnexpectedCodeError(f"the result of {self.origin}")
         return type(self)(*arguments)
 
     @property
