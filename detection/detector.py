@@ -20,6 +20,7 @@ from detection.data.class_names import display_names, given_class_names
 from detection.data.depth import PixelRange
 from detection.data.images import checked_image, decode_image, read_image, size_of, with_channels
 from detection.models.callable import CallableModel
+from detection.models.exported.model import ExportedModel
 from detection.models.model import Decoder, Model
 from detection.models.naming import with_first_argument
 from detection.models.opening import open_model
@@ -84,6 +85,7 @@ class Detector:
                 "Detector cannot be constructed directly. Make a detector with "
                 "Detector.load(FILE) or Detector.from_callable(function, class_names)."
             )
+        model.require_reading()
         self.runtime_options = options = choose_runtime(model)
         model = settled(model)
         require_memory(model.info, model.settings, options)
@@ -95,6 +97,8 @@ class Detector:
             model.decoder(Thresholds.of(model.settings)),
         )
         self.model, self.calibration, self._settings = model.info, model.calibration, model.settings
+        # Labelled images may yet show that such a file is to be read in another way.
+        self.exported = model if isinstance(model, ExportedModel) else None
         self.notices: list[str] = []
         self.runtime_as_loaded = copy.deepcopy(self.runtime.info)  # use adds details
         self._threads = self.runtime_as_loaded.threads
@@ -125,7 +129,7 @@ class Detector:
         download: bool = False,
         settings: Mapping[str, Any] | None = None,
     ) -> "Detector":
-        """Loads a model: a checkpoint, an ONNX file, or a Hugging Face or torchvision detector.
+        """Loads a model: a checkpoint, an exported file, or a Hugging Face or torchvision detector.
 
         An argument that you leave out takes its value from the config or the checkpoint, or else
         has the default in docs/config-keys.md.
@@ -137,11 +141,11 @@ class Detector:
             weights: The weights for a config or a cfg. If there is no weights file, the model may
                 get random weights, and then detects nothing.
             runtime: The inference backend: "native" (yolometer's CPU engine), "eager" (PyTorch),
-                "compile" (`torch.compile`), "onnxruntime" or "openvino". Default: chosen for the
-                model and the device. See docs/runtimes.md.
+                "compile" (`torch.compile`), "onnxruntime", "openvino" or "litert". Default: chosen
+                for the model and the device. See docs/runtimes.md.
             model: A library's model, as "hf:NAME_OR_FOLDER" or "torchvision:NAME". See
                 docs/models.md.
-            family: The model family of an ONNX file, such as "yolov5". It selects the
+            family: The model family of an exported file, such as "yolov5". It selects the
                 preprocessing and the decoding. Default: read from the file. See docs/models.md.
             head: Which head of a YOLOv10 or YOLO26 checkpoint runs: "one-to-one", which needs no
                 NMS and is the default, or "one-to-many".
@@ -374,6 +378,18 @@ class Detector:
         images = list(map(resizer.converted, pixels))
         with self.running():
             return decoder.candidates(self.runtime(np.stack(images)), size)
+
+    def adopt(self, model: ExportedModel) -> None:
+        """Takes on another reading of its own file, and keeps its thresholds."""
+        with self._lock:
+            if (
+                self.calibration and model.preprocessor != self.preprocessor
+            ):  # quantised for the old
+                self.runtime = start_runtime(model, self.runtime_options)
+                self.calibration = model.calibration
+            self.decoder = model.decoder(self.thresholds or Thresholds.of(model.settings))
+            self.preprocessor, self.exported = model.preprocessor, model
+            self.model, self._settings = model.info, model.settings
 
     def run(self, batch: Batch, decoder: Decoder | None = None) -> Outcome:
         """Detects objects in a batch, and times each stage. Call it within `running`.

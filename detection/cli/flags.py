@@ -228,7 +228,7 @@ COMMON_MEASURE = """
   --limit N           Use a reproducible random sample of N images.
   --imgsz SIZE        The input size: 640, or WIDTHxHEIGHT.
   --batch-size N      Images per batch. Default: 1.
-  --runtime NAME      auto, native, eager, compile, onnxruntime or openvino.
+  --runtime NAME      auto, native, eager, compile, onnxruntime, openvino or litert.
   --precision NAME    auto, fp32, fp16, mixed, bf16, int16 or int8.
   --threads N         CPU threads. Default: one per physical core.
   --benchmark         Measure only latency, for a minute. No dataset is needed.
@@ -245,7 +245,7 @@ COMMON_DETECT = """
   --conf T         The confidence threshold.
   --iou T          The IoU threshold of non-maximum suppression (NMS).
   --imgsz SIZE     The input size: 640, or WIDTHxHEIGHT.
-  --runtime NAME   auto, native, eager, compile, onnxruntime or openvino.
+  --runtime NAME   auto, native, eager, compile, onnxruntime, openvino or litert.
   --output DIR     The folder for the results. Default: a new folder under runs/.
 """
 COMMON_SCORE = """

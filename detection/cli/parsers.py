@@ -21,7 +21,7 @@ def measure_parser() -> CommandParser:
         "[MODEL] [flags] [KEY VALUE ...]",
         "Measure an object detector's accuracy and its latency on this machine.\n"
         "Accuracy is COCO AP: mean average precision over IoU 0.5 to 0.95 (mAP50-95).\n"
-        "MODEL is a checkpoint, an ONNX file, Darknet files, a config, hf:NAME or a run's folder.\n"
+        "MODEL is a checkpoint, an ONNX, TFLite or OpenVINO file, a config, hf:NAME or a run.\n"
         "One measurement is called a run. Its results and its HTML report go into a folder.\n"
         "Any config key can be set after the flags; --show-config lists them.",
         """other commands, each with its own --help:

@@ -140,7 +140,7 @@ _RULES = (
     _Rule(_DETECTORS, (_TOP_K,),
         lambda x: x.postprocessing.nms == "yolometer",
         "on a model that does its own NMS, or needs none. Leave it out."),
-    _Rule(_DETECTORS, ("preprocess.padding", "preprocess.alignment"),
+    _Rule(_DETECTORS, ("preprocess.padding", "preprocess.alignment", "preprocess.rounding"),
         lambda x: x.settings.inference.resize in ("letterbox", "rect"),
         "unless images are padded, as with --resize letterbox."),
     _Rule(_DETECTORS, ("preprocess.long_side",),

@@ -12,6 +12,7 @@ SECTIONS: dict[str, Any] = {
     "system": options.SystemSettings,
     "model": options.ModelSettings,
     "preprocess": options.PreprocessSettings,
+    "decode": options.DecodeSettings,
     "inference": options.InferenceSettings,
     "dataset": options.DatasetSettings,
     "eval": options.EvalSettings,
@@ -35,6 +36,7 @@ OPTIONS = {"schema": Option(1, whole(1, 1), "Version of this config format.")} |
     key: x for name, section in SECTIONS.items() for key, x in _options_in(section, name).items()
 }
 PREPROCESS_KEYS = tuple(_options_in(options.PreprocessSettings, "preprocess"))
+DECODE_KEYS = tuple(_options_in(options.DecodeSettings, "decode"))
 ANCHOR_KEYS = tuple(_options_in(options.AnchorSettings, "model.anchors"))
 STAGE_TABLE_KEYS = tuple(
     dropwhile("model.activation".__ne__, _options_in(options.ModelSettings, "model"))

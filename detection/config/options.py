@@ -34,6 +34,7 @@ PRECISION_ALIASES = {
     "fp32": "single", "float32": "single", "fp16": "half", "float16": "half", "bf16": "bfloat16"
 }  # fmt: skip
 
+BOX_FORMATS = ("xyxy", "cxcywh", "yxyx", "xywh", "cycxhw")
 _WIDTH = whole(2, 16384)
 ANCHOR_LEVELS = ("p3", "p4", "p5", "p6", "p7")
 
@@ -48,11 +49,11 @@ class SystemSettings:
     """Where and how a network runs."""
 
     runtime: str = option("auto",
-        OneOf(("auto", "native", "eager", "compile", "onnxruntime", "openvino")),
+        OneOf(("auto", "native", "eager", "compile", "onnxruntime", "openvino", "litert")),
         "The inference backend. native is yolometer's own CPU engine; eager and compile are "
         "PyTorch and torch.compile. auto picks native on a CPU in FP32 or int16, compile on "
         "CUDA, openvino or else onnxruntime for int8, and otherwise eager. For an ONNX file, it "
-        "picks the faster of native and onnxruntime.")
+        "picks the faster of native and onnxruntime. litert runs TFLite files.")
     provider: str = option("auto", text,
         "ONNX Runtime's execution provider, such as cpu, cuda or tensorrt. "
         "auto follows the device.")
@@ -107,13 +108,13 @@ class ModelSettings:
         "test measures accuracy and latency; test_inference is the latency benchmark. "
         "A config with train is for the train command.")
     weights: str = option("", text,
-        f"A checkpoint, Darknet weights or an ONNX file. `{SEEDED}` means random weights, which "
-        "have the same latency but detect nothing.")
+        f"A checkpoint, Darknet weights or an exported file. `{SEEDED}` means random weights, "
+        "which have the same latency but detect nothing.")
     source: str = option("", text,
         "A library's detector: hf:NAME_OR_FOLDER for Hugging Face, or torchvision:NAME.")
     family: str = option("auto", text,
-        "The family of an ONNX file, such as yolov5 or rtdetr. It sets the preprocessing and how "
-        "the outputs are decoded. Default: auto, which detects it from the file.")
+        "The family of an exported file, such as yolov5 or rtdetr. It sets the preprocessing and "
+        "how the outputs are decoded. Default: auto, which detects it from the file.")
     head: str = option("auto", OneOf(("auto", "one-to-one", "one-to-many")),
         "Which head of a YOLOv10 or YOLO26 checkpoint runs. auto is one-to-one, the end-to-end "
         "head, which needs no NMS. one-to-many is followed by NMS, and is often more accurate.")
@@ -213,6 +214,30 @@ class PreprocessSettings:
         "except area, which is bilinear when it enlarges.")
     long_side: int | Literal["auto"] = option("auto", or_auto(whole(0, 16384)),
         "With the resize mode short-side: the most pixels of the long side. 0 is no limit.")
+    rounding: str = option("auto", OneOf(("auto", "nearest", "up", "down")),
+        "How a letterboxed image's sides are rounded to whole pixels.")
+
+
+@dataclass(frozen=True)
+class DecodeSettings:
+    """How an exported file's outputs are read."""
+
+    columns: str = option("auto", text,
+        "What the columns hold, from image, box, objectness, classes (a score for each), score, "
+        "class and count. A semicolon begins the next output, as in `box;class;score;count`. In "
+        "this section, auto means what the file, its outputs and the labelled images show.")
+    transposed: bool | Literal["auto"] = option("auto", or_auto(boolean),
+        "The outputs are (batch, columns, rows).")
+    boxes: str = option("auto", OneOf(("auto", *BOX_FORMATS, "grid")),
+        "A box's four values: corners, centre and size, or top left and size; x or y first. "
+        "grid is YOLOX's offsets and log sizes, in cells.")
+    units: str = option("auto", OneOf(("auto", "pixels", "fractions")),
+        "Boxes are in the input's pixels, or in fractions of its sides.")
+    scores: str = option("auto", OneOf(("auto", "probabilities", "sigmoid", "softmax")),
+        "The scores are probabilities, or logits that need this function. With softmax, the last "
+        "column is the background.")
+    class_offset: int | Literal["auto"] = option("auto", or_auto(whole(-2, 2)),
+        "The label that the file gives to the first class name.")
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from detection.utils.files import read_text, read_yaml, user_path
 from detection.utils.locations import COCO_NAMES, CONFIGS
 
 DEFAULT_CONFIG = "yolov4_p5.yaml"
-WEIGHTS_SUFFIXES = (".pt", ".pth", ".weights", ".safetensors", ".onnx")
+WEIGHTS_SUFFIXES = (".pt", ".pth", ".weights", ".safetensors", ".onnx", ".tflite", ".xml")
 _PATH_KEYS = (
     "model.weights",
     "model.darknet_cfg",

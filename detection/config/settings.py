@@ -25,6 +25,7 @@ class Settings:
     system: options.SystemSettings
     model: options.ModelSettings
     preprocess: options.PreprocessSettings
+    decode: options.DecodeSettings
     inference: options.InferenceSettings
     dataset: options.DatasetSettings
     eval: options.EvalSettings

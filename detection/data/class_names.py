@@ -154,7 +154,7 @@ def assuming_coco(classes: int) -> str:
 
 def is_placeholder(name: str) -> bool:
     """Tells whether a name marks the background, or a label that is never used."""
-    return plain_name(name) in ("n/a", "background", "bg")
+    return plain_name(name) in ("n/a", "background", "bg", "???", "unlabeled", "unlabelled")
 
 
 def labels_in_use(names: Sequence[str] | None, classes: int) -> list[int]:

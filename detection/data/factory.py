@@ -5,6 +5,7 @@ from pathlib import Path
 
 from detection.config.options import GENERATED
 from detection.config.settings import Settings
+from detection.config.values import pairs_as_map
 from detection.data import coco_download as coco
 from detection.data.checking import check_dataset
 from detection.data.dataset import Dataset, seeded_sample
@@ -12,6 +13,7 @@ from detection.data.formats.box_fields import NO_IGNORE_FIELD
 from detection.data.formats.layouts import NoDatasetError, open_dataset
 from detection.data.formats.options import LabelOptions
 from detection.data.inventory import Entry, Inventory
+from detection.data.merging import with_merged_categories
 from detection.data.scenes import generated_scenes
 from detection.utils.errors import InputError, counted, notify, suggestion
 from detection.utils.locations import download_folder, usual_places
@@ -50,7 +52,7 @@ def build_dataset(
     entries = (seeded_sample(entries, wanted.limit, seed) if wanted.limit else entries)[:max_images]
     if needs_images:
         _complete_coco(inventory, entries, settings, download)
-    return check_dataset(
+    dataset = check_dataset(
         inventory,
         entries,
         class_names=class_names,
@@ -58,6 +60,7 @@ def build_dataset(
         needs_images=needs_images,
         pixel_range=wanted.pixel_range,
     )
+    return with_merged_categories(dataset, pairs_as_map(wanted.class_map))
 
 
 def label_options(settings: Settings) -> LabelOptions:

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from detection.models.exported.own_export import OwnExport
 from detection.models.model import Form, Model
 from detection.models.onnx.builder import INPUT
 from detection.models.onnx.graph import OnnxGraph
-from detection.models.onnx.own_export import OwnExport
 from detection.models.onnx.sessions import open_session
 from detection.models.ultralytics.model import UltralyticsModel
 from detection.processing.anchor_heads import YoloDecoder

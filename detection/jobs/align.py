@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,10 @@ from detection.config.keys import OPTIONS, PREPROCESS_KEYS
 from detection.config.settings import Settings
 from detection.config.values import name_pairs, pairs_as_map
 from detection.detector import Detector
+from detection.models.deployed import model_file
 from detection.models.model import Form, Model
 from detection.models.opening import open_model
-from detection.models.weights.first_bytes import is_onnx
+from detection.models.weights.first_bytes import is_onnx, is_openvino, is_tflite
 from detection.models.weights.torch_file import is_ultralytics
 from detection.models.yolov4.model import as_yolov4
 from detection.runtimes.protocol import RuntimeInfo
@@ -61,11 +63,13 @@ def open_sides(
     if "model.source" in against:
         against.setdefault("model.weights", "")
     named = subject.settings.changed(against).model
-    weights = user_path(named.weights)
+    weights = model_file(user_path(named.weights)) if named.weights else Path()
     if weights.is_file() and is_onnx(weights):
         plain = _PLAIN | _PLAIN_ONNX | {"model.head": "auto"}
     elif weights.is_file() and is_ultralytics(weights):
         plain = _PLAIN | _PLAIN_ONNX | {"model.family": "auto"}
+    elif weights.is_file() and (is_tflite(weights) or is_openvino(weights)):
+        plain = _PLAIN | _PLAIN_ONNX | {"system.runtime": "auto", "model.head": "auto"}
     elif named.source:
         plain = _PLAIN | {"model.family": "auto"}
     else:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from detection.benchmark.passes import IMAGES_IN_MEMORY
 from detection.config.keys import OPTIONS
 from detection.config.merging import ConfigValues
-from detection.config.options import OF_CALLABLE
+from detection.config.options import GENERATED, OF_CALLABLE
 from detection.config.settings import Settings
 from detection.data.class_names import labels_in_use
 from detection.data.dataset import Dataset
@@ -19,7 +19,10 @@ from detection.detector import Detector
 from detection.evaluation.caps import LIMIT_KEY, STANDARD_LIMIT, detection_limit
 from detection.evaluation.coco_api import evaluator_for
 from detection.jobs.fingerprint import Fingerprint
+from detection.jobs.readings import read_on_labels
 from detection.jobs.scoring import Scoring, plan_scoring
+from detection.models.exported.model import ExportedModel
+from detection.models.exported.reading import READING_KEYS
 from detection.models.model import Model, ModelInfo
 from detection.models.opening import fitted_batch_size
 from detection.results.record import ModelRecord
@@ -106,6 +109,33 @@ class Subject:
             self.settings, class_names=names, max_images=self.max_images, download=download
         )
 
+    def with_dataset(self, download: bool = False) -> tuple["Subject", Dataset]:
+        """Reads the dataset, and has its labels settle how an exported file is fed and decoded."""
+        dataset = self.read_dataset(download)
+        settled_here = self.read_on(dataset)
+        is_same = settled_here.info.captions == self.info.captions
+        return settled_here, dataset if is_same else settled_here.read_dataset(download)
+
+    def read_on(self, dataset: Dataset) -> "Subject":
+        """Returns the subject in the reading that the labels bear out. A detector adopts it too."""
+        source = self.source
+        model = source.exported if isinstance(source, Detector) else source
+        if not isinstance(model, ExportedModel) or dataset.format == GENERATED:
+            return self
+        if not (self.settings.asks_for_ap or model.open_keys):
+            return self
+        if model.info.class_names != self.info.class_names:  # assigned to the detector since
+            return self
+        class_map = {"dataset.class_map": self.settings.dataset.class_map}
+        read = read_on_labels(model.with_settings(class_map), dataset)
+        read = read.with_settings({"dataset.class_map": model.settings.dataset.class_map})
+        if not isinstance(source, Detector):
+            return Subject.of_model(read)
+        source.adopt(read)
+        values = read.settings.as_dict()
+        settings = self.settings.changed({key: values[key] for key in READING_KEYS})
+        return replace(self, settings=settings, info=source.model)
+
     def fingerprint(self, dataset: Dataset, calibration: "Calibration | None") -> Fingerprint:
         return Fingerprint.of(self.settings, self.info, dataset, calibration)
 
@@ -138,7 +168,9 @@ class Job:
             )
         if not subject.is_loaded:
             subject.require_memory(1)  # before a large dataset is checked
-        record, dataset = ModelRecord.of(subject.info, settings), subject.read_dataset(download)
+        subject, dataset = subject.with_dataset(download)
+        settings = subject.settings
+        record = ModelRecord.of(subject.info, settings)
         scoring = plan_scoring(settings, subject.info, dataset)
         batch_size = settings.model.micro_batch_size
         if not settings.is_benchmark:

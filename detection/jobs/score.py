@@ -14,6 +14,7 @@ from detection.config.values import pairs_as_map
 from detection.data.class_names import plain_name
 from detection.data.dataset import Dataset, Id
 from detection.data.factory import build_dataset
+from detection.data.merging import with_merged_categories
 from detection.evaluation.class_matching import categories_to_score
 from detection.evaluation.coco_api import evaluator_for
 from detection.evaluation.confusion import note_few_true_positives, refuse_permuted_classes
@@ -217,6 +218,10 @@ def _score(
     if class_names:  # they also name the classes of a dataset that does not
         stored |= {"model.n_classes": len(class_names), "model.class_names": class_names}
     dataset = build_dataset(settings, class_names=class_names, needs_images=False)
+    if earlier and not settings.dataset.class_map:  # its detections are of the classes as merged
+        pairs = earlier.settings["dataset.class_map"]
+        if (merged := with_merged_categories(dataset, pairs_as_map(pairs))) is not dataset:
+            dataset, stored["dataset.class_map"] = merged, pairs
     if not dataset.used_categories:
         raise InputError(f"{dataset.source} has no annotations to score against. Check --data.")
     evaluator, cap = (

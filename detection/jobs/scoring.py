@@ -44,7 +44,11 @@ def plan_scoring(settings: Settings, model: ModelInfo, dataset: Dataset) -> Scor
         and settings.eval.metrics
     ):
         _warn_of_understated_ap(Thresholds.of(settings), model.postprocessing)
-        if model.weights_format == "onnx":  # a library's model is given ours
+        if model.weights_format in (
+            "onnx",
+            "tflite",
+            "openvino",
+        ):  # a library's model is given ours
             _warn_of_fixed_thresholds(model)
     labels, captions = range(model.classes), model.captions
     if skipped_because and not dataset.names_classes:

@@ -49,6 +49,7 @@ class LibraryInput:
         without_effect = {
             "preprocess.padding": settings.preprocess.padding != "auto",
             "preprocess.alignment": settings.preprocess.alignment != "auto",
+            "preprocess.rounding": settings.preprocess.rounding != "auto",
             "preprocess.long_side": how.long_side != defaults.long_side and not is_short_side,
             "preprocess.filter": how.filter != defaults.filter and not is_resized,
             "--image-size": size != self.size and not is_resized,

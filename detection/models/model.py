@@ -59,6 +59,7 @@ class ModelInfo:
     batch_size: int | None = None  # the only one that it takes, if so
     preprocessing: Preprocessing | None = None  # None for a YOLOv4 network and for a callable
     postprocessing: Postprocessing = field(default_factory=Postprocessing)
+    reading: str | None = None  # how an exported file is fed and decoded, and what showed it
 
     @property
     def is_callable(self) -> bool:
@@ -76,6 +77,8 @@ class Form(Flag):
     NETWORK = auto()  # a YOLOv4 network, which can be traced, fused and compiled
     MODULE = auto()  # any other torch module, which may branch on its data
     GRAPH = auto()  # an ONNX graph
+    TFLITE = auto()  # a TFLite flatbuffer
+    IR = auto()  # OpenVINO's intermediate representation
     FUNCTION = auto()  # a whole detector, with its own preprocessing and NMS
 
 
@@ -121,6 +124,9 @@ class Model(ABC):
     def function(self) -> Callable[[Image], Any]:
         """Returns the function from an image to its detections."""
         raise NotImplementedError
+
+    def require_reading(self) -> None:  # noqa: B027
+        """Refuses a file of which it is not known how to feed it, or how to decode its outputs."""
 
     def conv_fraction(self) -> float:
         """Estimates the fraction of the network's work that is in convolutions."""

@@ -7,7 +7,8 @@ from pathlib import Path
 from detection.config.merging import ConfigValues
 from detection.config.options import SEEDED
 from detection.config.reading import WEIGHTS_SUFFIXES, find_config, is_darknet_cfg
-from detection.models.weights.first_bytes import is_binary, start_of
+from detection.models.deployed import holds_model, other_format
+from detection.models.weights.first_bytes import is_binary, is_openvino, start_of
 from detection.utils.errors import InputError, notify
 from detection.utils.files import user_path
 from detection.utils.locations import CONFIGS
@@ -31,7 +32,11 @@ def is_known_model(model: str) -> bool:
 def is_named_like_a_model(word: str) -> bool:
     """Tells a model from the images and videos among which it stands."""
     is_file = Path(word).suffix.lower() in (*WEIGHTS_SUFFIXES, *_CONFIG_SUFFIXES[1:])
-    return is_file or word.startswith(("hf:", "torchvision:"))
+    return (
+        is_file
+        or word.rstrip("/").endswith("_openvino_model")
+        or word.startswith(("hf:", "torchvision:"))
+    )
 
 
 def setting_for(model: str) -> tuple[str, str]:
@@ -43,7 +48,8 @@ def setting_for(model: str) -> tuple[str, str]:
         return _setting_for_folder(path)
     if os.path.lexists(path):
         # A failed download is text too, and the weights' reader can say so.
-        is_config = not (is_binary(start_of(path)) or path.suffix.lower() in WEIGHTS_SUFFIXES)
+        is_model = is_binary(start_of(path)) or is_openvino(path) or other_format(path)
+        is_config = not (is_model or path.suffix.lower() in WEIGHTS_SUFFIXES)
     else:
         is_config = path.suffix.lower() in _CONFIG_SUFFIXES and model != SEEDED
     return (CONFIG, str(find_config(model))) if is_config else (_WEIGHTS, model)
@@ -54,12 +60,12 @@ def _setting_for_folder(path: Path) -> tuple[str, str]:
         return CONFIG, str(path / "config.yaml")
     if (path / "config.json").is_file():
         return _SOURCE, f"hf:{path}"
-    if (path / "data.pkl").is_file():  # an unzipped checkpoint, which its reader explains
+    if holds_model(path) or (path / "data.pkl").is_file():  # an unzipped checkpoint is explained
         return _WEIGHTS, str(path)
     if (path / "weights/best.pt").is_file():  # a training of Ultralytics'
         return _WEIGHTS, str(path / "weights/best.pt")
     raise InputError(
-        f"{path} is a folder, and holds no run and no Hugging Face model. Name the model's file. "
+        f"{path} is a folder, and holds no model and no run. Name the model's file. "
         "Give a dataset as --data."
     )
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from detection.config.keys import (
     ANCHOR_KEYS,
+    DECODE_KEYS,
     DESCRIBING_KEYS,
     NETWORK_KEYS,
     OPTIONS,
@@ -19,8 +20,9 @@ from detection.config.reading import DEFAULT_CONFIG, find_config, read_config, w
 from detection.config.settings import Settings
 from detection.config.validation import validate_scenario
 from detection.data.class_names import read_class_names
+from detection.models.deployed import model_file
 from detection.models.model import Form, Model, ModelInfo
-from detection.models.weights.first_bytes import is_onnx
+from detection.models.weights.first_bytes import is_onnx, is_openvino, is_tflite
 from detection.models.weights.torch_file import is_ultralytics
 from detection.models.yolov4.darknet.cfg import weights_name
 from detection.utils.errors import InputError, listing, notify, shell_command
@@ -39,7 +41,10 @@ class _Format(NamedTuple):
 
 
 _YOLOV4 = _Format("a YOLOv4 network from a config or a cfg", "yolov4.config", NETWORK_KEYS)
-_ONNX = _Format("an ONNX file", "onnx.model", ("model.family", *PREPROCESS_KEYS, *ANCHOR_KEYS))
+_OF_EXPORTS = ("model.family", *PREPROCESS_KEYS, *DECODE_KEYS, *ANCHOR_KEYS)
+_ONNX = _Format("an ONNX file", "onnx.model", _OF_EXPORTS)
+_TFLITE = _Format("a TFLite file", "tflite", _OF_EXPORTS, ("ai_edge_litert",))
+_OPENVINO = _Format("an OpenVINO model", "openvino_ir", _OF_EXPORTS, ("openvino",))
 _ULTRALYTICS = _Format(
     "an Ultralytics checkpoint",
     "ultralytics.model",
@@ -49,14 +54,15 @@ _LIBRARIES = {
     "hf": _Format("a Hugging Face model", "hugging_face.model", PREPROCESS_KEYS, ("transformers",)),
     "torchvision": _Format("a torchvision model", "torchvision.model", PREPROCESS_KEYS),
 }
-_FORMATS = (_YOLOV4, _ONNX, _ULTRALYTICS, *_LIBRARIES.values())
+_FORMATS = (_YOLOV4, _ONNX, _TFLITE, _OPENVINO, _ULTRALYTICS, *_LIBRARIES.values())
+_TESTS = {_ULTRALYTICS: is_ultralytics, _TFLITE: is_tflite, _OPENVINO: is_openvino, _ONNX: is_onnx}
 
 # In a training's config, these describe the model that it started from, and how it was trained.
 _OF_TRAINING = (
     *NETWORK_KEYS, *DESCRIBING_KEYS, "model.overruling_keys", "model.precision", "system.runtime"
 )  # fmt: skip
 _FOR_ONE_MODEL = (
-    *NETWORK_KEYS, *PREPROCESS_KEYS, "model.weights", "model.source",
+    *NETWORK_KEYS, *PREPROCESS_KEYS, *DECODE_KEYS, "model.weights", "model.source",
     "model.family", "model.head", "model.n_classes", "model.class_names", "model.class_name_path",
     "model.image_size", "model.input_channels", "model.overruling_keys", "inference.resize",
 )  # fmt: skip
@@ -138,9 +144,7 @@ def fitted_batch_size(model: ModelInfo, settings: Settings, *, is_given: bool) -
 
 def _format_of(source: str, weights: Path | None) -> _Format:
     if not source:
-        if weights and is_ultralytics(weights):
-            return _ULTRALYTICS
-        return _ONNX if weights and is_onnx(weights) else _YOLOV4
+        return next((kind for kind, test in _TESTS.items() if weights and test(weights)), _YOLOV4)
     library, _, name = source.partition(":")
     if library in _LIBRARIES and name:
         return _LIBRARIES[library]
@@ -178,7 +182,9 @@ def _without_another_model(
 
 
 def _is_same(first: str, second: str) -> bool:
-    return user_path(first).resolve() == user_path(second).resolve()
+    """A folder is the same as the model in it."""
+    file, other = user_path(first).resolve(), user_path(second).resolve()
+    return other in (file, file.parent)
 
 
 def _with_class_names(given: ConfigValues) -> Settings:
@@ -263,7 +269,7 @@ def _find_weights(given: ConfigValues, download: bool) -> Path | None:
             "Python."
         )
     if named := settings.model.weights:
-        return None if named == SEEDED else user_path(named)
+        return None if named == SEEDED else model_file(user_path(named))
     default = settings.model.default_weights
     if settings.model.darknet_cfg and "model.default_weights" not in given:
         default = weights_name(Path(settings.model.darknet_cfg))

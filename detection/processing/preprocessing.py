@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -19,6 +19,7 @@ from detection.structures import Image, Size
 from detection.utils.errors import InputError
 
 PADDING_GREY = 114
+ZERO_PADDING = -1  # as a padding: the input is zero there, whatever pixel value that stands for
 # Up and down round to six places first, or the longer side could end a pixel off the input's.
 _ROUNDINGS: dict[str, Callable[[float], int]] = {
     "nearest": round,
@@ -132,7 +133,8 @@ class Preprocessing:
             parts.append(f"{self.filter} filter")
         if self.resize in ("letterbox", "rect"):
             place = "centred" if self.alignment == "centre" else "top left"
-            parts.append(f"{place} on padding of {self.padding}")
+            value = "zeros" if self.padding == ZERO_PADDING else self.padding
+            parts.append(f"{place} on padding of {value}")
         return ", ".join(parts)
 
 
@@ -194,13 +196,17 @@ class Resizer(_Resizing):
 
 @dataclass
 class FloatPreprocessor(_Resizing):
-    """Resizes, pads and normalises an image to floating point (channels, height, width)."""
+    """Resizes, pads and normalises an image, and gives it the input's layout and number type."""
 
     preprocessing: Preprocessing
     size: Size | None  # None with the resize mode `none`. With short-side, a square of that side
     stride: int = 1
     channels: int = 3
     dtype: str = "float32"
+    is_channels_last: bool = field(default=False, repr=False)
+    # Of an integer input, whose level q stands for step x (q - zero).
+    step: float = field(default=1.0, repr=False)
+    zero: int = field(default=0, repr=False)
 
     @property
     def mode(self) -> str:
@@ -208,15 +214,27 @@ class FloatPreprocessor(_Resizing):
 
     def __call__(self, image: Image) -> tuple[NDArray[Any], Placement]:
         resized, placement = self.unpadded(image)
-        return self.converted(placement.padded(resized, self.preprocessing.padding)), placement
+        if (padding := self.preprocessing.padding) != ZERO_PADDING:
+            return self.converted(placement.padded(resized, padding)), placement
+        sides = zip(placement.corner, placement.resized, placement.canvas, strict=True)
+        across, down = ((start, whole - start - length) for start, length, whole in sides)
+        margins = (down, across, (0, 0)) if self.is_channels_last else ((0, 0), down, across)
+        return np.pad(self.converted(resized), margins, constant_values=self.zero), placement
 
     def converted(self, canvas: Image) -> NDArray[Any]:
         """Makes the input from an image that already has its size."""
+        is_bgr, tables = self.preprocessing.channel_order == "bgr", self._tables[: self.channels]
+        if self.is_channels_last:
+            pixels = (
+                cv2.cvtColor(canvas, cv2.COLOR_RGB2BGR) if is_bgr and len(tables) > 1 else canvas
+            )
+            result = cv2.LUT(pixels, np.ascontiguousarray(tables.T[None])).reshape(canvas.shape)
+            return result.view(self.dtype)
         planes = cv2.split(canvas)
-        if self.preprocessing.channel_order == "bgr":
-            planes = planes[::-1]
-        result = np.empty((self.channels, *canvas.shape[:2]), self._tables.dtype)
-        for plane, table, target in zip(planes, self._tables, result, strict=False):
+        result = np.empty((self.channels, *canvas.shape[:2]), tables.dtype)
+        for plane, table, target in zip(
+            planes[:: -1 if is_bgr else 1], tables, result, strict=True
+        ):
             cv2.LUT(plane, table, target)
         return result.view(self.dtype)
 
@@ -225,6 +243,9 @@ class FloatPreprocessor(_Resizing):
         """Each channel's 256 results. Those in FP16 pass through OpenCV as integers."""
         how = self.preprocessing
         values = (np.arange(256) * how.scale - np.c_[list(how.mean)]) / np.c_[list(how.std)]
+        if "int" in self.dtype:
+            limits = np.iinfo(self.dtype)
+            values = np.rint(values / self.step + self.zero).clip(limits.min, limits.max)
         return values.astype(self.dtype).view("int16" if self.dtype == "float16" else self.dtype)
 
 
@@ -255,7 +276,7 @@ def make_batch(
     start = time.perf_counter()
     resized, placements = zip(*map(preprocessor, images), strict=True)
     # Bytes may still be the caller's own image, so only a preprocessor's floats are not copied.
-    is_ready = len(resized) == 1 and resized[0].dtype != np.uint8
+    is_ready = len(resized) == 1 and resized[0].dtype.kind == "f"
     stacked = resized[0][None] if is_ready else np.stack(resized)
     return Batch(stacked, placements, tuple(indices), time.perf_counter() - start)
 

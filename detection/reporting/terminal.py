@@ -105,7 +105,7 @@ def _describe_model(model: ModelRecord, is_callable: bool) -> dict[str, str]:
         lines["Weights"] = (
             Path(model.weights).name if model.weights else "random (they detect nothing)"
         )
-    return lines
+    return lines | ({"Reading": model.reading} if model.reading else {})
 
 
 def _describe_protocol(protocol: ProtocolRecord) -> str:

@@ -16,7 +16,7 @@ from detection.utils.errors import listing
 
 # From simple to involved: int8 needs calibration, and a runtime may need a library or a compiler.
 _PRECISIONS = ("single", "int16", "half", "mixed", "bfloat16", "int8")
-_RUNTIMES = ("native", "eager", "onnxruntime", "openvino", "compile")
+_RUNTIMES = ("native", "eager", "onnxruntime", "openvino", "litert", "compile")
 _MOST_NAMED = 3
 
 

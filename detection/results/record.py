@@ -26,7 +26,14 @@ from detection.runtimes.protocol import RuntimeInfo
 from detection.structures import Size
 from detection.utils.machine import instruction_sets, processor_name, usable_cores
 
-_OPTIONAL = ("onnx", "onnxruntime", "openvino", "nncf", "transformers")  # if they were loaded
+_OPTIONAL = (
+    "onnx",
+    "onnxruntime",
+    "openvino",
+    "nncf",
+    "transformers",
+    "ai_edge_litert",
+)  # if loaded
 
 
 def describe_environment() -> dict[str, Any]:
@@ -65,6 +72,7 @@ class ModelRecord:
     fused: bool
     family: str | None = None  # of an ONNX file or a library's model
     file_bytes: int | None = None  # of the weights, with any external data
+    reading: str | None = None  # of an exported file, and what showed it
 
     @classmethod
     def of(cls, model: ModelInfo, settings: Settings) -> "ModelRecord":
@@ -80,6 +88,7 @@ class ModelRecord:
             fused=model.fused,
             family=model.family,
             file_bytes=model.file_bytes,
+            reading=model.reading,
         )
 
 

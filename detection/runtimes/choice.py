@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from importlib import import_module
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from detection.config.options import VARYING_RESIZES, precision_name
 from detection.config.settings import Settings
@@ -28,13 +28,15 @@ class _Kind(NamedTuple):
     packages: tuple[str, ...] = ()
 
 
+_Model = TypeVar("_Model", bound=Model)
 _FLOATS = ("single", "half", "mixed", "bfloat16")
 _RUNTIMES = {
     "native": _Kind("native", Form.NETWORK | Form.GRAPH, ("single", "int16")),
     "eager": _Kind("eager", Form.NETWORK | Form.MODULE, _FLOATS),
     "compile": _Kind("inductor", Form.NETWORK, _FLOATS),
     "onnxruntime": _Kind("onnx_runtime", Form.GRAPH, (*_FLOATS, "int8")),
-    "openvino": _Kind("open_vino", Form.GRAPH, (*_FLOATS, "int8"), ("openvino",)),
+    "openvino": _Kind("open_vino", Form.GRAPH | Form.IR, (*_FLOATS, "int8"), ("openvino",)),
+    "litert": _Kind("litert", Form.TFLITE, ("single", "half", "int8"), ("ai_edge_litert",)),
     CALLABLE: _Kind("callable", Form.FUNCTION, ()),
 }
 _OWNERS = {"provider": "onnxruntime", "hint": "openvino", "instruction_set": "native"}
@@ -54,7 +56,7 @@ def choose_runtime(model: Model) -> RuntimeOptions:
     return replace(options, precision=_precision(model, options))
 
 
-def settled(model: Model) -> Model:
+def settled(model: _Model) -> _Model:
     """Returns the model with its runtime named in its settings, as config.yaml then stores it.
 
     A YOLOv4 network keeps `auto`, which is what the fingerprints of its stored runs hold.
@@ -86,7 +88,10 @@ def wants_cuda(settings: Settings) -> bool:
     system = settings.system
     if system.device != "auto":
         return system.device == "cuda"
-    if system.runtime in ("native", "openvino") or settings.model.precision in ("int8", "int16"):
+    if system.runtime in ("native", "openvino", "litert") or settings.model.precision in (
+        "int8",
+        "int16",
+    ):
         return False
     return system.runtime != "onnxruntime" or _provides_cuda(system.provider)
 
@@ -135,9 +140,9 @@ def _provides_cuda(provider: str) -> bool:
 
 
 def _fastest(model: Model, options: RuntimeOptions) -> str:
-    if model.forms == Form.FUNCTION:
-        return CALLABLE
-    if model.forms == Form.MODULE or options.pipeline_splits:
+    if len(able := runtimes_for(model)) == 1:
+        return able[0]
+    if options.pipeline_splits:
         return "eager"
     # Our own quantisation is made for OpenVINO. Other int8 files are mostly for ONNX Runtime.
     is_own_int8 = model.stored_precision == "int8" and str(model.info.family).startswith(
@@ -205,9 +210,10 @@ def _check_model(model: Model, options: RuntimeOptions) -> None:
         )
     if precision not in _RUNTIMES[name].precisions:
         others = [other for other in able if precision in _RUNTIMES[other].precisions]
+        fix = f"Use --runtime {_either(others)}, or leave" if others else "Leave"
         raise InputError(
-            f"The {name} runtime does not support {precision_name(precision)}. Use --runtime "
-            f"{_either(others)}, or leave out --precision."
+            f"The {name} runtime does not support {precision_name(precision)}. {fix} out "
+            "--precision."
         )
 
 

@@ -129,7 +129,8 @@ class OpenVinoRuntime(Runtime):
 
     def _compile(self, graph: Any, shape: BatchShape | None, **more: str) -> Any:
         with self._source.explaining("OpenVINO"):
-            model = self._core.read_model(graph.SerializeToString())
+            is_ir = isinstance(graph, ov.Model)
+            model = graph if is_ir else self._core.read_model(graph.SerializeToString())
         del graph
         if shape:
             with self._source.explaining("OpenVINO", shape):

@@ -13,7 +13,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+import msgspec
+import numpy as np
+
 from detection._version import __version__
+from detection.utils.arrays import Array
 from detection.utils.errors import InputError, notify
 from detection.utils.files import atomic_path, write_text
 from detection.utils.locations import cache_folder
@@ -66,6 +70,37 @@ def _load_or_build(
         )
     _evict(path)
     return load(path)
+
+
+def cached_arrays(
+    fingerprint: Mapping[str, Any], compute: Callable[[], list[Array]]
+) -> list[Array]:
+    """Like `cached`, for a list of arrays."""
+
+    def build(path: Path) -> None:
+        arrays = compute()
+        with path.open("wb") as file:
+            np.savez(file, *arrays)
+
+    def load(path: Path) -> list[Array]:
+        with np.load(path) as stored:
+            return list(stored.values())
+
+    return cached(fingerprint, ".npz", build, load)
+
+
+def remember(fingerprint: Mapping[str, Any], note: Mapping[str, Any]) -> None:
+    """Keeps a small result that holds on any machine, in place of an earlier one."""
+    write_text(library_folder("notes") / f"{_key(fingerprint)}.json", json.dumps(note))
+
+
+def recall(fingerprint: Mapping[str, Any], kind: type[_Loaded]) -> _Loaded | None:
+    """Returns what `remember` kept, unless that is missing or damaged."""
+    try:
+        path = library_folder("notes") / f"{_key(fingerprint)}.json"
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except (OSError, msgspec.DecodeError):
+        return None
 
 
 def library_folder(library: str, fingerprint: Mapping[str, Any] | None = None) -> Path:

@@ -10,8 +10,14 @@ from detection.utils.errors import InputError, quiet_logger
 from detection.utils.process_state import environment_with
 
 # The extra that brings a library, where that is not its own name.
-_EXTRAS = {"nncf": "int8", "mlperf_loadgen": "loadgen", "transformers": "hf", "timm": "hf"}
-_PACKAGES = {"mlperf_loadgen": "mlcommons-loadgen"}
+_EXTRAS = {
+    "nncf": "int8",
+    "mlperf_loadgen": "loadgen",
+    "transformers": "hf",
+    "timm": "hf",
+    "ai_edge_litert": "tflite",
+}
+_PACKAGES = {"mlperf_loadgen": "mlcommons-loadgen", "ai_edge_litert": "ai-edge-litert"}
 _ORT_SWITCH = "ORT_DISABLE_TELEMETRY"
 
 

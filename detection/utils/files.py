@@ -30,7 +30,15 @@ def user_path(name: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111, since Path.expanduser raises there
 
 
-def _read_bytes(path: Path, limit: int) -> bytes:
+def read_bytes(path: Path, what: str) -> bytes:
+    """Reads a model's file. `what` names it in the error."""
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {what}: {error.strerror}. Check the path.") from None
+
+
+def _read_limited(path: Path, limit: int) -> bytes:
     try:
         status = path.stat()
         if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
@@ -47,7 +55,7 @@ def _read_bytes(path: Path, limit: int) -> bytes:
 
 def read_text(path: Path, limit: int = SETTINGS_LIMIT) -> str:
     """Reads UTF-8, UTF-16 with its byte-order mark, or Windows-1252. Lines end in \\n."""
-    return _decoded(_read_bytes(path, limit), path)
+    return _decoded(_read_limited(path, limit), path)
 
 
 def _decoded(data: bytes, path: Path) -> str:
@@ -127,7 +135,7 @@ def read_json(path: Path, kind: Any = Any) -> Any:
 
     A quoted number is accepted where `kind` has a number.
     """
-    data = _read_bytes(path, _JSON_LIMIT)
+    data = _read_limited(path, _JSON_LIMIT)
     try:
         try:
             return msgspec.json.decode(data, type=kind, strict=False)

@@ -73,6 +73,7 @@ CASES = {
     "v7": case(graphs.yolov7_heads, graphs.letterboxed_by_area, "yolov7-heads", load_with={"settings": ANCHORS}),
     "v7 P6": case(graphs.yolov7_heads, graphs.letterboxed_by_area, "yolov7-heads", strides=(8, 16, 32, 64), load_with={"settings": ANCHORS}),
     "v7 --end2end": case(graphs.yolov7_end2end, graphs.letterboxed_by_area, "yolov7-end2end"),
+    "YOLOv6": case(graphs.yolov6, partial(graphs.letterboxed, rounding=round), "yolov6"),
     "YOLOX": case(graphs.yolox, graphs.top_left, "yolox"),
     "YOLOX, one class": case(graphs.yolox, graphs.top_left, "yolox", classes=1),
     "YOLOX with names added": case(graphs.yolox, graphs.top_left, "yolox", metadata={"names": list("abc")}),
@@ -83,8 +84,8 @@ CASES = {
     "D-FINE on Objects365": case(graphs.rtdetr, graphs.antialiased, "rtdetr", has_nms=False, classes=366),
     "DEIMv2-S": case(graphs.rtdetr, on_imagenet(graphs.antialiased), "deimv2-large", has_nms=False, load_with={"family": "deimv2-large"}),
     "Hugging Face RT-DETR": case(graphs.hugging_face, graphs.antialiased, "hf-rtdetr", has_nms=False, classes=80, dynamic=[0]),
-    "RF-DETR": case(graphs.rfdetr, on_imagenet(graphs.stretched), "rfdetr", has_nms=False, classes=91),
-    "RF-DETR with masks": case(graphs.rfdetr, on_imagenet(graphs.stretched), "rfdetr", has_nms=False, masks=True),
+    "RF-DETR": case(graphs.rfdetr, on_imagenet(graphs.antialiased), "rfdetr", has_nms=False, classes=91),
+    "RF-DETR with masks": case(graphs.rfdetr, on_imagenet(graphs.antialiased), "rfdetr", has_nms=False, masks=True),
     "Faster R-CNN": case(graphs.torchvision, graphs.untouched, "torchvision", softmax=True),
     "RetinaNet": case(graphs.torchvision, graphs.untouched, "torchvision", order="bsl", classes=91),
     "Mask R-CNN": case(graphs.torchvision, graphs.untouched, "torchvision", order="blsm", softmax=True),
@@ -263,6 +264,10 @@ def test_a_hugging_face_export_alone_is_told_by_its_columns(classes, has_backgro
 
 
 SHORT_SIDE = {"size": {"shortest_edge": 100, "longest_edge": 200}}
+PADDED = {"size": {"max_height": 96, "max_width": 96}, "pad_size": {"height": 96, "width": 96}}
+ON_ZEROS = for_detr((96, 55))
+ON_ZEROS = graphs.Fed(np.pad(ON_ZEROS.tensor, ((0, 0), (0, 41), (0, 0))), (0.32, 0.32))
+MEAN_ALONE = {"image_mean": [0.5] * 3, "image_std": [0.25] * 3}
 STRETCHING = {
     "size": {"height": 96, "width": 160},
     "do_normalize": False,
@@ -279,6 +284,22 @@ OWN_VALUES = {"resample": 3, "do_normalize": True, "image_mean": [0.5] * 3, "ima
         ("detr", {"size": 100, "max_size": 150}, for_detr((150, 86))),
         ("detr", SHORT_SIDE | OWN_VALUES, BICUBIC.normalised([0.5] * 3, [0.25] * 3)),
         ("table-transformer", {"do_resize": False}, graphs.untouched(PHOTO).normalised()),
+        ("detr", PADDED, ON_ZEROS),
+        (
+            "detr",
+            SHORT_SIDE | MEAN_ALONE,
+            graphs.antialiased(PHOTO, (174, 100)).normalised([0.5] * 3, [0.25] * 3),
+        ),
+        (
+            "rt_detr",
+            {"image_processor_type": "DetrImageProcessor", "size": 100},
+            for_detr((160, 96)),
+        ),
+        (
+            "rt_detr",
+            {"size": STRETCHING["size"], "pad_size": {"height": 9, "width": 9}},
+            graphs.antialiased(PHOTO, (160, 96)),
+        ),
         ("yolos", SHORT_SIDE, for_detr((160, 96))),
         ("conditional_detr", SHORT_SIDE, for_detr((174, 100))),
         ("rt_detr_v2", STRETCHING, graphs.antialiased(PHOTO, (160, 96))),
@@ -530,3 +551,51 @@ def test_a_real_hugging_face_export_finds_what_transformers_does(kind, tmp_path,
     )
     for runtime in ("onnxruntime", "native"):
         assert_same_detections(load(path, runtime)(PHOTO), expected)
+
+
+def test_a_pixel_mask_leaves_out_the_padding(fed, tmp_path):
+    path = graphs.hugging_face("m.onnx", Planted(ON_ZEROS, 91), True, (None, None))
+    write_json(tmp_path / "preprocessor_config.json", do_pad=True, **PADDED)
+    load(path)(PHOTO)
+    assert fed["pixel_mask"][0].sum(axis=1).tolist() == [96] * 55 + [0] * 41
+
+
+def test_a_fixed_ssd_export_is_stretched_as_ssd_does_itself(fed):
+    planted = Planted(graphs.stretched(PHOTO))
+    assert_finds(
+        load(graphs.torchvision("m.onnx", planted, "bsl", is_fixed=True, softmax=True))(PHOTO),
+        planted,
+    )
+    assert_fed(fed, planted.fed)
+
+
+def test_rfdetrs_metadata_numbers_its_classes():
+    planted = Planted(graphs.antialiased(PHOTO).normalised())
+    stated = json.dumps({"class_id_to_name": {1: "cat", 2: "dog"}, "num_select": 2})
+    found = load(graphs.rfdetr("m.onnx", planted, metadata={"rfdetr_inference": stated}))(PHOTO)
+    assert found.names == ["cat", "dog"]
+
+
+def test_libreyolos_yolov9_gives_corners_on_an_image_at_the_top_left(fed):
+    on_grey = graphs.top_left(PHOTO)
+    planted = Planted(graphs.Fed(on_grey.tensor[::-1] / 255, on_grey.scale))
+    metadata = {"libreyolo_version": "1.6", "model_family": "yolo9", "task": "detect", "imgsz": 128}
+
+    def network(images):
+        return torch.cat(planted.rows(images, graphs.cells(images)), dim=-1).transpose(1, 2)
+
+    detector = load(graphs.export_for("m.onnx", planted, network, ["output"], metadata=metadata))
+    assert_finds(detector(PHOTO), planted)
+    assert_fed(fed, planted.fed)
+
+
+def test_yolo_nas_has_the_score_before_the_class():
+    planted = Planted(BY_AREA)
+    path = graphs.yolov7_end2end("m.onnx", planted, is_score_first=True)
+    assert_finds(load(path)(PHOTO), planted)
+
+
+def test_yolov7s_heads_with_one_class_score_by_objectness_alone():
+    planted = Planted(BY_AREA, classes=1)
+    found = load(graphs.yolov7_heads("m.onnx", planted), settings=ANCHORS)(PHOTO)
+    np.testing.assert_allclose(found.scores, np.sqrt(planted.scores[:2]), atol=1e-4)

@@ -117,7 +117,7 @@ def test_the_throughput_hint_runs_a_file_for_one_image_on_batches(export, measur
         (["--precision", "half"], "cannot compute in FP16"),
         (["--activation", "relu"], "model.activation only applies to a YOLOv4 network"),
         (["--num-classes", 5], "the model has 2"),
-        (["--family", "yolov"], "Did you mean yolov5"),
+        (["--family", "yolo5"], "Did you mean yolov5"),
         (["--family", "rtdetr"], "does not fit --family rtdetr"),
         (["--hint", "throughput"], "only applies to --runtime openvino"),
     ],

@@ -30,11 +30,11 @@ def families_in(message):
 
 @pytest.mark.parametrize("kind", ["rtdetr", "rtdetr-end2end"])
 @pytest.mark.parametrize("metadata", [{}, None], ids=["with metadata", "without"])
-def test_two_classes_leave_the_layout_of_ultralytics_rtdetr_open(kind, metadata):
+def test_with_two_classes_the_values_tell_the_layout_of_ultralytics_rtdetr(kind, metadata):
     planted = Planted(STRETCHED, 2, labels=(1, 0, 1))
-    path = graphs.ultralytics("rtdetr-l.onnx", planted, kind, metadata=metadata)
-    assert families_in(refusal_of(path)) == {"ultralytics-rtdetr", "ultralytics-rtdetr-end2end"}
-    assert_finds(load(path, family=f"ultralytics-{kind}")(PHOTO), planted, has_nms=False)
+    detector = load(graphs.ultralytics("rtdetr-l.onnx", planted, kind, metadata=metadata))
+    assert detector.model.family == f"ultralytics-{kind}"
+    assert_finds(detector(PHOTO), planted, has_nms=False)
 
 
 @pytest.mark.parametrize("family", ["hf-detr", "hf-deformable-detr", "hf-rtdetr"])
@@ -50,25 +50,7 @@ def test_a_fine_tuned_hugging_face_export_needs_its_config_or_a_family(family):
 def test_an_unknown_type_of_hugging_face_model_is_not_taken_for_a_known_one(tmp_path):
     path = graphs.hugging_face("m.onnx", Planted(STRETCHED, 91))
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "dab-detr"}))
-    assert "no known family" in refusal_of(path)
-
-
-@pytest.mark.parametrize(
-    ("write", "other"),
-    [
-        (graphs.yolox, "yolox-legacy"),
-        (partial(graphs.yolox, is_decoded=True), "yolox-legacy-decoded"),
-        (graphs.rtdetr, "deimv2-large"),
-        (partial(graphs.hugging_face, has_background=True), "hf-yolos"),
-    ],
-)
-def test_a_notice_names_the_variant_that_looks_the_same(write, other):
-    path = write("m.onnx", Planted(STRETCHED, 91))
-    guessed = load(path)
-    assert families_in(notices_of(guessed)) == {other}
-    for family in (guessed.model.family, other):
-        chosen = load(path, family=family)
-        assert (chosen.model.family, families_in(notices_of(chosen))) == (family, set())
+    assert "does not show its" in refusal_of(path)
 
 
 def probabilities(*shape):
@@ -91,7 +73,7 @@ UNKNOWN = {
     "Yolo-FastestV2": ({"input.1": (1, 3, 352, 352)}, {"out": (605, 95)}),
     "YOLO-NAS": (IMAGES, {"boxes": (1, 2100, 4), "scores": probabilities(1, 2100, 80)}),
     "MMDeploy": (IMAGES, {"dets": (1, 100, 5), "labels": np.ones((1, 100), np.int64)}),
-    "a transposed v8": (IMAGES, {"output0": probabilities(1, 2100, 84) * np.float32([900] * 4 + [1] * 80)}),
+    "a transposed v8 without metadata": (IMAGES, {"output0": probabilities(1, 2100, 84) * np.float32([900] * 4 + [1] * 80)}),
     "a pose model without metadata": (IMAGES, {"output0": probabilities(1, 56, 2100) * 900}),
     "YOLOv5-face": (IMAGES, {"output": probabilities(1, 6300, 16) * np.float32([900] * 4 + [1] + [900] * 10 + [1])}),
     "a classifier": (IMAGES, {"output0": (1, 1000)}),
@@ -107,10 +89,6 @@ def test_any_other_layout_is_refused_with_its_inputs_and_outputs(name):
     assert all(port in message for port in (*inputs, *outputs))
 
 
-def test_yolov6_is_not_taken_for_yolox():
-    assert "no known family" in refusal_of(graphs.yolov6("m.onnx", Planted(LETTERBOXED)))
-
-
 def test_a_faster_rcnn_that_wants_normalised_images_is_not_taken_for_torchvisions():
     from torchvision.ops import roi_align
 
@@ -122,7 +100,7 @@ def test_a_faster_rcnn_that_wants_normalised_images_is_not_taken_for_torchvision
         return boxes, boxes[:, 0].long(), boxes[:, 1].sigmoid()
 
     path = graphs.export("m.onnx", network, {"image": torch.ones(3, 64, 64)}, None)
-    assert "no known family" in refusal_of(path)
+    assert "does not show its" in refusal_of(path)
 
 
 @pytest.mark.parametrize("kind", ["raw", "end2end"])
@@ -153,13 +131,18 @@ def test_another_tools_word_for_the_task_is_not_held_against_a_file():
 )
 def test_the_metadata_tells_where_a_converter_has_replaced_the_operators(metadata, family):
     metadata = metadata | {"author": "Ultralytics", "names": list("abc")}
-    path = graphs.of_shapes("m.onnx", IMAGES, {"output0": probabilities(1, 300, 6)}, metadata)
+    path = graphs.of_shapes(
+        "m.onnx",
+        IMAGES,
+        {"output0": probabilities(1, 300, 6) * np.float32([1] * 5 + [0])},
+        metadata,
+    )
     assert load(path).model.family == family
 
 
 @pytest.mark.parametrize(
     ("operator", "message"),
-    [("EfficientNMS_TRT", "TensorRT"), ("NonMaxSuppression", "no known family")],
+    [("EfficientNMS_TRT", "TensorRT"), ("NonMaxSuppression", "ONNX Runtime cannot run")],
 )
 def test_tensorrts_plugin_is_refused_and_only_that_is_called_so(operator, message):
     outputs = {
@@ -279,4 +262,4 @@ def test_look_alikes_with_other_conventions_are_not_guessed_at():
         return [head.sigmoid() for head in graphs._heads(planted, images, (8, 16, 32))]
 
     for path in (yolort, graphs.export_for("b.onnx", planted, squashed, ["output"])):
-        assert "no known family" in refusal_of(path)
+        assert "from_callable" in refusal_of(path)

@@ -51,11 +51,11 @@ class Fed:
         )
 
 
-def letterboxed(image, size=(128, 128), shrinking=cv2.INTER_LINEAR):
+def letterboxed(image, size=(128, 128), shrinking=cv2.INTER_LINEAR, rounding=math.ceil):
     height, width = image.shape[:2]
     ratio = min(size[0] / width, size[1] / height)
     new = [
-        min(math.ceil(side * ratio), limit)
+        min(rounding(side * ratio), limit)
         for side, limit in zip((width, height), size, strict=True)
     ]
     small = cv2.resize(image, new, interpolation=shrinking if ratio < 1 else cv2.INTER_LINEAR)
@@ -309,6 +309,8 @@ def yolov5(
     def network(images):
         boxes, probabilities = planted.rows(images, 3 * cells(images, strides))
         table = more_columns(with_objectness(centres(boxes), probabilities), 32 * masks)
+        if planted.classes == 1 and not is_signed:  # as in YOLOv7, whose one class is untrained
+            table = torch.cat([centres(boxes), probabilities, probabilities * 0 + 0.3], dim=-1)
         others = (
             [prototypes(images)] if masks else _heads(planted, images, strides) if heads else []
         )
@@ -359,14 +361,15 @@ class _NmsNode(torch.autograd.Function):
         return graph.op("NonMaxSuppression", *inputs)
 
 
-def yolov7_end2end(path, planted, conf=0.25, iou=0.45, limit=100, **form):
+def yolov7_end2end(path, planted, conf=0.25, iou=0.45, limit=100, is_score_first=False, **form):
     def network(images):
         boxes, probabilities = planted.rows(images, 3 * cells(images))
         scores, labels = probabilities.max(2, keepdim=True)
         fixed = [torch.tensor([value]) for value in (limit, iou, conf)]
         kept = _NmsNode.apply(boxes + labels * 640.0, scores.transpose(1, 2), *fixed)
         image, row = kept[:, 0], kept[:, 2]
-        columns = [part[image, row].float() for part in (boxes, labels, scores)]
+        parts = (boxes, scores, labels) if is_score_first else (boxes, labels, scores)
+        columns = [part[image, row].float() for part in parts]
         return torch.cat([image[:, None].float(), *columns], dim=1)
 
     return export_for(path, planted, network, ["output"], opset=12, **form)

@@ -9,8 +9,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 from detection.engine.from_onnx.frontend import OnnxFrontend
+from detection.models.exported.outline import Signature
 from detection.models.onnx.graph import OnnxGraph
-from detection.models.onnx.inspection import GraphView, Signature
+from detection.models.onnx.inspection import GraphView
 from detection.models.onnx.reading import read_onnx
 from detection.runtimes.native import NativeRuntime
 from detection.runtimes.protocol import RuntimeOptions

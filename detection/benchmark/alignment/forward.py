@@ -13,12 +13,12 @@ from detection.benchmark.alignment.difference import Difference
 from detection.detector import Detector
 from detection.processing.anchor_heads import YoloDecoder
 from detection.processing.distance_heads import DistanceDecoder
-from detection.processing.layouts import LayoutDecoder
+from detection.processing.layouts import LayoutDecoder, columns_of
 from detection.processing.nms import Thresholds
 from detection.processing.preprocessing import Placement, Preprocessor
 from detection.processing.torch_decoding import decode
 from detection.structures import Image
-from detection.utils.arrays import Array, as_tensor
+from detection.utils.arrays import Array, as_array, as_tensor
 from detection.utils.errors import InputError
 
 _MOST_CANDIDATES = 20_000
@@ -80,13 +80,14 @@ class Outputs:
         if isinstance(decoder, YoloDecoder):
             parts = self.candidates().split([4, 1, self.detector.classes], dim=1)
             fields = dict(zip((_BOXES, _OBJECTNESS, _SCORES), parts, strict=True))
-            return ("centres", False, "none"), fields
+            return ("cxcywh", False, "none"), fields
         if isinstance(decoder, DistanceDecoder):
             table = as_tensor(decoder.candidates(self.tensors, self.placement.canvas)[0])
-            return ("centres", False, "none"), {_BOXES: table[:, :4], _SCORES: table[:, 5:]}
+            return ("cxcywh", False, "none"), {_BOXES: table[:, :4], _SCORES: table[:, 5:]}
         if not isinstance(decoder, LayoutDecoder) or decoder.layout.nms != "yolometer":
             return None, {}
         layout, fields = decoder.layout, {}
+        tables = layout.tables(list(map(as_array, self.tensors)), 0)
         wanted = (
             (_BOXES, layout.boxes, 4),
             (_OBJECTNESS, layout.objectness, 1),
@@ -94,10 +95,7 @@ class Outputs:
         )
         for name, part, width in () if layout.labels else wanted:
             if part is not None:
-                tensor = self.tensors[part.output]
-                table = (tensor[0] if layout.has_batch_axis else tensor).flatten(1)
-                table = table.T if layout.is_transposed else table
-                fields[name] = table[:, part.column : part.column + width]
+                fields[name] = as_tensor(columns_of(tables, part, width))
         return (layout.box_format, layout.in_fractions, layout.activation), fields
 
     def listed(self) -> Listed:

@@ -12,7 +12,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from detection.models.onnx.inspection import Port, inputs_of
+from detection.models.onnx.inspection import inputs_of, port_of
 from detection.models.onnx.sessions import open_session
 from detection.utils.extras import optional
 
@@ -63,7 +63,7 @@ class Folded:
         }
         self.shapes: dict[str, Axes] = {
             port.name: tuple(filter(None, port.shape))
-            for port in map(Port.of, self.types.values())
+            for port in map(port_of, self.types.values())
             if port.dtype == "float32" and port.shape and all(port.shape)
         }
         self.nodes: list[Node] = []

@@ -14,7 +14,7 @@ from detection.engine.from_onnx.partitioning import partition, undivided
 from detection.engine.from_onnx.translation import ARRAY, MAP
 from detection.engine.packing import Packed, pack
 from detection.models.onnx.graph import LAYER_PREFIX, OnnxGraph
-from detection.models.onnx.inspection import GraphView, Port
+from detection.models.onnx.inspection import GraphView, port_of
 from detection.models.onnx.reading import widened
 from detection.structures import BatchShape
 from detection.utils.arrays import Array
@@ -108,5 +108,5 @@ def _with_maps_as_outputs(graph: ops.Graph) -> ops.Graph:
 
 
 def _in_fp32(model: onnx.ModelProto) -> onnx.ModelProto:
-    takes_half = any(Port.of(value).dtype == "float16" for value in model.graph.input)
+    takes_half = any(port_of(value).dtype == "float16" for value in model.graph.input)
     return widened(model) if takes_half or GraphView(model).precision == "half" else model

@@ -145,7 +145,11 @@ class _Planner:
                 if runtime in self.offered and runtime not in runtimes_for(model):
                     return None
                 self.usages.append(model.usage("sweep", self.typed))
-                fingerprint = self._fingerprint(Subject.of_model(model))
+                subject = Subject.of_model(model)
+                subject = subject.read_on(self._dataset(subject))
+                fingerprint = subject.fingerprint(
+                    self._dataset(subject), self._calibration(subject)
+                )
         except InputError as error:
             return Case(label, texts, None, settings, fault=without_credentials(str(error)))
         # Not the label, which grows when a model of the same stem joins the sweep.
@@ -158,13 +162,13 @@ class _Planner:
         accuracy_key, entries = fingerprint.only(~_SPEED).digest(), fingerprint.entries
         return Case(label, texts, config, settings, name, accuracy_key, None, entries, notices)
 
-    def _fingerprint(self, subject: Subject) -> Fingerprint:
+    def _dataset(self, subject: Subject) -> Dataset:
         data = _values(subject, "dataset.", "system.seed") + repr(
             (subject.info.captions, subject.max_images)
         )
         if data not in self.datasets:
             self.datasets[data] = subject.read_dataset(self.download)
-        return subject.fingerprint(self.datasets[data], self._calibration(subject))
+        return self.datasets[data]
 
     def _calibration(self, subject: Subject) -> Any:
         key = _values(

@@ -133,6 +133,7 @@ def installed_runtimes() -> list[str]:
         "compile": any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++", "cl"))),
         "onnxruntime": True,
         "openvino": bool(importlib.util.find_spec("openvino")),
+        "litert": bool(importlib.util.find_spec("ai_edge_litert")),
     }
     return [name for name, is_present in present.items() if is_present]
 

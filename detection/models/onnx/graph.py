@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx
 
-from detection.models.onnx.inspection import GraphView, Signature
+from detection.models.exported.outline import Signature
+from detection.models.onnx.inspection import GraphView
 from detection.models.onnx.reading import with_more_outputs
 from detection.models.onnx.sessions import cannot_run, run_once
 from detection.processing.preprocessing import Placement, sample_batch
@@ -169,9 +170,13 @@ class OnnxGraph:
         return {LAYER_PREFIX + x.name: x.output[0] for x in GraphView(model).last_convolutions()}
 
     def _trial_batch(self, shape: BatchShape | None) -> Array:
-        axes = zip(shape or self.signature.axes, (1, 3, _SIDE, _SIDE), strict=True)
+        axes = zip(self.signature.axes, (1, 3, _SIDE, _SIDE), strict=True)
         batch, channels, height, width = (axis or usual for axis, usual in axes)
-        return sample_batch(batch, Size(width, height), channels).astype(self.dtype)
+        if shape:
+            batch, channels, height, width = self.signature.channels_first(shape)
+        images = sample_batch(batch, Size(width, height), channels)
+        images = images.transpose(0, 2, 3, 1) if self.signature.is_channels_last else images
+        return (images * (255 if self.dtype == "uint8" else 1)).astype(self.dtype, "C")
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +11,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
+from detection.models.exported.outline import NmsSettings, Port, Stem
 from detection.models.onnx.reading import graphs_of, nodes_of, tensors_of
 
 CONVOLUTIONS = ("Conv", "ConvTranspose", "ConvInteger", "QLinearConv")
@@ -25,37 +25,15 @@ _PRECISIONS: dict[int, str] = {
     onnx.TensorProto.FLOAT16: "half",
     onnx.TensorProto.BFLOAT16: "bfloat16",
 }
-_NO_LIMIT = 100_000
+_NO_LIMIT, _LONGEST_STEM = 100_000, 16
 
 
-@dataclass(frozen=True)
-class Port:
-    """An input or an output, as it is declared."""
-
-    name: str
-    dtype: str  # NumPy's name for it, or "other"
-    shape: tuple[int | None, ...] | None  # None for an axis that varies, or for an unknown rank
-
-    @classmethod
-    def of(cls, value: onnx.ValueInfoProto) -> "Port":
-        tensor = value.type.tensor_type
-        is_known = tensor.elem_type in helper.get_all_tensor_dtypes()
-        dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type).name if is_known else "other"
-        shape = tuple(axis.dim_value if axis.dim_value > 0 else None for axis in tensor.shape.dim)
-        return cls(value.name, dtype, shape if tensor.HasField("shape") else None)
-
-    def __str__(self) -> str:
-        axes = "..." if self.shape is None else ", ".join(str(x or "?") for x in self.shape)
-        return f"{self.name} {self.dtype} ({axes})"
-
-
-@dataclass(frozen=True)
-class NmsSettings:
-    """The thresholds of a graph's last NMS. Those that are no constants are None."""
-
-    score: float | None
-    iou: float | None
-    max_detections: int | None
+def port_of(value: onnx.ValueInfoProto) -> Port:
+    tensor = value.type.tensor_type
+    is_known = tensor.elem_type in helper.get_all_tensor_dtypes()
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type).name if is_known else "other"
+    shape = tuple(axis.dim_value if axis.dim_value > 0 else None for axis in tensor.shape.dim)
+    return Port(value.name, dtype, shape if tensor.HasField("shape") else None)
 
 
 class GraphView:
@@ -63,8 +41,8 @@ class GraphView:
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self.model = model
-        self.inputs = [Port.of(value) for value in model.graph.input]
-        self.outputs = [Port.of(value) for value in model.graph.output]
+        self.inputs = [port_of(value) for value in model.graph.input]
+        self.outputs = [port_of(value) for value in model.graph.output]
         self.metadata = {entry.key: entry.value for entry in model.metadata_props}
         self.nodes = list(nodes_of(model.graph))
         in_functions = [node for function in model.functions for node in function.node]
@@ -106,6 +84,37 @@ class GraphView:
         """A node's input, if it is one constant number, to the digits that its format holds."""
         array = self.array(node.input[position]) if position < len(node.input) else None
         return float(str(array.ravel()[0])) if array is not None and array.size == 1 else None
+
+    def stem(self, images: str) -> Stem:
+        """Follows the input for as long as it is only scaled, shifted and rearranged."""
+        stem, value = Stem(), images
+        for _ in range(_LONGEST_STEM):
+            readers = [x for x in self.nodes if value in x.input and x.op_type != "Shape"]
+            if len(readers) != 1:
+                return stem
+            operator, (first, *others) = readers[0].op_type, readers[0].input
+            if first != value and operator not in ("Add", "Mul"):
+                return stem
+            constant = self.array(others[0] if first == value else first) if others else None
+            if operator == "Slice" and len(others) == 4 and self.number(readers[0], 4) == -1:
+                operator, constant = "Gather", np.array([2, 1, 0])  # as for `x[:, ::-1]`
+            if operator in ("QuantizeLinear", "DequantizeLinear"):
+                operator = "Identity"
+            if (longer := stem.then(operator, constant)) is None:
+                return stem
+            stem, value = longer, readers[0].output[0]
+        return stem
+
+    def step_of(self, output: str) -> float | None:
+        """The quantisation step of an output whose last operation is to leave int8."""
+        for _ in _PASSING:
+            node = self._producers.get(output)
+            if node is None or node.op_type not in (*_PASSING, "Transpose"):
+                break
+            if node.op_type == "DequantizeLinear":
+                return self.number(node, 1)
+            output = node.input[0]
+        return None
 
     def nms_settings(self) -> NmsSettings | None:
         """Reads the last NMS, and the comparison before it and the cut after it that torch adds."""
@@ -181,67 +190,3 @@ def inputs_of(node: onnx.NodeProto) -> Iterable[str]:
     """Lists a node's inputs, including the outer values that its branches or loops read."""
     inner = (part for attribute in node.attribute for part in nodes_of(attribute.g))
     return [*node.input, *(value for part in inner for value in part.input)]
-
-
-@dataclass(frozen=True)
-class Signature:
-    """A graph's inputs. Images are float (batch, channels, height, width), or one image."""
-
-    images: Port
-    sizes: Port | None = None  # (batch, 2): the width and height that boxes are scaled to
-    mask: Port | None = None  # (batch, height, width): which pixels are no padding
-
-    @classmethod
-    def of(cls, inputs: Sequence[Port]) -> "Signature | None":
-        """Assigns a role to each input. Returns None if an input belongs to no known family."""
-        roles = {_role(port): port for port in inputs}
-        is_known = len(roles) == len(inputs) and "images" in roles and "" not in roles
-        return cls(**roles) if is_known else None
-
-    @property
-    def is_one_image(self) -> bool:
-        return len(self.images.shape or ()) == 3
-
-    @property
-    def axes(self) -> tuple[int | None, ...]:
-        """Batch, channels, height and width. None for those that vary."""
-        batch, *others = (1, *(self.images.shape or ()))[-4:]
-        batches = [
-            batch,
-            *(port.shape[0] for port in (self.sizes, self.mask) if port and port.shape),
-        ]
-        return next(filter(None, batches), None), *others
-
-    def shapes(self, shape: Sequence[int]) -> dict[str, tuple[int, ...]]:
-        """Each input's shape, for a batch of this shape."""
-        batch, channels, height, width = shape
-        whole = self.axes[0] or batch, channels, height, width
-        shapes = {self.images.name: whole[-len(self.images.shape or ()) :]}
-        if self.sizes:
-            shapes[self.sizes.name] = (whole[0], 2)
-        if self.mask:
-            pairs = zip(self.mask.shape or (), (whole[0], height, width), strict=True)
-            shapes[self.mask.name] = tuple(fixed or actual for fixed, actual in pairs)
-        return shapes
-
-    def feed(self, images: NDArray[Any]) -> dict[str, NDArray[Any]]:
-        """Makes the inputs from (batch, channels, height, width). It pads a batch that is short."""
-        shapes = self.shapes(images.shape)
-        if (missing := (self.axes[0] or 0) - len(images)) > 0:
-            images = np.concatenate([images, images[-1:].repeat(missing, axis=0)])
-        inputs = {self.images.name: images.reshape(shapes[self.images.name])}
-        if self.sizes:
-            sizes = np.array([images.shape[:1:-1]] * len(images), self.sizes.dtype)
-            inputs[self.sizes.name] = sizes
-        if self.mask:
-            inputs[self.mask.name] = np.ones(shapes[self.mask.name], self.mask.dtype)
-        return inputs
-
-
-def _role(port: Port) -> str:
-    shape = port.shape or ()
-    if port.name == "pixel_mask" and len(shape) == 3:
-        return "mask"
-    if port.dtype in ("float32", "float16") and len(shape) in (3, 4) and shape[-3] in (1, 3, None):
-        return "images" if shape[-1] != 3 else ""  # channels last, with sides that vary
-    return "sizes" if shape[1:] == (2,) and port.dtype != "other" else ""

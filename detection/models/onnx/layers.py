@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import onnx
 from onnx import helper
 
-from detection.models.onnx.inspection import CONVOLUTIONS, GraphView, Port
+from detection.models.onnx.inspection import CONVOLUTIONS, GraphView, port_of
 from detection.structures import LayerSummary
 
 _PRODUCTS = ("Gemm", "MatMul", "MatMulInteger", "QLinearMatMul")
@@ -84,6 +84,6 @@ def _inferred_shapes(
         inferred = onnx.shape_inference.infer_shapes(bare, data_prop=True).graph
     except onnx.shape_inference.InferenceError:
         return {}
-    ports = map(Port.of, (*inferred.input, *inferred.value_info))
+    ports = map(port_of, (*inferred.input, *inferred.value_info))
     known = {x.name: tuple(filter(None, x.shape)) for x in ports if x.shape and all(x.shape)}
     return known | {tensor.name: tuple(tensor.dims) for tensor in small}

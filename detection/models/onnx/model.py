@@ -1,118 +1,132 @@
-"""An ONNX file as a model: its family, its input size and its preprocessing."""
+"""An ONNX file as a model."""
 
-import hashlib
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache, partial
 from pathlib import Path
-from typing import Self
 
-from detection.config.options import VARYING_RESIZES
+import numpy as np
+
 from detection.config.settings import Settings
-from detection.models.model import Decoder, Form, Model, ModelInfo
-from detection.models.onnx.decoding import classes_of, decoder_for, postprocessing_of
-from detection.models.onnx.family import Family
-from detection.models.onnx.file import OnnxFile
+from detection.models.exported.file import ExportedFile
+from detection.models.exported.model import ExportedModel
+from detection.models.exported.outline import Outline, Signature, Stem
+from detection.models.model import Form
 from detection.models.onnx.graph import OnnxGraph
-from detection.models.onnx.inspection import GraphView, Signature
+from detection.models.onnx.inspection import GraphView
 from detection.models.onnx.layers import convolutions_share, count_parameters, summarize_graph
-from detection.models.onnx.reading import StoredModel, read_onnx, widened
-from detection.models.onnx.recognition import recognise
+from detection.models.onnx.reading import StoredModel, read_onnx, widened, with_more_outputs
+from detection.models.onnx.sessions import run_once
 from detection.processing.nms import Thresholds
-from detection.processing.preprocessing import FloatPreprocessor, Preprocessing
 from detection.structures import LayerSummary, Size
-from detection.utils.errors import InputError, notify
+from detection.utils.arrays import Array
+from detection.utils.cache import cached_arrays
+from detection.utils.errors import InputError
 from detection.utils.files import user_path
 from detection.utils.threads import using_threads
 
-FORMAT = "onnx"
+_INNER = "yolometer/inner"
 
 
-class OnnxModel(Model):
-    """An ONNX file of a known family."""
+class OnnxFile(ExportedFile):
+    """An ONNX file, whose inner values can be computed too."""
 
-    forms = Form.GRAPH
-    preprocessor: FloatPreprocessor
+    def __init__(self, path: Path, view: GraphView, sha256: str) -> None:
+        self.view = view
+
+        def run(inputs: Mapping[str, Array]) -> list[Array]:
+            shapes = {name: [x.shape, x.dtype.name] for name, x in inputs.items()}
+            return cached_arrays(
+                {"trial": sha256, "inputs": shapes, "stored": view.precision},
+                lambda: list(map(np.asarray, run_once(path.name, view.model, inputs).values())),
+            )
+
+        super().__init__(path, _outline(view), run)
+        self._counts: dict[str | None, int | None] = {}
+
+    def count_classes(self, operator: str | None) -> int | None:
+        if operator not in self._counts:
+            self._counts[operator] = self._count_classes(operator)
+        return self._counts[operator]
+
+    def _count_classes(self, operator: str | None) -> int | None:
+        if nodes := [node for node in self.view.tail() if node.op_type == operator]:
+            if operator == "NonMaxSuppression":  # its scores are (batch, classes, boxes)
+                return self._inner(nodes[-1].input[1]).shape[1]
+            axis = next((x.i for x in nodes[-1].attribute if x.name == "axis"), -1)
+            scores = self._inner(nodes[-1].input[0])
+            return scores.shape[axis] if scores.ndim > 1 else None
+        divisor = self.view.top_k_divisor()
+        if divisor is None or (count := self._inner(divisor)).size != 1:
+            return None
+        return int(count.item()) or None
+
+    def _inner(self, value: str) -> Array:
+        """A value from inside the graph, for the trial's scene."""
+        if (stored := self.view.array(value)) is not None:
+            return stored
+        model = with_more_outputs(self.view.model, {_INNER: value})
+        return run_once(self.path.name, model, self.trial_inputs())[_INNER]
+
+
+def _outline(view: GraphView) -> Outline:
+    signature = Signature.of(view.inputs)
+    first = next((x.op_type for x in view.nodes if x.op_type in ("Sub", "Conv")), None)
+    return Outline(
+        view.inputs,
+        [replace(port, step=view.step_of(port.name)) for port in view.outputs],
+        view.metadata,
+        view.operators,
+        view.precision,
+        count_parameters(view),
+        view.stem(signature.images.name) if signature else Stem(),
+        view.nms_settings(),
+        normalises_first=first != "Conv",
+    )
+
+
+class OnnxModel(ExportedModel):
+    """An ONNX file, which every runtime of graphs can run, convert and quantise."""
+
+    forms, format_name = Form.GRAPH, "onnx"
+    file: OnnxFile
 
     def __init__(self, settings: Settings, stored: StoredModel) -> None:
-        path, wanted = user_path(settings.model.weights), settings.model.family
-        graph = GraphView(stored.model)
-        precision = _precision(path, graph.precision, settings.model.precision)
-        if graph.precision == "half" and precision != "auto":
-            graph = GraphView(widened(stored.model))
-        family, match = recognise(path, graph, wanted)
-        self.file = file = match.file
-        self.preprocessor = preprocessor = _preprocessor(file, family, settings)
-        is_guess = wanted.lower() == "auto" and not file.sidecars.model_type
-        if family.caveat and is_guess and preprocessor.preprocessing == family.preprocessing:
-            notify(f"{path.name} is read as {family.name}. {family.caveat}")
-        classes, names = classes_of(family, match, settings)
-        self._decoder = decoder_for(family, match, classes, settings)
-        self._family, self._match, self._graph_sha256 = family, match, stored.sha256
-        self.stored_precision = "int8" if precision == "int8" else graph.precision
-
-        size = preprocessor.size or Size(family.size, family.size)
-        self.settings = settings.changed(
-            {
-                "model.family": family.name,
-                "model.image_size": size.width if size.width == size.height else list(size),
-                "model.input_channels": file.channels,
-                "model.precision": precision,
-                "inference.resize": preprocessor.mode,
-            }
-        )
-        self.info = ModelInfo(
-            name=path.stem,
-            classes=classes,
-            class_names=names,
-            weights_format=FORMAT,
-            weights=str(path.absolute()),
-            weights_sha256=stored.sha256,
-            # The files beside a Hugging Face export can change its preprocessing.
-            cfg_sha256=hashlib.sha256(repr(preprocessor.preprocessing).encode()).hexdigest(),
-            fused="BatchNormalization" not in graph.operators,
-            summarize=cache(partial(_layers, graph, file.signature, preprocessor)),
-            family=family.name,
-            parameters=count_parameters(graph),
-            file_bytes=stored.file_bytes,
-            batch_size=_batch_size(file, family),
-            preprocessing=preprocessor.preprocessing,
-            postprocessing=postprocessing_of(family, match),
-        )
-
-    def decoder(self, thresholds: Thresholds) -> Decoder:
-        return self._decoder(thresholds)
+        path, view = user_path(settings.model.weights), GraphView(stored.model)
+        precision = _precision(path, view.precision, settings.model.precision)
+        if view.precision == "half" and precision != "auto":
+            view = GraphView(widened(stored.model))
+        self.stored_precision = "int8" if precision == "int8" else view.precision
+        file = OnnxFile(path, view, stored.sha256)
+        settings = settings.changed({"model.precision": precision})
+        super().__init__(settings, file, stored.sha256, stored.file_bytes)
 
     def graph(self, precision: str, *, explicit_mish: bool = False) -> OnnxGraph:
-        file, layout = self.file, self._family.layout
-        model = file.graph.model
+        model = self.file.view.model
         return OnnxGraph(
-            name=file.path.name,
+            name=self.file.path.name,
             load=lambda: model,
-            source={
-                "file": self._graph_sha256,
-                "stored": file.graph.precision,
-                "family": self._family.name,
-            },
-            signature=file.signature,
-            outputs=[file.graph.outputs[index].name for index in self._match.outputs],
+            source=self.source,
+            signature=self.file.signature,
+            outputs=self.output_names,
             classes=self.info.classes,
             decode=self.decoder(Thresholds()),
             calibration=self.calibration,
-            is_batched=layout is None or layout.has_batch_axis,
+            is_batched=self.is_batched,
         )
 
     def conv_fraction(self) -> float:
-        return convolutions_share(self.file.graph)
+        return convolutions_share(self.file.view)
 
-    def on_runtime(self, name: str) -> Self:
-        model = super().on_runtime(name)
-        if name == "native":  # it would have to widen every FP16 image again
-            model.preprocessor = replace(self.preprocessor, dtype="float32")
-        return model
+    def layers(self, size: Size) -> list[LayerSummary]:
+        if self.preprocessor.mode in ("none", "short-side"):  # images have no single input size
+            return []
+        signature = self.file.signature
+        shapes = signature.shapes(signature.batch_shape(1, self.file.channels, size))
+        return summarize_graph(self.file.view, shapes)
 
 
 def open_model(settings: Settings, download: bool) -> OnnxModel:
-    with using_threads(settings.thread_count()):  # recognising a file may take a trial run
+    with using_threads(settings.thread_count()):  # recognising a file takes a trial run
         return OnnxModel(settings, read_onnx(user_path(settings.model.weights)))
 
 
@@ -128,108 +142,3 @@ def _precision(path: Path, stored: str, wanted: str) -> str:
     if wanted == "mixed":
         raise InputError(f"An ONNX file cannot run in {wanted} precision. Leave out --precision.")
     return wanted
-
-
-def _batch_size(file: OnnxFile, family: Family) -> int | None:
-    layout, declared = family.layout, file.signature.axes[0]
-    if layout and not (layout.has_batch_axis or layout.image):
-        return 1
-    if family.is_traced_for_batch and not declared:
-        return batch if type(batch := file.literal("batch")) is int and batch > 0 else 1
-    return declared
-
-
-def _layers(
-    graph: GraphView, signature: Signature, preprocessor: FloatPreprocessor, size: Size
-) -> list[LayerSummary]:
-    """Summarises the layers. The list is empty if images have no single input size."""
-    if preprocessor.mode in ("none", "short-side"):
-        return []
-    return summarize_graph(graph, signature.shapes((1, preprocessor.channels, *size[::-1])))
-
-
-def _preprocessor(file: OnnxFile, family: Family, settings: Settings) -> FloatPreprocessor:
-    """Makes the family's preprocessor, overridden by the file and then by the user."""
-    usual = _usual_preprocessing(file, family, settings)
-    chosen = usual.overruled_by(settings)
-    if chosen.resize in VARYING_RESIZES and any(file.signature.axes[2:]):
-        raise InputError(
-            f"{file.path} only takes {file.trial_size}, but --resize {chosen.resize} gives each "
-            "image a different size. Use --resize letterbox or stretch, or export the model with "
-            "a dynamic size."
-        )
-    is_less_padding = (usual.resize, chosen) == ("letterbox", replace(usual, resize="rect"))
-    if chosen != usual and not is_less_padding:
-        notify(
-            f"Your settings change the preprocessing of {file.path.name} to {chosen.resize}, "
-            f"{chosen}. The model's authors use {usual.resize}, {usual}."
-        )
-    stride, dtype = file.stated_stride or family.stride, file.signature.images.dtype
-    if chosen.resize == "none":
-        if "model.image_size" in settings.given and "inference.resize" not in settings.given:
-            raise InputError(
-                f"{file.path} resizes images itself. Leave out --image-size, or add --resize."
-            )
-        return FloatPreprocessor(chosen, None, stride, file.channels, dtype)
-    return FloatPreprocessor(
-        chosen, _size(file, family, settings, stride), stride, file.channels, dtype
-    )
-
-
-def _usual_preprocessing(file: OnnxFile, family: Family, settings: Settings) -> Preprocessing:
-    usual = family.preprocessing
-    resize = settings.inference.resize if "inference.resize" in settings.given else None
-    if family.name.startswith("hf-"):
-        if file.sidecars.fault and not (resize and "model.image_size" in settings.given):
-            raise InputError(
-                f"The preprocessor_config.json of {file.path} has {file.sidecars.fault}, which "
-                "is not supported. Pass --resize and --image-size, or use --model hf:FOLDER."
-            )
-        usual = replace(usual, **file.sidecars.preprocessing)
-    if file.own and file.own.preprocessing:
-        usual = file.own.preprocessing
-    elif family.name.startswith("yolometer-"):
-        if not (file.own or resize):
-            notify(
-                f"{file.path} has lost its metadata, so images are letterboxed. A network from a "
-                "Darknet cfg may need --resize stretch."
-            )
-        exported = file.own.resize if file.own else usual.resize
-        usual = replace(Preprocessing.of_yolov4(resize or exported), resize=exported)
-    if usual.resize in VARYING_RESIZES and any(file.signature.axes[2:]):
-        # Padding is harmless to a model that pads too. DETR would need a mask for it.
-        fitted = "stretch" if usual.resize == "short-side" else "letterbox"
-        if not resize:
-            notify(
-                f"{file.path} only takes {file.trial_size}, so images get --resize {fitted}. The "
-                "model's authors use a different input size for each image, so their published AP "
-                "may be higher."
-            )
-        usual = replace(usual, resize=fitted)
-    return usual
-
-
-def _size(file: OnnxFile, family: Family, settings: Settings, stride: int) -> Size:
-    height, width = file.signature.axes[2:]
-    if "model.image_size" not in settings.given:
-        size = file.stated_size or Size(family.size, family.size)
-        if not (file.stated_size or (width and height) or family.stride == 1):
-            notify(
-                f"{file.path} takes any size, and is run at {size}. Use --image-size to change "
-                "that."
-            )
-        return Size(width or size.width, height or size.height)
-    size = settings.model.input_size
-    if (possible := Size(width or size.width, height or size.height)) != size:
-        raise InputError(
-            f"{file.path} only takes {possible}, not {size}. Leave out --image-size, or export it "
-            "at that size or with a dynamic size."
-        )
-    if not (width and height) and any(side % stride for side in size):
-        width, height = (max(round(side / stride), 1) * stride for side in size)
-        nearest = width if width == height else f"{width}x{height}"
-        raise InputError(
-            f"{file.path} cannot take {size}: the width and height must be multiples of {stride}. "
-            f"Use --image-size {nearest}."
-        )
-    return size

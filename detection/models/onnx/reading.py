@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
 from detection.utils.errors import InputError
+from detection.utils.files import read_bytes
 
 _MOST_BYTES = 2**31 - 1  # of one protocol buffer, which is how runtimes are given a graph
 _HALF, _SINGLE = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT
@@ -111,13 +112,6 @@ def _beside(path: Path, location: str) -> Path:
             "under that name."
         )
     return target
-
-
-def read_bytes(path: Path, what: str) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise InputError(f"Cannot read {what}: {error.strerror}. Check the path.") from None
 
 
 def _tidy(model: onnx.ModelProto) -> None:

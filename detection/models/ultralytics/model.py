@@ -8,10 +8,10 @@ import onnx
 
 from detection.config.settings import Settings
 from detection.models.onnx.model import OnnxModel
-from detection.models.onnx.reading import read_bytes, read_onnx
+from detection.models.onnx.reading import read_onnx
 from detection.utils.cache import cached
 from detection.utils.errors import InputError, notify
-from detection.utils.files import user_path
+from detection.utils.files import read_bytes, user_path
 
 FORMAT = "ultralytics"
 

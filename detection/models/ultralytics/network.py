@@ -8,9 +8,9 @@ import onnx
 
 from detection.config.values import image_size
 from detection.data.class_names import names_in_order
+from detection.models.exported.families import FAMILIES
+from detection.models.exported.own_export import OwnExport
 from detection.models.onnx.builder import INPUT, GraphBuilder
-from detection.models.onnx.families import FAMILIES
-from detection.models.onnx.own_export import OwnExport
 from detection.models.ultralytics import blocks  # noqa: F401, since it fills the table of rules
 from detection.models.ultralytics.heads import HeadMaps, head_maps
 from detection.models.ultralytics.layers import run

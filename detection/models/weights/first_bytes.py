@@ -57,3 +57,11 @@ def is_binary(start: bytes) -> bool:
     """Tells weights of any format from a config or a cfg."""
     is_utf16 = start.startswith((b"\xff\xfe", b"\xfe\xff"))
     return bool(re.search(rb"[\0-\x08]", start)) and not is_utf16
+
+
+def is_tflite(path: Path) -> bool:
+    return start_of(path)[4:8] == b"TFL3"
+
+
+def is_openvino(path: Path) -> bool:
+    return bool(re.match(rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?<net\b", start_of(path)))

@@ -11,9 +11,9 @@ import cv2
 import numpy as np
 import onnx
 
+from detection.models.exported.outline import Port, Signature
 from detection.models.onnx.builder import INPUT
 from detection.models.onnx.graph import LAYER_PREFIX, OnnxGraph
-from detection.models.onnx.inspection import Port, Signature
 from detection.models.yolov4.network import Network
 from detection.models.yolov4.summary import head_sizes
 from detection.models.yolov4.to_onnx import BYTES, network_model, take_bytes

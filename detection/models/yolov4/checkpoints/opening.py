@@ -14,8 +14,9 @@ from detection.utils.errors import InputError
 from detection.utils.files import file_stamp
 
 _UNKNOWN = (
-    "is not Darknet weights, a PyTorch checkpoint, a safetensors file or an ONNX file. "
-    "If it is compressed, unpack it; if it was exported, give the file that it was made from."
+    "is not Darknet weights, a PyTorch checkpoint, a safetensors file, or an ONNX, TFLite or "
+    "OpenVINO model. If it is compressed, unpack it; if it was exported, give the file that it "
+    "was made from."
 )
 
 

@@ -1,11 +1,11 @@
-"""What a family of ONNX files is, and fitting one to a file's inputs and outputs."""
+"""What a family of exported files is, and fitting one to a file's inputs and outputs."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from detection.models.exported.file import ExportedFile
 from detection.models.labels import Background
-from detection.models.onnx.file import OnnxFile
 from detection.processing.layouts import Layout
 from detection.processing.preprocessing import Preprocessing
 
@@ -31,14 +31,14 @@ class Output:
 class FamilyMatch:
     """The result of matching a family to a file: which outputs it reads, and the classes."""
 
-    file: OnnxFile
+    file: ExportedFile
     outputs: tuple[int, ...]  # the file's, in the family's order
     classes: int | None  # None if no axis tells
 
 
 @dataclass(frozen=True)
 class Family:
-    """How to recognise, feed and read one kind of ONNX file.
+    """How to recognise, feed and read one kind of exported file.
 
     Attributes:
         name: Its value for `--family`.
@@ -53,7 +53,7 @@ class Family:
         class_operator: One that runs along the classes, which counts them if no output does.
         keeps_one_per_row: Its reference code keeps as many detections as it has rows.
         background: Where it may have a label that stands for no class.
-        caveat: What the user is told when the family is recognised, such as a variant's name.
+        includes_stem: Its preprocessing already allows for what its graphs do to their input.
     """
 
     name: str
@@ -69,9 +69,9 @@ class Family:
     class_operator: str | None = None
     keeps_one_per_row: bool = False
     background: Background = None
-    caveat: str | None = None
+    includes_stem: bool = False
 
-    def fit(self, file: OnnxFile) -> FamilyMatch | None:
+    def fit(self, file: ExportedFile) -> FamilyMatch | None:
         """Matches this family to a file. Returns None if the inputs or outputs do not fit."""
         is_batched = self.layout is None or self.layout.has_batch_axis
         signature = file.signature
@@ -95,11 +95,12 @@ class Family:
         return FamilyMatch(file, tuple(taken), max(classes, default=None))
 
 
-def _is_integer(file: OnnxFile, output: int) -> bool:
-    return "int" in file.graph.outputs[output].dtype
+def _is_integer(file: ExportedFile, output: int) -> bool:
+    port = file.graph.outputs[output]
+    return "int" in port.dtype and port.step is None
 
 
-def _classes(file: OnnxFile, output: int, shape: str) -> int | None:
+def _classes(file: ExportedFile, output: int, shape: str) -> int | None:
     """The value of C with which an output has this shape; 0 without a C; None if it has not."""
     words, classes = shape.split(), 0
     if file.rank(output) != len(words):
@@ -116,7 +117,7 @@ def _classes(file: OnnxFile, output: int, shape: str) -> int | None:
     return classes
 
 
-def _further_columns(file: OnnxFile, rest: int, has_classes: bool) -> int:
+def _further_columns(file: ExportedFile, rest: int, has_classes: bool) -> int:
     """How many of the `rest` of a row's columns are keypoints, or coefficients of masks."""
     if file.task != "detect" and (file.class_names or not has_classes):
         return max(rest - (len(file.class_names or ()) if has_classes else 0), 0)

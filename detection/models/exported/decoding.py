@@ -1,22 +1,26 @@
-"""Settling how an ONNX file's outputs are read: its classes, its decoder and its own thresholds."""
+"""What follows from an exported file's reading: its classes, its decoder and its own thresholds."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
+
 from detection.config.settings import Settings
+from detection.data.class_names import UNUSED
+from detection.models.exported.family import Family, FamilyMatch
 from detection.models.labels import fitted_classes
 from detection.models.model import Decoder
-from detection.models.onnx.family import Family, FamilyMatch
 from detection.processing.anchor_heads import YoloDecoder
 from detection.processing.distance_heads import DistanceDecoder
-from detection.processing.layouts import Layout, LayoutDecoder
+from detection.processing.layouts import LayoutDecoder
 from detection.processing.nms import Thresholds
 from detection.processing.preprocessing import Placement
 from detection.structures import Detections, DistanceHead, Head, Postprocessing
 from detection.utils.arrays import ArrayOrTensor, as_array
 from detection.utils.errors import InputError, counted, listing, notify
 
+_CERTAIN = 30.0  # a logit
 _YOLOV7_ANCHORS = (
     "model.anchors.p3width 12,19,40 model.anchors.p3height 16,36,28 "
     "model.anchors.p4width 36,76,72 model.anchors.p4height 75,55,146 "
@@ -31,7 +35,9 @@ class _AnchorsFirstDecoder(YoloDecoder):
     def __call__(
         self, outputs: Sequence[ArrayOrTensor], placements: Sequence[Placement]
     ) -> list[Detections]:
-        moved = (as_array(raw).transpose(0, 1, 4, 2, 3) for raw in outputs)
+        moved = [np.array(as_array(raw).transpose(0, 1, 4, 2, 3), order="C") for raw in outputs]
+        for raw in moved if moved[0].shape[2] == 6 else ():
+            raw[:, :, 5] = _CERTAIN  # YOLOv7 does not train the class of a one-class model
         maps = [raw.reshape(len(raw), -1, *raw.shape[3:]) for raw in moved]
         return super().__call__(maps, placements)
 
@@ -42,10 +48,14 @@ def classes_of(
     """Returns the number of labels, and their names if the user or the file gives them."""
     file, count = fit.file, fit.classes
     names = file.class_names
+    if count and (by_label := file.sidecars.names_by_label):
+        names = [by_label.get(label, UNUSED) for label in range(count)]
     if _distance_heads(family, fit):
         count = file.length(fit.outputs[1], 1)
     elif family.name == "yolometer-raw":
         count = file.length(fit.outputs[0], 1) // len(_heads(family, fit, settings)[0].anchors) - 5
+    elif count is None and file.graph.classes:
+        count = file.graph.classes
     elif count is None and family.layout and (family.layout.nms == "none" or family.class_operator):
         count = len(names) if names else file.count_classes(family.class_operator)
     if not settings.model.class_names:
@@ -58,9 +68,8 @@ def classes_of(
             )
         if not names and "names" in file.graph.metadata:
             notify(f"The class names in {file.path} are not a plain list, so they are ignored.")
-    return fitted_classes(
-        settings, names, count or (len(names) if names else None), family.background
-    )
+    count = count or (len(names) if names else None)
+    return fitted_classes(settings, names or file.label_file, count, family.background)
 
 
 def decoder_for(
@@ -78,7 +87,7 @@ def decoder_for(
             f"Only the boxes of {file.path.name} are scored, not {also}. The latency includes "
             "computing both."
         )
-    if layout := _layout(family, fit):
+    if layout := family.layout:
         return partial(LayoutDecoder, layout, classes)
     if heads := _distance_heads(family, fit):
         return partial(DistanceDecoder, heads, not _is_one_to_one(fit))
@@ -88,30 +97,22 @@ def decoder_for(
 
 def postprocessing_of(family: Family, fit: FamilyMatch) -> Postprocessing:
     """Describes the file's built-in postprocessing, and the thresholds fixed in its graph."""
-    file, layout = fit.file, _layout(family, fit)
+    file, layout = fit.file, family.layout
     if _distance_heads(family, fit):
         return Postprocessing("none" if _is_one_to_one(fit) else "yolometer", has_objectness=False)
     if layout is None:
         return Postprocessing()
     done = Postprocessing(layout.nms, bool(layout.objectness), max_detections=layout.best)
-    declared = file.graph.outputs[fit.outputs[0]].shape
-    if layout.labels and layout.has_batch_axis and declared:
+    declared = file.graph.outputs[fit.outputs[layout.boxes.output]].shape
+    if layout.labels and layout.has_batch_axis and declared and layout.nms != "yolometer":
         done = replace(done, max_detections=declared[1])
-    if layout.nms == "model" and (fixed := file.graph.nms_settings()):
+    if layout.nms == "model" and (fixed := file.graph.nms):
         limit = done.max_detections or fixed.max_detections
         done = replace(done, score=fixed.score, iou=fixed.iou, max_detections=limit)
     if file.own and (exported := file.own.thresholds):
         objectness = exported.objectness if file.own.heads else None
         done = replace(done, score=exported.score, objectness=objectness)
     return done
-
-
-def _layout(family: Family, fit: FamilyMatch) -> Layout | None:
-    if family.layout and family.keeps_one_per_row:
-        return replace(family.layout, best=fit.file.length(fit.outputs[0], 1))
-    if family.layout and _is_one_to_one(fit):
-        return replace(family.layout, nms="none")
-    return family.layout
 
 
 def _is_one_to_one(fit: FamilyMatch) -> bool:

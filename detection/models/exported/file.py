@@ -1,43 +1,54 @@
-"""An ONNX file as the evidence that its family is recognised from."""
+"""An exported file as the evidence from which its conventions are found."""
 
 import ast
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import onnx
-from numpy.typing import NDArray
-
 from detection.config.values import image_size
 from detection.data.class_names import names_in_order
-from detection.models.onnx.inspection import GraphView, Signature
-from detection.models.onnx.own_export import OwnExport
-from detection.models.onnx.reading import with_more_outputs
-from detection.models.onnx.sessions import run_once
-from detection.models.onnx.sidecars import Sidecars, read_sidecars
-from detection.processing.preprocessing import sample_batch
+from detection.data.scenes import scene_images
+from detection.models.exported.inputs import as_the_graph_shows
+from detection.models.exported.outline import Outline, Signature
+from detection.models.exported.own_export import OwnExport
+from detection.models.exported.sidecars import Sidecars, read_rfdetr, read_sidecars
+from detection.processing.preprocessing import FloatPreprocessor, Preprocessing
 from detection.structures import Size
+from detection.utils.arrays import Array
+from detection.utils.errors import InputError, listing
 
+OWN_DECODER = (
+    "To measure it anyway, write a function that runs it and decodes its outputs, and pass that "
+    "to Detector.from_callable (docs/python.md)."
+)
 _TRIAL_SIDE = 640
-_INNER = "yolometer/inner"
 
 
-class OnnxFile:
-    """An ONNX file, with the properties from which its family is recognised.
+class ExportedFile:
+    """An ONNX, TFLite or OpenVINO file, with the properties from which it is recognised."""
 
-    The model is run only if its declared shapes and metadata do not answer a question.
-    """
-
-    def __init__(self, path: Path, graph: GraphView, signature: Signature) -> None:
-        self.path, self.graph, self.signature = path, graph, signature
-        batch, images = self.literal("batch"), signature.images
+    def __init__(
+        self, path: Path, graph: Outline, run: Callable[[Mapping[str, Array]], list[Array]]
+    ) -> None:
+        """`run` computes all outputs, dequantised. It is called at most once, for the trial."""
+        self.path, self.graph, self._run = path, graph, run
+        self.label_file: list[str] | None = None  # the names in a file that goes with it
+        if (signature := Signature.of(graph.inputs)) is None:
+            raise self.refusal("has inputs that match no known family", OWN_DECODER)
+        self.signature, batch, images = signature, self.literal("batch"), signature.images
         is_traced = self.is_by_ultralytics and self.has("NonMaxSuppression")
         # Their NMS is a loop over the images, which the export unrolls even for a dynamic batch.
         if is_traced and type(batch) is int and batch > 0 and not signature.axes[0]:
-            shape = (batch, *signature.axes[1:])
+            shape = (batch, *(images.shape or ())[1:])
             self.signature = replace(signature, images=replace(images, shape=shape))
+
+    def refusal(self, why: str, fix: str) -> InputError:
+        return InputError(
+            f"{self.path} {why}. Its inputs: {listing(self.graph.inputs)}. "
+            f"Its outputs: {listing(self.graph.outputs, 12)}. {fix}"
+        )
 
     def has(self, operator: str) -> bool:
         return operator in self.graph.operators
@@ -54,40 +65,35 @@ class OnnxFile:
         declared = self.graph.outputs[output].shape
         return (declared and declared[axis]) or self.values(output).shape[axis]
 
-    def values(self, output: int) -> NDArray[Any]:
-        """Returns an output's values for a generated test image."""
-        return np.asarray(self._trial[self.graph.outputs[output].name])
+    def values(self, output: int) -> Array:
+        """Returns an output's values for a generated scene."""
+        return self.trial[output]
 
     @cached_property
-    def _trial(self) -> dict[str, NDArray[Any]]:
-        return self._run(self.graph.model)
+    def trial(self) -> list[Array]:
+        return self._run(self.trial_inputs())
 
-    def _run(self, model: onnx.ModelProto) -> dict[str, NDArray[Any]]:
-        scene = sample_batch(1, self.trial_size, self.channels).astype(self.signature.images.dtype)
-        return run_once(self.path.name, model, self.signature.feed(scene))
+    def trial_inputs(self) -> dict[str, Array]:
+        how = as_the_graph_shows(Preprocessing("stretch"), self.signature.images, self.graph.stem)
+        pixels, _ = self.preprocessor(how, self.trial_size)(scene_images(1, 0)[0])
+        return self.signature.feed(pixels[None])
 
-    def _inner(self, value: str) -> NDArray[Any]:
-        """A value from inside the graph, for the same scene."""
-        if (stored := self.graph.array(value)) is not None:
-            return stored
-        return self._run(with_more_outputs(self.graph.model, {_INNER: value}))[_INNER]
+    def preprocessor(
+        self, how: Preprocessing, size: Size | None, stride: int = 1
+    ) -> FloatPreprocessor:
+        """Makes a preprocessor for the layout and the number type of this file's input."""
+        port, is_last = self.signature.images, self.signature.is_channels_last
+        return FloatPreprocessor(
+            how, size, stride, self.channels, port.dtype, is_last, port.step or 1.0, port.zero
+        )
 
     def count_classes(self, operator: str | None) -> int | None:
-        """Counts the classes of a file that gives only labels, where its last nodes show them.
+        """Counts the classes of a file that gives only labels, where its graph shows them.
 
         Args:
             operator: One that the family applies along the classes.
         """
-        if nodes := [node for node in self.graph.tail() if node.op_type == operator]:
-            if operator == "NonMaxSuppression":  # its scores are (batch, classes, boxes)
-                return self._inner(nodes[-1].input[1]).shape[1]
-            axis = next((x.i for x in nodes[-1].attribute if x.name == "axis"), -1)
-            scores = self._inner(nodes[-1].input[0])
-            return scores.shape[axis] if scores.ndim > 1 else None
-        divisor = self.graph.top_k_divisor()
-        if divisor is None or (count := self._inner(divisor)).size != 1:
-            return None
-        return int(count.item()) or None
+        return self.graph.classes
 
     @property
     def trial_size(self) -> Size:
@@ -109,11 +115,17 @@ class OnnxFile:
     @property
     def is_by_ultralytics(self) -> bool:
         metadata = self.graph.metadata
-        return metadata.get("author") == "Ultralytics" or {"task", "imgsz"} <= metadata.keys()
+        is_alike = {"task", "imgsz"} <= metadata.keys() and not self.is_by_libreyolo
+        return metadata.get("author") == "Ultralytics" or is_alike
+
+    @property
+    def is_by_libreyolo(self) -> bool:
+        return "libreyolo_version" in self.graph.metadata
 
     @property
     def task(self) -> str:
-        return self.graph.metadata.get("task", "detect") if self.is_by_ultralytics else "detect"
+        is_stated = self.is_by_ultralytics or self.is_by_libreyolo
+        return self.graph.metadata.get("task", "detect") if is_stated else "detect"
 
     @cached_property
     def own(self) -> OwnExport | None:
@@ -121,7 +133,9 @@ class OnnxFile:
 
     @cached_property
     def sidecars(self) -> Sidecars:
-        """The Hugging Face config files beside the export, which take the place of metadata."""
+        """What RF-DETR's metadata says, or the Hugging Face config files beside the export."""
+        if description := self.graph.metadata.get("rfdetr_inference"):
+            return read_rfdetr(self.path, description)
         is_hugging_face = self.signature.images.name == "pixel_values"
         return read_sidecars(self.path) if is_hugging_face else Sidecars()
 

@@ -1,0 +1,1 @@
+"""What exported files of any format share: finding out how each is fed and read."""

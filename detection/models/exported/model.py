@@ -1,0 +1,281 @@
+"""An exported file of any format as a model, in the reading that the evidence gives."""
+
+import copy
+import hashlib
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from functools import cache
+from typing import Any, ClassVar, Self
+
+from detection._version import __version__
+from detection.config.merging import ConfigValues, checked
+from detection.config.options import VARYING_RESIZES
+from detection.config.settings import Settings
+from detection.models.exported.decoding import classes_of, decoder_for, postprocessing_of
+from detection.models.exported.families import OTHER
+from detection.models.exported.family import Family
+from detection.models.exported.file import ExportedFile
+from detection.models.exported.outputs import layout_values, score_step
+from detection.models.exported.reading import (
+    OFFSET,
+    READING_KEYS,
+    RESIZE,
+    Evidence,
+    Finding,
+    preprocessing_values,
+)
+from detection.models.model import Decoder, Model, ModelInfo
+from detection.processing.nms import Thresholds
+from detection.processing.preprocessing import FloatPreprocessor, Preprocessing
+from detection.structures import LayerSummary, Size
+from detection.utils.cache import recall, remember
+from detection.utils.errors import InputError, listing, muted_notices, notify, shell_command
+
+
+class ExportedModel(Model):
+    """An ONNX, TFLite or OpenVINO file. A subclass gives its network to the runtimes.
+
+    Attributes:
+        learned: What labelled images have shown of its reading, now or in an earlier run.
+    """
+
+    format_name: ClassVar[str]
+    preprocessor: FloatPreprocessor
+
+    def __init__(
+        self, settings: Settings, file: ExportedFile, sha256: str, file_bytes: int
+    ) -> None:
+        self.file, self._sha256, self._file_bytes = file, sha256, file_bytes
+        self.settings = self._asked = settings
+        self.evidence = Evidence(file, settings)
+        self._read(Finding() if self.evidence.is_chosen else self._recalled())
+        self.announce()
+
+    def reread(self, learned: Finding) -> Self:
+        """Returns a copy that is read as labelled images have shown, or are about to test."""
+        changed = copy.copy(self)
+        vars(changed).pop("calibration", None)
+        with muted_notices():
+            changed._read(learned)
+        return changed
+
+    def rivals(self, kind: str) -> list[ConfigValues]:
+        """Lists the changes to its reading that labelled images could call for."""
+        return self.evidence.rivals(kind, self.preprocessor.preprocessing, self._columns)
+
+    @property
+    def open_keys(self) -> list[str]:
+        """The choices that must be made before it can be used."""
+        return [key for key in self.evidence.open_keys if key not in self.learned.values]
+
+    @property
+    def reading_values(self) -> ConfigValues:
+        """Its whole reading, under config keys."""
+        values = preprocessing_values(self.preprocessor.preprocessing)
+        return values | (layout_values(self._columns) if self._columns else {})
+
+    def require_reading(self) -> None:
+        if keys := self.open_keys:
+            command = shell_command(["yolometer", self.file.path, "--data", "LABELLED_IMAGES"])
+            raise self.file.refusal(
+                f"does not show its {listing(keys)}, and a wrong guess would give plausible but "
+                "wrong boxes",
+                f"To find out, run `{command}`, and give that run's folder as the model. Or set "
+                "those keys, or decode it yourself with Detector.from_callable.",
+            )
+
+    def announce(self) -> None:
+        """Says how it is read, unless that is simply its family's way."""
+        if any(x.values for x in (*self.evidence.findings, self.learned)) and not self.open_keys:
+            notify(f"{self.file.path.name} is read as {self.info.reading}.")
+
+    def remember(self) -> None:
+        """Keeps what was learned for later commands on the same file, with or without labels."""
+        for key, holds_offset in self._cache_keys():
+            values = {k: x for k, x in self.learned.values.items() if (k == OFFSET) == holds_offset}
+            remember(key, asdict(replace(self.learned, values=values)))
+
+    def decoder(self, thresholds: Thresholds) -> Decoder:
+        return self._decoder(thresholds)
+
+    def layers(self, size: Size) -> Sequence[LayerSummary]:
+        """Summarises the layers. The list is empty where they cannot be told."""
+        return []
+
+    def on_runtime(self, name: str) -> Self:
+        model = super().on_runtime(name)
+        model.preprocessor = model._for_runtime(self.preprocessor)
+        return model
+
+    @property
+    def source(self) -> dict[str, Any]:
+        """The fingerprint of its graph, for the runtimes' caches."""
+        return {
+            "file": self._sha256,
+            "stored": self.file.graph.precision,
+            "family": self._family.name,
+        }
+
+    @property
+    def output_names(self) -> list[str]:
+        """The outputs that the decoder reads, in its order."""
+        return [self.file.graph.outputs[index].name for index in self._outputs]
+
+    @property
+    def is_batched(self) -> bool:
+        return self._family.layout is None or self._family.layout.has_batch_axis
+
+    def _cache_keys(self) -> list[tuple[dict[str, Any], bool]]:
+        """The numbering of the classes holds only for one list of names, so it is kept apart."""
+        of_file = {"reading": self._sha256, "yolometer": __version__}
+        names = self._asked.model.class_names or self.file.label_file
+        return [(of_file, False), (of_file | {"names": names}, True)]
+
+    def _recalled(self) -> Finding:
+        found = [x for key, _ in self._cache_keys() if (x := recall(key, Finding)) and x.values]
+        try:
+            values = checked({k: x for one in found for k, x in one.values.items()}, "The cache")
+        except InputError:
+            return Finding()
+        values = {key: value for key, value in values.items() if key in READING_KEYS}
+        return Finding(values, f"the cache: {found[0].source} showed it") if values else Finding()
+
+    def _read(self, learned: Finding) -> None:
+        evidence, file, asked = self.evidence, self.file, self._asked
+        self.learned = learned = evidence.without_given(learned)
+        found = {
+            k: x for finding in (*evidence.findings, learned) for k, x in finding.values.items()
+        }
+        values = found | evidence.given
+        self._columns = columns = evidence.columns_for(values)
+        family, match = evidence.family, columns.match if columns else evidence.match
+        self._family = family = replace(family, layout=columns.layout) if columns else family
+        self._outputs = match.outputs
+
+        expected = evidence.usual_preprocessing.overruled_by(Settings.of(found))
+        chosen = expected.overruled_by(asked)
+        if family.name != OTHER:
+            _note_changes(file, expected, chosen)
+        self.preprocessor = self._for_runtime(_preprocessor(file, family, chosen, asked))
+        classes, names = classes_of(family, match, asked)
+        self._decoder = decoder_for(family, match, classes, asked)
+        if columns and (step := score_step(columns)):
+            notify(
+                f"{file.path.name} quantises its boxes and scores together, with one step of "
+                f"{step:.3g}. So every score below {step / 2:.3g} rounds to 0, and AP is low or 0. "
+                "Quantise it again without its last nodes, or with boxes in fractions."
+            )
+
+        # The settings must open it again in this reading, whatever the cache then holds.
+        if family.name == OTHER and not self.open_keys:
+            values = self.reading_values | values
+        size = self.preprocessor.size or Size(family.size, family.size)
+        self.settings = self.settings.changed(
+            dict.fromkeys(READING_KEYS, "auto")
+            | values
+            | {
+                "model.family": family.name,
+                "model.image_size": size.width if size.width == size.height else list(size),
+                "model.input_channels": file.channels,
+                "model.n_classes": classes,
+                "model.class_names": list(names or ()),
+                RESIZE: chosen.resize,
+            }
+        )
+        self.info = ModelInfo(
+            name=file.path.stem,
+            classes=classes,
+            class_names=names,
+            weights_format=self.format_name,
+            weights=str(file.path.absolute()),
+            weights_sha256=self._sha256,
+            # The files beside a Hugging Face export can change its preprocessing.
+            cfg_sha256=hashlib.sha256(repr(chosen).encode()).hexdigest(),
+            fused=not file.has("BatchNormalization"),
+            summarize=cache(self.layers),
+            family=family.name,
+            parameters=file.graph.parameters,
+            file_bytes=self._file_bytes,
+            batch_size=_batch_size(file, family),
+            preprocessing=chosen,
+            postprocessing=postprocessing_of(family, match),
+            reading=None if file.own else self._described(),
+        )
+
+    def _described(self) -> str:
+        found = [str(x) for x in (*self.evidence.findings, self.learned) if x.values]
+        name = "a file of no known family" if self._family.name == OTHER else self._family.name
+        checking = self.learned.source if not self.learned.values else ""
+        return (
+            name
+            + (f", with {'; '.join(found)}" if found else "")
+            + (f", checked on {checking}" if checking else "")
+        )
+
+    def _for_runtime(self, preprocessor: FloatPreprocessor) -> FloatPreprocessor:
+        """The engine would have to widen every FP16 image again."""
+        is_widened = self.settings.system.runtime == "native" and preprocessor.dtype == "float16"
+        return replace(preprocessor, dtype="float32") if is_widened else preprocessor
+
+
+def _note_changes(file: ExportedFile, expected: Preprocessing, chosen: Preprocessing) -> None:
+    is_less_padding = (expected.resize, chosen) == ("letterbox", replace(expected, resize="rect"))
+    if chosen != expected and not is_less_padding:
+        notify(
+            f"Your settings change the preprocessing of {file.path.name} to {chosen.resize}, "
+            f"{chosen}. The model's authors use {expected.resize}, {expected}."
+        )
+
+
+def _batch_size(file: ExportedFile, family: Family) -> int | None:
+    layout, declared = family.layout, file.signature.axes[0]
+    if layout and not (layout.has_batch_axis or layout.image):
+        return 1
+    if family.is_traced_for_batch and not declared:
+        return batch if type(batch := file.literal("batch")) is int and batch > 0 else 1
+    return declared
+
+
+def _preprocessor(
+    file: ExportedFile, family: Family, how: Preprocessing, settings: Settings
+) -> FloatPreprocessor:
+    if how.resize in VARYING_RESIZES and any(file.signature.axes[2:]):
+        raise InputError(
+            f"{file.path} only takes {file.trial_size}, but --resize {how.resize} gives each "
+            "image a different size. Use --resize letterbox or stretch, or export the model with "
+            "a dynamic size."
+        )
+    stride = file.stated_stride or family.stride
+    if how.resize != "none":
+        return file.preprocessor(how, _size(file, family, settings, stride), stride)
+    if "model.image_size" in settings.given and RESIZE not in settings.given:
+        raise InputError(
+            f"{file.path} resizes images itself. Leave out --image-size, or add --resize."
+        )
+    return file.preprocessor(how, None, stride)
+
+
+def _size(file: ExportedFile, family: Family, settings: Settings, stride: int) -> Size:
+    height, width = file.signature.axes[2:]
+    if "model.image_size" not in settings.given:
+        size = file.stated_size or Size(family.size, family.size)
+        if not (file.stated_size or (width and height) or family.stride == 1):
+            notify(
+                f"{file.path} takes any size, and is run at {size}. Use --image-size to change "
+                "that."
+            )
+        return Size(width or size.width, height or size.height)
+    size = settings.model.input_size
+    if (possible := Size(width or size.width, height or size.height)) != size:
+        raise InputError(
+            f"{file.path} only takes {possible}, not {size}. Leave out --image-size, or export it "
+            "at that size or with a dynamic size."
+        )
+    if not (width and height) and any(side % stride for side in size):
+        width, height = (max(round(side / stride), 1) * stride for side in size)
+        nearest = width if width == height else f"{width}x{height}"
+        raise InputError(
+            f"{file.path} cannot take {size}: the width and height must be multiples of {stride}. "
+            f"Use --image-size {nearest}."
+        )
+    return size
