@@ -29,6 +29,7 @@ from detection.processing.distance_heads import DistanceDecoder
 from detection.processing.nms import Thresholds
 from detection.processing.preprocessing import (
     Batch,
+    BytePreprocessor,
     FloatPreprocessor,
     Resizer,
     check_input_size,
@@ -382,9 +383,12 @@ class Detector:
     def adopt(self, model: ExportedModel) -> None:
         """Takes on another reading of its own file, and keeps its thresholds."""
         with self._lock:
-            if (
-                self.calibration and model.preprocessor != self.preprocessor
-            ):  # quantised for the old
+            # It may be quantised for the old input, normalise it itself, or lack the file's head.
+            is_built_in = self.calibration or isinstance(self.preprocessor, BytePreprocessor)
+            is_fed_anew = model.preprocessor != self.preprocessor
+            is_built_in = is_built_in or isinstance(model.preprocessor, BytePreprocessor)
+            was = self.exported or model
+            if (is_built_in and is_fed_anew) or model.source != was.source:
                 self.runtime = start_runtime(model, self.runtime_options)
                 self.calibration = model.calibration
             self.decoder = model.decoder(self.thresholds or Thresholds.of(model.settings))
@@ -396,12 +400,15 @@ class Detector:
 
         A call, an evaluation and a benchmark all go through this method.
         """
-        start = time.perf_counter()
-        outputs = self.runtime(batch.images)
+        decoder, start = decoder or self.decoder, time.perf_counter()
+        if isinstance(decoder, YoloDecoder | DistanceDecoder):
+            outputs = self.runtime.above(batch.images, decoder.least_score)
+        else:
+            outputs = self.runtime(batch.images)
         middle = time.perf_counter()
         # Once woken, torch's threads would spin for milliseconds into the runtime's next run.
         with torch_threads(1) if self.runtime.has_own_threads else nullcontext():
-            found = (decoder or self.decoder)(outputs, batch.placements)
+            found = decoder(outputs, batch.placements)
         network = self.runtime.device_seconds or middle - start
         stages = batch.preprocess_seconds, network, time.perf_counter() - middle
         return Outcome(

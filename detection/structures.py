@@ -27,12 +27,13 @@ class Head:
 
     With s = sigmoid(t), a centre is (scale_xy s - (scale_xy - 1) / 2 + cell) x stride. A size is
     (2 s)^2 x anchor when `sizes` is "squared", and exp(t) x anchor when it is "exponential".
+    With "yolox" it is exponential too, and a centre is (t + cell) x stride.
     """
 
     anchors: tuple[tuple[float, float], ...]  # width, height in input pixels
     stride: int
     scale_xy: float = 2.0
-    sizes: Literal["squared", "exponential"] = "squared"
+    sizes: Literal["squared", "exponential", "yolox"] = "squared"
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,17 @@ class DistanceHead:
 
     stride: int
     bins: int
+
+
+@dataclass(frozen=True)
+class SparseMap:
+    """A level's scores, with each image's cells that may hold a detection, in reading order.
+
+    At other cells, the level's maps hold nothing of use.
+    """
+
+    values: NDArray[np.float32]
+    cells: list[NDArray[np.int32]]
 
 
 @dataclass(frozen=True)

@@ -121,7 +121,18 @@ def read_class_names(path: Path, *, count: int | None = None) -> list[str]:
     names = names_in_order(read_numbered_names(path, count=count))
     if names is None:
         raise InputError(f"{path}: the names must be numbered 0, 1, 2 and so on, without gaps.")
-    return names
+    return _without_numbers(names) or names
+
+
+def _without_numbers(lines: Sequence[Any]) -> list[str] | None:
+    """Reads the `0 person` lines of TFLite's label files. Names such as `5 euros` are not these."""
+    found = [re.fullmatch(r"(\d{1,5})[\s:]+(\D.*)", str(line)) for line in lines]
+    names = {int(match[1]): match[2] for match in found if match}
+    real = [name for name in names.values() if not is_placeholder(name)]
+    is_list = len(names) == len(lines) > 1 and list(names) == sorted(names) and 0 in names
+    if is_list and max(names) < 1.2 * len(names) and len(set(real)) == len(real):
+        return [names.get(number, UNUSED) for number in range(max(names) + 1)]
+    return None
 
 
 def given_class_names(names: Any) -> list[str]:

@@ -11,9 +11,10 @@ import torch
 from torch import fx, nn
 
 from detection.engine import graph as ops
-from detection.engine.packing import pack
+from detection.engine.packing import Packer
 from detection.models.yolov4.darknet import layers as darknet
 from detection.models.yolov4.tracing import layer_nodes, trace
+from detection.processing.preprocessing import Normalisation
 from detection.structures import BatchShape
 from detection.utils.arrays import Array
 from detection.utils.threads import torch_threads
@@ -32,8 +33,10 @@ _ACTIVATIONS: dict[type[nn.Module], str] = {
 class TorchFrontend:
     """Traces a network, and packs its weights for a micro-kernel. The network gives them up."""
 
+    is_of_file = False
+
     @torch.no_grad()
-    def __init__(self, network: nn.Module, engine: Any, kernel: str) -> None:
+    def __init__(self, network: nn.Module, packer: Packer) -> None:
         traced = trace(network)
         placeholder, *nodes, result = traced.nodes
         self._layers = {name: node.name for name, node in layer_nodes(network, traced).items()}
@@ -42,16 +45,16 @@ class TorchFrontend:
         for name in {step.label for step in steps if isinstance(step.operation, ops.Filters)}:
             network.get_submodule(name).to("meta")
         outputs = tuple(output.name for output in result.args[0])  # type: ignore[union-attr]
-        packed = pack(steps, outputs, engine, kernel)
-        self._graph = ops.Graph(placeholder.name, packed, outputs, takes_bytes=True)
+        packed = replace(packer, normalisation=Normalisation())(steps, placeholder.name, outputs)
+        self._graph = ops.Graph(placeholder.name, packed, outputs)
 
     def graph(self, shape: BatchShape) -> ops.Graph:
-        return self._graph
+        return replace(self._graph, images=ops.Images(ops.Shape(*shape), Normalisation()))
 
     def layers(self, shape: BatchShape) -> tuple[ops.Graph, dict[str, str]]:
         computed = {step.output for step in self._graph.steps}  # a fusion removes some layers
         layers = {name: value for name, value in self._layers.items() if value in computed}
-        return replace(self._graph, outputs=tuple(layers.values())), layers
+        return replace(self.graph(shape), outputs=tuple(layers.values())), layers
 
     def feed(self, images: Array) -> dict[str, Array]:
         return {self._graph.input: images}

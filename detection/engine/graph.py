@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from detection.processing.preprocessing import Normalisation
 from detection.structures import BatchShape
 from detection.utils.arrays import Array
 
@@ -67,6 +68,14 @@ class Stage:
         return (replace(later, scale=self.scale * later.scale, shift=shift),)
 
 
+@dataclass(frozen=True)
+class Select:
+    """Lists the cells of a map of scores that pass the threshold, and those within a reach."""
+
+    output: int  # the place among the graph's outputs of the map that the cells go with
+    reach: int
+
+
 @dataclass(frozen=True, eq=False)
 class Filters:
     """A convolution before it is packed."""
@@ -75,7 +84,9 @@ class Filters:
     window: Window
     groups: int
     stages: tuple[Stage, ...]
-    is_pooling: bool = False  # an average, which the model does not count as a convolution
+    is_added: bool = False  # the model has no such convolution: it stands for an average, say
+    adds_coarse: bool = False  # a second input, of half the size, is added before the stages
+    near: Select | None = None  # the only cells at which it is needed
 
 
 @dataclass(frozen=True)
@@ -85,7 +96,26 @@ class Convolution:
     layer: Any  # the engine's, which holds the packed weights
     window: Window
     channels: int
-    is_pooling: bool = False
+    is_added: bool = False
+    adds_coarse: bool = False  # instead of a residual
+
+
+@dataclass(frozen=True)
+class SparseConvolution:
+    """Runs `layer` at the cells that are needed, or `dense` on the whole map if those are many."""
+
+    layer: Any
+    dense: Convolution
+    near: Select
+
+
+@dataclass(frozen=True)
+class ImageConvolution:
+    """The first convolution, which reads the bytes of the images."""
+
+    layer: Any
+    window: Window
+    channels: int
 
 
 @dataclass(frozen=True)
@@ -134,6 +164,13 @@ class Softmax:
     """Applies softmax over the channels."""
 
 
+@dataclass(frozen=True)
+class Attention:
+    """softmax(scale Q K^T) V of three maps, whose rows are heads and whose pixels are tokens."""
+
+    scale: float
+
+
 @dataclass(frozen=True, eq=False)
 class Gather:
     """Copies elements of dense inputs, which may be maps or arrays from outside the engine."""
@@ -152,8 +189,8 @@ class Subgraph:
 
 
 Operation = (
-    Filters | Convolution | Strips | Pointwise | MaxPool | Upsample | ChannelSlice | Concatenate
-    | Add | Softmax | Gather | Subgraph
+    Filters | Convolution | SparseConvolution | ImageConvolution | Strips | Pointwise | MaxPool
+    | Upsample | ChannelSlice | Concatenate | Add | Softmax | Attention | Select | Gather | Subgraph
 )  # fmt: skip
 
 
@@ -179,17 +216,32 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Images:
+    """An input of uint8 (batch, height, width, channels), which the engine normalises."""
+
+    shape: Shape
+    normalisation: Normalisation
+
+
+def normalisation_for_engine(how: Normalisation, engine: Any, channels: int) -> Any:
+    offset, scale = (np.resize(part, channels).tolist() for part in (how.offset, how.scale))
+    return engine.Normalisation(offset, scale, how.is_reversed)
+
+
+@dataclass(frozen=True)
 class Graph:
     """Steps in the order in which they run. Values are named by strings."""
 
     input: str
     steps: tuple[Step, ...]
     outputs: tuple[str, ...]
-    takes_bytes: bool = False  # uint8 images, which become a map. Otherwise steps gather the input
+    images: Images | None = None  # without them, the input is an array that steps gather from
 
 
 class Frontend(Protocol):
     """Makes the engine's graph from a model, and its inputs from a batch."""
+
+    is_of_file: bool  # which may hold any operator
 
     def graph(self, shape: BatchShape) -> Graph:
         """Returns the graph, with packed weights, for batches of this shape."""

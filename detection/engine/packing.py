@@ -3,44 +3,86 @@
 import hashlib
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from detection.engine import graph as ops
+from detection.engine.sparsity import sparsify
+from detection.engine.upsampling import convolve_before_upsampling
+from detection.processing.preprocessing import Normalisation
+from detection.structures import DistanceHead, Head
 from detection.utils.machine import release_free_memory
 
 _LARGE_WEIGHTS = 1 << 20
-Packed = dict[Hashable, ops.Convolution]
+_FEW_FILTERS, _MOST_IMAGE_WEIGHTS = 8, 1024  # the narrow kernel suits so few; of one filter
 
 
-def pack(
-    steps: list[ops.Step],
-    outputs: Sequence[str],
-    engine: Any,
-    kernel: str,
-    packed: Packed | None = None,
-) -> tuple[ops.Step, ...]:
-    """Packs the filters for a micro-kernel. It empties `steps`, so that each is freed in turn.
+@dataclass(frozen=True)
+class Packer:
+    """Packs a model's convolutions for a micro-kernel.
 
-    Args:
-        packed: The convolutions of earlier graphs, to which this graph's are added.
+    Attributes:
+        heads: How the outputs are decoded, if they are raw maps.
+        normalisation: That of the input, if it comes as bytes.
+        packed: The convolutions of earlier graphs, if they are kept for later ones.
     """
-    fused = _fuse_stages(steps, outputs)
-    steps.clear()
-    for place in range(len(fused)):
-        if not isinstance(filters := fused[place].operation, ops.Filters):
-            continue
-        key, known = (None, {}) if packed is None else (_identity(filters), packed)
-        if key not in known:
-            known[key] = _convolution(filters, engine, kernel)
-        fused[place] = replace(fused[place], operation=known[key])
-        is_large = filters.weights.size > _LARGE_WEIGHTS
-        del filters
-        if is_large:
-            release_free_memory()
-    return tuple(fused)
+
+    engine: Any
+    kernel: str
+    heads: Sequence[Head | DistanceHead] = ()
+    normalisation: Normalisation | None = None
+    packed: dict[Hashable, ops.Operation] | None = None
+
+    def __call__(
+        self, steps: list[ops.Step], source: str, outputs: Sequence[str]
+    ) -> tuple[ops.Step, ...]:
+        """It empties `steps`, so that each one's filters are freed in turn."""
+        fused = convolve_before_upsampling(_fuse_stages(steps, outputs), outputs)
+        fused = sparsify(fused, outputs, self.heads)
+        steps.clear()
+        readers = [*outputs, *(name for step in fused for name in step.inputs)].count(source)
+        for place in range(len(fused)):
+            if not isinstance(filters := fused[place].operation, ops.Filters):
+                continue
+            is_first = readers == 1 and fused[place].inputs == (source,)
+            known = {} if self.packed is None else self.packed
+            key = None if self.packed is None else (_identity(filters), is_first)
+            if key not in known:
+                known[key] = (is_first and self._of_bytes(filters)) or self._convolution(filters)
+            fused[place] = replace(fused[place], operation=known[key])
+            is_large = filters.weights.size > _LARGE_WEIGHTS
+            del filters
+            if is_large:
+                release_free_memory()
+        return tuple(fused)
+
+    def _convolution(self, filters: ops.Filters) -> ops.Operation:
+        *geometry, stages = self._arguments(filters)
+        layer = self.engine.Convolution(*geometry, filters.groups, stages, self.kernel)
+        dense = ops.Convolution(
+            layer, filters.window, len(filters.weights), filters.is_added, filters.adds_coarse
+        )
+        if filters.near is None:
+            return dense
+        sparse = self.engine.SparseConvolution(*geometry, filters.groups, stages)
+        return ops.SparseConvolution(sparse, dense, filters.near)
+
+    def _of_bytes(self, filters: ops.Filters) -> ops.Operation | None:
+        count, channels = filters.weights.shape[:2]
+        is_plain = (filters.groups, filters.window.dilation, filters.near) == (1, (1, 1), None)
+        fits = count > _FEW_FILTERS and filters.weights[0].size <= _MOST_IMAGE_WEIGHTS
+        if not (self.normalisation and is_plain and fits):
+            return None
+        how = ops.normalisation_for_engine(self.normalisation, self.engine, channels)
+        layer = self.engine.ImageConvolution(*self._arguments(filters), how, self.kernel)
+        return ops.ImageConvolution(layer, filters.window, count)
+
+    def _arguments(self, filters: ops.Filters) -> tuple[Any, ...]:
+        weights, window = np.ascontiguousarray(filters.weights), filters.window
+        stages = [stage.for_engine(self.engine, len(weights)) for stage in filters.stages]
+        return weights, window.stride, window.before, window.dilation, stages
 
 
 def _fuse_stages(steps: Sequence[ops.Step], outputs: Sequence[str]) -> list[ops.Step]:
@@ -67,24 +109,11 @@ def _fuse_stages(steps: Sequence[ops.Step], outputs: Sequence[str]) -> list[ops.
     return fused
 
 
-def _convolution(filters: ops.Filters, engine: Any, kernel: str) -> ops.Convolution:
-    window, channels = filters.window, len(filters.weights)
-    layer = engine.Convolution(
-        np.ascontiguousarray(filters.weights),
-        window.stride,
-        window.before,
-        window.dilation,
-        filters.groups,
-        [stage.for_engine(engine, channels) for stage in filters.stages],
-        kernel,
-    )
-    return ops.Convolution(layer, window, channels, filters.is_pooling)
-
-
 def _identity(filters: ops.Filters) -> Hashable:
     digest = hashlib.sha256(np.ascontiguousarray(filters.weights).data).digest()
     stages = tuple(
         (np.asarray(x.scale).tobytes(), np.asarray(x.shift).tobytes(), x.activation, x.slope)
         for x in filters.stages
     )
-    return digest, filters.weights.shape, filters.window, filters.groups, stages
+    roles = filters.is_added, filters.adds_coarse, filters.near
+    return digest, filters.weights.shape, filters.window, filters.groups, stages, roles

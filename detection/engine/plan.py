@@ -1,7 +1,8 @@
 """Execution plans: a graph made ready to run on one input shape."""
 
 import time
-from math import prod
+from collections.abc import Callable
+from math import inf, prod
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ class ExecutionPlan:
     Attributes:
         parts: The programs and the fallback steps, in order.
         labels: That of each part's first step.
+        selections: Those of a head's cells, by the place of the output that each goes with.
     """
 
     def __init__(
@@ -39,10 +41,16 @@ class ExecutionPlan:
         self._images: NDArray[np.uint8] | None = None
         self.parts: list[Any] = []
         self.labels: list[str] = []
-        if graph.takes_bytes:
-            shape = layout.shapes[graph.input]
+        self.selections: dict[int, Any] = {}
+        if graph.images:
+            shape, how = graph.images.shape, graph.images.normalisation
             self._images = arena[layout.floats :].view(np.uint8)[: prod(shape)].reshape(shape)
-            self._new_program("input").add_image_input(self._images, self._views[graph.input])
+            if graph.input in self._views:
+                self._new_program("input").add_image_input(
+                    self._images,
+                    ops.normalisation_for_engine(how, engine, shape.channels),
+                    self._views[graph.input],
+                )
         self._values = {name: view.transpose(0, 3, 1, 2) for name, view in self._views.items()}
         for step in graph.steps:
             if step.falls_back:
@@ -54,22 +62,38 @@ class ExecutionPlan:
             if isinstance(step.operation, ops.Gather):
                 self._add_gather(step, step.operation, self.parts[-1])
                 self._values[step.output] = self._views[step.output].reshape(step.operation.shape)
+            elif isinstance(select := step.operation, ops.Select):
+                selection = engine.Selection(self._views[step.inputs[0]], select.reach)
+                self.selections[select.output] = selection
+                self.parts[-1].add_selection(selection)
+            elif isinstance(step.operation, ops.ImageConvolution):
+                output = self._views[step.output]
+                self.parts[-1].add_image_convolution(step.operation.layer, self._images, output)
             else:
                 self._add(step, self.parts[-1])
 
-    def run(self, inputs: ops.Values, team: Any) -> tuple[ops.Values, list[float]]:
-        """Returns the values by name, and the seconds that each part took."""
+    def run(
+        self, inputs: ops.Values, execute: Callable[[Any], object], floor: float = -inf
+    ) -> tuple[ops.Values, list[float]]:
+        """Returns the values by name, and the seconds that each part took.
+
+        Args:
+            execute: Runs a program.
+            floor: A head's boxes are computed only at cells with a logit above this.
+        """
         values, seconds, start = dict(self._values), [], time.perf_counter()
-        if self._images is None:
-            self._receive(inputs, values)
-        else:
-            np.copyto(self._images, inputs[self.graph.input], casting="no")
+        for selection in self.selections.values():
+            selection.floor = floor
+        others = dict(inputs)
+        if self._images is not None:
+            np.copyto(self._images, others.pop(self.graph.input), casting="no")
+        self._receive(others, values)
         for part in self.parts:
             if isinstance(part, ops.Step):
                 assert part.fallback is not None
                 self._receive(part.fallback(values), values)
             else:
-                team.run(part)
+                execute(part)
             seconds.append((end := time.perf_counter()) - start)
             start = end
         return values, seconds
@@ -101,8 +125,15 @@ class ExecutionPlan:
         source, *more = (self._views[name] for name in step.inputs)
         output = self._views[step.output]
         match step.operation:
+            case ops.Convolution(layer, adds_coarse=True):
+                program.add_layer(layer, source, output, coarse=more[0])
             case ops.Convolution(layer):
                 program.add_layer(layer, source, output, *more)
+            case ops.SparseConvolution(layer, dense, near):
+                selection = self.selections[near.output]
+                program.add_sparse(layer, dense.layer, source, output, selection, near.reach)
+            case ops.Attention(scale):
+                program.add_attention(source, *more, output, scale)
             case ops.Strips(chain):
                 shape, sizes = self._layout.shapes[step.inputs[0]], []
                 for convolution in chain:
@@ -130,4 +161,4 @@ class ExecutionPlan:
 
 def arena_floats(graph: ops.Graph, layout: MemoryLayout) -> int:
     """Returns the size of a plan's arena: its maps, and after them any input bytes."""
-    return layout.floats + (prod(layout.shapes[graph.input]) // 4 + 1 if graph.takes_bytes else 0)
+    return layout.floats + (prod(graph.images.shape) // 4 + 1 if graph.images else 0)

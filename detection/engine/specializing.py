@@ -9,7 +9,6 @@ import numpy as np
 
 from detection.engine import graph as ops
 from detection.engine.graph import Convolution, Graph, Shape, Step, Strips
-from detection.structures import BatchShape
 from detection.utils.errors import InputError
 
 Shapes = dict[str, Shape]
@@ -21,17 +20,17 @@ _MOST_WEIGHTS = 128 << 10  # every row reads them all, so they must stay in the 
 _MOST_OVERLAP = 0.3  # as a fraction of a strip's rows
 
 
-def specialize(graph: Graph, batch: BatchShape) -> tuple[Graph, Shapes]:
+def specialize(graph: Graph) -> tuple[Graph, Shapes]:
     """Infers every value's shape for one input shape, and fuses steps.
 
     A step whose operation does not fit its inputs loses that operation, and falls back.
     """
-    shapes = {graph.input: Shape(*batch)} if graph.takes_bytes else {}
+    shapes = {graph.input: graph.images.shape} if graph.images else {}
     others: dict[str, Any] = {}
     steps = []
     for step in graph.steps:
         shape = None
-        if isinstance(step.operation, ops.Subgraph):
+        if isinstance(step.operation, ops.Subgraph | ops.Select):
             steps.append(step)
             continue
         if isinstance(step.operation, ops.Gather):
@@ -50,15 +49,21 @@ def specialize(graph: Graph, batch: BatchShape) -> tuple[Graph, Shapes]:
             shapes[step.output] = shape
         steps.append(step)
     fused = _fuse_residuals(_rejoin_slices(steps, shapes), graph.outputs)
-    remaining = {graph.input, *(step.output for step in fused)}
+    remaining = {step.output for step in fused}
+    if not any(isinstance(step.operation, ops.ImageConvolution) for step in fused):
+        remaining.add(graph.input)
     return replace(graph, steps=fused), {name: shapes[name] for name in shapes if name in remaining}
 
 
 def _output_shape(operation: ops.Operation, inputs: list[Shape]) -> Shape | None:
     first = inputs[0]
     match operation:
-        case ops.Convolution(_, window, channels):
+        case ops.Convolution(_, window, channels) | ops.ImageConvolution(_, window, channels):
             return window.output(first, channels)
+        case ops.SparseConvolution(_, dense):
+            return first._replace(channels=dense.channels)
+        case ops.Attention():
+            return first._replace(channels=inputs[2].channels)
         case ops.MaxPool(window):
             return window.output(first, first.channels)
         case ops.Upsample(factor):
@@ -153,7 +158,9 @@ def _chain(step: Step) -> Chain:
     match step.operation:
         case Strips(chain):
             return chain
-        case Convolution(layer) as convolution if layer.works_by_rows:
+        case Convolution(layer) as convolution if (
+            layer.works_by_rows and not convolution.adds_coarse
+        ):
             return (convolution,)
     return ()
 

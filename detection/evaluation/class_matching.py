@@ -154,9 +154,12 @@ def _mapped(
         known_keys = set(map(key, known))
         for name in sorted(given - {""}):
             if key(name) not in known_keys:
+                other = class_map.get(name, "") if owner == "dataset" else ""
+                is_reversed = key(other) in known_keys and key(name) in map(key, names)
+                hint = f" Did you mean {other}={name}?" if is_reversed else suggestion(name, known)
                 raise InputError(
-                    f"--class-map: the {owner} has no class {name}.{suggestion(name, known)} Write "
-                    "each entry as DATASET_NAME=MODEL_NAME."
+                    f"--class-map: the {owner} has no class {name}.{hint} Write each entry as "
+                    "DATASET_NAME=MODEL_NAME."
                 )
     if class_map.get(_THE_REST):
         raise InputError(

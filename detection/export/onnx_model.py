@@ -8,6 +8,7 @@ import onnx
 
 from detection.export.onnx_source import OnnxSource
 from detection.models.onnx.builder import INPUT, Dimension, GraphBuilder
+from detection.models.onnx.inspection import opset_of
 from detection.processing.nms import Thresholds
 from detection.structures import DistanceHead, Head, Size
 from detection.utils.errors import InputError
@@ -37,8 +38,11 @@ def add_decoding(
         logits = graph.node("Transpose", logits, perm=[0, 1, 3, 2])  # batch, anchor, cell, field
         squashed = graph.node("Sigmoid", logits)
 
-        offsets = graph.node("Mul", graph.slice(squashed, 3, 0, 2), float(head.scale_xy))
-        offsets = graph.node("Sub", offsets, (head.scale_xy - 1) / 2)
+        if head.sizes == "yolox":
+            offsets = graph.slice(logits, 3, 0, 2)
+        else:
+            offsets = graph.node("Mul", graph.slice(squashed, 3, 0, 2), float(head.scale_xy))
+            offsets = graph.node("Sub", offsets, (head.scale_xy - 1) / 2)
         centres = graph.node("Mul", graph.node("Add", offsets, cells), cell_size)
         if head.sizes == "squared":
             sides = graph.slice(squashed, 3, 2, 4)
@@ -225,9 +229,8 @@ def build_onnx(raw_model: onnx.ModelProto, source: OnnxSource, form: OnnxForm) -
         graph.declare_output("count", [batch], np.int64)
 
     thresholds = form.thresholds if form.outputs == "nms" else None
-    return graph.model(
-        replace(description, outputs=form.outputs, thresholds=thresholds).as_metadata()
-    )
+    metadata = replace(description, outputs=form.outputs, thresholds=thresholds).as_metadata()
+    return graph.model(metadata, opset_of(raw_model))
 
 
 def _add_table(

@@ -3,12 +3,18 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from onnx.version_converter import convert_version
+
+from detection.models.exported.outline import Signature
 from detection.models.exported.own_export import OwnExport
 from detection.models.model import Form, Model
-from detection.models.onnx.builder import INPUT
+from detection.models.onnx.builder import INPUT, OPSET
 from detection.models.onnx.graph import OnnxGraph
+from detection.models.onnx.heads import MAP_PREFIX
+from detection.models.onnx.inspection import opset_of
+from detection.models.onnx.model import OnnxModel
+from detection.models.onnx.reading import copy_of
 from detection.models.onnx.sessions import open_session
-from detection.models.ultralytics.model import UltralyticsModel
 from detection.processing.anchor_heads import YoloDecoder
 from detection.processing.distance_heads import DistanceDecoder
 from detection.processing.nms import Thresholds
@@ -41,27 +47,41 @@ class OnnxSource:
 
 
 def require_exportable(model: Model) -> None:
-    if not (Form.NETWORK in model.forms or isinstance(model, UltralyticsModel)):
+    if not (Form.NETWORK in model.forms or isinstance(model, OnnxModel)):
         raise InputError(
             f"{model.info.name} can be measured and run, but not exported. That needs a checkpoint "
-            "of Ultralytics' or of the YOLOv4 family, or Darknet weights with their cfg."
+            "of Ultralytics' or of the YOLOv4 family, Darknet weights with their cfg, or a YOLO's "
+            "ONNX file."
         )
 
 
-def onnx_source(model: Model) -> OnnxSource:
-    return _of_ultralytics(model) if isinstance(model, UltralyticsModel) else _of_yolov4(model)
+def onnx_source(model: Model, batch_size: int | None) -> OnnxSource:
+    """`batch_size` is the one that the export must take. None is any."""
+    return _of_graph(model, batch_size) if isinstance(model, OnnxModel) else _of_yolov4(model)
 
 
-def _of_ultralytics(model: UltralyticsModel) -> OnnxSource:
-    graph, settings = model.graph("single"), model.settings
-    description = replace(
-        model.description,
+def _of_graph(model: OnnxModel, batch_size: int | None) -> OnnxSource:
+    model, settings = model.for_export(), model.settings
+    graph, decoder = model.graph("single"), model.decoder(Thresholds())
+    assert isinstance(decoder, YoloDecoder | DistanceDecoder)
+    if (batch := graph.signature.axes[0]) and batch_size != batch:
+        raise InputError(
+            f"{graph.name} takes only batches of {batch}, and so does its export. Give "
+            f"--batch-size {batch}, without --dynamic-batch."
+        )
+    graph = _in_our_terms(graph)
+    description = OwnExport(
+        outputs="raw",
         class_names=settings.model.class_names,
         resize=settings.inference.resize,
         image_size=settings.model.input_size,
+        coarsest_stride=model.preprocessor.stride,
+        heads=decoder.heads if isinstance(decoder, YoloDecoder) else (),
+        distance_heads=decoder.heads if isinstance(decoder, DistanceDecoder) else (),
+        is_one_to_one=isinstance(decoder, DistanceDecoder) and not decoder.needs_nms,
         preprocessing=model.preprocessor.preprocessing,
     )
-    strides = [head.stride for head in description.heads or description.distance_heads]
+    strides = [head.stride for head in decoder.heads]
     session = open_session(graph.load().SerializeToString())
     return OnnxSource(
         graph,
@@ -69,6 +89,31 @@ def _of_ultralytics(model: UltralyticsModel) -> OnnxSource:
         settings.model.input_channels,
         lambda size: [Size(size.width // stride, size.height // stride) for stride in strides],
         lambda images: session.run(graph.outputs, {INPUT: images}),
+    )
+
+
+def _in_our_terms(graph: OnnxGraph) -> OnnxGraph:
+    """Gives another exporter's graph our input's name, and an opset that our nodes can join."""
+    images, model = graph.signature.images, graph.load()
+    if images.dtype != "float32" or graph.signature.is_channels_last:
+        raise InputError(
+            f"{graph.name} cannot be exported again: its input, {images}, is not float with its "
+            "channels first. Export the checkpoint that it was made from."
+        )
+    if not graph.outputs[0].startswith(MAP_PREFIX):
+        return graph
+    with graph.explaining("ONNX's version converter"):
+        model = convert_version(model, OPSET) if opset_of(model) < OPSET else copy_of(model)
+    names = {images.name: INPUT} | {name: name for name in ("", *graph.outputs)}
+    for value in (*model.graph.input, *model.graph.initializer):
+        value.name = names.get(value.name, f"network/{value.name}")
+    for node in model.graph.node:  # so that no name clashes with those of our decoding
+        for values in (node.input, node.output):
+            values[:] = [names.get(name, f"network/{name}") for name in values]
+    model.graph.ClearField("value_info")
+    signature = Signature(replace(images, name=INPUT))
+    return replace(
+        graph, load=lambda: model, signature=signature, source={**graph.source, "renamed": True}
     )
 
 

@@ -100,6 +100,7 @@ class Race:
             self.samples += seeded_sample(others, count - len(taken), seed=0)
         with muted_notices():
             plain = model.with_settings({key: OPTIONS[key].default for key in _PLAIN_KEYS})
+            plain = plain.as_stored()
             plain = plain.reread(Finding(self._with_open_keys(model, model.learned.values)))
             self._model = settled(plain)
         self._images_seen = 0

@@ -44,7 +44,7 @@ def fitted_classes(
         return count or (_COCO_LABELS if background == "first" else _COCO_CLASSES), None
     if count in (None, _COCO_LABELS) and (count or background):
         names = _at_coco_ids(names) or names
-    if count == _COCO_LABELS and len(names) == _COCO_CLASSES:  # perhaps in another language
+    if are_coco_classes(names, count):
         names = by_coco_ids(names)
     lacks_one = count == len(names) + 1 if count else not is_placeholder(names[0])
     if lacks_one and background == "first":
@@ -70,6 +70,12 @@ def fitted_classes(
         )
     # A class of that name is only a placeholder in a family that has one.
     return len(names), tuple(UNUSED if background and is_placeholder(x) else x for x in names)
+
+
+def are_coco_classes(names: Sequence[str], labels: int | None) -> bool:
+    """Tells that names, in any language, are COCO's 80 for a model that gives its category ids."""
+    fits = (len(names), labels) == (_COCO_CLASSES, _COCO_LABELS)
+    return fits and not any(map(is_placeholder, names))
 
 
 def _at_coco_ids(names: Sequence[str]) -> list[str] | None:

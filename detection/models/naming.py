@@ -31,12 +31,13 @@ def is_known_model(model: str) -> bool:
 
 def is_named_like_a_model(word: str) -> bool:
     """Tells a model from the images and videos among which it stands."""
-    is_file = Path(word).suffix.lower() in (*WEIGHTS_SUFFIXES, *_CONFIG_SUFFIXES[1:])
-    return (
-        is_file
-        or word.rstrip("/").endswith("_openvino_model")
-        or word.startswith(("hf:", "torchvision:"))
-    )
+    path = user_path(word)
+    if os.path.isdir(path):  # noqa: PTH112, as Path raises an error for a name that is too long
+        is_run = all(map(os.path.isfile, (path / "config.yaml", path / "result.json")))
+        return is_run or any(is_openvino(x.with_suffix(".xml")) for x in path.glob("*.bin"))
+    is_file = path.suffix.lower() in (*WEIGHTS_SUFFIXES, *_CONFIG_SUFFIXES[1:], ".bin")
+    is_file |= word.rstrip("/").endswith("_openvino_model")
+    return is_file or word.startswith(("hf:", "torchvision:"))
 
 
 def setting_for(model: str) -> tuple[str, str]:

@@ -20,6 +20,7 @@ from detection.data.class_names import read_class_names
 from detection.models.exported.isolation import Inspection, opened_apart
 from detection.models.exported.model import ExportedModel
 from detection.models.exported.outline import NmsSettings, Outline, Port
+from detection.models.labels import are_coco_classes
 from detection.models.model import Form
 from detection.utils.arrays import Array
 from detection.utils.errors import InputError, listing, muted_notices, notify
@@ -72,10 +73,15 @@ def _labels_beside(path: Path, count: int | None) -> list[str] | None:
     own, fitting = path.with_suffix(".txt"), {}
     named = [x for x in sorted(path.parent.glob("*.txt")) if "label" in x.name.lower()]
     for file in [own] if own.is_file() else named if count else []:
+        names = []
         with suppress(InputError), muted_notices():
             names = read_class_names(file)
-            if count is None or len(names) in (count, count - 1) or (len(names), count) == (80, 91):
-                fitting[tuple(names)] = file
+        if not count or len(names) in (count, count - 1) or are_coco_classes(names, count):
+            fitting |= {tuple(names): file} if names else {}
+        else:
+            notify(
+                f"{file} is not used: it has {len(names)} names, and the model {count - 1} classes."
+            )
     if len(fitting) > 1:
         raise InputError(
             f"Each of {listing(list(fitting.values()), 3)} could name the classes of {path}. Give "

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from detection.processing.nms import Thresholds, compiled, not_finite
 from detection.processing.preprocessing import Placement
-from detection.structures import Detections, Head, Size
+from detection.structures import Detections, Head, Size, SparseMap
 from detection.utils.arrays import ArrayOrTensor, as_array, as_tensor, is_tensor
 
 
@@ -17,8 +18,13 @@ def postprocess(
     placements: Sequence[Placement],
     heads: Sequence[Head],
     thresholds: Thresholds,
+    cells: Sequence[Sequence[NDArray[np.int32]] | None] = (),
 ) -> list[Detections]:
-    """Decodes a batch and applies NMS, on the maps' device. The boxes are in images' pixels."""
+    """Decodes a batch and applies NMS, on the maps' device. The boxes are in images' pixels.
+
+    Args:
+        cells: For each map that is sparse, those of each image.
+    """
     if compiled is None or (is_tensor(maps[0]) and not maps[0].is_cpu):
         from detection.processing.torch_decoding import detect_by_torch
 
@@ -29,10 +35,10 @@ def postprocess(
         ]
     # Converted once, since the network has emptied the caches and each call into torch is slow.
     arrays = [_in_fp32(raw) for raw in maps]
-    images = zip(placements, *arrays, strict=True)
+    listed = cells or [None] * len(maps)
     return [
-        _by_compiled_code(image_maps, heads, placement, thresholds)
-        for placement, *image_maps in images
+        _by_compiled_code(image_maps, [x and x[image] for x in listed], heads, place, thresholds)
+        for image, (place, *image_maps) in enumerate(zip(placements, *arrays, strict=True))
     ]
 
 
@@ -44,13 +50,14 @@ def _in_fp32(raw: ArrayOrTensor) -> NDArray[np.float32]:
 
 def _by_compiled_code(
     maps: Sequence[NDArray[np.float32]],
+    cells: Sequence[Any],
     heads: Sequence[Head],
     placement: Placement,
     thresholds: Thresholds,
 ) -> Detections:
     arguments = [
-        (raw, head.anchors, head.scale_xy, head.sizes == "squared")
-        for raw, head in zip(maps, heads, strict=True)
+        (raw, head.anchors, head.scale_xy, head.sizes, listed)
+        for raw, head, listed in zip(maps, heads, cells, strict=True)
     ]
     limit = min(thresholds.max_detections, sum(raw.size for raw in maps))
     boxes, scores = np.empty((limit, 4), np.float32), np.empty(limit, np.float32)
@@ -71,11 +78,16 @@ class YoloDecoder:
     heads: tuple[Head, ...]
     thresholds: Thresholds
 
-    def __call__(
-        self, outputs: Sequence[ArrayOrTensor], placements: Sequence[Placement]
-    ) -> list[Detections]:
-        maps = [raw[: len(placements)] for raw in outputs]  # a batch may have been padded
-        return postprocess(maps, placements, self.heads, self.thresholds)
+    def __call__(self, outputs: Sequence[Any], placements: Sequence[Placement]) -> list[Detections]:
+        cells = [x.cells if isinstance(x, SparseMap) else None for x in outputs]
+        maps = [x.values if isinstance(x, SparseMap) else x for x in outputs]
+        maps = [raw[: len(placements)] for raw in maps]  # a batch may have been padded
+        return postprocess(maps, placements, self.heads, self.thresholds, cells)
+
+    @property
+    def least_score(self) -> float:
+        """What a cell's objectness must exceed for its box and classes to be read."""
+        return self.thresholds.min_objectness if compiled else 0.0  # torch reads whole maps
 
     def with_thresholds(self, confidence: float | None, iou: float | None) -> "YoloDecoder":
         return replace(self, thresholds=self.thresholds.changed(confidence, iou))

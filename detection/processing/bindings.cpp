@@ -2,6 +2,8 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -17,8 +19,9 @@ namespace {
 template <class T, class Shape>
 using Dense = nb::ndarray<const T, Shape, nb::c_contig, nb::device::cpu>;
 using Map = nb::ndarray<const float, nb::ndim<3>, nb::device::cpu>;
-// A map, its anchors, its scale_xy, and whether its sizes are squared.
-using HeadArguments = std::tuple<Map, std::vector<std::array<float, 2>>, float, bool>;
+using Cells = std::optional<Dense<std::int32_t, nb::ndim<1>>>;
+// A map, its anchors, its scale_xy, the way of decoding its sizes, and its cells.
+using HeadArguments = std::tuple<Map, std::vector<std::array<float, 2>>, float, std::string, Cells>;
 
 std::vector<std::int64_t> keep_best_of_arrays(Dense<float, nb::shape<-1, 4>> boxes,
                                               Dense<float, nb::ndim<1>> scores,
@@ -35,10 +38,17 @@ std::vector<std::int64_t> keep_best_of_arrays(Dense<float, nb::shape<-1, 4>> box
 }
 
 HeadMap head_of(const HeadArguments& arguments, double width, double height) {
-  const auto& [map, anchors, scale_xy, is_squared] = arguments;
+  const auto& [map, anchors, scale_xy, sizes, cells] = arguments;
   if (anchors.empty() || map.shape(0) % anchors.size() || map.shape(0) < 5 * anchors.size())
     throw std::invalid_argument("a map needs 5 fields or more for each anchor");
   const std::int64_t rows = map.shape(1), columns = map.shape(2);
+  std::optional<std::span<const std::int32_t>> listed;
+  if (cells) {
+    listed.emplace(cells->data(), cells->size());
+    for (const std::int32_t cell : *listed) {
+      if (cell < 0 || cell >= rows * columns) throw std::invalid_argument("no such cell");
+    }
+  }
   return {map.data(),
           std::int64_t(map.shape(0) / anchors.size()),
           rows,
@@ -50,7 +60,9 @@ HeadMap head_of(const HeadArguments& arguments, double width, double height) {
           scale_xy,
           float(width / columns),
           float(height / rows),
-          is_squared};
+          sizes == "squared",
+          sizes == "yolox",
+          listed};
 }
 
 // Writes the detections, best first, into arrays whose length is their limit. Returns how many

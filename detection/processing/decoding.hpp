@@ -1,11 +1,13 @@
-// From one image's head maps to the boxes that pass the thresholds, as selecting.py does it with
-// torch. Logits are tested before any sigmoid is taken, since nearly all of them fail.
+// From one image's head maps to the boxes that pass the thresholds, as torch_decoding.py does.
+// Logits are tested before any sigmoid is taken, since nearly all of them fail.
 #pragma once
 
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstdint>
+#include <optional>
+#include <span>
 #include <vector>
 
 #include "greedy_nms.hpp"
@@ -18,7 +20,9 @@ struct HeadMap {
   std::int64_t fields, rows, columns, field_stride, row_stride, column_stride;
   std::vector<std::array<float, 2>> anchors;
   float scale_xy, cell_width, cell_height;
-  bool has_squared_sizes;
+  bool has_squared_sizes, has_linear_centres;
+  // If it has a list of cells, by row and then column, no other holds an object, or any values.
+  std::optional<std::span<const std::int32_t>> cells;
 };
 
 struct Thresholds {
@@ -53,6 +57,7 @@ struct Cell {
 
   Box box() const {
     const auto centre = [&](int field, std::int64_t cell) {
+      if (head->has_linear_centres) return logit(field) + cell;
       return head->scale_xy * sigmoid(logit(field)) - (head->scale_xy - 1) / 2 + cell;
     };
     const auto half_side = [&](int side) {
@@ -75,16 +80,21 @@ inline std::vector<Cell> cells_with_objects(const std::vector<HeadMap>& heads,
   for (const HeadMap& head : heads) {
     for (std::size_t anchor = 0; anchor < head.anchors.size(); ++anchor) {
       const float* const first = head.data + anchor * head.fields * head.field_stride;
-      for (std::int64_t row = 0; row < head.rows; ++row) {
-        for (std::int64_t column = 0; column < head.columns; ++column) {
-          const float* const logits = first + row * head.row_stride + column * head.column_stride;
-          const float logit = logits[4 * head.field_stride];
-          is_finite &= std::isfinite(logit);
-          if (!(logit > floor)) continue;
-          if (const float objectness = sigmoid(logit); objectness > least) {
-            cells.push_back({&head, logits, anchor, row, column, objectness});
-          }
+      const auto test = [&](std::int64_t row, std::int64_t column) {
+        const float* const logits = first + row * head.row_stride + column * head.column_stride;
+        const float logit = logits[4 * head.field_stride];
+        is_finite &= std::isfinite(logit);
+        if (!(logit > floor)) return;
+        if (const float objectness = sigmoid(logit); objectness > least) {
+          cells.push_back({&head, logits, anchor, row, column, objectness});
         }
+      };
+      if (head.cells) {
+        for (const std::int32_t cell : *head.cells) test(cell / head.columns, cell % head.columns);
+        continue;
+      }
+      for (std::int64_t row = 0; row < head.rows; ++row) {
+        for (std::int64_t column = 0; column < head.columns; ++column) test(row, column);
       }
     }
   }

@@ -1,18 +1,16 @@
 """Decoding the raw maps of anchor-free heads, such as YOLOv8's, to detections."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from detection.processing.nms import Thresholds, not_finite, survivors
+from detection.processing.nms import Thresholds, least_logit, not_finite, survivors
 from detection.processing.preprocessing import Placement
-from detection.structures import Detections, DistanceHead, Size
+from detection.structures import Detections, DistanceHead, Size, SparseMap
 from detection.utils.arrays import Array, ArrayOrTensor, as_array
-
-_MARGIN = 0.01  # below the threshold's logit, so that the probability alone decides
 
 
 @dataclass
@@ -21,18 +19,23 @@ class DistanceDecoder:
 
     Attributes:
         needs_nms: False for a one-to-one head, which is trained to give one box per object.
+        best: The most detections that the file's own decoding would give.
     """
 
     heads: tuple[DistanceHead, ...]
     needs_nms: bool
     thresholds: Thresholds
+    best: int | None = None
 
-    def __call__(
-        self, outputs: Sequence[ArrayOrTensor], placements: Sequence[Placement]
-    ) -> list[Detections]:
-        # A batch may have been padded.
-        images = zip(placements, *map(as_array, outputs), strict=False)
-        return [self._detect(maps, placement) for placement, *maps in images]
+    def __call__(self, outputs: Sequence[Any], placements: Sequence[Placement]) -> list[Detections]:
+        """Decodes a batch. Outputs beyond the placements are padding, and are ignored."""
+        maps = [x if isinstance(x, SparseMap) else as_array(x) for x in outputs]
+        return [self._detect(maps, image, place) for image, place in enumerate(placements)]
+
+    @property
+    def least_score(self) -> float:
+        """What one of a cell's classes must exceed for its box to be read."""
+        return self.thresholds.score
 
     def with_thresholds(self, confidence: float | None, iou: float | None) -> "DistanceDecoder":
         return replace(self, thresholds=self.thresholds.changed(confidence, iou))
@@ -41,73 +44,66 @@ class DistanceDecoder:
         """Decodes every box of a batch: (batch, boxes, 5 + classes), with an objectness of 1."""
         tables = []
         for maps in zip(*map(as_array, outputs), strict=True):
-            levels = []
-            for head, distances, logits in zip(self.heads, maps[::2], maps[1::2], strict=True):
-                rows, columns = np.indices(logits.shape[1:]).reshape(2, -1)
-                first, last = np.hsplit(_corners(head, distances, rows, columns), 2)
-                scores = _sigmoid(logits[:, rows, columns].T)
-                ones = np.ones_like(scores[:, :1])
-                levels.append(np.hstack([(first + last) / 2, last - first, ones, scores]))
-            tables.append(np.concatenate(levels))
+            corners, logits = self._at(maps, [np.arange(x[0].size) for x in maps[1::2]])
+            first, last = np.hsplit(corners, 2)
+            ones = np.ones_like(first[:, :1])
+            tables.append(np.hstack([(first + last) / 2, last - first, ones, _sigmoid(logits)]))
         return np.stack(tables)
 
-    def _detect(self, maps: Sequence[Array], placement: Placement) -> Detections:
-        thresholds = self.thresholds
-        levels = map(self._above_threshold, self.heads, maps[::2], maps[1::2])
-        boxes, scores, labels = map(np.concatenate, zip(*levels, strict=True))
-        if not self.needs_nms:
-            kept = np.argsort(-scores, kind="stable")[: thresholds.max_detections]
+    def _detect(self, outputs: Sequence[Any], image: int, placement: Placement) -> Detections:
+        thresholds, floor = self.thresholds, least_logit(self.thresholds.score)
+        maps = [(x.values if isinstance(x, SparseMap) else x)[image] for x in outputs]
+        cells = [
+            x.cells[image] if isinstance(x, SparseMap) else _cells_above(x[image], floor)
+            for x in outputs[1::2]
+        ]
+        corners, logits = self._at(maps, cells)
+        rows, labels = np.nonzero(logits > floor)
+        scores = _sigmoid(logits[rows, labels])
+        passes = scores > thresholds.score
+        if thresholds.max_boxes and self.needs_nms:
+            best = np.argsort(-logits.max(axis=1), kind="stable")[: thresholds.max_boxes]
+            passes &= np.isin(rows, best)
+        boxes, scores, labels = corners[rows[passes]], scores[passes], labels[passes]
+        limit = min(thresholds.max_detections, self.best or thresholds.max_detections)
+        if self.needs_nms:
+            kept = survivors(boxes, scores, labels, thresholds.iou, limit)
         else:
-            if thresholds.max_boxes:
-                best = _of_best_boxes(boxes, scores, thresholds.max_boxes)
-                boxes, scores, labels = boxes[best], scores[best], labels[best]
-            kept = survivors(boxes, scores, labels, thresholds.iou, thresholds.max_detections)
+            kept = np.argsort(-scores, kind="stable")[:limit]
         return Detections(placement.to_original(boxes[kept]), scores[kept], labels[kept])
 
-    def _above_threshold(
-        self, head: DistanceHead, distances: Array, logits: Array
-    ) -> tuple[Array, Array, Array]:
-        """Returns one level's boxes, scores and labels, by row, then column, then class."""
-        threshold = self.thresholds.score
-        if not np.isfinite(logits.max()):
+    def _at(self, maps: Sequence[Array], cells: Sequence[Array]) -> tuple[Array, Array]:
+        """Returns x1, y1, x2, y2 in the input's pixels, and the logits, of each level's cells."""
+        places = [np.divmod(x, raw.shape[2]) for x, raw in zip(cells, maps[1::2], strict=True)]
+        distances, logits = (
+            np.concatenate([raw.transpose(1, 2, 0)[at] for raw, at in pairs], dtype=np.float32)
+            for pairs in (zip(maps[first::2], places, strict=True) for first in (0, 1))
+        )
+        if not np.isfinite(distances.sum() + logits.max(initial=0)):
             raise not_finite()
-        least = math.log(threshold / max(1 - threshold, 1e-7)) if threshold > 0 else -math.inf
-        # In whichever order the runtime stores them: a search across that order is far slower.
-        pixels = logits.transpose(1, 2, 0)
-        if pixels.flags.c_contiguous:
-            places = np.flatnonzero(pixels > least - _MARGIN)
-        else:
-            labels, cells = np.divmod(np.flatnonzero(logits > least - _MARGIN), logits[0].size)
-            places = np.sort(cells * len(logits) + labels)
-        rows, columns, labels = np.unravel_index(places, pixels.shape)
-        scores = _sigmoid(pixels[rows, columns, labels])
-        passes = scores > threshold
-        cells, of_score = np.unique(places[passes] // len(logits), return_inverse=True)
-        boxes = _corners(head, distances, *np.divmod(cells, logits.shape[2]))
-        return boxes[of_score], scores[passes], labels[passes]
+        sides = distances
+        if (bins := self.heads[0].bins) > 1:
+            by_bin = distances.reshape(-1, bins).T.copy()  # NumPy is slow along a short axis
+            weights = np.exp(by_bin - by_bin.max(axis=0))
+            steps = np.arange(bins, dtype=np.float32)[:, None]
+            sides = ((weights * steps).sum(axis=0) / weights.sum(axis=0)).reshape(-1, 4)
+        centres = np.concatenate(places, axis=1, dtype=np.float32)[::-1].T + 0.5
+        strides = np.array([head.stride for head in self.heads], np.float32)
+        corners = np.hstack([centres - sides[:, :2], centres + sides[:, 2:]])
+        return corners * strides.repeat(list(map(len, cells)))[:, None], logits
 
 
-def _corners(head: DistanceHead, distances: Array, rows: Array, columns: Array) -> Array:
-    """Decodes the boxes of these cells to x1, y1, x2, y2 in the input's pixels."""
-    bins = distances[:, rows, columns].astype(np.float32, order="C").reshape(4, head.bins, -1)
-    if not np.isfinite(bins).all():
+def _cells_above(logits: Array, floor: float) -> Array:
+    """Numbers the cells of (classes, rows, columns) that have a logit above `floor`."""
+    pixels = logits.transpose(1, 2, 0)
+    if pixels.flags.c_contiguous:  # a maximum along so short an axis is far slower
+        best, cells = logits.max(), np.unique(np.flatnonzero(pixels > floor) // len(logits))
+    else:
+        cells = np.flatnonzero((best := logits.max(axis=0)) > floor)
+    if not np.isfinite(best.max()):
         raise not_finite()
-    sides = bins[:, 0]
-    if head.bins > 1:
-        weights = np.exp(bins - bins.max(axis=1, keepdims=True))
-        steps = np.arange(head.bins, dtype=np.float32)[:, None]
-        sides = (weights * steps).sum(axis=1) / weights.sum(axis=1)
-    centres = np.array([columns, rows], np.float32) + 0.5
-    return np.concatenate([centres - sides[:2], centres + sides[2:]]).T * head.stride
+    return cells
 
 
 def _sigmoid(logits: Array) -> Array:
     return 1 / (1 + np.exp(np.minimum(-logits.astype(np.float32), 80)))
-
-
-def _of_best_boxes(boxes: Array, scores: Array, count: int) -> Array:
-    """Marks the scores of the `count` boxes with the best scores. A box's scores are adjacent."""
-    box = np.cumsum(np.diff(boxes, axis=0, prepend=np.nan).any(axis=1))
-    by_score = box[np.argsort(-scores, kind="stable")]
-    first_places = np.sort(np.unique(by_score, return_index=True)[1])
-    return np.isin(box, by_score[first_places[:count]])

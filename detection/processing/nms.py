@@ -1,5 +1,6 @@
 """The thresholds that choose an image's detections, and NMS on the CPU."""
 
+import math
 from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
@@ -32,6 +33,12 @@ def not_finite() -> InputError:
         "The network's output is not finite (NaN or infinity). In FP16 the cause is an overflow: "
         "use --precision fp32. Otherwise, the weights are damaged or are for another network."
     )
+
+
+def least_logit(probability: float) -> float:
+    """Returns a logit below which no sigmoid exceeds `probability`, with a margin for rounding."""
+    safe = min(probability, 0.99)
+    return math.log(safe / (1 - safe)) - 0.01 if safe > 0 else -math.inf
 
 
 @dataclass(frozen=True)

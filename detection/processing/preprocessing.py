@@ -141,6 +141,15 @@ class Preprocessing:
 IMAGENET: dict[str, Any] = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
 
+@dataclass(frozen=True)
+class Normalisation:
+    """How bytes become a network's input: (byte + offset) x scale, for each of its channels."""
+
+    offset: tuple[float, ...] = (0.0,)
+    scale: tuple[float, ...] = (1 / 255,)
+    is_reversed: bool = False  # it takes the channels in reverse order
+
+
 class _Resizing:
     """Resizes an image as its preprocessing says. Subclasses pad it and choose its number type."""
 
@@ -249,6 +258,20 @@ class FloatPreprocessor(_Resizing):
         return values.astype(self.dtype).view("int16" if self.dtype == "float16" else self.dtype)
 
 
+class BytePreprocessor(FloatPreprocessor):
+    """Stops at uint8 (height, width, channels), for a runtime that applies the normalisation."""
+
+    def converted(self, canvas: Image) -> Image:
+        return canvas
+
+    @property
+    def normalisation(self) -> Normalisation:
+        how = self.preprocessing
+        offset = tuple(-mean / how.scale for mean in how.mean)
+        scale = tuple(how.scale / std for std in how.std)
+        return Normalisation(offset, scale, how.channel_order == "bgr")
+
+
 def check_input_size(size: Size, stride: int) -> None:
     """Refuses a size that a network with this coarsest stride cannot take."""
     if size.width % stride or size.height % stride or min(size) < 1:
@@ -275,8 +298,9 @@ def make_batch(
     """Preprocesses images that all resize to one shape, and stacks the results."""
     start = time.perf_counter()
     resized, placements = zip(*map(preprocessor, images), strict=True)
-    # Bytes may still be the caller's own image, so only a preprocessor's floats are not copied.
-    is_ready = len(resized) == 1 and resized[0].dtype.kind == "f"
+    # An image that needed no resizing is still the caller's own, and is copied.
+    is_ready = len(resized) == 1 and not np.may_share_memory(resized[0], images[0])
+    is_ready = is_ready and resized[0].flags.carray
     stacked = resized[0][None] if is_ready else np.stack(resized)
     return Batch(stacked, placements, tuple(indices), time.perf_counter() - start)
 

@@ -51,6 +51,7 @@ def box_terms(logits: Tensor, sigmoids: Tensor, head: Head) -> tuple[Tensor, Ten
     A centre is an offset from its cell's corner, in cells. A size is a multiple of its anchor.
     """
     offsets = head.scale_xy * sigmoids[:, :2] - (head.scale_xy - 1) / 2
+    offsets = logits[:, :2] if head.sizes == "yolox" else offsets
     if head.sizes == "squared":
         return offsets, (2 * sigmoids[:, 2:4]).square()
     return offsets, logits[:, 2:4].clamp(max=30).exp()  # so that a box's area stays finite

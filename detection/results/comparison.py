@@ -173,8 +173,8 @@ class Comparison:
         if not total.is_significant(self.noise):
             if Ratio(total.before, total.after, total.interval).is_significant(self.noise):
                 return (
-                    "Latency: no significant difference, since the runs were too short or the "
-                    "machine too unsteady to tell. Measure for longer, on an idle machine."
+                    "Latency: no significant difference. The times differ, but short runs or an "
+                    "unsteady machine could explain it. Measure for longer, on an idle machine."
                 )
             return "Latency: no significant difference."
         if total.value > 1:

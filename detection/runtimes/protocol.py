@@ -4,9 +4,9 @@ A runtime's module has a function `start(model, options)`, and a row in the tabl
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from detection.config.options import precision_name
 from detection.structures import BatchShape
@@ -92,6 +92,13 @@ class Runtime(ABC):
     @abstractmethod
     def profile(self, images: Array, runs: int) -> list[list[Span]]:
         """Profiles a batch `runs` times. Returns each run's timed operations, in order."""
+
+    def above(self, images: Array, threshold: float) -> Sequence[Any]:
+        """Like a call, for a head whose boxes are read only where a score exceeds `threshold`.
+
+        A runtime that leaves the others out gives a `SparseMap` for that level's scores.
+        """
+        return self(images)
 
     def prepare(self, shape: BatchShape) -> None:  # noqa: B027
         """Does any one-off work for batches of this shape, so that it can be timed apart."""

@@ -93,7 +93,7 @@ def test_splitting_and_joining_channels_copies_nothing():
     last = g("Add", halves[1], g.conv(g("Slice", whole, [16], [32], [1]), 16))
     runtime = checked(g, g.conv(g("Concat", *halves, last, axis=1), 8))
     assert set(steps(runtime)) == {ops.Convolution, ops.ChannelSlice, ops.Concatenate}
-    homes = plan_memory(*specialize(runtime._frontend.graph(g.input_shape), g.input_shape)).homes
+    homes = plan_memory(*specialize(runtime._frontend.graph(g.input_shape))).homes
     (joined,) = (x for x in runtime._graph.steps if type(x.operation) is ops.Concatenate)
     assert [homes[name] for name in joined.inputs] == [(joined.output, 0), (joined.output, 32)]
 

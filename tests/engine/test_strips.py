@@ -35,9 +35,7 @@ class InvertedResiduals(nn.Module):
 
 
 def chain_lengths(runtime, images, threads):
-    graph, _ = fuse_strips(
-        *specialize(runtime._frontend.graph(images.shape), images.shape), threads
-    )
+    graph, _ = fuse_strips(*specialize(runtime._frontend.graph(images.shape)), threads)
     return [len(x.operation.chain) for x in graph.steps if isinstance(x.operation, ops.Strips)]
 
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from detection.engine.from_onnx.folding import Folded, Node
 from detection.engine.graph import Stage
+from detection.models.onnx.folding import Folded, Node
 
 Formula = Any
 """A constant, `_X`, or a tuple of a function's name and its operands."""

@@ -1,18 +1,17 @@
 """Making the engine's graph from an ONNX model. What has no kernel is left to ONNX Runtime."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import onnx
 
 from detection.engine import graph as ops
-from detection.engine.from_onnx.folding import Folded, has_true_shapes
-from detection.engine.from_onnx.partitioning import partition, undivided
+from detection.engine.from_onnx.partitioning import partition, planes_of, undivided
 from detection.engine.from_onnx.translation import ARRAY, MAP
-from detection.engine.packing import Packed, pack
+from detection.engine.packing import Packer
+from detection.models.onnx.folding import Folded, has_true_shapes
 from detection.models.onnx.graph import LAYER_PREFIX, OnnxGraph
 from detection.models.onnx.inspection import GraphView, port_of
 from detection.models.onnx.reading import widened
@@ -29,28 +28,34 @@ class OnnxFrontend:
     At an input shape for which ONNX infers wrong shapes, ONNX Runtime gets the whole model.
     """
 
-    def __init__(self, source: OnnxGraph, threads: int, engine: Any, kernel: str) -> None:
-        self._source, self._threads, self._engine, self._kernel = source, threads, engine, kernel
+    is_of_file = True
+
+    def __init__(self, source: OnnxGraph, threads: int, packer: Packer) -> None:
+        self._source, self._threads = source, threads
+        self._packer = replace(packer, normalisation=source.normalisation, packed={})
         self._model = _in_fp32(source.runnable())
-        self._packed: Packed = {}
+        self._images = source.signature.images.name
+        self._bytes = self._images if source.normalisation else None
         self._unplannable: set[BatchShape] = set()
         self._undivided: ops.Step | None = None  # shared by all those shapes
 
     def graph(self, shape: BatchShape) -> ops.Graph:
-        outputs = tuple(ARRAY + name for name in self._source.outputs)
-        graph = replace(self._graph_of(self._model, shape, self._packed), outputs=outputs)
-        return _with_maps_as_outputs(graph)
+        return self._graph_of(self._model, shape, self._source.outputs, self._packer)
 
     def layers(self, shape: BatchShape) -> tuple[ops.Graph, dict[str, str]]:
         model = _in_fp32(self._source.runnable(with_layers=True))
         names = [x.name for x in model.graph.output if x.name.startswith(LAYER_PREFIX)]
-        layers = {name.removeprefix(LAYER_PREFIX): ARRAY + name for name in names}
-        return self._graph_of(model, shape, dict(self._packed)), layers
+        packer = replace(self._packer, heads=(), packed=dict(self._packer.packed or {}))
+        graph = self._graph_of(model, shape, names, packer)
+        layers = (name.removeprefix(LAYER_PREFIX) for name in names)
+        return graph, dict(zip(layers, graph.outputs, strict=True))
 
     def feed(self, images: Array) -> dict[str, Array]:
-        return {
+        inputs = self._source.feed(images.transpose(0, 3, 1, 2) if self._bytes else images)
+        pixels = {MAP + x: inputs.pop(x).transpose(0, 2, 3, 1) for x in filter(None, [self._bytes])}
+        return pixels | {
             ARRAY + name: array.astype(np.float32) if array.dtype == np.float16 else array
-            for name, array in self._source.feed(images).items()
+            for name, array in inputs.items()
         }
 
     @contextmanager
@@ -68,21 +73,30 @@ class OnnxFrontend:
         self._unplannable.add(shape)
         return is_new
 
-    def _graph_of(self, model: onnx.ModelProto, shape: BatchShape, packed: Packed) -> ops.Graph:
-        if (steps := self._partition(model, shape)) is None:
+    def _graph_of(
+        self, model: onnx.ModelProto, shape: BatchShape, names: Sequence[str], packer: Packer
+    ) -> ops.Graph:
+        source, images = ARRAY + self._images, None
+        shapes = self._source.input_shapes(
+            (shape[0], shape[3], *shape[1:3]) if self._bytes else shape
+        )
+        if how := self._source.normalisation:
+            source = MAP + self._images
+            images = ops.Images(ops.Shape.of_planes(shapes[self._images]), how)
+        if shape in self._unplannable or (steps := self._partition(model, shapes)) is None:
             self._unplannable.add(shape)
-            steps = [self._whole(model)]
-        outputs = tuple(ARRAY + value.name for value in model.graph.output)
-        in_order = pack(steps, outputs, self._engine, self._kernel, packed)
-        return ops.Graph(ARRAY + model.graph.input[0].name, in_order, outputs)
+            steps = [planes_of(self._images, shapes[self._images])] if images else []
+            steps.append(self._whole(model))
+        outputs = _as_maps(steps, [ARRAY + name for name in names])
+        return ops.Graph(source, packer(steps, source, outputs), outputs, images)
 
-    def _partition(self, model: onnx.ModelProto, shape: BatchShape) -> list[ops.Step] | None:
+    def _partition(
+        self, model: onnx.ModelProto, shapes: Mapping[str, Sequence[int]]
+    ) -> list[ops.Step] | None:
         """Returns None if the inferred shapes are wrong, or do not fit together."""
-        if shape not in self._unplannable:
-            with suppress(InputError), self._source.explaining(_NAME):
-                folded = Folded(model, self._source.input_shapes(shape))
-                if has_true_shapes(folded):
-                    return partition(folded, self._threads)
+        with suppress(InputError), self._source.explaining(_NAME):
+            if has_true_shapes(folded := Folded(model, shapes)):
+                return partition(folded, self._threads, self._bytes)
         return None
 
     def _whole(self, model: onnx.ModelProto) -> ops.Step:
@@ -93,18 +107,18 @@ class OnnxFrontend:
         return self._undivided
 
 
-def _with_maps_as_outputs(graph: ops.Graph) -> ops.Graph:
+def _as_maps(steps: list[ops.Step], outputs: Sequence[str]) -> tuple[str, ...]:
     """Drops the copy of an output map into ONNX's order. A view has the same shape and values."""
-    read = {name for step in graph.steps for name in step.inputs}
+    read = {name for step in steps for name in step.inputs}
     maps = {
         step.output: step.inputs[0]
-        for step in graph.steps
-        if step.output in graph.outputs
+        for step in steps
+        if step.output in outputs
         and step.output not in read
         and step.inputs == (MAP + step.output.removeprefix(ARRAY),)
     }
-    steps = tuple(step for step in graph.steps if step.output not in maps)
-    return replace(graph, steps=steps, outputs=tuple(maps.get(x, x) for x in graph.outputs))
+    steps[:] = [step for step in steps if step.output not in maps]
+    return tuple(maps.get(name, name) for name in outputs)
 
 
 def _in_fp32(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from detection.engine.from_onnx.folding import Node
+from detection.models.onnx.folding import Node
 from detection.utils.arrays import Array
 
 Move = Callable[[Sequence[Array]], Array]

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detection.engine import graph as ops
-from detection.engine.from_onnx.folding import Node
+from detection.models.onnx.folding import Node
 
 _MOST_REACH, _MOST_TAPS = 255, 1024  # of a window, whose scratch memory grows with them
 # How Resize finds the source of a pixel, where that repeats each pixel equally often.
@@ -53,7 +53,22 @@ def _average_pool(node: Node) -> ops.Filters | None:
         return None
     weights = np.ones((channels, 1, *window.size), np.float32)
     mean = ops.Stage(scale=1 / weights[0].size)
-    return ops.Filters(weights, window, channels, (mean,), is_pooling=True)
+    return ops.Filters(weights, window, channels, (mean,), is_added=True)
+
+
+def _padding(node: Node) -> ops.Filters | None:
+    """With zeros, as a depthwise convolution that copies each pixel."""
+    pads, value, channels = node.constant(1), node.constant(2), node.input_shape[1]
+    is_zero = node.attributes.get("mode", b"constant") == b"constant" and not node.has_input(3)
+    is_zero &= not node.has_input(2) or (value is not None and not value.any())
+    if not is_zero or pads is None or pads.shape != (8,) or node.variables != node.inputs[:1]:
+        return None
+    if pads[[0, 1, 4, 5]].any() or pads.min() < 0 or pads.max() > _MOST_REACH:
+        return None
+    top, left, bottom, right = pads[[2, 3, 6, 7]].tolist()
+    window = ops.Window((1, 1), (1, 1), (top, left), (bottom, right))
+    weights = np.ones((channels, 1, 1, 1), np.float32)
+    return ops.Filters(weights, window, channels, (ops.Stage(),), is_added=True)
 
 
 def _window(node: Node, size: Any) -> ops.Window | None:
@@ -153,6 +168,7 @@ RULES: dict[str, Callable[[Node], ops.Operation | None]] = {
     "Conv": _convolution,
     "MaxPool": _max_pool,
     "AveragePool": _average_pool,
+    "Pad": _padding,
     "Resize": _resize,
     "Upsample": _resize,
     "BatchNormalization": _batch_norm,

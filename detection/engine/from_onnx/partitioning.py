@@ -8,8 +8,10 @@ from math import prod
 import onnx
 
 from detection.engine import graph as ops
-from detection.engine.from_onnx.folding import Axes, Folded, Node
-from detection.engine.from_onnx.translation import ARRAY, Translation
+from detection.engine.from_onnx.broadcasts import speed_up_broadcasts
+from detection.engine.from_onnx.gathering import transposing_runs
+from detection.engine.from_onnx.translation import ARRAY, MAP, Translation
+from detection.models.onnx.folding import Axes, Folded, Node
 from detection.models.onnx.sessions import open_session
 
 _HEAVY = ("Conv", "MatMul", "Gemm", "Einsum", "Attention", "RoiAlign", "Loop")  # within a name
@@ -43,13 +45,18 @@ class _Session:
         self._process = os.getpid()
 
 
-def partition(model: Folded, threads: int) -> list[ops.Step]:
-    """Lists the steps that compute the model's outputs as arrays."""
-    turns = _turns(_needed(model))
+def partition(model: Folded, threads: int, as_map: str | None = None) -> list[ops.Step]:
+    """Lists the steps that compute the model's outputs as arrays, from inputs that are arrays.
+
+    Args:
+        as_map: The one input that is given as a map instead.
+    """
+    turns = _turns(_needed(model, as_map))
     parts = [[x for x in turn if isinstance(x, Node)] for turn in turns]
     if any(name not in model.types for nodes in parts for name in _inputs(nodes)):
         # No subgraph can begin with a value that ONNX cannot infer the type of.
-        return [_subgraph(model, model.nodes, model.outputs, threads)]
+        first = [planes_of(as_map, model.shapes[as_map])] if as_map else []
+        return [*first, _subgraph(model, model.nodes, model.outputs, threads)]
     steps: list[ops.Step] = []
     for number, (turn, nodes) in enumerate(zip(turns, parts, strict=True)):
         steps += [step for step in turn if isinstance(step, ops.Step)]
@@ -70,10 +77,17 @@ def undivided(model: onnx.ModelProto, threads: int) -> ops.Step:
     return ops.Step("subgraph:model", inputs, subgraph, session, "ONNX Runtime, the whole model")
 
 
-def _needed(model: Folded) -> list[ops.Step | Node]:
+def planes_of(value: str, planes: Sequence[int]) -> ops.Step:
+    """Makes the step that copies a map into ONNX's order."""
+    runs = transposing_runs(planes[0], prod(planes[2:]), planes[1], to_planes=True)
+    gather = ops.Gather(runs, (prod(planes),), tuple(planes))
+    return ops.Step(ARRAY + value, (MAP + value,), gather, label="input")
+
+
+def _needed(model: Folded, as_map: str | None) -> list[ops.Step | Node]:
     """Follows the recipes back from the outputs."""
     wanted, needed = {ARRAY + name for name in model.outputs}, list[ops.Step | Node]()
-    for name, recipe in reversed(Translation(model).recipes.items()):
+    for name, recipe in reversed(Translation(model, as_map).recipes.items()):
         if name in wanted and not (needed and recipe is needed[-1]):
             needed.append(recipe if isinstance(recipe, Node) else recipe())
             wanted.update(_reads(needed[-1]))
@@ -110,6 +124,7 @@ def _subgraph(model: Folded, nodes: Sequence[Node], outputs: list[str], threads:
         kind in node.proto.op_type for node in nodes for kind in _HEAVY
     )
     part = model.part(nodes, [model.types[name] for name in inputs], outputs)
+    speed_up_broadcasts(part, model)
     threads = threads if is_heavy else 1
     return ops.Step(
         f"subgraph:{outputs[0]}",

@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 
 from detection.engine import graph as ops
 from detection.engine.from_onnx.activations import activation_ending_in
-from detection.engine.from_onnx.folding import Folded, Node
+from detection.engine.from_onnx.attention import Operand, attention_ending_in
 from detection.engine.from_onnx.gathering import SOURCE_SHIFT, gathering_runs, transposing_runs
 from detection.engine.from_onnx.moves import Move, cuts_of, move_of, operands_of
 from detection.engine.from_onnx.operators import RULES
+from detection.models.onnx.folding import Folded, Node
 
 MAP, ARRAY = "map:", "array:"  # before a value's name in ONNX
 Addresses = NDArray[np.int64]
@@ -39,13 +40,15 @@ class _Moved:
 class Translation:
     """The recipes of a model's values, in an order in which they can be followed."""
 
-    def __init__(self, model: Folded) -> None:
+    def __init__(self, model: Folded, as_map: str | None = None) -> None:
+        """`as_map` is the one input that is given as a map, and not as an array."""
         self.recipes: dict[str, Recipe] = {}
         self._model = model
         self._shapes = {
             name: shape for name, shape in model.shapes.items() if prod(shape) <= _MOST_ELEMENTS
         }
-        self._maps: dict[str, ops.Operation] = {}  # values that an operation on maps computes
+        # The values that an operation on maps computes, or that are given as maps.
+        self._maps: dict[str, ops.Operation | None] = {as_map: None} if as_map else {}
         self._moved: dict[str, _Moved] = {}
         self._sources: dict[str, int] = {}  # what elements are gathered from, with its size
         self._map_sources: set[str] = set()
@@ -70,7 +73,7 @@ class Translation:
             operation = RULES[node.kind](node)
         if isinstance(operation, ops.Add | ops.Pointwise | None) and self._take_activation(node):
             return True
-        is_taken = self._take_moves(node) or self._take_softmax(node)
+        is_taken = self._take_moves(node) or self._take_softmax(node) or self._take_attention(node)
         is_cheap = is_taken or isinstance(operation, ops.Add | ops.Pointwise)
         is_near = any(map(self._is_map if is_cheap else self._is_ours, node.variables))
         if operation is not None and (is_near or node.kind == "Conv"):
@@ -158,6 +161,31 @@ class Translation:
         )
         return True
 
+    def _take_attention(self, node: Node) -> bool:
+        """Gathers queries, keys and values as maps, with a row for each head of each image."""
+        if not (found := attention_ending_in(node, self._is_ours)):
+            return False
+        shape, operands = node.output_shape, (found.queries, found.keys, found.values)
+        shape = (*shape[:-2], shape[-1], shape[-2]) if found.is_transposed else shape
+        shapes = [shape, *(self._shapes[x.value] for x in operands)]
+        if any(prod(x) > _MOST_MOVED or max(x) > _LONGEST_SIDE for x in shapes):
+            return False
+
+        def gather(name: str, operand: Operand) -> ops.Step:
+            addresses = operand.moved(self._addresses(operand.value))
+            as_map = ops.Shape(1, prod(addresses.shape[:-2]), *addresses.shape[-2:])
+            return self._gather(name, addresses, as_map, node.proto.name)
+
+        name = f"attention{len(self.recipes)}"
+        inputs = tuple(f"{name}:{role}" for role in ("queries", "keys", "values"))
+        self.recipes |= {x: partial(gather, x, y) for x, y in zip(inputs, operands, strict=True)}
+        self._add_step(name, inputs, ops.Attention(found.scale), node)
+        first, axis = self._first_address(name, prod(shape), is_map=True), -1 - found.is_transposed
+        self._moved[node.outputs[0]] = _Moved(
+            lambda: _addresses_from(first, shape).swapaxes(-1, axis), 1
+        )
+        return True
+
     def _fits_a_map(self, value: str) -> bool:
         shape = self._shapes.get(value, ())
         return len(shape) == 4 and max(shape) <= _LONGEST_SIDE
@@ -194,7 +222,7 @@ class Translation:
     def _convert(self, value: str, label: str, *, to_map: bool) -> ops.Step:
         planes = self._shapes[value]
         name, shape = (MAP, ops.Shape.of_planes(planes)) if to_map else (ARRAY, planes)
-        if value in self._moved:
+        if value in self._moved and not (value in self._maps and value in self._model.outputs):
             addresses = self._addresses(value)
             ordered = addresses.transpose(_TO_MAP) if to_map else addresses
             return self._gather(name + value, ordered, shape, label)

@@ -31,6 +31,23 @@ ALWAYS_INLINE void clamped_exp(Vec (&x)[N], float lowest, float highest) {
   EACH_VECTOR x[i] = (Vec)((Bits)power[i] + ((Bits)shifted[i] << 23));  // times 2^integer
 }
 
+// 1 / (1 + exp(-x)), with a relative error of 6e-7. After the range is reduced, exp(r) is a ratio
+// of two quadratics that differ in one sign, so it shares the division and needs no polynomial.
+template <int N>
+ALWAYS_INLINE void sigmoid(Vec (&x)[N]) {
+  constexpr float kRounder = 12582912.f + 127;  // as above, with the bias of a float's exponent
+  constexpr float kLinear = 6.01503049f, kConstant = 12.0301363f, kLimit = 80.f;
+  Vec shifted[N], even[N];
+  EACH_VECTOR x[i] = at_least(at_most(x[i], splat(kLimit)), splat(-kLimit));
+  EACH_VECTOR shifted[i] = x[i] * -1.44269504f + kRounder;
+  EACH_VECTOR x[i] += (shifted[i] - kRounder) * 0.693147181f;
+  EACH_VECTOR even[i] = x[i] * x[i] + kConstant;
+  EACH_VECTOR {
+    const Vec above = even[i] + kLinear * x[i], below = even[i] - kLinear * x[i];
+    x[i] = above / (below * (Vec)((Bits)shifted[i] << 23) + above);
+  }
+}
+
 template <Activation Kind, int N>
 ALWAYS_INLINE void activate(Vec (&x)[N], float slope) {
   if constexpr (Kind == Activation::relu) {
@@ -41,19 +58,19 @@ ALWAYS_INLINE void activate(Vec (&x)[N], float slope) {
     EACH_VECTOR x[i] = x[i] < 0.f ? x[i] * slope : x[i];
   } else if constexpr (Kind == Activation::hard_swish) {
     EACH_VECTOR x[i] *= at_most(at_least(x[i] * (1.f / 6) + 0.5f, Vec{}), splat(1.f));
+  } else if constexpr (Kind == Activation::logistic) {
+    sigmoid(x);
   } else if constexpr (Kind != Activation::linear) {
     Vec e[N];
-    EACH_VECTOR e[i] = Kind == Activation::mish ? x[i] : -x[i];
-    // Mish squares the result.
-    clamped_exp(e, -kLargestExponent, Kind == Activation::mish ? 30.f : kLargestExponent);
-    if constexpr (Kind == Activation::mish) {
+    EACH_VECTOR e[i] = x[i];
+    if constexpr (Kind == Activation::swish) {
+      sigmoid(e);
+      EACH_VECTOR x[i] *= e[i];
+    } else {
       // tanh(ln(1 + e)) = n / (n + 2) with n = e (e + 2): one exponential and one division.
+      clamped_exp(e, -kLargestExponent, 30.f);  // it is squared
       EACH_VECTOR e[i] *= e[i] + 2.f;
       EACH_VECTOR x[i] *= e[i] / (e[i] + 2.f);
-    } else if constexpr (Kind == Activation::swish) {
-      EACH_VECTOR x[i] /= 1.f + e[i];
-    } else {
-      EACH_VECTOR x[i] = 1.f / (1.f + e[i]) + (x[i] - x[i]);  // the last term keeps NaN
     }
   }
 }

@@ -15,7 +15,7 @@ using namespace yolometer;
 namespace {
 
 using Array = nb::ndarray<float, nb::ndim<4>, nb::device::cpu>;
-using Images = nb::ndarray<const std::uint8_t, nb::ndim<4>, nb::c_contig, nb::device::cpu>;
+using Bytes = nb::ndarray<const std::uint8_t, nb::ndim<4>, nb::c_contig, nb::device::cpu>;
 template <int Rank>
 using Dense = nb::ndarray<const float, nb::ndim<Rank>, nb::c_contig, nb::device::cpu>;
 using Floats = nb::ndarray<float, nb::c_contig, nb::device::cpu>;
@@ -44,6 +44,13 @@ Window window_of(Pair size, Pair stride, Pair padding, Pair dilation) {
     return Axis{size[i], stride[i], padding[i], dilation[i]};
   };
   return {axis(0), axis(1)};
+}
+
+Filters filters_of(const Dense<4>& weights, Pair stride, Pair padding, Pair dilation) {
+  require(weights.size() > 0, "a convolution needs weights");
+  const Pair size{int(weights.shape(2)), int(weights.shape(3))};
+  return {weights.data(), int(weights.shape(0)), int(weights.shape(1)),
+          window_of(size, stride, padding, dilation)};
 }
 
 // Keeps alive the array that it points at.
@@ -75,6 +82,21 @@ struct OwningProgram {
   View hold(nb::handle array) {
     owned.push_back(nb::borrow(array));
     return view_of(nb::cast<Array>(array, /*convert=*/false));
+  }
+  Images hold_images(nb::handle array) {
+    owned.push_back(nb::borrow(array));
+    const Bytes bytes = nb::cast<Bytes>(array, /*convert=*/false);
+    require(bytes.size() > 0, "images must not be empty");
+    return {bytes.data(), int(bytes.shape(0)), int(bytes.shape(1)), int(bytes.shape(2)),
+            int(bytes.shape(3))};
+  }
+  template <class Kind>
+  Kind& hold_object(nb::handle object) {
+    owned.push_back(nb::borrow(object));
+    return nb::cast<Kind&>(object);
+  }
+  void require_sources() const {
+    for (const Source* source : sources) require(source->data, "a source is unset");
   }
   Destination hold(nb::handle output, nb::handle residual) {
     return {hold(output), residual.is_none() ? View{} : hold(residual)};
@@ -128,10 +150,7 @@ DEFINE_MODULE(YOLOMETER_MODULE) {
           "__init__",
           [](Convolution* self, Dense<4> weights, Pair stride, Pair padding, Pair dilation,
              int groups, std::vector<Stage> stages, const std::string& kernel) {
-            require(weights.size() > 0, "a convolution needs weights");
-            const Pair size{int(weights.shape(2)), int(weights.shape(3))};
-            const Filters filters{weights.data(), int(weights.shape(0)), int(weights.shape(1)),
-                                  window_of(size, stride, padding, dilation)};
+            const Filters filters = filters_of(weights, stride, padding, dilation);
             new (self) Convolution(filters, groups, Epilogue(std::move(stages), filters.outputs),
                                    micro_kernel(kernel));
           },
@@ -140,6 +159,59 @@ DEFINE_MODULE(YOLOMETER_MODULE) {
       .def_prop_ro("gains_from_int16", &Convolution::gains_from_int16)
       .def_prop_ro("works_by_rows", [](const Convolution& self) { return !!self.by_rows(); })
       .def_prop_ro("weight_count", &Convolution::weight_count);
+
+  nb::class_<SparseConvolution>(m, "SparseConvolution")
+      .def(
+          "__init__",
+          [](SparseConvolution* self, Dense<4> weights, Pair stride, Pair padding, Pair dilation,
+             int groups, std::vector<Stage> stages) {
+            const Filters filters = filters_of(weights, stride, padding, dilation);
+            new (self)
+                SparseConvolution(filters, groups, Epilogue(std::move(stages), filters.outputs));
+          },
+          "weights"_a, "stride"_a, "padding"_a, "dilation"_a, "groups"_a, "stages"_a);
+
+  nb::class_<Selection>(m, "Selection")
+      .def(
+          "__init__",
+          [](Selection* self, Array scores, int reach) {
+            new (self) Selection(view_of(scores), reach);
+          },
+          "scores"_a.noconvert(), "reach"_a, nb::keep_alive<1, 2>())
+      .def_rw("floor", &Selection::floor)
+      .def(
+          "cells",
+          [](const Selection& self, int image) {
+            const std::vector<std::int32_t>& numbers = self.cells(image, 0).numbers;
+            return nb::ndarray<nb::numpy, const std::int32_t, nb::ndim<1>>(numbers.data(),
+                                                                           {numbers.size()});
+          },
+          "image"_a, nb::rv_policy::reference_internal)
+      .def(
+          "is_dense",
+          [](const Selection& self, int image, int reach) {
+            return self.cells(image, reach).is_dense;
+          },
+          "image"_a, "reach"_a = 0);
+
+  nb::class_<Normalisation>(m, "Normalisation")
+      .def(nb::init<std::vector<float>, std::vector<float>, bool>(), "offset"_a, "scale"_a,
+           "is_reversed"_a);
+
+  nb::class_<ImageConvolution>(m, "ImageConvolution")
+      .def(
+          "__init__",
+          [](ImageConvolution* self, Dense<4> weights, Pair stride, Pair padding, Pair dilation,
+             std::vector<Stage> stages, const Normalisation& how, const std::string& kernel) {
+            const Filters filters = filters_of(weights, stride, padding, dilation);
+            new (self) ImageConvolution(filters, Epilogue(std::move(stages), filters.outputs), how,
+                                        micro_kernel(kernel));
+          },
+          "weights"_a, "stride"_a, "padding"_a, "dilation"_a, "stages"_a, "normalisation"_a,
+          "kernel"_a = Fp32::kName)
+      .def_prop_ro("is_int16", &ImageConvolution::is_int16)
+      .def_prop_ro("gains_from_int16", &ImageConvolution::gains_from_int16)
+      .def_prop_ro("weight_count", &ImageConvolution::weight_count);
 
   nb::class_<Pointwise, Layer>(m, "Pointwise")
       .def(
@@ -173,12 +245,12 @@ DEFINE_MODULE(YOLOMETER_MODULE) {
       .def(
           "add_layer",
           [](OwningProgram& self, nb::handle layer, nb::handle input, nb::handle output,
-             nb::handle residual) {
-            self.owned.push_back(nb::borrow(layer));
-            const Destination to = self.hold(output, residual);
-            nb::cast<const Layer&>(layer).add_to(self.program, self.hold(input), to);
+             nb::handle residual, nb::handle coarse) {
+            Destination to = self.hold(output, residual);
+            if (!coarse.is_none()) to.coarse = self.hold(coarse);
+            self.hold_object<Layer>(layer).add_to(self.program, self.hold(input), to);
           },
-          "layer"_a, "input"_a, "output"_a, "residual"_a = nb::none())
+          "layer"_a, "input"_a, "output"_a, "residual"_a = nb::none(), "coarse"_a = nb::none())
       .def(
           "add_strips",
           [](OwningProgram& self, const std::vector<nb::object>& layers,
@@ -188,8 +260,7 @@ DEFINE_MODULE(YOLOMETER_MODULE) {
             std::vector<Strips::Link> chain;
             for (const nb::object& layer : layers) {
               const auto [height, width] = sizes[chain.size()];
-              self.owned.push_back(layer);
-              chain.push_back({&nb::cast<const Convolution&>(layer), height, width});
+              chain.push_back({&self.hold_object<Convolution>(layer), height, width});
             }
             Strips(chain, self.hold(input), self.hold(output, residual)).add_to(self.program);
           },
@@ -231,16 +302,43 @@ DEFINE_MODULE(YOLOMETER_MODULE) {
           },
           "sources"_a, "runs"_a, "output"_a)
       .def(
-          "add_image_input",
-          [](OwningProgram& self, nb::handle images, nb::handle output) {
-            self.owned.push_back(nb::borrow(images));
-            const Images bytes = nb::cast<Images>(images, /*convert=*/false);
-            const View view = self.hold(output);
-            require(Index(bytes.size()) == view.pixels() * view.channels,
-                    "images of the wrong size");
-            add_image_input(self.program, bytes.data(), view);
+          "add_attention",
+          [](OwningProgram& self, nb::handle queries, nb::handle keys, nb::handle values,
+             nb::handle output, float scale) {
+            Attention(self.hold(queries), self.hold(keys), self.hold(values), self.hold(output),
+                      scale)
+                .add_to(self.program);
           },
-          "images"_a, "output"_a);
+          "queries"_a, "keys"_a, "values"_a, "output"_a, "scale"_a)
+      .def(
+          "add_selection",
+          [](OwningProgram& self, nb::handle selection) {
+            self.hold_object<Selection>(selection).add_to(self.program);
+          },
+          "selection"_a)
+      .def(
+          "add_sparse",
+          [](OwningProgram& self, nb::handle layer, nb::handle dense, nb::handle input,
+             nb::handle output, nb::handle selection, int reach) {
+            self.hold_object<SparseConvolution>(layer).add_to(
+                self.program, self.hold(input), self.hold(output),
+                self.hold_object<Selection>(selection), reach,
+                self.hold_object<Convolution>(dense));
+          },
+          "layer"_a, "dense"_a, "input"_a, "output"_a, "selection"_a, "reach"_a)
+      .def(
+          "add_image_convolution",
+          [](OwningProgram& self, nb::handle layer, nb::handle images, nb::handle output) {
+            self.hold_object<ImageConvolution>(layer).add_to(self.program, self.hold_images(images),
+                                                             self.hold(output));
+          },
+          "layer"_a, "images"_a, "output"_a)
+      .def(
+          "add_image_input",
+          [](OwningProgram& self, nb::handle images, const Normalisation& how, nb::handle output) {
+            add_image_input(self.program, self.hold_images(images), how, self.hold(output));
+          },
+          "images"_a, "normalisation"_a, "output"_a);
 
   nb::class_<Team>(m, "Team")
       .def(nb::init<int>(), "threads"_a)
@@ -248,8 +346,15 @@ DEFINE_MODULE(YOLOMETER_MODULE) {
       .def(
           "run",
           [](Team& self, const OwningProgram& program) {
-            for (const Source* source : program.sources) require(source->data, "a source is unset");
+            program.require_sources();
             self.run(program.program.phases);
           },
-          "program"_a, nb::call_guard<nb::gil_scoped_release>());
+          "program"_a, nb::call_guard<nb::gil_scoped_release>())
+      .def(
+          "time_tasks",
+          [](Team& self, const OwningProgram& program) {
+            program.require_sources();
+            return self.time_tasks(program.program.phases);
+          },
+          "program"_a);
 }

@@ -52,6 +52,10 @@ class Convolution final : public Layer {
     require(input.channels == inputs_, "the input has the wrong number of channels");
     require(input.batch == to.output.batch, "input and output must have one batch size");
     epilogue_.check(to);
+    const Layer* const first = parts_[0].get();
+    require(!to.coarse.data || dynamic_cast<const DirectConvolution*>(first) ||
+                dynamic_cast<const Int16PointwiseConvolution*>(first),
+            "this convolution adds no coarse map");
     const int parts = static_cast<int>(parts_.size());
     const int inputs = inputs_ / parts, outputs = to.output.channels / parts;
     for (int part = 0; part < parts; ++part) {

@@ -100,7 +100,7 @@ class DirectConvolution final : public RowLayer {
       }
     }
 
-    const float slope = epilogue_.rectifying_slope(channels);
+    const float slope = to.coarse.data ? -1 : epilogue_.rectifying_slope(channels);
     const MicroKernel& kernel = fp32_kernel();
     TileProduct product{};
     product.tap_stride = pixels, product.taps = taps, product.depth = depth;
@@ -122,6 +122,7 @@ class DirectConvolution final : public RowLayer {
         product.weights = weights + index * taps, product.sums = sums + index * kPanelWidth;
         kernel.multiply_into(product, patch, panel, epilogue_, slope, to);
       }
+      if (to.coarse.data) Epilogue::add_coarse(sums, width, to, patch);
       if (slope < 0) epilogue_.apply(sums, width, to, patch);
     });
   }

@@ -16,12 +16,14 @@ struct Stage {
   float slope = 0.f;  // of leaky
 };
 
-// Where finished values go. `residual`, if it has data, is added to them last.
+// Where finished values go. `residual`, if it has data, is added to them last. `coarse` has half
+// the height and width, and is added to the sums first. Only a 1x1 convolution with panels takes
+// one.
 struct Destination {
-  View output, residual;
+  View output, residual, coarse = {};
 
   Destination slice(int first, int count) const {
-    return {output.slice(first, count), residual.slice(first, count)};
+    return {output.slice(first, count), residual.slice(first, count), coarse.slice(first, count)};
   }
   Destination row(int image, int y) const {
     return {output.image(image).row(y), residual.image(image).row(y)};
@@ -71,6 +73,22 @@ class Epilogue {
     require(to.output.channels == channels(), "the output has the wrong number of channels");
     require(!to.residual.data || to.residual.same_shape(to.output),
             "the residual must have the output's shape");
+    const View& coarse = to.coarse;
+    require(!coarse.data || to.output.same_shape({nullptr, coarse.batch, 2 * coarse.height,
+                                                  2 * coarse.width, coarse.channels}),
+            "the coarse map must have half the output's size");
+  }
+
+  static void add_coarse(float* sums, Index stride, const Destination& to, const Patch& patch) {
+    const int width = to.output.width;
+    Index row = patch.first_pixel / width, x = patch.first_pixel % width;
+    for (int pixel = 0; pixel < patch.pixels; ++pixel, sums += stride) {
+      const float* const from = to.coarse.at(row / 2 * (width / 2) + x / 2) + patch.first_channel;
+      for_each_vector(patch.channels, [&](int channel, auto lanes) INLINE_LAMBDA {
+        store(sums + channel, load(sums + channel) + load(from + channel, lanes));
+      });
+      if (++x == width) x = 0, ++row;
+    }
   }
 
   // Finishes `patch` from `sums`, whose pixels are `stride` floats apart.
@@ -130,14 +148,19 @@ class Epilogue {
     Index stride = 0;
     float* at(int pixel, int channel) const { return data + pixel * stride + channel; }
   };
-  using Pass = void (*)(const Stage&, Rows, Rows, Rows, Patch);
+  using Pass = void (*)(const Stage&, const Rows&, const Rows&, const Rows&, const Patch&);
 
   static Rows rows_of(const View& view, const Patch& patch) {
     return {view.at(patch.first_pixel) + patch.first_channel, view.stride};
   }
 
   template <Activation Kind, bool Adds>
-  static void pass(const Stage& stage, Rows input, Rows residual, Rows output, Patch patch) {
+  static void pass(const Stage& stage, const Rows& from, const Rows& added, const Rows& to,
+                   const Patch& part) {
+    // Copied field by field: the caller has just stored them so, and a wider load would stall.
+    const Rows input{from.data, from.stride}, output{to.data, to.stride};
+    const Rows residual = Adds ? Rows{added.data, added.stride} : Rows{};
+    const Patch patch{0, part.pixels, part.first_channel, part.channels};
     const float* scale = stage.scale.data() + patch.first_channel;
     const float* shift = stage.shift.data() + patch.first_channel;
     const float slope = stage.slope;
@@ -157,6 +180,16 @@ class Epilogue {
       if constexpr (Adds) EACH_VECTOR x[i] += load(at(residual, i), lanes);
       EACH_VECTOR store(at(output, i), x[i], lanes);
     };
+    if constexpr (Kind == Activation::swish) {
+      if (patch.channels % (2 * kLanes) == 0) {  // little to set up, and nothing to spill
+        for (int pixel = 0; pixel < patch.pixels; ++pixel) {
+          for (int channel = 0; channel < patch.channels; channel += 2 * kLanes) {
+            finish.template operator()<1, 2>(pixel, channel, AllLanes{});
+          }
+        }
+        return;
+      }
+    }
     // Pixel by pixel, which is the order of memory.
     const auto finish_pixels = [&]<int Pixels>(int pixel) INLINE_LAMBDA {
       int done = 0;

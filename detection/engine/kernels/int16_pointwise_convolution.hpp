@@ -58,7 +58,7 @@ class Int16PointwiseConvolution final : public RowLayer {
                       float* sums, float* quantized) const {
     const int first_channel = int(panels.first) * kPanelWidth, width = panels.count() * kPanelWidth;
     const int channels = std::min(width, to.output.channels - first_channel);
-    const float slope = epilogue_.rectifying_slope(channels);
+    const float slope = to.coarse.data ? -1 : epilogue_.rectifying_slope(channels);
     float* rows[kTileRows];
     for (int row = 0; row < kTileRows; ++row) rows[row] = quantized + row * row_words();
     float row_scales[kTileRows];
@@ -82,6 +82,7 @@ class Int16PointwiseConvolution final : public RowLayer {
         product.column_scales = weights_.scales(panel, 0);
         kernel_.multiply_into(product, patch, panel, epilogue_, slope, to);
       }
+      if (to.coarse.data) Epilogue::add_coarse(sums, width, to, patch);
       if (slope < 0) epilogue_.apply(sums, width, to, patch);
     });
   }

@@ -42,16 +42,4 @@ inline void add_upsample(Program& program, const View& input, const View& output
   program.phases.push_back({Index{output.batch} * output.height, run});
 }
 
-// Dense uint8 images, divided by 255.
-inline void add_image_input(Program& program, const std::uint8_t* images, const View& output) {
-  require(output.stride == output.channels, "the scaled images must be dense");
-  const Index length = Index{output.width} * output.channels;
-  const auto run = [=](Index row, Scratch) {
-    const std::uint8_t* __restrict from = images + row * length;
-    float* __restrict to = output.data + row * length;
-    for (Index i = 0, end = length; i < end; ++i) to[i] = from[i] / 255.f;
-  };
-  program.phases.push_back({Index{output.batch} * output.height, run});
-}
-
 }  // namespace yolometer

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <functional>
 #include <vector>
 
@@ -24,6 +25,9 @@ struct Phase {
   Index tasks;
   std::function<void(Index task, Scratch)> run;
   Index own_floats = 0, shared_floats = 0;
+  const bool* is_needed = nullptr;  // if there is one, an earlier phase sets it
+
+  bool is_skipped() const { return is_needed && !*is_needed; }
 };
 
 // Part `index` of `total` items that are cut into `parts` nearly equal parts.
@@ -44,18 +48,38 @@ class Team {
 
   int threads() const { return threads_; }
 
-  void run(const std::vector<Phase>& phases) {
+  // Runs the phases on this thread alone, and returns the seconds that each of their tasks took.
+  std::vector<std::vector<double>> time_tasks(const std::vector<Phase>& phases) {
+    using Clock = std::chrono::steady_clock;
+    reserve(phases);
+    std::vector<std::vector<double>> seconds;
     for (const Phase& phase : phases) {
-      own_floats_ = std::max(own_floats_, round_up(phase.own_floats, kLineFloats));
-      if (shared_.size() < phase.shared_floats) shared_ = Buffer(phase.shared_floats);
+      if (phase.is_skipped()) continue;
+      std::vector<double>& own = seconds.emplace_back(phase.tasks);
+      for (Index task = 0; task < phase.tasks; ++task) {
+        const auto start = Clock::now();
+        phase.run(task, {own_.data(), shared_.data()});
+        own[task] = std::chrono::duration<double>(Clock::now() - start).count();
+      }
     }
-    if (own_.size() < own_floats_ * threads_) own_ = Buffer(own_floats_ * threads_);
+    return seconds;
+  }
 
+  void run(const std::vector<Phase>& phases) {
+    reserve(phases);
     Run run{*this, phases, std::vector<Counter>(phases.size() * (threads_ + 1))};
     pool_.run([](void* self) { static_cast<Run*>(self)->work(); }, &run);
   }
 
  private:
+  void reserve(const std::vector<Phase>& phases) {
+    for (const Phase& phase : phases) {
+      own_floats_ = std::max(own_floats_, round_up(phase.own_floats, kLineFloats));
+      if (shared_.size() < phase.shared_floats) shared_ = Buffer(phase.shared_floats);
+    }
+    if (own_.size() < own_floats_ * threads_) own_ = Buffer(own_floats_ * threads_);
+  }
+
   struct alignas(64) Counter {
     std::atomic<Index> value{0};
   };
@@ -73,6 +97,7 @@ class Team {
       const Scratch scratch{team.own_.data() + me * team.own_floats_, team.shared_.data()};
       Counter* taken = counters.data();
       for (const Phase& phase : phases) {
+        if (phase.is_skipped()) continue;
         Index finished = 0;
         for (int turn = 0; turn < threads; ++turn) {
           const int owner = (me + turn) % threads;

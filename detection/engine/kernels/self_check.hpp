@@ -4,14 +4,17 @@
 
 #include <cmath>
 #include <deque>
+#include <numeric>
 #include <random>
 #include <string>
 
-#include "convolution.hpp"
+#include "attention.hpp"
 #include "gather.hpp"
+#include "image_input.hpp"
 #include "max_pool.hpp"
 #include "pointwise.hpp"
 #include "softmax.hpp"
+#include "sparse_convolution.hpp"
 #include "strips.hpp"
 
 namespace yolometer {
@@ -22,12 +25,14 @@ class SelfCheck {
   static std::string run(int rounds, int threads, const std::string& kernel = Fp32::kName) {
     SelfCheck check(threads, micro_kernel(kernel));
     for (int round = 0; round < rounds && check.failure_.empty(); ++round) {
+      check.image_input(check.between(1, kPanelWidth + kLanes), round % 2);
       if (check.kernel_.is_int16) {  // which only layers this wide use
         const int wide = check.between(52, 64), many = check.between(32, kPanelWidth + 32);
         check.convolution(wide, many, 1, {1, 1, 0});
         check.convolution(wide, many, 1, {3, check.between(1, 2), 1});
         check.convolution(check.between(129, 133), 32, 1, {3, round % 2 + 1, 1});
         check.strips(wide);
+        check.coarse(wide, many);
         continue;
       }
       const int inputs = check.between(8, 2 * kLanes + 3);
@@ -43,9 +48,12 @@ class SelfCheck {
       check.convolution(inputs, kPanelWidth + kLanes, 1, {1, 1, 0});
       check.convolution(1, kLanes, kLanes, {3, 1, 1});
       check.strips(inputs);
+      check.coarse(inputs, outputs + kLanes);
       check.pool_and_upsample(inputs, {check.between(2, 5), check.between(1, 2), 1});
       check.softmax(outputs);
       check.gather(inputs);
+      check.sparse(inputs, outputs, round % 3 + 1);
+      check.attention(inputs, outputs);
     }
     return check.failure_;
   }
@@ -146,6 +154,27 @@ class SelfCheck {
     });
   }
 
+  void coarse(int inputs, int outputs) {
+    const Tensor small = tensor(between(1, 2), between(1, 4), between(1, 5), outputs);
+    const Tensor input =
+        tensor(small.view.batch, 2 * small.view.height, 2 * small.view.width, inputs);
+    const Tensor output = output_for(input.view, outputs, {});
+    const std::vector<float> weights = noise(outputs * inputs, 3 / std::sqrt(inputs));
+    const Stage stage{noise(outputs, 2), noise(outputs, 1), next_activation(), 0.1f};
+    const Convolution layer({weights.data(), outputs, inputs, {}}, 1, Epilogue({stage}, outputs),
+                            kernel_);
+    Program program{team_.threads(), {}};
+    layer.add_to(program, input.view, {output.view, {}, small.view});
+    team_.run(program.phases);
+    compare("adding a coarse map", output.view, [&](int image, int y, int x, int channel) {
+      const float* const pixel = input.view.at(image, y, x);
+      const double first = small.view.at(image, y / 2, x / 2)[channel];
+      const double sum =
+          std::inner_product(pixel, pixel + inputs, &weights[channel * inputs], first);
+      return plain_activation(sum * stage.scale[channel] + stage.shift[channel], stage);
+    });
+  }
+
   // Against the same layers run one by one, which `convolution` checks.
   void strips(int channels) {
     const int expanded = between(kLanes + 1, kPanelWidth + kLanes), size = between(1, 2) * 2 + 1;
@@ -179,6 +208,96 @@ class SelfCheck {
     team_.run(program.phases);
     compare("a chain in strips", output.view, [&](int image, int y, int x, int channel) {
       return alone.at(image, y, x)[channel] + residual.view.at(image, y, x)[channel];
+    });
+  }
+
+  // Against the same layers on all cells: a depthwise one, and a grouped one after it.
+  void sparse(int inputs, int outputs, int groups) {
+    const int channels = inputs * groups;
+    const Axis axis{3, 1, 1};
+    const Tensor input = tensor(between(1, 2), between(1, 14), between(5, 19), channels);
+    const Tensor scores = output_for(input.view, between(1, kLanes + 2), axis);
+    Selection selection(scores.view, 1);
+    selection.floor = 2 - 0.04f * between(0, 6) / scores.view.channels;
+    Program program{team_.threads(), {}};
+    selection.add_to(program);
+    std::deque<Tensor> values;
+    std::deque<Convolution> dense;
+    std::deque<SparseConvolution> layers;
+    View whole = input.view, part = input.view;
+    for (const int reach : {1, 0}) {
+      const int count = reach ? channels : outputs * groups, own = reach ? channels : groups;
+      const std::vector<float> weights = noise(count * channels / own * 9, 0.2f);
+      const Filters filters{weights.data(), count, channels / own, {axis, axis}};
+      const Epilogue epilogue({{noise(count, 2), noise(count, 1), next_activation(), 0.1f}}, count);
+      const View all = values.emplace_back(output_for(whole, count, axis)).view;
+      const View some = values.emplace_back(output_for(whole, count, axis)).view;
+      dense.emplace_back(filters, own, epilogue).add_to(program, whole, {all, {}});
+      layers.emplace_back(filters, own, epilogue)
+          .add_to(program, part, some, selection, reach, dense.back());
+      whole = all, part = some;
+    }
+    team_.run(program.phases);
+    compare("a sparse convolution", part, [&](int image, int y, int x, int channel) {
+      const float* const own = scores.view.at(image, y, x);
+      const bool passes = *std::max_element(own, own + scores.view.channels) > selection.floor;
+      const auto& listed = selection.cells(image, 0).numbers;
+      if (passes != std::ranges::binary_search(listed, y * part.width + x)) return NAN;
+      return (passes ? whole : part).at(image, y, x)[channel];
+    });
+  }
+
+  // The convolution of bytes, against that of the map which they give.
+  void image_input(int outputs, bool has_offset) {
+    const int channels = between(0, 3) ? 3 : 1, size = between(1, 6);
+    const Axis axis{size, between(1, 3), between(0, size - 1)};
+    const Tensor map = tensor(between(1, 2), between(6, 9), between(6, 60), channels, true);
+    std::vector<std::uint8_t> bytes(map.values.size());
+    for (std::uint8_t& byte : bytes) byte = between(0, 255);
+    const Images images{bytes.data(), map.view.batch, map.view.height, map.view.width, channels};
+    const Normalisation how{noise(channels, 100 * has_offset), noise(channels, 0.01f),
+                            between(0, 1) == 1};
+    const std::vector<float> weights = noise(outputs * channels * size * size, 1.f / size);
+    const Filters filters{weights.data(), outputs, channels, {axis, axis}};
+    const Epilogue epilogue({{noise(outputs, 2), noise(outputs, 1), next_activation(), 0.1f}},
+                            outputs);
+    const Tensor expected = output_for(map.view, outputs, axis);
+    const Tensor output = output_for(map.view, outputs, axis);
+    const Convolution of_map(filters, 1, epilogue);
+    const ImageConvolution of_bytes(filters, epilogue, how, kernel_);
+    Program program{team_.threads(), {}};
+    add_image_input(program, images, how, map.view);
+    of_map.add_to(program, map.view, {expected.view, {}});
+    of_bytes.add_to(program, images, output.view);
+    team_.run(program.phases);
+    compare("scaling images", map.view, [&](int image, int y, int x, int channel) {
+      const int byte = images.row(image, y)[x * channels + how.source(channel)];
+      return (byte + how.offset[channel]) * how.scale[channel];
+    });
+    compare("a convolution of bytes", output.view, [&](int image, int y, int x, int channel) {
+      return expected.view.at(image, y, x)[channel];
+    });
+  }
+
+  void attention(int depth, int channels) {
+    const int batch = between(1, 2), heads = between(1, 2), tokens = between(1, kPanelWidth + 9);
+    const Tensor queries = tensor(batch, heads, between(1, 27), depth);
+    const Tensor keys = tensor(batch, heads, tokens, depth);
+    const Tensor values = tensor(batch, heads, tokens, channels);
+    const Tensor output = tensor(batch, heads, queries.view.width, channels);
+    Program program{team_.threads(), {}};
+    Attention(queries.view, keys.view, values.view, output.view, 0.25f).add_to(program);
+    team_.run(program.phases);
+    std::vector<double> weights(tokens);
+    compare("attention", output.view, [&](int image, int head, int query, int channel) {
+      double total = 0, sum = 0;
+      for (int key = 0; key < tokens; ++key) {
+        const float *const a = queries.view.at(image, head, query), *const b = keys.view.at(
+                                                                        image, head, key);
+        if (channel == 0) weights[key] = std::exp(0.25 * std::inner_product(a, a + depth, b, 0.0));
+        total += weights[key], sum += weights[key] * values.view.at(image, head, key)[channel];
+      }
+      return sum / total;
     });
   }
 

@@ -48,8 +48,9 @@ def opened_apart(module: str, library: str, path: Path, sha256: str) -> Exported
             if not result.is_file():
                 reason = result.with_suffix(".txt")
                 cause = reason.read_text("utf-8") if reason.is_file() else "it crashed or hung"
+                files = "it or its .bin file" if path.suffix.lower() == ".xml" else "the file"
                 raise InputError(
-                    f"{library} cannot run {path} ({cause}). If the file is truncated or damaged, "
+                    f"{library} cannot run {path} ({cause}). If {files} is truncated or damaged, "
                     "copy or export it again. Otherwise, export it with only standard operators."
                 )
             with np.load(result) as stored:

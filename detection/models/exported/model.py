@@ -37,6 +37,7 @@ class ExportedModel(Model):
 
     Attributes:
         learned: What labelled images have shown of its reading, now or in an earlier run.
+        is_resized: It runs at another size than the one that it was exported for.
     """
 
     format_name: ClassVar[str]
@@ -47,6 +48,7 @@ class ExportedModel(Model):
     ) -> None:
         self.file, self._sha256, self._file_bytes = file, sha256, file_bytes
         self.settings = self._asked = settings
+        self._is_as_stored = False
         self.evidence = Evidence(file, settings)
         self._read(Finding() if self.evidence.is_chosen else self._recalled())
         self.announce()
@@ -58,6 +60,15 @@ class ExportedModel(Model):
         with muted_notices():
             changed._read(learned)
         return changed
+
+    def as_stored(self) -> Self:
+        """Returns a copy that runs the file's own graph, so its readings can share a runtime."""
+        changed, own = copy.copy(self), dict[str, Any]()
+        if self.is_resized:
+            own["model.image_size"] = list(self.file.trial_size)
+            own |= {RESIZE: "letterbox"} if self.preprocessor.mode in VARYING_RESIZES else {}
+        changed._asked, changed._is_as_stored = self._asked.changed(own), True
+        return changed.reread(self.learned)
 
     def rivals(self, kind: str) -> list[ConfigValues]:
         """Lists the changes to its reading that labelled images could call for."""
@@ -104,7 +115,7 @@ class ExportedModel(Model):
 
     def on_runtime(self, name: str) -> Self:
         model = super().on_runtime(name)
-        model.preprocessor = model._for_runtime(self.preprocessor)
+        model.preprocessor = model._for_runtime(self._preprocessor)
         return model
 
     @property
@@ -156,9 +167,16 @@ class ExportedModel(Model):
         chosen = expected.overruled_by(asked)
         if family.name != OTHER:
             _note_changes(file, expected, chosen)
-        self.preprocessor = self._for_runtime(_preprocessor(file, family, chosen, asked))
         classes, names = classes_of(family, match, asked)
+        self._classes, self._postprocessing = classes, postprocessing_of(family, match)
         self._decoder = decoder_for(family, match, classes, asked)
+        stride, misfit = file.stated_stride or family.stride, _misfit(file, chosen, asked)
+        self.is_resized = misfit is not None
+        if misfit is not None:
+            stride = self._resize(misfit)
+        sides = (None, None) if self.is_resized else file.signature.axes[2:]
+        preprocessor = _preprocessor(file, family, chosen, asked, stride, sides)
+        self._preprocessor, self.preprocessor = preprocessor, self._for_runtime(preprocessor)
         if columns and (step := score_step(columns)):
             notify(
                 f"{file.path.name} quantises its boxes and scores together, with one step of "
@@ -198,7 +216,7 @@ class ExportedModel(Model):
             file_bytes=self._file_bytes,
             batch_size=_batch_size(file, family),
             preprocessing=chosen,
-            postprocessing=postprocessing_of(family, match),
+            postprocessing=self._postprocessing,
             reading=None if file.own else self._described(),
         )
 
@@ -212,10 +230,23 @@ class ExportedModel(Model):
             + (f", checked on {checking}" if checking else "")
         )
 
+    def _resize(self, misfit: str) -> int:
+        """Makes its network take any size, and returns the stride. `misfit` says why it must."""
+        raise size_refusal(misfit, "Only an ONNX file can be resized")
+
     def _for_runtime(self, preprocessor: FloatPreprocessor) -> FloatPreprocessor:
-        """The engine would have to widen every FP16 image again."""
-        is_widened = self.settings.system.runtime == "native" and preprocessor.dtype == "float16"
-        return replace(preprocessor, dtype="float32") if is_widened else preprocessor
+        return preprocessor
+
+
+def size_refusal(misfit: str, why: str) -> InputError:
+    """Refuses the size that is asked of a file, which cannot be resized for the reason given."""
+    is_rect = "--resize" in misfit
+    fix = (
+        "Use --resize letterbox or stretch, or export the model"
+        if is_rect
+        else "Leave out --image-size, or export it at that size or"
+    )
+    return InputError(f"{misfit}. {why}. {fix} with a dynamic size.")
 
 
 def _note_changes(file: ExportedFile, expected: Preprocessing, chosen: Preprocessing) -> None:
@@ -236,46 +267,51 @@ def _batch_size(file: ExportedFile, family: Family) -> int | None:
     return declared
 
 
-def _preprocessor(
-    file: ExportedFile, family: Family, how: Preprocessing, settings: Settings
-) -> FloatPreprocessor:
-    if how.resize in VARYING_RESIZES and any(file.signature.axes[2:]):
-        raise InputError(
+def _misfit(file: ExportedFile, how: Preprocessing, settings: Settings) -> str | None:
+    """Says how the settings ask for another size than the file's fixed one, if they do."""
+    (height, width), size = file.signature.axes[2:], settings.model.input_size
+    if how.resize in VARYING_RESIZES and (height or width):
+        return (
             f"{file.path} only takes {file.trial_size}, but --resize {how.resize} gives each "
-            "image a different size. Use --resize letterbox or stretch, or export the model with "
-            "a dynamic size."
+            "image a different size"
         )
-    stride = file.stated_stride or family.stride
-    if how.resize != "none":
-        return file.preprocessor(how, _size(file, family, settings, stride), stride)
-    if "model.image_size" in settings.given and RESIZE not in settings.given:
-        raise InputError(
-            f"{file.path} resizes images itself. Leave out --image-size, or add --resize."
-        )
-    return file.preprocessor(how, None, stride)
+    possible = Size(width or size.width, height or size.height)
+    is_other = "model.image_size" in settings.given and possible != size
+    return f"{file.path} only takes {possible}, not {size}" if is_other else None
 
 
-def _size(file: ExportedFile, family: Family, settings: Settings, stride: int) -> Size:
-    height, width = file.signature.axes[2:]
-    if "model.image_size" not in settings.given:
-        size = file.stated_size or Size(family.size, family.size)
-        if not (file.stated_size or (width and height) or family.stride == 1):
-            notify(
-                f"{file.path} takes any size, and is run at {size}. Use --image-size to change "
-                "that."
+def _preprocessor(
+    file: ExportedFile,
+    family: Family,
+    how: Preprocessing,
+    settings: Settings,
+    stride: int,
+    fixed: Sequence[int | None],
+) -> FloatPreprocessor:
+    """`fixed` is the height and the width that the network must get, if any."""
+    is_given = "model.image_size" in settings.given
+    if how.resize == "none":
+        if is_given and RESIZE not in settings.given:
+            raise InputError(
+                f"{file.path} resizes images itself. Leave out --image-size, or add --resize."
             )
-        return Size(width or size.width, height or size.height)
-    size = settings.model.input_size
-    if (possible := Size(width or size.width, height or size.height)) != size:
-        raise InputError(
-            f"{file.path} only takes {possible}, not {size}. Leave out --image-size, or export it "
-            "at that size or with a dynamic size."
-        )
-    if not (width and height) and any(side % stride for side in size):
+        return file.preprocessor(how, None, stride)
+    size = settings.model.input_size if is_given else _usual_size(file, family)
+    if is_given and not all(fixed) and any(side % stride for side in size):
         width, height = (max(round(side / stride), 1) * stride for side in size)
         nearest = width if width == height else f"{width}x{height}"
         raise InputError(
             f"{file.path} cannot take {size}: the width and height must be multiples of {stride}. "
             f"Use --image-size {nearest}."
         )
-    return size
+    return file.preprocessor(how, size, stride)
+
+
+def _usual_size(file: ExportedFile, family: Family) -> Size:
+    height, width = file.signature.axes[2:]
+    size = file.stated_size or Size(family.size, family.size)
+    if not (file.stated_size or (width and height) or family.stride == 1):
+        notify(
+            f"{file.path} takes any size, and is run at {size}. Use --image-size to change that."
+        )
+    return Size(width or size.width, height or size.height)

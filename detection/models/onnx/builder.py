@@ -21,11 +21,11 @@ Dimension = int | str
 
 
 class GraphBuilder:
-    def __init__(self, graph: onnx.GraphProto | None = None) -> None:
-        """Adds nodes to `graph`, or to a new graph if it is None."""
+    def __init__(self, graph: onnx.GraphProto | None = None, mark: str = "outer") -> None:
+        """Adds nodes to a new graph, or to `graph`. `mark` keeps new names apart from its own."""
         self._graph = onnx.GraphProto(name="detector") if graph is None else graph
         self.float_type: type[np.generic] = np.float32  # of the constants that are added
-        self._mark = "" if graph is None else "outer"  # keeps new names apart from the graph's
+        self._mark = "" if graph is None else mark
         self._uses: Counter[str] = Counter()
 
     def node(self, kind: str, *inputs: Any, name: str = "", **attributes: Any) -> str:
@@ -53,11 +53,12 @@ class GraphBuilder:
     ) -> None:
         self._graph.output.append(_declaration(name, shape, dtype))
 
-    def model(self, metadata: dict[str, str]) -> onnx.ModelProto:
+    def model(self, metadata: dict[str, str], opset: int = OPSET) -> onnx.ModelProto:
+        opsets = [helper.make_opsetid("", opset)]
         model = helper.make_model(
             self._graph,
-            ir_version=8,
-            opset_imports=[helper.make_opsetid("", OPSET)],
+            ir_version=helper.find_min_ir_version_for(opsets),
+            opset_imports=opsets,
             producer_name="yolometer",
             producer_version=__version__,
         )

@@ -11,10 +11,10 @@ import numpy as np
 import onnx
 
 from detection.models.exported.outline import Signature
-from detection.models.onnx.inspection import GraphView
+from detection.models.onnx.inspection import GraphView, opset_of
 from detection.models.onnx.reading import with_more_outputs
 from detection.models.onnx.sessions import cannot_run, run_once
-from detection.processing.preprocessing import Placement, sample_batch
+from detection.processing.preprocessing import Normalisation, Placement, sample_batch
 from detection.structures import BatchShape, Detections, Size
 from detection.utils.arrays import Array
 from detection.utils.cache import cached
@@ -47,6 +47,7 @@ class OnnxGraph:
         outputs: The names of the outputs that `decode` reads, in its order.
         decode: The decoder, with which quantisation measures accuracy.
         is_batched: Every output's first axis is that of the images.
+        normalisation: What the runtime must apply, if a batch comes as uint8 with channels last.
     """
 
     name: str
@@ -58,6 +59,7 @@ class OnnxGraph:
     decode: Decode
     calibration: "Calibration | None" = None
     is_batched: bool = True
+    normalisation: Normalisation | None = None
 
     @cached_property
     def fingerprint(self) -> dict[str, Any]:
@@ -150,9 +152,8 @@ class OnnxGraph:
 
         assert self.calibration is not None
         model = self.load()
-        opset = next(x.version for x in model.opset_import if x.domain in ("", "ai.onnx"))
         with self.explaining("NNCF"):
-            if opset < _PER_CHANNEL_OPSET:
+            if opset_of(model) < _PER_CHANNEL_OPSET:
                 model = onnx.version_converter.convert_version(model, _PER_CHANNEL_OPSET)
             onnx.save(quantize(model, self.interface(model), self.calibration), path)
 

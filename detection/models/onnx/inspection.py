@@ -190,3 +190,35 @@ def inputs_of(node: onnx.NodeProto) -> Iterable[str]:
     """Lists a node's inputs, including the outer values that its branches or loops read."""
     inner = (part for attribute in node.attribute for part in nodes_of(attribute.g))
     return [*node.input, *(value for part in inner for value in part.input)]
+
+
+def pruned(
+    model: onnx.ModelProto,
+    nodes: Sequence[onnx.NodeProto],
+    inputs: Iterable[onnx.ValueInfoProto],
+    outputs: Iterable[onnx.ValueInfoProto],
+) -> onnx.ModelProto:
+    """Makes a model of those nodes, and of those constants of `model`, that the outputs need."""
+    outputs = list(outputs)
+    wanted, kept = {value.name for value in outputs}, []
+    for node in reversed(nodes):
+        if wanted.intersection(node.output):
+            kept.append(node)
+            wanted.update(inputs_of(node))
+    stored = [tensor for tensor in model.graph.initializer if tensor.name in wanted]
+    graph = helper.make_graph(kept[::-1], model.graph.name, list(inputs), outputs, stored)
+    return like(model, graph)
+
+
+def like(model: onnx.ModelProto, graph: onnx.GraphProto) -> onnx.ModelProto:
+    """Makes a model of `graph`, whose operators mean what they do in `model`."""
+    return onnx.ModelProto(
+        ir_version=max(model.ir_version, 4),  # before it, every constant had to be an input too
+        opset_import=model.opset_import,
+        functions=model.functions,
+        graph=graph,
+    )
+
+
+def opset_of(model: onnx.ModelProto) -> int:
+    return max((x.version for x in model.opset_import if x.domain in ("", "ai.onnx")), default=0)

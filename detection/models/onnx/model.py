@@ -3,24 +3,29 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
+import onnx
 
 from detection.config.settings import Settings
 from detection.models.exported.file import ExportedFile
-from detection.models.exported.model import ExportedModel
+from detection.models.exported.model import ExportedModel, size_refusal
 from detection.models.exported.outline import Outline, Signature, Stem
-from detection.models.model import Form
+from detection.models.model import Decoder, Form
 from detection.models.onnx.graph import OnnxGraph
-from detection.models.onnx.inspection import GraphView
+from detection.models.onnx.heads import HeadTrial, RecognisedHead, recognised_head
+from detection.models.onnx.inspection import GraphView, port_of
 from detection.models.onnx.layers import convolutions_share, count_parameters, summarize_graph
 from detection.models.onnx.reading import StoredModel, read_onnx, widened, with_more_outputs
+from detection.models.onnx.resizing import FixedSizeError, stride_of, with_any_size
 from detection.models.onnx.sessions import run_once
 from detection.processing.nms import Thresholds
+from detection.processing.preprocessing import ZERO_PADDING, BytePreprocessor, FloatPreprocessor
 from detection.structures import LayerSummary, Size
 from detection.utils.arrays import Array
-from detection.utils.cache import cached_arrays
-from detection.utils.errors import InputError
+from detection.utils.cache import cached, cached_arrays
+from detection.utils.errors import InputError, notify
 from detection.utils.files import user_path
 from detection.utils.threads import using_threads
 
@@ -85,33 +90,96 @@ def _outline(view: GraphView) -> Outline:
 
 
 class OnnxModel(ExportedModel):
-    """An ONNX file, which every runtime of graphs can run, convert and quantise."""
+    """An ONNX file, which every runtime of graphs can run, convert and quantise.
+
+    On the native engine, and at another size, a head that is recognised is decoded by us.
+    """
 
     forms, format_name = Form.GRAPH, "onnx"
     file: OnnxFile
+    _is_exported = False
 
     def __init__(self, settings: Settings, stored: StoredModel) -> None:
         path, view = user_path(settings.model.weights), GraphView(stored.model)
         precision = _precision(path, view.precision, settings.model.precision)
         if view.precision == "half" and precision != "auto":
             view = GraphView(widened(stored.model))
-        self.stored_precision = "int8" if precision == "int8" else view.precision
+        self._file_precision = "int8" if precision == "int8" else view.precision
+        self._heads: dict[str, RecognisedHead | None] = {}  # by reading
         file = OnnxFile(path, view, stored.sha256)
-        settings = settings.changed({"model.precision": precision})
-        super().__init__(settings, file, stored.sha256, stored.file_bytes)
+        super().__init__(
+            settings.changed({"model.precision": precision}), file, stored.sha256, stored.file_bytes
+        )
+
+    @property
+    def stored_precision(self) -> str:  # type: ignore[override]
+        is_widened = self.is_resized and self._file_precision == "half"
+        return "single" if is_widened else self._file_precision
+
+    @property
+    def head(self) -> RecognisedHead | None:
+        """The head in its graph, if our decoder can take the place of the graph's decoding."""
+        file, layout = self.file, self._family.layout
+        is_plain = len(file.graph.inputs) == 1 and not file.signature.is_one_image
+        is_whole = self._postprocessing.nms == "model" or file.graph.precision == "int8"
+        if is_whole or not is_plain or self._gives_maps:
+            return None
+        heads = None if layout else self._decoder(Thresholds())
+        if (reading := repr((layout, heads, self._outputs, self._classes))) not in self._heads:
+            key = {"file": self._sha256, "reading": reading}
+            self._heads[reading] = recognised_head(key, self._head_trial)
+        return self._heads[reading]
+
+    def for_export(self) -> Self:
+        """Returns a copy whose graph takes any size, and ends in the raw maps."""
+        model = self.with_settings({"system.runtime": "onnxruntime"})
+        model._is_exported, model.is_resized = True, any(self.file.signature.axes[2:])
+        try:
+            model._require_maps()
+            stride = model._any_size() if model.is_resized else self._preprocessor.stride
+        except FixedSizeError as error:
+            raise InputError(
+                f"{self.file.path} can be measured and run, but not exported, since {error}. "
+                "Export the checkpoint that it was made from."
+            ) from None
+        how = replace(self._preprocessor, stride=stride)
+        model.preprocessor = replace(how, dtype="float32") if how.dtype == "float16" else how
+        return model
+
+    def decoder(self, thresholds: Thresholds) -> Decoder:
+        if head := self._cut_at:
+            return head.decoder(thresholds, self._postprocessing.max_detections)
+        return super().decoder(thresholds)
+
+    @property
+    def source(self) -> dict[str, Any]:
+        changes = {"head": repr(self._cut_at), "resized": self.is_resized}
+        return super().source | (changes if self._cut_at or self.is_resized else {})
+
+    @property
+    def output_names(self) -> list[str]:
+        return head.outputs if (head := self._cut_at) else super().output_names
 
     def graph(self, precision: str, *, explicit_mish: bool = False) -> OnnxGraph:
-        model = self.file.view.model
+        model, signature = self.file.view.model, self.file.signature
+        if self.is_resized:
+            model = self._resized
+        elif head := self._cut_at:
+            model = head.cut(self._in_fp32())
+        if model is not self.file.view.model:
+            signature = replace(signature, images=port_of(model.graph.input[0]))
+        how = self.preprocessor
         return OnnxGraph(
             name=self.file.path.name,
             load=lambda: model,
             source=self.source,
-            signature=self.file.signature,
+            signature=signature,
             outputs=self.output_names,
             classes=self.info.classes,
             decode=self.decoder(Thresholds()),
             calibration=self.calibration,
             is_batched=self.is_batched,
+            normalisation=how.normalisation if isinstance(how, BytePreprocessor) else None,
         )
 
     def conv_fraction(self) -> float:
@@ -122,7 +190,87 @@ class OnnxModel(ExportedModel):
             return []
         signature = self.file.signature
         shapes = signature.shapes(signature.batch_shape(1, self.file.channels, size))
-        return summarize_graph(self.file.view, shapes)
+        view = GraphView(self._resized) if self.is_resized else self.file.view
+        return summarize_graph(view, shapes)
+
+    @property
+    def _gives_maps(self) -> bool:
+        return self._family.name == "yolometer-raw"
+
+    @property
+    def _is_for_engine(self) -> bool:
+        return self.settings.system.runtime == "native" and not self._is_as_stored
+
+    @property
+    def _cut_at(self) -> RecognisedHead | None:
+        return self.head if self.is_resized or self._is_for_engine or self._is_exported else None
+
+    def _in_fp32(self) -> onnx.ModelProto:
+        view = self.file.view
+        is_half = "float16" in (view.inputs[0].dtype, view.outputs[0].dtype)
+        return widened(view.model) if is_half or view.precision == "half" else view.model
+
+    def _trial_inputs(self) -> dict[str, Array]:
+        inputs = self.file.trial_inputs().items()
+        return {k: x.astype(np.float32) if x.dtype == np.float16 else x for k, x in inputs}
+
+    def _head_trial(self) -> HeadTrial:
+        return HeadTrial(
+            self.file.path.name,
+            self._in_fp32(),
+            self._trial_inputs(),
+            self.file.trial_size,
+            super().output_names,
+            self._decoder,
+            self._classes,
+            self._postprocessing.has_objectness,
+            self._postprocessing.nms == "none",
+        )
+
+    def _resize(self, misfit: str) -> int:
+        try:
+            self._require_maps()
+            stride = self._any_size()
+        except FixedSizeError as error:
+            raise size_refusal(misfit, f"It cannot be resized, since {error}") from None
+        if self.file.graph.precision == "half":
+            notify(f"{self.file.path.name} is stored in FP16, but runs in FP32 at another size.")
+        return stride
+
+    def _require_maps(self) -> None:
+        if self.file.graph.precision == "int8":
+            raise FixedSizeError("it is quantised")
+        if self._postprocessing.nms == "model":
+            raise FixedSizeError("it has NMS inside")
+        if not (self.head or self._gives_maps):
+            raise FixedSizeError("its head is not that of a known YOLO")
+
+    def _any_size(self) -> int:
+        """Rewrites the graph for any input size, and returns its largest stride."""
+
+        def build(target: Path) -> None:
+            model = head.cut(self._in_fp32()) if (head := self.head) else self._in_fp32()
+            name, is_last = self.file.path.name, self.file.signature.is_channels_last
+            onnx.save(with_any_size(name, model, self._trial_inputs(), is_last), target, "protobuf")
+
+        self._resized = cached(self.source, ".onnx", build, onnx.load)
+        return stride_of(self._resized)
+
+    def _for_runtime(self, preprocessor: FloatPreprocessor) -> FloatPreprocessor:
+        """The engine reads bytes, and would have to widen an FP16 image again."""
+        is_native, signature = self.settings.system.runtime == "native", self.file.signature
+        if preprocessor.dtype == "float16" and (is_native or self.is_resized):
+            preprocessor = replace(preprocessor, dtype="float32")
+        is_plain = not (signature.is_channels_last or signature.is_one_image or signature.mask)
+        has_bytes = preprocessor.preprocessing.padding != ZERO_PADDING
+        if self._is_for_engine and is_plain and has_bytes and preprocessor.dtype == "float32":
+            return BytePreprocessor(
+                preprocessor.preprocessing,
+                preprocessor.size,
+                preprocessor.stride,
+                preprocessor.channels,
+            )
+        return preprocessor
 
 
 def open_model(settings: Settings, download: bool) -> OnnxModel:

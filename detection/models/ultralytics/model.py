@@ -40,7 +40,7 @@ class UltralyticsModel(OnnxModel):
                 "the latency leaves them out."
             )
         assert self.file.own is not None
-        self.description = description = self.file.own
+        description = self.file.own
         family = "ultralytics-end2end" if description.is_one_to_one else "ultralytics"
         self.settings = self.settings.changed({"model.family": FORMAT})
         self.info = replace(

@@ -12,7 +12,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from detection.models.onnx.inspection import inputs_of, port_of
+from detection.models.onnx.inspection import inputs_of, like, opset_of, port_of
 from detection.models.onnx.sessions import open_session
 from detection.utils.extras import optional
 
@@ -53,9 +53,7 @@ class Folded:
         folded = self._model.graph
         self.stored = {x.name: x for x in folded.initializer} | filters
         self.inputs = [x.name for x in graph.input]
-        self.opset = max(
-            (x.version for x in self._model.opset_import if x.domain in ("", "ai.onnx")), default=0
-        )
+        self.opset = opset_of(self._model)
         self.types = {
             x.name: x
             for x in (*folded.value_info, *folded.input, *folded.output)
@@ -145,16 +143,6 @@ def rounds_its_shape(node: onnx.NodeProto) -> bool:
     if node.op_type == "Conv":
         return is_padded and is_dilated
     return node.op_type in ("Resize", "Upsample") or is_padded or rounds_up
-
-
-def like(model: onnx.ModelProto, graph: onnx.GraphProto) -> onnx.ModelProto:
-    """Makes a model of `graph`, whose operators mean what they do in `model`."""
-    return onnx.ModelProto(
-        ir_version=max(model.ir_version, 4),  # before it, every constant had to be an input too
-        opset_import=model.opset_import,
-        functions=model.functions,
-        graph=graph,
-    )
 
 
 def _optimised(model: onnx.ModelProto) -> onnx.ModelProto:
