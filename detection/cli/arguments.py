@@ -63,10 +63,11 @@ MODEL_FLAGS = (
     Flag("--activation", "model.activation"),
     Flag("--normalization", "model.normalization"),
 )
+FAMILY = Flag("--family", "model.family", "NAME")
 HEAD = Flag("--head", "model.head")
 OTHER_MODEL_FLAGS = (
     Flag("--model", "model.source", "LIBRARY:NAME"),
-    Flag("--family", "model.family", "NAME"),
+    FAMILY,
     HEAD,
 )
 RUNTIME_FLAGS = (

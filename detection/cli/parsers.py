@@ -4,6 +4,7 @@ from detection._version import __version__
 from detection.cli import flags, graphcore
 from detection.cli.arguments import (
     DETECTION_FLAGS,
+    FAMILY,
     HEAD,
     INT8_FLAGS,
     MODEL_FLAGS,
@@ -220,7 +221,7 @@ def export_parser() -> CommandParser:
         flags.COMMON_EXPORT,
     )
     parser.add_flags("output", flags.EXPORT)
-    parser.add_flags("model", (*MODEL_FLAGS, HEAD))
+    parser.add_flags("model", (*MODEL_FLAGS, FAMILY, HEAD))
     parser.add_flags("ONNX", flags.ONNX).add_argument(
         "--outputs",
         choices=("raw", "decoded", "nms"),

@@ -31,7 +31,7 @@ def sparsify(
             continue
         needed = [scores, *(name for name in outputs if name != boxes)]
         reaches = _reaches([*steps, *added], boxes, needed)
-        if not (reaches and isinstance(_operation(producers, scores, added), ops.Filters)):
+        if not (reaches and (added or isinstance(_operation(producers, scores), ops.Filters))):
             continue
         selection = ops.Select(place, max(reaches.values()))
         moved = [_sparse(x, place, reaches[x.output]) for x in steps if x.output in reaches]
@@ -44,11 +44,8 @@ def sparsify(
     return steps
 
 
-def _operation(
-    producers: dict[str, ops.Step], name: str, added: Sequence[ops.Step] = ()
-) -> ops.Operation | None:
-    step = added[0] if added else producers.get(name)
-    return step.operation if step else None
+def _operation(producers: dict[str, ops.Step], name: str) -> ops.Operation | None:
+    return producers[name].operation if name in producers else None
 
 
 def _objectness(producers: dict[str, ops.Step], output: str, anchors: int) -> ops.Step | None:
@@ -58,7 +55,7 @@ def _objectness(producers: dict[str, ops.Step], output: str, anchors: int) -> op
             first, second = (_operation(producers, name) for name in parts[:2])
             widths = [len(x.weights) for x in (first, second) if isinstance(x, ops.Filters)]
             return producers[parts[1]] if (widths, anchors) == ([_OBJECTNESS, 1], 1) else None
-        case ops.Filters(weights, _, 1, stages) as filters:
+        case ops.Filters(weights, _, 1, stages) as filters if len(weights) // anchors > _OBJECTNESS:
             rows = slice(_OBJECTNESS, None, len(weights) // anchors)
             own = tuple(
                 replace(

@@ -48,11 +48,23 @@ def specialize(graph: Graph) -> tuple[Graph, Shapes]:
                 )
             shapes[step.output] = shape
         steps.append(step)
+    _check_levels(steps, shapes)
     fused = _fuse_residuals(_rejoin_slices(steps, shapes), graph.outputs)
     remaining = {step.output for step in fused}
     if not any(isinstance(step.operation, ops.ImageConvolution) for step in fused):
         remaining.add(graph.input)
     return replace(graph, steps=fused), {name: shapes[name] for name in shapes if name in remaining}
+
+
+def _check_levels(steps: list[Step], shapes: Shapes) -> None:
+    cells = None
+    for step in steps:
+        if isinstance(step.operation, ops.Select):
+            cells = shapes[step.inputs[0]][:3]
+        elif isinstance(step.operation, ops.SparseConvolution) and shapes[step.output][:3] != cells:
+            raise InputError(
+                "The head's boxes and scores have other grids. Export the model again."
+            )
 
 
 def _output_shape(operation: ops.Operation, inputs: list[Shape]) -> Shape | None:

@@ -10,7 +10,6 @@ from detection.models.exported.own_export import OwnExport
 from detection.models.model import Form, Model
 from detection.models.onnx.builder import INPUT, OPSET
 from detection.models.onnx.graph import OnnxGraph
-from detection.models.onnx.heads import MAP_PREFIX
 from detection.models.onnx.inspection import opset_of
 from detection.models.onnx.model import OnnxModel
 from detection.models.onnx.reading import copy_of
@@ -100,21 +99,22 @@ def _in_our_terms(graph: OnnxGraph) -> OnnxGraph:
             f"{graph.name} cannot be exported again: its input, {images}, is not float with its "
             "channels first. Export the checkpoint that it was made from."
         )
-    if not graph.outputs[0].startswith(MAP_PREFIX):
+    if "head" not in graph.source:  # we built it, and have not rewritten it since
         return graph
     with graph.explaining("ONNX's version converter"):
         model = convert_version(model, OPSET) if opset_of(model) < OPSET else copy_of(model)
-    names = {images.name: INPUT} | {name: name for name in ("", *graph.outputs)}
-    for value in (*model.graph.input, *model.graph.initializer):
+    outputs = [f"head{number}" for number in range(len(graph.outputs))]
+    names = {images.name: INPUT, "": ""} | dict(zip(graph.outputs, outputs, strict=True))
+    for value in (*model.graph.input, *model.graph.output, *model.graph.initializer):
         value.name = names.get(value.name, f"network/{value.name}")
     for node in model.graph.node:  # so that no name clashes with those of our decoding
+        node.name = node.name and f"network/{node.name}"
         for values in (node.input, node.output):
             values[:] = [names.get(name, f"network/{name}") for name in values]
     model.graph.ClearField("value_info")
     signature = Signature(replace(images, name=INPUT))
-    return replace(
-        graph, load=lambda: model, signature=signature, source={**graph.source, "renamed": True}
-    )
+    source = {**graph.source, "renamed": True}
+    return replace(graph, load=lambda: model, signature=signature, outputs=outputs, source=source)
 
 
 def _of_yolov4(model: Model) -> OnnxSource:

@@ -70,7 +70,7 @@ def open_model(settings: Settings, download: bool) -> TfliteModel:
 
 def _labels_beside(path: Path, count: int | None) -> list[str] | None:
     """Finds a file such as labelmap.txt with a line for each class, and perhaps the background."""
-    own, fitting = path.with_suffix(".txt"), {}
+    own, fitting = path.with_suffix(".txt"), dict[tuple[str, ...], Path]()
     named = [x for x in sorted(path.parent.glob("*.txt")) if "label" in x.name.lower()]
     for file in [own] if own.is_file() else named if count else []:
         names = []

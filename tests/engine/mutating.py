@@ -5,13 +5,15 @@ ENGINE is a build of the portable module, with which every buffer gets an alloca
 """
 
 import importlib.util
+import re
 import sys
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from detection.processing.layouts import Layout
+from detection.engine.memory import MemoryLayout
+from detection.structures import SparseMap
 from detection.utils.errors import InputError
 from tests.support.random_graphs import (
     assert_close,
@@ -20,8 +22,10 @@ from tests.support.random_graphs import (
     plain_outputs,
     random_model,
 )
+from tests.support.random_heads import assert_same_at_cells, normalised, random_detector
 
 NUMBERS = (0, 0, -1, 1, 2, 3, -7, 255, 2**16, 2**31, -(2**31), 2**40, 2**63 - 1)
+THRESHOLD = 0.9
 KINDS = "Conv", "MaxPool", "Add", "Concat", "Split", "Slice", "Softmax", "Resize", "Reshape", "Odd"
 
 
@@ -127,21 +131,27 @@ def without_dead_nodes(model):
 
 def outcome(seed, **options):
     random = np.random.default_rng(seed)
-    model, x = random_model(seed, layers=4)
+    is_detector = seed % 4 == 0
+    model, x, parts = random_detector(seed) if is_detector else (*random_model(seed, layers=4), {})
     if mutation := pick(random, [*MUTATIONS, None, None]):
         mutation(random, model.graph)
     print(seed, mutation and mutation.__name__, file=sys.stderr, flush=True)
     try:
-        found = native_runtime(model, threads=1 + seed % 3, **options)(x)
+        runtime = native_runtime(model, threads=1 + seed % 3, **parts, **options)
+        found = runtime.above(x, THRESHOLD) if is_detector else runtime(x)
     except InputError as error:
-        if mutation and ("graph.onnx" in str(error) or "memory" in str(error)):
+        if mutation and re.search("graph.onnx|memory|other grids", str(error)):
             return "refused"
         raise
+    x = normalised(x, parts["normalisation"]) if is_detector else x
     try:
         expected = plain_outputs(without_dead_nodes(model), x)
     except Exception:  # a usual session may fold the damage away
         expected = ort.InferenceSession(model.SerializeToString()).run(None, {"x": x})
-    assert_close(found, expected)
+    if is_detector and any(isinstance(output, SparseMap) for output in found):
+        assert_same_at_cells(found, expected, parts["heads"], THRESHOLD)
+    else:
+        assert_close(found, expected)
     return "agreed"
 
 
@@ -155,7 +165,7 @@ def use_sanitized_engine(path):
         array = vars(layout).setdefault(buffer, np.full(layout.shapes[buffer], np.nan, np.float32))
         return array[..., first : first + layout.shapes[value].channels]
 
-    Layout.view = view
+    MemoryLayout.view = view
 
 
 if __name__ == "__main__":

@@ -133,7 +133,7 @@ def test_each_shape_gets_a_plan_and_the_weights_are_packed_once():
     for shape in [(1, 3, 8, 8), (2, 3, 30, 17), (1, 3, 8, 8), (1, 3, 5, 9)]:
         images = g.random.normal(size=shape).astype(np.float32)
         assert_close(runtime(images), plain_outputs(model, images))
-    assert len(runtime._frontend._packed) == 1
+    assert len(runtime._frontend._packer.packed) == 1
     assert left_over(runtime) == []
 
 

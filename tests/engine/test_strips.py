@@ -43,7 +43,7 @@ def chain_lengths(runtime, images, threads):
 def test_strips_give_torchs_result(instruction_set, threads):
     network, images = InvertedResiduals().eval(), noise(2, 187, 45, 3)
     runtime = on_engine(copy.deepcopy(network), instruction_set, threads=threads)
-    assert chain_lengths(runtime, images, threads) == [3, 3, 3, 2]
+    assert chain_lengths(runtime, images, threads) == [2, 3, 3, 2]  # the first layer reads bytes
     with torch.no_grad():
         assert_same_maps(
             runtime(images), network(torch.from_numpy(images).permute(0, 3, 1, 2) / 255)

@@ -406,7 +406,7 @@ def test_an_onnx_file_is_refused(cli, export, squares):
     before = files()
     result = cli("export", "--weights", "a.onnx", "--output", "out.weights")
     assert (result.status, files()) == (2, before)
-    assert "but not exported" in result.err
+    assert "holds only a YOLOv4 network" in result.err
 
 
 @pytest.mark.thorough

@@ -176,7 +176,7 @@ def test_safetensors_metadata_is_checked(export, squares, change, message):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("--output a.pt", "ends in .onnx or .safetensors"),
+        ("--output a.pt", "file name that ends in .onnx"),
         ("--output mine.onnx", "add --force"),
         ("--output a.safetensors --dynamic-size", "only applies to .onnx"),
         ("--output a.onnx --resize rect", "Add --dynamic-size"),

@@ -85,7 +85,7 @@ def test_a_dynamic_export_takes_other_batches_and_sizes(export, measure, squares
 
 
 def test_what_a_fixed_export_cannot_take_is_refused_with_what_it_can(export, measure):
-    path = export()
+    path = export("--outputs", "nms")
     assert "only takes 128 x 128, not 256 x 256" in refusal(measure(path, "--image-size", 256))
     assert "only takes 128 x 128" in refusal(measure(path, "--resize", "rect"))
     assert "batches of 1" in refusal(measure(path, "--benchmark", "--micro-batch-size", 4))
@@ -131,15 +131,14 @@ def test_a_files_settings_are_refused_for_a_network(cli, squares):
         assert "only applies to an ONNX file" in refusal(cli(*squares.words, *words))
 
 
-def test_a_file_cannot_be_trained_exported_or_averaged(cli, export, squares):
+def test_a_file_cannot_be_trained_averaged_or_made_a_checkpoint(cli, export, squares):
     path = export()
     for words in (
         ["train", "--weights", path, "--data", squares.data],
         ["export", "--weights", path, "--output", "again.safetensors"],
-        ["export", "--weights", path, "--output", "again.onnx"],
         ["average", path, path, "--output", "again.safetensors"],
     ):
-        cause = "not exported" if words[0] == "export" else "cannot be trained or averaged"
+        cause = "only a YOLOv4 network" if words[0] == "export" else "cannot be trained or averaged"
         assert cause in refusal(cli(*words))
     assert list(Path().glob("again*")) == []
 

@@ -252,15 +252,22 @@ def _padding(g, x, _):
     return g("Pad", x, before + after, *value, mode=g.pick("constant", "constant", "edge"))
 
 
-def _attention(g, x, _):
+def attention(g, x, _):
     batch, channels, height, width = g.shape(x)
     heads = math.gcd(channels, 2)
     per_head = channels // heads
     packed = g("Reshape", g.conv(x, heads * (6 + per_head)), [batch, heads, -1, height * width])
     query, key, value = g.split(packed, [3, 3, per_head], 2)
-    scores = g("Mul", g("MatMul", g("Transpose", query, perm=[0, 1, 3, 2]), key), 0.3)
-    weights = g("Transpose", g("Softmax", scores, axis=-1), perm=[0, 1, 3, 2])
-    return g("Reshape", g("MatMul", value, weights), list(g.shape(x)))
+    swap = partial(g, "Transpose", perm=[0, 1, 3, 2])
+    query = swap(g.pick(query, g("Mul", 0.7, query)))
+    scores = g("MatMul", query, g.pick(key, g("Div", key, 1.5)))
+    weights = g("Softmax", g.pick(scores, g("Mul", scores, 0.3)), axis=g.pick(-1, -1, 3, 3, 3, 2))
+    mixed = g.pick(
+        g("MatMul", value, swap(weights)),
+        swap(g("MatMul", weights, swap(value))),
+        g("MatMul", value, weights),
+    )
+    return g("Reshape", mixed, list(g.shape(x)))
 
 
 def _foreign(g, x, _):
@@ -286,7 +293,7 @@ def _head(g, maps):
 
 
 _LAYERS = [_convolution] * 6 + [_sum, _concatenation, _split, _norm] * 2
-_LAYERS += [_activation, _pool, _resize, _rearrangement, _padding, _attention, _foreign]
+_LAYERS += [_activation, _pool, _resize, _rearrangement, _padding, attention, _foreign]
 
 
 def random_model(seed, layers=10):
@@ -303,7 +310,7 @@ def random_model(seed, layers=10):
     return g.model(*sorted(outputs)), random.normal(0, 1, shape).astype(np.float32)
 
 
-def native_runtime(model, **options):
+def native_runtime(model, heads=(), normalisation=None, **options):
     """The engine on a model that was saved and read, as a user's is."""
     Path("graph.onnx").write_bytes(model.SerializeToString())
     graph = GraphView(read_onnx(Path("graph.onnx")).model)
@@ -311,8 +318,8 @@ def native_runtime(model, **options):
     source = OnnxGraph(
         "graph.onnx", lambda: graph.model, {}, Signature(graph.inputs[0]), outputs, 1, None
     )
-    options = RuntimeOptions("native", **options)
-    return NativeRuntime(partial(OnnxFrontend, source, options.threads), options)
+    source.normalisation, options = normalisation, RuntimeOptions("native", **options)
+    return NativeRuntime(partial(OnnxFrontend, source, options.threads), options, heads)
 
 
 def plain_outputs(model, x):

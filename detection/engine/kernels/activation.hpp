@@ -34,9 +34,9 @@ ALWAYS_INLINE void clamped_exp(Vec (&x)[N], float lowest, float highest) {
 // 1 / (1 + exp(-x)), with a relative error of 6e-7. After the range is reduced, exp(r) is a ratio
 // of two quadratics that differ in one sign, so it shares the division and needs no polynomial.
 template <int N>
-ALWAYS_INLINE void sigmoid(Vec (&x)[N]) {
+ALWAYS_INLINE void quick_sigmoid(Vec (&x)[N]) {
   constexpr float kRounder = 12582912.f + 127;  // as above, with the bias of a float's exponent
-  constexpr float kLinear = 6.01503049f, kConstant = 12.0301363f, kLimit = 80.f;
+  constexpr float kLinear = 6.01503049f, kConstant = 12.0301363f, kLimit = 84.f;
   Vec shifted[N], even[N];
   EACH_VECTOR x[i] = at_least(at_most(x[i], splat(kLimit)), splat(-kLimit));
   EACH_VECTOR shifted[i] = x[i] * -1.44269504f + kRounder;
@@ -58,19 +58,22 @@ ALWAYS_INLINE void activate(Vec (&x)[N], float slope) {
     EACH_VECTOR x[i] = x[i] < 0.f ? x[i] * slope : x[i];
   } else if constexpr (Kind == Activation::hard_swish) {
     EACH_VECTOR x[i] *= at_most(at_least(x[i] * (1.f / 6) + 0.5f, Vec{}), splat(1.f));
-  } else if constexpr (Kind == Activation::logistic) {
-    sigmoid(x);
+  } else if constexpr (Kind == Activation::swish) {
+    Vec gate[N];
+    EACH_VECTOR gate[i] = x[i];
+    quick_sigmoid(gate);
+    EACH_VECTOR x[i] *= gate[i];
   } else if constexpr (Kind != Activation::linear) {
     Vec e[N];
-    EACH_VECTOR e[i] = x[i];
-    if constexpr (Kind == Activation::swish) {
-      sigmoid(e);
-      EACH_VECTOR x[i] *= e[i];
-    } else {
+    EACH_VECTOR e[i] = Kind == Activation::mish ? x[i] : -x[i];
+    // Mish squares the result.
+    clamped_exp(e, -kLargestExponent, Kind == Activation::mish ? 30.f : kLargestExponent);
+    if constexpr (Kind == Activation::mish) {
       // tanh(ln(1 + e)) = n / (n + 2) with n = e (e + 2): one exponential and one division.
-      clamped_exp(e, -kLargestExponent, 30.f);  // it is squared
       EACH_VECTOR e[i] *= e[i] + 2.f;
       EACH_VECTOR x[i] *= e[i] / (e[i] + 2.f);
+    } else {
+      EACH_VECTOR x[i] = 1.f / (1.f + e[i]) + (x[i] - x[i]);  // the last term keeps NaN
     }
   }
 }

@@ -43,7 +43,7 @@ class Attention {
   }
 
  private:
-  static constexpr int kBlockQueries = 4 * kTileRows;
+  static constexpr int kBlockQueries = 2 * kTileRows;
 
   Index key_panels() const { return ceil_div(keys_.width, kPanelWidth); }
   Index weight_stride() const { return round_up(keys_.width, kLanes); }

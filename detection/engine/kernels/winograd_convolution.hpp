@@ -35,8 +35,8 @@ class WinogradConvolution final : public Layer {
 
   void add_to(Program& program, const View& input, const Destination& to) const override {
     const Tiling tiling(to.output);
-    const Index blocks = program.blocks(tiling.tiles(), block_tiles());
-    const Index most_tiles = ceil_div(tiling.tiles(), blocks), panels = weights_.panels();
+    const Index panels = weights_.panels(), blocks = block_count(program, tiling.tiles());
+    const Index most_tiles = ceil_div(tiling.tiles(), blocks);
     const Index input_floats =
         scales_offset(most_tiles) + round_up(kProducts * kProducts * most_tiles, kLineFloats);
     const Index tile_floats = is_int16() ? kInputs * kInputs * plain_stride() : 0;
@@ -81,6 +81,7 @@ class WinogradConvolution final : public Layer {
   static constexpr int kMostTiles = 9 * kTileRows;
   static constexpr int kMostTerms = F::kStride * F::kStride;
   static constexpr int kBlocksPerThread = 2, kTasksPerThread = 4;
+  static constexpr int kCostOfTask = 3;  // in tiles: each task reads its panel's weights anew
   static constexpr int kGroupWidth =
       64;  // channels that meet a point's inputs while they are in cache
 
@@ -131,6 +132,20 @@ class WinogradConvolution final : public Layer {
   // Small blocks stay in cache; large ones read large weights less often.
   int block_tiles() const {
     return inputs_ >= 256 ? kMostTiles : (inputs_ >= 128 ? 5 : 2) * kTileRows;
+  }
+
+  // A small map is cut finer than the cache calls for, until each thread has a block and a panel.
+  Index block_count(const Program& program, Index tiles) const {
+    const Index usual = program.blocks(tiles, block_tiles()), panels = weights_.panels();
+    const auto rounds = [&](Index blocks) {  // in tiles times panels, of the busiest thread
+      return ceil_div(blocks * panels, program.threads) * (ceil_div(tiles, blocks) + kCostOfTask);
+    };
+    Index best = usual;
+    for (Index blocks = usual + 1; blocks <= std::min<Index>(tiles, 2 * program.threads);
+         ++blocks) {
+      if (usual < program.threads && rounds(blocks) < rounds(best)) best = blocks;
+    }
+    return best;
   }
 
   void pack(const Filters& filters, const Panel& panel) {

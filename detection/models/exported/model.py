@@ -50,6 +50,7 @@ class ExportedModel(Model):
         self.settings = self._asked = settings
         self._is_as_stored = False
         self.evidence = Evidence(file, settings)
+        self._narrow_readings()
         self._read(Finding() if self.evidence.is_chosen else self._recalled())
         self.announce()
 
@@ -229,6 +230,9 @@ class ExportedModel(Model):
             + (f", with {'; '.join(found)}" if found else "")
             + (f", checked on {checking}" if checking else "")
         )
+
+    def _narrow_readings(self) -> None:
+        """Keeps only the reading of the outputs that its graph proves, if it proves one."""
 
     def _resize(self, misfit: str) -> int:
         """Makes its network take any size, and returns the stride. `misfit` says why it must."""

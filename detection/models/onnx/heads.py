@@ -30,7 +30,6 @@ from detection.utils.arrays import Array
 from detection.utils.cache import recall, remember
 from detection.utils.errors import InputError
 
-MAP_PREFIX = "raw_head_map"
 _MOST_CONVOLUTIONS, _DETECTIONS, _MARGIN = 15, 100, 4000  # the last keeps boxes from being clipped
 _ABSENT, _CERTAIN, _SIGMOID_OF_1 = -30.0, 30.0, 0.7310586  # logits
 _EVERYTHING = Thresholds(objectness=0, score=0.5, iou=1, max_detections=10_000)
@@ -53,7 +52,7 @@ class RecognisedHead:
 
     @property
     def outputs(self) -> list[str]:
-        return [f"{MAP_PREFIX}{number}" for number in range(len(self.maps))]
+        return [f"yolometer/map{number}" for number in range(len(self.maps))]
 
     def decoder(self, thresholds: Thresholds, best: int | None = None) -> Decoder:
         """`best` is the most detections that a one-to-one head gives in the file."""
@@ -81,6 +80,7 @@ class HeadTrial:
 
     Attributes:
         inputs: Some for a batch, at `size`.
+        shapes: Those of its last convolutions' values, for these inputs.
         outputs: The names of those that the decoder reads.
         has_objectness: Its outputs keep the objectness apart from the classes.
     """
@@ -89,6 +89,7 @@ class HeadTrial:
     model: onnx.ModelProto
     inputs: Mapping[str, Array]
     size: Size
+    shapes: Mapping[str, tuple[int, ...]]
     outputs: Sequence[str]
     decoder: Callable[[Thresholds], Decoder]
     classes: int
@@ -97,20 +98,14 @@ class HeadTrial:
 
     def recognise(self) -> RecognisedHead | None:
         """Returns None unless a known head gives what the file gives."""
-        convolutions = GraphView(self.model).last_convolutions()
-        names = [node.output[0] for node in convolutions if node.op_type == "Conv"]
-        if not 0 < len(names) == len(convolutions) <= _MOST_CONVOLUTIONS:
-            return None
-        probed = with_more_outputs(self.model, {f"probe:{name}": name for name in names})
-        computed = run_once(self.name, probed, self.inputs)
-        blank = {name: np.zeros_like(computed[f"probe:{name}"]) for name in names}
+        blank = {name: np.zeros(shape, np.float32) for name, shape in self.shapes.items()}
         levels = defaultdict(list)
         for name, raw in blank.items():
             stride = self.size.height // raw.shape[2] if raw.ndim == 4 else 0
             if not stride or (raw.shape[3] * stride, raw.shape[2] * stride) != self.size:
                 return None
             levels[stride].append(name)
-        if len(counts := set(map(len, levels.values()))) > 1 or max(counts) > 3:
+        if len(counts := set(map(len, levels.values()))) != 1 or max(counts) > 3:
             return None
         for order in itertools.permutations(range(max(counts))):
             parts = {x: tuple(levels[x][i] for i in order) for x in sorted(levels)}
@@ -200,6 +195,18 @@ class HeadTrial:
     def _placement(self) -> Placement:
         around = Size(*(side + 2 * _MARGIN for side in self.size))
         return Placement(around, around, self.size)
+
+
+def shapes_of_last_convolutions(
+    name: str, model: onnx.ModelProto, inputs: Mapping[str, Array]
+) -> dict[str, tuple[int, ...]]:
+    """Returns none where they cannot be those of a head."""
+    nodes = GraphView(model).last_convolutions()
+    probes = {f"probe:{node.output[0]}": node.output[0] for node in nodes}
+    if not 0 < len(nodes) <= _MOST_CONVOLUTIONS or any(x.op_type != "Conv" for x in nodes):
+        return {}
+    computed = run_once(name, with_more_outputs(model, probes), inputs)
+    return {value: computed[probe].shape for probe, value in probes.items()}
 
 
 @dataclass(frozen=True)

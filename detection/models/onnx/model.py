@@ -1,92 +1,35 @@
 """An ONNX file as a model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import onnx
 
 from detection.config.settings import Settings
-from detection.models.exported.file import ExportedFile
+from detection.models.exported.decoding import classes_of, decoder_for, postprocessing_of
 from detection.models.exported.model import ExportedModel, size_refusal
-from detection.models.exported.outline import Outline, Signature, Stem
 from detection.models.model import Decoder, Form
+from detection.models.onnx.file import OnnxFile
 from detection.models.onnx.graph import OnnxGraph
-from detection.models.onnx.heads import HeadTrial, RecognisedHead, recognised_head
+from detection.models.onnx.heads import (
+    HeadTrial,
+    RecognisedHead,
+    recognised_head,
+)
 from detection.models.onnx.inspection import GraphView, port_of
-from detection.models.onnx.layers import convolutions_share, count_parameters, summarize_graph
-from detection.models.onnx.reading import StoredModel, read_onnx, widened, with_more_outputs
+from detection.models.onnx.layers import convolutions_share, summarize_graph
+from detection.models.onnx.reading import StoredModel, read_onnx, widened
 from detection.models.onnx.resizing import FixedSizeError, stride_of, with_any_size
-from detection.models.onnx.sessions import run_once
 from detection.processing.nms import Thresholds
 from detection.processing.preprocessing import ZERO_PADDING, BytePreprocessor, FloatPreprocessor
-from detection.structures import LayerSummary, Size
-from detection.utils.arrays import Array
-from detection.utils.cache import cached, cached_arrays
-from detection.utils.errors import InputError, notify
+from detection.structures import LayerSummary, Postprocessing, Size
+from detection.utils.cache import cached
+from detection.utils.errors import InputError, muted_notices, notify
 from detection.utils.files import user_path
 from detection.utils.threads import using_threads
-
-_INNER = "yolometer/inner"
-
-
-class OnnxFile(ExportedFile):
-    """An ONNX file, whose inner values can be computed too."""
-
-    def __init__(self, path: Path, view: GraphView, sha256: str) -> None:
-        self.view = view
-
-        def run(inputs: Mapping[str, Array]) -> list[Array]:
-            shapes = {name: [x.shape, x.dtype.name] for name, x in inputs.items()}
-            return cached_arrays(
-                {"trial": sha256, "inputs": shapes, "stored": view.precision},
-                lambda: list(map(np.asarray, run_once(path.name, view.model, inputs).values())),
-            )
-
-        super().__init__(path, _outline(view), run)
-        self._counts: dict[str | None, int | None] = {}
-
-    def count_classes(self, operator: str | None) -> int | None:
-        if operator not in self._counts:
-            self._counts[operator] = self._count_classes(operator)
-        return self._counts[operator]
-
-    def _count_classes(self, operator: str | None) -> int | None:
-        if nodes := [node for node in self.view.tail() if node.op_type == operator]:
-            if operator == "NonMaxSuppression":  # its scores are (batch, classes, boxes)
-                return self._inner(nodes[-1].input[1]).shape[1]
-            axis = next((x.i for x in nodes[-1].attribute if x.name == "axis"), -1)
-            scores = self._inner(nodes[-1].input[0])
-            return scores.shape[axis] if scores.ndim > 1 else None
-        divisor = self.view.top_k_divisor()
-        if divisor is None or (count := self._inner(divisor)).size != 1:
-            return None
-        return int(count.item()) or None
-
-    def _inner(self, value: str) -> Array:
-        """A value from inside the graph, for the trial's scene."""
-        if (stored := self.view.array(value)) is not None:
-            return stored
-        model = with_more_outputs(self.view.model, {_INNER: value})
-        return run_once(self.path.name, model, self.trial_inputs())[_INNER]
-
-
-def _outline(view: GraphView) -> Outline:
-    signature = Signature.of(view.inputs)
-    first = next((x.op_type for x in view.nodes if x.op_type in ("Sub", "Conv")), None)
-    return Outline(
-        view.inputs,
-        [replace(port, step=view.step_of(port.name)) for port in view.outputs],
-        view.metadata,
-        view.operators,
-        view.precision,
-        count_parameters(view),
-        view.stem(signature.images.name) if signature else Stem(),
-        view.nms_settings(),
-        normalises_first=first != "Conv",
-    )
 
 
 class OnnxModel(ExportedModel):
@@ -119,16 +62,7 @@ class OnnxModel(ExportedModel):
     @property
     def head(self) -> RecognisedHead | None:
         """The head in its graph, if our decoder can take the place of the graph's decoding."""
-        file, layout = self.file, self._family.layout
-        is_plain = len(file.graph.inputs) == 1 and not file.signature.is_one_image
-        is_whole = self._postprocessing.nms == "model" or file.graph.precision == "int8"
-        if is_whole or not is_plain or self._gives_maps:
-            return None
-        heads = None if layout else self._decoder(Thresholds())
-        if (reading := repr((layout, heads, self._outputs, self._classes))) not in self._heads:
-            key = {"file": self._sha256, "reading": reading}
-            self._heads[reading] = recognised_head(key, self._head_trial)
-        return self._heads[reading]
+        return self._head_of(self._outputs, self._decoder, self._classes, self._postprocessing)
 
     def for_export(self) -> Self:
         """Returns a copy whose graph takes any size, and ends in the raw maps."""
@@ -165,7 +99,7 @@ class OnnxModel(ExportedModel):
         if self.is_resized:
             model = self._resized
         elif head := self._cut_at:
-            model = head.cut(self._in_fp32())
+            model = head.cut(self.file.in_fp32())
         if model is not self.file.view.model:
             signature = replace(signature, images=port_of(model.graph.input[0]))
         how = self.preprocessor
@@ -195,7 +129,7 @@ class OnnxModel(ExportedModel):
 
     @property
     def _gives_maps(self) -> bool:
-        return self._family.name == "yolometer-raw"
+        return self.evidence.family.name == "yolometer-raw"
 
     @property
     def _is_for_engine(self) -> bool:
@@ -205,27 +139,43 @@ class OnnxModel(ExportedModel):
     def _cut_at(self) -> RecognisedHead | None:
         return self.head if self.is_resized or self._is_for_engine or self._is_exported else None
 
-    def _in_fp32(self) -> onnx.ModelProto:
-        view = self.file.view
-        is_half = "float16" in (view.inputs[0].dtype, view.outputs[0].dtype)
-        return widened(view.model) if is_half or view.precision == "half" else view.model
+    def _head_of(
+        self,
+        outputs: Sequence[int],
+        decoder: Callable[[Thresholds], Decoder],
+        classes: int,
+        built_in: Postprocessing,
+    ) -> RecognisedHead | None:
+        """Returns the head that gives what this reading of the outputs gives."""
+        file, names = self.file, [self.file.graph.outputs[index].name for index in outputs]
+        is_plain = len(file.graph.inputs) == 1 and not file.signature.is_one_image
+        is_whole = built_in.nms == "model" or file.graph.precision == "int8"
+        if is_whole or not is_plain or self._gives_maps:
+            return None
 
-    def _trial_inputs(self) -> dict[str, Array]:
-        inputs = self.file.trial_inputs().items()
-        return {k: x.astype(np.float32) if x.dtype == np.float16 else x for k, x in inputs}
+        def trial() -> HeadTrial:
+            graph = file.path.name, file.in_fp32(), file.fp32_inputs(), file.trial_size
+            kind = built_in.has_objectness, built_in.nms == "none"
+            return HeadTrial(*graph, file.head_shapes, names, decoder, classes, *kind)
 
-    def _head_trial(self) -> HeadTrial:
-        return HeadTrial(
-            self.file.path.name,
-            self._in_fp32(),
-            self._trial_inputs(),
-            self.file.trial_size,
-            super().output_names,
-            self._decoder,
-            self._classes,
-            self._postprocessing.has_objectness,
-            self._postprocessing.nms == "none",
-        )
+        if (reading := repr((decoder(Thresholds()), names))) not in self._heads:
+            self._heads[reading] = recognised_head({"file": self._sha256, "as": reading}, trial)
+        return self._heads[reading]
+
+    def _narrow_readings(self) -> None:
+        """A list of the best boxes does not show its box format, but a known head does."""
+        evidence = self.evidence
+        for columns in evidence.readings if len(evidence.readings) > 1 else ():
+            family, match = replace(evidence.family, layout=columns.layout), columns.match
+            with suppress(InputError), muted_notices():
+                classes = classes_of(family, match, self.settings)[0]
+                decoder = decoder_for(family, match, classes, self.settings)
+                built_in = postprocessing_of(family, match)
+                if built_in.nms == "none" and self._head_of(
+                    match.outputs, decoder, classes, built_in
+                ):
+                    evidence.readings = [columns]
+                    return
 
     def _resize(self, misfit: str) -> int:
         try:
@@ -249,9 +199,11 @@ class OnnxModel(ExportedModel):
         """Rewrites the graph for any input size, and returns its largest stride."""
 
         def build(target: Path) -> None:
-            model = head.cut(self._in_fp32()) if (head := self.head) else self._in_fp32()
+            model = head.cut(self.file.in_fp32()) if (head := self.head) else self.file.in_fp32()
             name, is_last = self.file.path.name, self.file.signature.is_channels_last
-            onnx.save(with_any_size(name, model, self._trial_inputs(), is_last), target, "protobuf")
+            onnx.save(
+                with_any_size(name, model, self.file.fp32_inputs(), is_last), target, "protobuf"
+            )
 
         self._resized = cached(self.source, ".onnx", build, onnx.load)
         return stride_of(self._resized)
