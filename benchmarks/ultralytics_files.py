@@ -26,6 +26,8 @@ def errors(path: Path, head: str, runtime: str) -> list[float]:
     images, expected = saved["images"], saved[head][0]
     size = Size(*images.shape[:1:-1])
     detector = Detector.load(path, head=head, runtime=runtime)
+    assert detector.exported is not None
+    detector = Detector(detector.exported.as_stored())  # which takes floats on every runtime
     actual = detector.decoder.candidates(detector.runtime(images), size)[0]
     if not detector.model.postprocessing.has_objectness:
         actual, expected = np.delete(actual, 4, axis=1), expected.T

@@ -60,6 +60,8 @@ def yolometer(runtime: str, precision: str, job: Job) -> Loaded:
     detector = detection.Detector.load(
         job.config, job.weights, runtime, precision=precision, settings=job.settings | limit
     )
+    if detector.exported:  # with the input and the outputs that the peers have
+        detector = detection.Detector(detector.exported.as_stored())
     build = detector.runtime.info.details.get("instruction_set")
     if build:
         return f"{detection.__version__} {build}", lambda images: partial(detector.runtime, images)
