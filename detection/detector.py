@@ -383,12 +383,10 @@ class Detector:
     def adopt(self, model: ExportedModel) -> None:
         """Takes on another reading of its own file, and keeps its thresholds."""
         with self._lock:
-            # It may be quantised for the old input, normalise it itself, or lack the file's head.
-            is_built_in = self.calibration or isinstance(self.preprocessor, BytePreprocessor)
-            is_fed_anew = model.preprocessor != self.preprocessor
-            is_built_in = is_built_in or isinstance(model.preprocessor, BytePreprocessor)
-            was = self.exported or model
-            if (is_built_in and is_fed_anew) or model.source != was.source:
+            # The runtime may be quantised for the old input, normalise it, or lack the file's head.
+            old, new = self.preprocessor, model.preprocessor
+            is_built_in = self.calibration or BytePreprocessor in (type(old), type(new))
+            if (is_built_in and old != new) or model.source != (self.exported or model).source:
                 self.runtime = start_runtime(model, self.runtime_options)
                 self.calibration = model.calibration
             self.decoder = model.decoder(self.thresholds or Thresholds.of(model.settings))

@@ -126,7 +126,7 @@ def read_class_names(path: Path, *, count: int | None = None) -> list[str]:
 
 def _without_numbers(lines: Sequence[Any]) -> list[str] | None:
     """Reads the `0 person` lines of TFLite's label files. Names such as `5 euros` are not these."""
-    found = [re.fullmatch(r"(\d{1,5})[\s:]+(\D.*)", str(line)) for line in lines]
+    found = [re.fullmatch(r"(\d{1,5})[\s:]+(.+)", str(line)) for line in lines]
     names = {int(match[1]): match[2] for match in found if match}
     real = [name for name in names.values() if not is_placeholder(name)]
     is_list = len(names) == len(lines) > 1 and list(names) == sorted(names) and 0 in names

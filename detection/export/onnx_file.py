@@ -51,7 +51,8 @@ def export_onnx(model: Model, path: Path, options: OnnxOptions) -> list[str]:
         raise InputError(
             f"--resize {resize} gives each image a different size. Add --dynamic-size."
         )
-    source = onnx_source(model, None if form.dynamic_batch else form.batch_size)
+    batch_size = None if form.dynamic_batch else form.batch_size
+    source = onnx_source(model, batch_size, None if form.dynamic_size else form.size)
     calibration = source.graph.calibration
     graph = source.graph
     proto = graph.model()

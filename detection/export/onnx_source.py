@@ -13,6 +13,7 @@ from detection.models.onnx.graph import OnnxGraph
 from detection.models.onnx.inspection import opset_of
 from detection.models.onnx.model import OnnxModel
 from detection.models.onnx.reading import copy_of
+from detection.models.onnx.resizing import at_one_size
 from detection.models.onnx.sessions import open_session
 from detection.processing.anchor_heads import YoloDecoder
 from detection.processing.distance_heads import DistanceDecoder
@@ -54,12 +55,12 @@ def require_exportable(model: Model) -> None:
         )
 
 
-def onnx_source(model: Model, batch_size: int | None) -> OnnxSource:
-    """`batch_size` is the one that the export must take. None is any."""
-    return _of_graph(model, batch_size) if isinstance(model, OnnxModel) else _of_yolov4(model)
+def onnx_source(model: Model, batch_size: int | None, size: Size | None) -> OnnxSource:
+    """The batch size and the input size are those that the export must take. None is any."""
+    return _of_graph(model, batch_size, size) if isinstance(model, OnnxModel) else _of_yolov4(model)
 
 
-def _of_graph(model: OnnxModel, batch_size: int | None) -> OnnxSource:
+def _of_graph(model: OnnxModel, batch_size: int | None, size: Size | None) -> OnnxSource:
     model, settings = model.for_export(), model.settings
     graph, decoder = model.graph("single"), model.decoder(Thresholds())
     assert isinstance(decoder, YoloDecoder | DistanceDecoder)
@@ -68,7 +69,7 @@ def _of_graph(model: OnnxModel, batch_size: int | None) -> OnnxSource:
             f"{graph.name} takes only batches of {batch}, and so does its export. Give "
             f"--batch-size {batch}, without --dynamic-batch."
         )
-    graph = _in_our_terms(graph)
+    graph = _in_our_terms(graph, size if model.is_resized else None)
     description = OwnExport(
         outputs="raw",
         class_names=settings.model.class_names,
@@ -91,7 +92,7 @@ def _of_graph(model: OnnxModel, batch_size: int | None) -> OnnxSource:
     )
 
 
-def _in_our_terms(graph: OnnxGraph) -> OnnxGraph:
+def _in_our_terms(graph: OnnxGraph, size: Size | None) -> OnnxGraph:
     """Gives another exporter's graph our input's name, and an opset that our nodes can join."""
     images, model = graph.signature.images, graph.load()
     if images.dtype != "float32" or graph.signature.is_channels_last:
@@ -101,6 +102,8 @@ def _in_our_terms(graph: OnnxGraph) -> OnnxGraph:
         )
     if "head" not in graph.source:  # we built it, and have not rewritten it since
         return graph
+    if size and images.shape:
+        model = at_one_size(model, (*filter(None, images.shape[:2]), size.height, size.width))
     with graph.explaining("ONNX's version converter"):
         model = convert_version(model, OPSET) if opset_of(model) < OPSET else copy_of(model)
     outputs = [f"head{number}" for number in range(len(graph.outputs))]
@@ -113,7 +116,7 @@ def _in_our_terms(graph: OnnxGraph) -> OnnxGraph:
             values[:] = [names.get(name, f"network/{name}") for name in values]
     model.graph.ClearField("value_info")
     signature = Signature(replace(images, name=INPUT))
-    source = {**graph.source, "renamed": True}
+    source = {**graph.source, "exported at": size}
     return replace(graph, load=lambda: model, signature=signature, outputs=outputs, source=source)
 
 

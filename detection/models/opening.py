@@ -132,7 +132,7 @@ def fitted_batch_size(model: ModelInfo, settings: Settings, *, is_given: bool) -
     if is_given and settings.is_benchmark:
         raise InputError(
             f"{model.name} only takes batches of {fixed}, not of {wanted}. Leave out "
-            "--batch-size, or export it with that batch size or a dynamic one."
+            "--batch-size, or export its checkpoint with that batch size or a dynamic one."
         )
     if is_given:
         notify(

@@ -21,7 +21,10 @@ def write_profile(
 ) -> None:
     events, now = [], 0.0
     for number, spans in enumerate(runs):
-        for name, seconds in (Span(f"run {number}", sum(span.seconds for span in spans)), *spans):
+        for name, seconds, _ in (
+            Span(f"run {number}", sum(span.seconds for span in spans)),
+            *spans,
+        ):
             events.append(
                 {"name": name, "ph": "X", "pid": 0, "tid": 0, "ts": now, "dur": seconds * 1e6}
             )
@@ -38,10 +41,13 @@ def _rows(
 ) -> Sequence[tuple[str, ...]]:
     """The median over the runs, of the spans that belong to each layer."""
     totals: list[Counter[str]] = [Counter() for _ in runs]
+    sparse = set[str]()
     for total, spans in zip(totals, runs, strict=True):
-        for name, seconds in spans:
+        for name, seconds, is_sparse in spans:
             starts = (name[: end.start()] for end in re.finditer(r"[._/]|$", name))
-            total[next((start for start in starts if start in layers), name)] += seconds  # type: ignore[assignment]
+            layer = next((start for start in (name, *starts) if start in layers), name)
+            total[layer] += seconds  # type: ignore[assignment]
+            sparse |= {layer} if is_sparse else set()
     medians = {name: statistics.median(total[name] for total in totals) for name in totals[0]}
     whole, rows = sum(medians.values()), []
     for name, seconds in medians.items():
@@ -50,6 +56,7 @@ def _rows(
             if name in layers
             else ("", 0)
         )
+        kind, gflop = (f"{kind}, sparse", 0) if name in sparse else (kind, gflop)
         arithmetic = (f"{gflop:.4f}", f"{gflop / seconds:.1f}") if gflop and seconds else ("", "")
         rows.append(
             (name, kind, f"{1000 * seconds:.3f}", f"{100 * seconds / whole:.1f}", *arithmetic)

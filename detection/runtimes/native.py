@@ -88,8 +88,8 @@ class NativeRuntime(Runtime):
             details["precision"] = WIDENED
         if levels := sum(self._levels.values()):
             details["sparse"] = (
-                f"boxes only above a score of {self._threshold:g} in "
-                f"{100 * self._levels[False] / levels:.0f} % of the head's maps"
+                f"sparse head at threshold {self._threshold:g} "
+                f"({100 * self._levels[False] / levels:.0f} % of its maps)"
             )
         if self._graph and self._frontend.is_of_file:
             others = sum("Conv" in kind for x in _subgraphs(self._graph) for kind in x.operators)
@@ -141,7 +141,9 @@ class NativeRuntime(Runtime):
         plan = self._profiling_plan(self._frontend.graph(images.shape))
         floor = least_logit(self._threshold)
         times = [self._run(plan, images, floor)[1] for _ in range(runs + 1)]
-        return [list(map(Span, plan.labels, seconds)) for seconds in times[1:]]
+        sparse = {x.label for x in plan.graph.steps if isinstance(x.operation, SparseConvolution)}
+        marks = [label in sparse for label in plan.labels]
+        return [list(map(Span, plan.labels, seconds, marks)) for seconds in times[1:]]
 
     def time_tasks(self, images: Array) -> list[list[float]]:
         """Runs a batch on one thread, and returns the seconds of each task, phase by phase."""

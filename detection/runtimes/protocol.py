@@ -65,6 +65,7 @@ class Span(NamedTuple):
 
     name: str
     seconds: float
+    is_sparse: bool = False  # it ran only at the cells near a detection
 
 
 class Runtime(ABC):

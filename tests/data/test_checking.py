@@ -104,6 +104,8 @@ def test_names_that_cannot_be_matched_can_be_mapped(cli, squares):
     assert (
         "the dataset has no class crimson" in cli(*squares.words, "--class-map", "crimson=red").err
     )
+    reversed_pair = "model.class_names", "crimson,green", "--class-map", "crimson=red"
+    assert "Did you mean red=crimson?" in cli(*squares.words, *reversed_pair).err
 
 
 def test_output_that_is_not_finite_is_an_error_and_no_score(cli, squares, runtime):

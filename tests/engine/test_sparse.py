@@ -81,9 +81,7 @@ def test_a_darknet_head_computes_only_its_objectness_everywhere(built_engine):
             native(image, confidence=0.3), (expected.boxes, expected.scores, expected.labels)
         )
     assert "SparseConvolution" in operations(native.runtime)
-    assert native.runtime.info.details["sparse"].startswith(
-        "boxes only above a score of 0.3 in 100 %"
-    )
+    assert native.runtime.info.details["sparse"].startswith("sparse head at threshold 0.3 (100 %")
     native(image, confidence=0)
     assert "sparse" not in native.runtime.info.details
 

@@ -9,6 +9,8 @@ import pytest
 import yaml
 
 from detection import Detector, InputError
+from detection.data.class_names import coco_names, read_class_names
+from detection.models.labels import are_coco_classes
 from detection.models.onnx.sessions import openvino_core
 from tests.models.test_readings import ap, is_perfect, swapped
 from tests.support import cells, tflite_files
@@ -39,6 +41,7 @@ def test_ultralytics_tflite_with_quantised_inputs_and_outputs(dtype, members):
     [
         (dict(levels=(1 / 128, 128)), "???\r\ncat\r\ndog\r\n"),
         (dict(order=(2, 0, 3, 1)), "cat\ndog"),
+        ({}, "0  cat\n1  dog\n"),
         (dict(members={"labelmap.txt": "cat\ndog\n"}), "another\nmodel's"),
     ],
 )
@@ -50,6 +53,36 @@ def test_the_detection_postprocess_with_its_label_file(options, label_file):
     np.testing.assert_allclose(found.scores, [0.8, 0.4], atol=0.004)
     np.testing.assert_allclose(found.boxes, [[32, 8, 96, 24], [16, 32, 48, 64]], atol=0.01)
     assert detector.model.postprocessing.max_detections == 5
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("0: a\n1: b\n2: c\n3: d\n4: e\n6: 7 up", ["a", "b", "c", "d", "e", "N/A", "7 up"]),
+        ("0 degrees\n90 turned", ["0 degrees", "90 turned"]),
+        ("1 euro\n2 euros", ["1 euro", "2 euros"]),
+        ("0 stars\n1 star\n2 stars", ["0 stars", "1 star", "2 stars"]),
+    ],
+)
+def test_numbers_in_a_label_file_are_places_only_if_they_count_the_lines(text, names):
+    Path("labels.txt").write_text(text)
+    assert read_class_names(Path("labels.txt")) == names
+
+
+def test_a_label_file_that_does_not_fit_is_named_and_not_used():
+    Path("labels.txt").write_text("a\nb\nc\nd\ne")
+    detector = Detector.load(tflite_files.ssd("detect.tflite"))
+    assert detector.class_names is None
+    assert "labels.txt is not used: it has 5 names, and the model 2 classes." in detector.notices
+    assert not are_coco_classes(["unlabeled", *coco_names()[:79]], 91)
+
+
+def test_detect_finds_a_folder_that_is_a_model_among_its_words(cli, squares):
+    run, image = cli(*squares.words).folder, squares.images / "0.png"
+    assert "red" in cli("detect", run, image).out
+    folder = write_ir("renamed")
+    for model in (folder, folder / "m.bin"):
+        assert cli("detect", image, model).status == 0
 
 
 def test_every_command_takes_a_tflite_file(cli, squares):

@@ -120,8 +120,13 @@ def test_the_users_setting_wins_over_the_labels_and_the_cache(cli, data, words):
     assert [ap(cli(path, "--data", data, *x)) for x in (words, [], words)] == [0.5, 1, 0.5]
 
 
-def test_evaluate_corrects_the_detector_that_it_is_given(data):
-    detector = Detector.load(cells.write("m.onnx", hidden(swapped)), confidence=0.01)
+@pytest.mark.usefixtures("built_engine")
+@pytest.mark.parametrize(
+    "runtime", ["native", "onnxruntime"]
+)  # the engine has the colours built in
+def test_evaluate_corrects_the_detector_that_it_is_given(data, runtime):
+    path = cells.write("m.onnx", hidden(swapped), metadata=cells.SIGNED | {"case": runtime})
+    detector = Detector.load(path, runtime=runtime, confidence=0.01)
     assert not is_perfect(detector)
     run = evaluate(detector, data)
     assert (run.ap, run.settings["preprocess.channel_order"]) == (pytest.approx(1), "bgr")

@@ -1,5 +1,8 @@
 """A file that was exported for one size, at others. The answer is the torch model at that size."""
 
+import csv
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -8,6 +11,7 @@ from torch import nn
 
 from detection import Detector, InputError
 from detection.models.onnx import resizing
+from detection.structures import Size
 from tests.support import small_yolos
 from tests.support.checks import assert_same_candidates, noise
 from tests.support.small_yolos import FAMILIES, Yolo, assert_same_detections
@@ -140,6 +144,25 @@ def test_the_size_must_be_a_multiple_of_the_stride():
     (yolo := Yolo("yolox")).write()
     with pytest.raises(InputError, match=r"multiples of 32\. Use --image-size 96"):
         load(yolo, image_size=100)
+    with pytest.raises(InputError, match="Use --image-size 640x384"):
+        load(yolo, image_size=(640, 360))
+
+
+def test_the_summary_and_the_profile_are_for_the_new_size(cli):
+    path, size = Yolo("dfl").write(), Size(64, 96)
+    assert cli("export", path, "--imgsz", "64x96", "--output", "small.onnx").status == 0
+    assert "Shape" not in {node.op_type for node in onnx.load("small.onnx").graph.node}
+    for detector in (Detector.load(path, image_size=size), Detector.load("small.onnx")):
+        assert detector.model.summarize(size)[0].flops == 2 * 32 * 48 * 16 * 27
+    assert (
+        cli(path, "--imgsz", 64, "--benchmark", "--iterations", 2, "--profile-dir", "p").status == 0
+    )
+    rows = [
+        row
+        for row in csv.reader(Path("p/layers.csv").read_text().splitlines())
+        if "sparse" in row[1]
+    ]
+    assert (len(rows), {row[-1] for row in rows}) == (9, {""})
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import cache
@@ -166,8 +167,6 @@ class ExportedModel(Model):
 
         expected = evidence.usual_preprocessing.overruled_by(Settings.of(found))
         chosen = expected.overruled_by(asked)
-        if family.name != OTHER:
-            _note_changes(file, expected, chosen)
         classes, names = classes_of(family, match, asked)
         self._classes, self._postprocessing = classes, postprocessing_of(family, match)
         self._decoder = decoder_for(family, match, classes, asked)
@@ -175,6 +174,8 @@ class ExportedModel(Model):
         self.is_resized = misfit is not None
         if misfit is not None:
             stride = self._resize(misfit)
+        if family.name != OTHER:
+            _note_changes(file, expected, chosen)
         sides = (None, None) if self.is_resized else file.signature.axes[2:]
         preprocessor = _preprocessor(file, family, chosen, asked, stride, sides)
         self._preprocessor, self.preprocessor = preprocessor, self._for_runtime(preprocessor)
@@ -246,9 +247,9 @@ def size_refusal(misfit: str, why: str) -> InputError:
     """Refuses the size that is asked of a file, which cannot be resized for the reason given."""
     is_rect = "--resize" in misfit
     fix = (
-        "Use --resize letterbox or stretch, or export the model"
+        "Use --resize letterbox or stretch, or export its checkpoint"
         if is_rect
-        else "Leave out --image-size, or export it at that size or"
+        else "Leave out --image-size, or export its checkpoint at that size or"
     )
     return InputError(f"{misfit}. {why}. {fix} with a dynamic size.")
 
@@ -302,7 +303,8 @@ def _preprocessor(
         return file.preprocessor(how, None, stride)
     size = settings.model.input_size if is_given else _usual_size(file, family)
     if is_given and not all(fixed) and any(side % stride for side in size):
-        width, height = (max(round(side / stride), 1) * stride for side in size)
+        rounded = round if size.width == size.height else math.ceil  # so that a frame still fits
+        width, height = (max(rounded(side / stride), 1) * stride for side in size)
         nearest = width if width == height else f"{width}x{height}"
         raise InputError(
             f"{file.path} cannot take {size}: the width and height must be multiples of {stride}. "

@@ -22,7 +22,7 @@ from detection.models.onnx.heads import (
 from detection.models.onnx.inspection import GraphView, port_of
 from detection.models.onnx.layers import convolutions_share, summarize_graph
 from detection.models.onnx.reading import StoredModel, read_onnx, widened
-from detection.models.onnx.resizing import FixedSizeError, stride_of, with_any_size
+from detection.models.onnx.resizing import FixedSizeError, at_one_size, stride_of, with_any_size
 from detection.processing.nms import Thresholds
 from detection.processing.preprocessing import ZERO_PADDING, BytePreprocessor, FloatPreprocessor
 from detection.structures import LayerSummary, Postprocessing, Size
@@ -124,8 +124,9 @@ class OnnxModel(ExportedModel):
             return []
         signature = self.file.signature
         shapes = signature.shapes(signature.batch_shape(1, self.file.channels, size))
-        view = GraphView(self._resized) if self.is_resized else self.file.view
-        return summarize_graph(view, shapes)
+        if self.is_resized:
+            return summarize_graph(GraphView(at_one_size(self._resized, *shapes.values())), shapes)
+        return summarize_graph(self.file.view, shapes)
 
     @property
     def _gives_maps(self) -> bool:

@@ -44,6 +44,14 @@ def with_any_size(
     return result
 
 
+def at_one_size(model: onnx.ModelProto, shape: Axes) -> onnx.ModelProto:
+    """Makes constants of the shapes again, for tools that cannot follow their computation."""
+    (images,) = model.graph.input
+    folded = Folded(model, {images.name: shape})
+    part = folded.part(folded.nodes, [folded.types[images.name]], folded.outputs)
+    return pruned(part, part.graph.node, part.graph.input, model.graph.output)
+
+
 def stride_of(model: onnx.ModelProto) -> int:
     return int(model.metadata_props[0].value)
 
