@@ -67,6 +67,10 @@ def test_rect_gives_each_image_its_own_size():
 def test_a_one_to_one_head_gives_no_more_than_the_file_would():
     (yolo := Yolo("end2end")).write()
     assert len(load(yolo, image_size=192)(noise(192, 192, 3))) == 40
+    model = onnx.load("model.onnx")
+    model.graph.output[0].type.tensor_type.shape.dim[1].dim_param = "rows"
+    onnx.save(model, "model.onnx")
+    assert len(load(yolo, image_size=192)(noise(192, 192, 3))) == 40
 
 
 @pytest.mark.parametrize("order", [[1, 0, 3, 2, 4, 5], [0, 1, 2, 3, 5, 4]])
@@ -88,6 +92,8 @@ OTHER_DECODINGS = {
     "boxes moved by half a pixel": lambda x: x + torch.eye(7)[0, :, None] / 2,
     "scores that are rescaled": lambda x: torch.cat([x[:, :4], x[:, 4:] ** 1.05], 1),
     "only the last level differs": lambda x: torch.cat([x[..., :320], x[..., 320:] * 0.99], 2),
+    "a threshold inside": lambda x: torch.cat([x[:, :4], x[:, 4:] * (x[:, 4:] > 0.01)], 1),
+    "a class that is switched off": lambda x: x * (1 - torch.eye(7)[5, :, None]),
     "classes in another order": lambda x: x[:, [0, 1, 2, 3, 4, 6, 5]],
 }
 

@@ -6,10 +6,10 @@ the same detections in those values as the file does.
 """
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from statistics import NormalDist
 from typing import Any, Literal
 
 import numpy as np
@@ -30,9 +30,10 @@ from detection.utils.arrays import Array
 from detection.utils.cache import recall, remember
 from detection.utils.errors import InputError
 
-_MOST_CONVOLUTIONS, _DETECTIONS, _MARGIN = 15, 100, 4000  # the last keeps boxes from being clipped
+_MOST_CONVOLUTIONS, _MARGIN = 15, 4000  # the second keeps boxes from being clipped
+_FEW, _MANY = 15, 600  # objects
 _ABSENT, _CERTAIN, _SIGMOID_OF_1 = -30.0, 30.0, 0.7310586  # logits
-_EVERYTHING = Thresholds(objectness=0, score=0.5, iou=1, max_detections=10_000)
+_EVERYTHING = Thresholds(objectness=0, score=0.0005, iou=1, max_detections=10_000)
 _SIZES: tuple[Literal["squared", "exponential", "yolox"], ...] = "squared", "exponential", "yolox"
 Maps = dict[str, Array]
 
@@ -43,21 +44,24 @@ class RecognisedHead:
 
     Attributes:
         maps: Those that the decoder reads, in its order. Each joins some convolutions' values.
+        best: The most detections that a one-to-one head was seen to give.
     """
 
     maps: tuple[tuple[str, ...], ...]
     heads: tuple[Head, ...] = ()
     distance_heads: tuple[DistanceHead, ...] = ()
     is_one_to_one: bool = False
+    best: int | None = None
 
     @property
     def outputs(self) -> list[str]:
         return [f"yolometer/map{number}" for number in range(len(self.maps))]
 
     def decoder(self, thresholds: Thresholds, best: int | None = None) -> Decoder:
-        """`best` is the most detections that a one-to-one head gives in the file."""
+        """`best` is the most detections that the file's outputs can hold, if it says so."""
         if self.heads:
             return YoloDecoder(self.heads, thresholds)
+        best = best or self.best
         return DistanceDecoder(self.distance_heads, not self.is_one_to_one, thresholds, best)
 
     def cut(self, model: onnx.ModelProto) -> onnx.ModelProto:
@@ -110,8 +114,8 @@ class HeadTrial:
         for order in itertools.permutations(range(max(counts))):
             parts = {x: tuple(levels[x][i] for i in order) for x in sorted(levels)}
             for head in self._candidates(parts, blank):
-                if self._agrees(head, blank):
-                    return head
+                if checked := self._checked(head, blank):
+                    return checked
         return None
 
     def _candidates(
@@ -151,29 +155,43 @@ class HeadTrial:
             heads.append(Head(anchors, stride, round((centre - 0.5) / (_SIGMOID_OF_1 - 0.5), 2)))
         return heads
 
-    def _agrees(self, head: RecognisedHead, blank: Maps) -> bool:
-        """Compares on random maps, in which every level has about equally many detections."""
-        random, levels = np.random.default_rng(0), len(head.heads or head.distance_heads)
+    def _checked(self, head: RecognisedHead, blank: Maps) -> RecognisedHead | None:
+        """Compares on a few objects, and then on more than a one-to-one head would keep."""
+        for count in (_FEW, max(_MANY, self.classes)):
+            maps = self._with_objects(head, blank, count)
+            expected = self._of_file(head, maps, blank)
+            actual = head.decoder(_EVERYTHING)(maps, [self._placement])[0]
+            if self.is_one_to_one and count > _FEW and len(expected) < len(actual):
+                head, actual = replace(head, best=len(expected)), actual[: len(expected)]
+            is_same = (
+                len(expected) == len(actual) > 0
+                and np.array_equal(expected.labels, actual.labels)
+                and np.allclose(expected.scores, actual.scores, rtol=1e-3, atol=1e-6)
+                and np.allclose(expected.boxes, actual.boxes, rtol=0, atol=0.05)
+            )
+            if not is_same:
+                return None
+        return head
+
+    def _with_objects(self, head: RecognisedHead, blank: Maps, count: int) -> list[Array]:
+        """Makes maps with objects of each class on each level, whose scores are all distinct."""
+        random = np.random.default_rng(0)
         maps = [random.normal(0, 1.5, x.shape).astype(np.float32) for x in _joined(head, blank)]
-        for raw in maps if head.heads else maps[1::2]:
-            scores = raw
-            if head.heads:
-                by_anchor = raw.reshape(len(raw), -1, 5 + self.classes, *raw.shape[2:])
-                scores, by_anchor[:, :, 5:] = by_anchor[:, :, 4], by_anchor[:, :, 5:] - 9
-                by_anchor[:, :, 5 + random.integers(self.classes)] += 13
-            fraction = min(_DETECTIONS / levels / scores[0].size, 0.5)
-            scores += 1.5 * NormalDist().inv_cdf(fraction)
-        expected = self._of_file(head, maps, blank)
-        actual = head.decoder(replace(_EVERYTHING, score=0.49))(maps, [self._placement])[0]
-        is_same = (
-            np.isclose(expected.boxes[:, None], actual.boxes, rtol=0, atol=0.05).all(axis=2)
-            & np.isclose(expected.scores[:, None], actual.scores, rtol=0, atol=1e-4)
-            & (expected.labels[:, None] == actual.labels)
-        )
-        # A one-to-one head may have left out its weakest ones.
-        least = expected.scores.min(initial=1) if self.is_one_to_one else 0.5
-        is_lacking = ~is_same.any(axis=0) & (actual.scores > least + 1e-3)
-        return len(expected) > 0 and bool(is_same.any(axis=1).all()) and not is_lacking.any()
+        levels = maps if head.heads else maps[1::2]
+        scores = random.permutation(np.geomspace(0.001, 0.9, count))
+        for level, raw in enumerate(levels):
+            # The fields are the classes, after a box and an objectness if it has anchors.
+            fields = raw.reshape(len(raw), -1, 5 * bool(head.heads) + self.classes, raw[0, 0].size)
+            fields[:, :, 4 * bool(head.heads) :] = _ABSENT
+            places = random.permutation(fields.shape[1] * fields.shape[3])
+            for number, place in zip(range(level, count, len(levels)), places, strict=False):
+                anchor, cell = divmod(place, fields.shape[3])
+                score = scores[number]
+                if head.heads:
+                    objectness = score ** random.uniform(0.2, 0.8)
+                    fields[:, anchor, 4, cell], score = _logit(objectness), score / objectness
+                fields[:, anchor, number % self.classes - self.classes, cell] = _logit(score)
+        return maps
 
     def _of_file(self, head: RecognisedHead, maps: Sequence[Array], blank: Maps) -> Detections:
         """Returns what the file detects if its last convolutions give these maps."""
@@ -218,7 +236,7 @@ def recognised_head(
     reading: Mapping[str, object], trial: Callable[[], HeadTrial]
 ) -> RecognisedHead | None:
     """Returns the head of a file in this reading, from the cache if it was tried before."""
-    key = {**reading, "note": "head", "yolometer": __version__}
+    key = {**reading, "note": "its head", "yolometer": __version__}
     if (note := recall(key, _Note)) is None:
         try:
             note = _Note(trial().recognise())
@@ -230,3 +248,7 @@ def recognised_head(
 
 def _joined(head: RecognisedHead, values: Maps) -> list[Array]:
     return [np.concatenate([values[name] for name in parts], axis=1) for parts in head.maps]
+
+
+def _logit(probability: float) -> float:
+    return math.log(probability / (1 - probability))
