@@ -38,6 +38,7 @@ def evaluate(
     split: str | None = None,
     limit: int | None = None,
     batch_size: int | None = None,
+    classes: Sequence[str | int] | None = None,
     class_map: Mapping[str, str] | None = None,
     skip_bad: bool | None = None,
     eval_max_detections: int | None = None,
@@ -63,6 +64,8 @@ def evaluate(
             reproducible. Default: all images, as with 0.
         batch_size: Images per batch. Default: the detector's batch size. A detector from
             `Detector.from_callable` takes only one image at a time.
+        classes: The only classes to detect and score, by the model's names or labels. Default: the
+            detector's.
         class_map: Maps the dataset's class names to the model's, where they differ, as in
             `{"pedestrian": "person"}`.
         skip_bad: Continue after bad data instead of raising an error. A missing or unreadable
@@ -100,7 +103,7 @@ def evaluate(
         "data": data, "split": split, "limit": limit, "batch_size": batch_size,
         "class_map": class_map, "skip_bad": skip_bad, "eval_max_detections": eval_max_detections,
         "workers": workers, "min_precision": min_precision, "min_recall": min_recall,
-        "label": label,
+        "label": label, "classes": classes,
     }  # fmt: skip
     given = _given("evaluate", keywords, settings)
     subject = Subject.of_detector(detector, given, is_benchmark=False)
@@ -189,6 +192,7 @@ def score(
     box_format: str = "auto",
     split: str | None = None,
     limit: int | None = None,
+    classes: Sequence[str | int] | None = None,
     class_map: Mapping[str, str] | None = None,
     skip_bad: bool | None = None,
     eval_max_detections: int | None = None,
@@ -223,6 +227,7 @@ def score(
         split: The split of the dataset, such as "test". Default: its validation split.
         limit: Use a random sample of this many images. The seed is fixed, so the sample is
             reproducible. Default: all images, as with 0.
+        classes: The only classes to score, by the dataset's names. Default: all.
         class_map: Maps the dataset's class names to the model's, where they differ, as in
             `{"pedestrian": "person"}`. `{"person": ""}` leaves a class out. For forms (1) and
             (2), classes can be mapped only if the results name them.
@@ -253,7 +258,7 @@ def score(
     keywords = {
         "data": data, "split": split, "limit": limit, "class_map": class_map, "skip_bad": skip_bad,
         "eval_max_detections": eval_max_detections, "min_precision": min_precision,
-        "min_recall": min_recall, "label": label,
+        "min_recall": min_recall, "label": label, "classes": classes,
     }  # fmt: skip
     given = _given("score", keywords, settings)
     merged = scoring_settings(inherited_settings(results, given), given)

@@ -21,7 +21,7 @@ from detection.data.depth import PixelRange
 from detection.data.images import checked_image, decode_image, read_image, size_of, with_channels
 from detection.models.callable import CallableModel
 from detection.models.exported.model import ExportedModel
-from detection.models.model import Decoder, Model
+from detection.models.model import Decoder, Model, wanted_labels
 from detection.models.naming import with_first_argument
 from detection.models.opening import open_model
 from detection.processing.anchor_heads import YoloDecoder
@@ -87,6 +87,7 @@ class Detector:
                 "Detector.load(FILE) or Detector.from_callable(function, class_names)."
             )
         model.require_reading()
+        labels = wanted_labels(model.settings, model.info)
         self.runtime_options = options = choose_runtime(model)
         model = settled(model)
         require_memory(model.info, model.settings, options)
@@ -97,6 +98,7 @@ class Detector:
             model.preprocessor,
             model.decoder(Thresholds.of(model.settings)),
         )
+        self.decoder.labels = labels
         self.model, self.calibration, self._settings = model.info, model.calibration, model.settings
         # Labelled images may yet show that such a file is to be read in another way.
         self.exported = model if isinstance(model, ExportedModel) else None
@@ -123,6 +125,7 @@ class Detector:
         resize: str | None = None,
         batch_size: int | None = None,
         class_names: Sequence[str] | Mapping[int, str] | PathLike | None = None,
+        classes: Sequence[str | int] | None = None,
         confidence: float | None = None,
         iou: float | None = None,
         max_detections: int | None = None,
@@ -162,6 +165,8 @@ class Detector:
             batch_size: Images per batch, for a call on a list of images and for `evaluate`.
             class_names: The name of each label, for weights that hold no names: a list, a dict
                 from labels to names, or a file with one name per line.
+            classes: The only classes to detect, by name or by label, such as `["person"]`. Their
+                labels stay those of the whole model. Default: all.
             confidence: The confidence threshold, from 0 to 1. Default: 0.001. A higher one lowers
                 the measured AP.
             iou: The IoU threshold of NMS. Of two boxes of one class that overlap by more than
@@ -188,7 +193,7 @@ class Detector:
             "device": device and str(device), "image_size": image_size, "resize": resize,
             "batch_size": batch_size, "confidence": confidence, "iou": iou,
             "max_detections": max_detections, "calibration": calibration,
-            "model": model, "family": family, "head": head,
+            "model": model, "family": family, "head": head, "classes": classes,
             "class_names": None if class_names is None else given_class_names(class_names),
         }  # fmt: skip
         overrides = keyword_settings("Detector.load", keywords, settings)
@@ -386,10 +391,13 @@ class Detector:
             # The runtime may be quantised for the old input, normalise it, or lack the file's head.
             old, new = self.preprocessor, model.preprocessor
             is_built_in = self.calibration or BytePreprocessor in (type(old), type(new))
-            if (is_built_in and old != new) or model.source != (self.exported or model).source:
+            labels, was = wanted_labels(model.settings, model.info), self.exported or model
+            is_other = model.source != was.source or labels != self.decoder.labels
+            if is_other or (is_built_in and old != new):
                 self.runtime = start_runtime(model, self.runtime_options)
                 self.calibration = model.calibration
             self.decoder = model.decoder(self.thresholds or Thresholds.of(model.settings))
+            self.decoder.labels = labels
             self.preprocessor, self.exported = model.preprocessor, model
             self.model, self._settings = model.info, model.settings
 

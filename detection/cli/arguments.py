@@ -84,7 +84,9 @@ INT8_FLAGS = (
     Flag("--calibration", "int8.calibration", "DIR"),
     Flag("--int8-max-loss", "int8.max_loss", "FRACTION"),
 )
+CLASSES = Flag("--classes", "inference.classes", "NAMES")
 DETECTION_FLAGS = (
+    CLASSES,
     Flag("--resize", "inference.resize"),
     Flag("--obj-threshold", "inference.obj_threshold", "T"),
     Flag("--class-conf-threshold", "inference.class_conf_threshold", "T", aliases=("--conf",)),

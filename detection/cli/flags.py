@@ -227,6 +227,7 @@ COMMON_MEASURE = """
   --data PATH         A COCO, YOLO or VOC dataset: its folder, JSON file or data.yaml.
   --limit N           Use a reproducible random sample of N images.
   --imgsz SIZE        The input size: 640, or WIDTHxHEIGHT.
+  --classes NAMES     Detect and score only these, such as person,car.
   --batch-size N      Images per batch. Default: 1.
   --runtime NAME      auto, native, eager, compile, onnxruntime, openvino or litert.
   --precision NAME    auto, fp32, fp16, mixed, bf16, int16 or int8.
@@ -242,6 +243,7 @@ COMMON_DETECT = """
   --weights FILE   An ONNX file, a checkpoint or Darknet weights.
   --config FILE    A YAML config, such as a run's config.yaml, or a Darknet cfg.
   --model NAME     A library's detector: hf:NAME or torchvision:NAME.
+  --classes NAMES  Detect only these, such as person,car.
   --conf T         The confidence threshold.
   --iou T          The IoU threshold of non-maximum suppression (NMS).
   --imgsz SIZE     The input size: 640, or WIDTHxHEIGHT.

@@ -1,8 +1,11 @@
 """Each command's parser and help. Nothing here imports torch, so --help is immediate."""
 
+from dataclasses import replace
+
 from detection._version import __version__
 from detection.cli import flags, graphcore
 from detection.cli.arguments import (
+    CLASSES,
     DETECTION_FLAGS,
     FAMILY,
     HEAD,
@@ -100,7 +103,10 @@ def score_parser() -> CommandParser:
         "NAME=,...",
         help="Leave these classes out, or map them to the results' names as NAME=RESULTS_NAME.",
     )
-    parser.add_flags("data", (*flags.DATA, class_map, *flags.RESULT_IDS, config))
+    classes = replace(
+        CLASSES, help="Score only these of the dataset's classes, such as person,car."
+    )
+    parser.add_flags("data", (*flags.DATA, classes, class_map, *flags.RESULT_IDS, config))
     parser.add_flags(flags.THRESHOLD_TITLE, flags.THRESHOLD)
     parser.add_flags(flags.GATES_TITLE, (*flags.AP_GATES, flags.BASELINE))
     parser.add_flags("output", flags.OUTPUT + flags.REPORT)
@@ -228,7 +234,7 @@ def export_parser() -> CommandParser:
         help="raw: the heads' feature maps. decoded (default): all boxes before NMS. nms: the "
         "final detections, with the thresholds built in.",
     )
-    parser.add_flags("detection, for --outputs nms", DETECTION_FLAGS)
+    parser.add_flags("detection; the thresholds are for --outputs nms", DETECTION_FLAGS)
     return parser
 
 

@@ -78,6 +78,8 @@ _RULES = (
     _Rule(("align",), ("benchmark.", "report.", "eval.m", "eval.backend", "inference.plot_"),
         _never, "on align. Leave it out."),
     _Rule(("train",), ("benchmark.", "int8.", *_RUNTIME), _never, "on train. Leave it out."),
+    _Rule(("train",), ("inference.classes",), _never,
+        "on train. To train on some classes, give --class-map person=person,*=."),
     _Rule((*_RUNS, "load"), ("training.",), _never, "unless you train. Leave it out."),
     _Rule(("report",), ("under_ms", "min_ap", "keep_ap"), _never,
         "on one run: it chooses between runs. Leave it out, or give a sweep or several runs."),
@@ -156,8 +158,9 @@ _RULES = (
         lambda _: launched_ranks() > 1, "in one process. Start with torchrun."),
 
     # Exporting, aligning and training.
-    _Rule(("export",), ("outputs", "dynamic_batch", "dynamic_size", "model.micro_batch_size"),
-        lambda x: x.exported == ".onnx", "on this format: it only applies to .onnx."),
+    _Rule(("export",), ("outputs", "dynamic_batch", "dynamic_size", "model.micro_batch_size",
+        "inference.classes"), lambda x: x.exported == ".onnx",
+        "on this format: it only applies to .onnx."),
     _Rule(("export",), _THRESHOLDS, lambda x: x["outputs"] == "nms" or x.exported == ".weights",
         "on this file: only ONNX with --outputs nms holds thresholds."),
     _Rule(("align",), ("steps", "training."), lambda x: x["backward"], "without --backward."),

@@ -21,6 +21,7 @@ KEYS = {
     "resize": "inference.resize",
     "batch_size": "model.micro_batch_size",
     "class_names": "model.class_names",
+    "classes": "inference.classes",
     "confidence": "inference.class_conf_threshold",
     "iou": "inference.iou_threshold",
     "max_detections": "inference.nms_max_detections",

@@ -250,6 +250,9 @@ class InferenceSettings:
         "rect pads only to a multiple of the stride; stretch ignores the aspect ratio. For "
         "models that take any size, "
         "short-side scales that side to the input size, and none leaves images as they are.")
+    classes: list[str] = option([], list_of(text),
+        "Detect and score only these classes, such as person,car. Each is one of the model's names "
+        "or labels. Default: all.")
     obj_threshold: float = option(0.001, fraction, "Keep boxes with objectness above this.")
     class_conf_threshold: float = option(0.001, fraction,
         "The confidence threshold: keep detections whose score (objectness x class probability) "

@@ -10,7 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from detection.utils.errors import InputError, notify
+from detection.utils.errors import InputError, listing, notify, suggestion
 from detection.utils.files import read_text, read_yaml, user_path
 from detection.utils.locations import COCO_NAMES
 
@@ -156,6 +156,21 @@ def display_names(names: tuple[str, ...] | None, classes: int) -> tuple[str, ...
     """The names to show with detections. 80 or 91 unnamed labels are taken for COCO's."""
     numberings = _coco_names(), tuple(by_coco_ids())
     return names or next((numbering for numbering in numberings if len(numbering) == classes), None)
+
+
+def places_of(wanted: Sequence[str], names: Sequence[str], owner: str) -> tuple[int, ...] | None:
+    """Finds the classes of `--classes` among `names`. Returns None if that leaves none out."""
+    key, places = name_key(wanted, names), set()
+    for word in wanted:
+        found = [place for place, name in enumerate(names) if key(name) == key(word)]
+        if not found and word.isdecimal() and int(word) < len(names):
+            found = [int(word)]
+        if not (found := [place for place in found if names[place] != UNUSED]):
+            known = [name for name in names if name != UNUSED]
+            hint = suggestion(word.lower(), known, 3) or f" It has {listing(known, 20)}."
+            raise InputError(f"--classes: the {owner} has no class {word}.{hint}")
+        places.update(found)
+    return tuple(sorted(places)) if 0 < len(places) < len(names) else None
 
 
 def assuming_coco(classes: int) -> str:

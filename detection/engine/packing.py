@@ -25,6 +25,7 @@ class Packer:
 
     Attributes:
         heads: How the outputs are decoded, if they are raw maps.
+        labels: The only classes that are detected, if not all are.
         normalisation: That of the input, if it comes as bytes.
         packed: The convolutions of earlier graphs, if they are kept for later ones.
     """
@@ -32,6 +33,7 @@ class Packer:
     engine: Any
     kernel: str
     heads: Sequence[Head | DistanceHead] = ()
+    labels: Sequence[int] = ()
     normalisation: Normalisation | None = None
     packed: dict[Hashable, ops.Operation] | None = None
 
@@ -40,7 +42,7 @@ class Packer:
     ) -> tuple[ops.Step, ...]:
         """It empties `steps`, so that each one's filters are freed in turn."""
         fused = convolve_before_upsampling(_fuse_stages(steps, outputs), outputs)
-        fused = sparsify(fused, outputs, self.heads)
+        fused = sparsify(fused, outputs, self.heads, self.labels)
         steps.clear()
         readers = [*outputs, *(name for step in fused for name in step.inputs)].count(source)
         for place in range(len(fused)):

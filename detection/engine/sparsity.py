@@ -17,28 +17,35 @@ _OBJECTNESS, _MOST_REACH = 4, 16  # its place among an anchor's fields; in cells
 
 
 def sparsify(
-    steps: list[ops.Step], outputs: Sequence[str], heads: Sequence[Head | DistanceHead]
+    steps: list[ops.Step],
+    outputs: Sequence[str],
+    heads: Sequence[Head | DistanceHead],
+    labels: Sequence[int] = (),
 ) -> list[ops.Step]:
-    """Moves each level's sparse steps to the end, behind the selection of its cells."""
+    """Moves each level's sparse steps to the end, behind the selection of its cells.
+
+    With `labels`, only those classes' scores select a cell, and the others' are sparse too.
+    """
     for level, head in enumerate(heads):
-        producers, added = {step.output: step for step in steps}, []
+        producers = {step.output: step for step in steps}
         if isinstance(head, DistanceHead):
-            place, boxes, scores = 2 * level + 1, outputs[2 * level], outputs[2 * level + 1]
-        elif objectness := _objectness(producers, outputs[level], len(head.anchors)):
-            place, boxes, scores = level, outputs[level], objectness.output
-            added = [] if scores in producers else [objectness]
+            place, gated = 2 * level + 1, outputs[2 * level : 2 * level + 1 + bool(labels)]
+            scores = _with_rows(producers.get(outputs[place]), list(labels) or None)
         else:
+            place, gated = level, [outputs[level]]
+            scores = _objectness(producers, outputs[level], len(head.anchors))
+        if scores is None:
             continue
-        needed = [scores, *(name for name in outputs if name != boxes)]
-        reaches = _reaches([*steps, *added], boxes, needed)
-        if not (reaches and (added or isinstance(_operation(producers, scores), ops.Filters))):
+        added = [] if scores.output in producers else [scores]
+        needed = [scores.output, *(name for name in outputs if name not in gated)]
+        if not (reaches := _reaches([*steps, *added], gated, needed)):
             continue
         selection = ops.Select(place, max(reaches.values()))
         moved = [_sparse(x, place, reaches[x.output]) for x in steps if x.output in reaches]
         steps = [
             *(step for step in steps if step.output not in reaches),
             *added,
-            ops.Step(f"cells:{scores}", (scores,), selection, label="selection of cells"),
+            ops.Step(f"cells:{scores.output}", (scores.output,), selection, label="selection"),
             *moved,
         ]
     return steps
@@ -55,25 +62,36 @@ def _objectness(producers: dict[str, ops.Step], output: str, anchors: int) -> op
             first, second = (_operation(producers, name) for name in parts[:2])
             widths = [len(x.weights) for x in (first, second) if isinstance(x, ops.Filters)]
             return producers[parts[1]] if (widths, anchors) == ([_OBJECTNESS, 1], 1) else None
-        case ops.Filters(weights, _, 1, stages) as filters if len(weights) // anchors > _OBJECTNESS:
-            rows = slice(_OBJECTNESS, None, len(weights) // anchors)
-            own = tuple(
-                replace(
-                    stage,
-                    scale=np.full(len(weights), stage.scale, np.float32)[rows],
-                    shift=np.full(len(weights), stage.shift, np.float32)[rows],
-                )
-                for stage in stages
-            )
-            operation = replace(filters, weights=weights[rows].copy(), stages=own, is_added=True)
-            return replace(producers[output], output=f"objectness:{output}", operation=operation)
+        case ops.Filters(weights) if (fields := len(weights) // anchors) > _OBJECTNESS:
+            return _with_rows(producers[output], list(range(_OBJECTNESS, len(weights), fields)))
     return None
 
 
-def _reaches(steps: Sequence[ops.Step], output: str, needed: Sequence[str]) -> dict[str, int]:
-    """Says for each value that serves only `output` how far around a cell it is needed."""
+def _with_rows(step: ops.Step | None, rows: list[int] | None) -> ops.Step | None:
+    """Returns a convolution that gives only these of the step's channels. None means all."""
+    if step is None or not isinstance(filters := step.operation, ops.Filters):
+        return None
+    if rows is None or filters.groups != 1 or filters.adds_coarse:
+        return None if rows else step
+    count = len(filters.weights)
+    stages = tuple(
+        replace(
+            stage,
+            scale=np.full(count, stage.scale, np.float32)[rows],
+            shift=np.full(count, stage.shift, np.float32)[rows],
+        )
+        for stage in filters.stages
+    )
+    operation = replace(filters, weights=filters.weights[rows], stages=stages, is_added=True)
+    return replace(step, output=f"scores:{step.output}", operation=operation)
+
+
+def _reaches(
+    steps: Sequence[ops.Step], outputs: Sequence[str], needed: Sequence[str]
+) -> dict[str, int]:
+    """Says for each value that serves only `outputs` how far around a cell it is needed."""
     reaches: dict[str, int] = {}
-    wanted, everywhere = {output: 0}, set(needed)
+    wanted, everywhere = dict.fromkeys(outputs, 0), set(needed)
     for step in reversed(steps):
         radius = _radius(step.operation) if step.output in wanted.keys() - everywhere else None
         if radius is None or wanted[step.output] > _MOST_REACH:

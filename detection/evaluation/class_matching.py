@@ -1,7 +1,7 @@
 """Which of a dataset's categories each of a model's classes stands for."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from detection.data.class_names import (
@@ -30,6 +30,7 @@ def match_classes(
     classes: int,
     dataset: Dataset,
     class_map: Mapping[str, str] | None = None,
+    wanted: Collection[int] | None = None,
 ) -> ClassMatch:
     """Matches a model's classes to a dataset's categories, by name where possible.
 
@@ -37,7 +38,20 @@ def match_classes(
     matched by order.
 
     `class_map` leads from a category's name to a class's. An empty class leaves the category out.
+    Only the `wanted` labels are matched, if there are any.
     """
+    match = _match(names, classes, dataset, class_map, wanted)
+    kept = {x: index for x, index in match.categories.items() if not wanted or x in wanted}
+    return ClassMatch(kept, match.method)
+
+
+def _match(
+    names: Sequence[str] | None,
+    classes: int,
+    dataset: Dataset,
+    class_map: Mapping[str, str] | None,
+    wanted: Collection[int] | None,
+) -> ClassMatch:
     if not dataset.names_classes:
         if any((class_map or {}).values()):
             raise InputError("--class-map needs a dataset that names its classes: give data.yaml.")
@@ -51,14 +65,14 @@ def match_classes(
         kept = set(categories_to_score(dataset, class_map) if class_map else range(len(labels)))
         return ClassMatch({x: index for index, x in enumerate(labels) if index in kept}, "by order")
     if names is not None:
-        return ClassMatch(_by_name(names, dataset, class_map or {}), "by name")
+        return ClassMatch(_by_name(names, dataset, class_map or {}, wanted), "by name")
 
     coco, assumed = coco_names(), display_names(None, classes)
     dataset_names = {plain_name(category.name) for category in dataset.categories}
     shared = len(dataset_names & set(map(plain_name, coco)))
     if assumed and (class_map or 2 * shared >= min(len(dataset_names), len(coco))):
         notify(assuming_coco(classes))
-        matched = _by_name(assumed, dataset, class_map or {})
+        matched = _by_name(assumed, dataset, class_map or {}, wanted)
         return ClassMatch(matched, "by name, assuming COCO's classes")
     if class_map:
         raise InputError(
@@ -100,7 +114,10 @@ def _by_order(classes: int, dataset: Dataset) -> dict[int, int]:
 
 
 def _by_name(
-    names: Sequence[str], dataset: Dataset, class_map: Mapping[str, str]
+    names: Sequence[str],
+    dataset: Dataset,
+    class_map: Mapping[str, str],
+    wanted: Collection[int] | None,
 ) -> dict[int, int]:
     key = name_key(names, [category.name for category in dataset.categories])
     model_keys, dataset_keys = list(map(key, names)), _mapped(names, dataset, class_map, key)
@@ -123,9 +140,10 @@ def _by_name(
 
     left_out = sorted(dataset.used_categories - set(matched.values()))
     unexplained = [dataset.categories[i].name for i in left_out if dataset_keys[i] is not None]
-    spare = [name for label, name in enumerate(names) if label not in matched and name != UNUSED]
+    labels = sorted(wanted or range(len(names)))
+    spare = [names[label] for label in labels if label not in matched and names[label] != UNUSED]
     # With names left over on both sides, one may be the other's, and its objects would be lost.
-    if not matched or (unexplained and spare and _THE_REST not in class_map):
+    if matched.keys().isdisjoint(labels) or (unexplained and spare and _THE_REST not in class_map):
         others = unexplained or [category.name for category in dataset.categories]
         raise InputError(
             f"Some class names cannot be matched. The model's: {listing(spare, 80)}. The "
@@ -134,7 +152,7 @@ def _by_name(
             "`NAME=` leaves a category out of the scores, and `*=` leaves out all unmatched "
             "categories."
         )
-    if unexplained:
+    if unexplained and not wanted:
         notify(
             f"The model has no class for {listing(unexplained)}: those objects are left out of the "
             "scores."

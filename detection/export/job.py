@@ -64,6 +64,8 @@ def run_export(
         raise InputError(
             f"A {suffix} file holds only a YOLOv4 network. Export {model.info.name} as .onnx."
         )
+    if suffix != ".onnx" and model.settings.inference.classes:
+        notify(f"A {suffix} file keeps all the classes, so inference.classes is not applied.")
     require_measured_weights(config, given, model.info)
     model = _in_storable_precision(model, suffix, is_given="model.precision" in given)
     is_pt = model.info.weights_format == "scaled-yolov4"

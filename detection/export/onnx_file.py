@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from detection.config.options import VARYING_RESIZES
+from detection.data.class_names import display_names
+from detection.export.class_channels import with_only_classes
 from detection.export.onnx_check import check_onnx, opencv_verdict
 from detection.export.onnx_model import OnnxForm, build_onnx
 from detection.export.onnx_source import OnnxSource, onnx_source
-from detection.models.model import Model
+from detection.models.model import Model, wanted_labels
 from detection.models.onnx.graph import OnnxGraph
 from detection.processing.nms import Thresholds
 from detection.processing.preprocessing import Preprocessing
-from detection.utils.errors import InputError
+from detection.utils.errors import InputError, printable
 
 if TYPE_CHECKING:  # it is slow to import
     from detection.models.calibration import Calibration
@@ -53,6 +55,9 @@ def export_onnx(model: Model, path: Path, options: OnnxOptions) -> list[str]:
         )
     batch_size = None if form.dynamic_batch else form.batch_size
     source = onnx_source(model, batch_size, None if form.dynamic_size else form.size)
+    if labels := wanted_labels(settings, model.info):
+        names = display_names(model.info.class_names, model.info.classes) or model.info.captions
+        source = with_only_classes(source, labels, names)
     calibration = source.graph.calibration
     graph = source.graph
     proto = graph.model()
@@ -73,6 +78,9 @@ def export_onnx(model: Model, path: Path, options: OnnxOptions) -> list[str]:
     del proto
     boxes, probabilities = check_onnx(path, source, form, quantized)
     lines.append(_describe_input(source))
+    if labels:
+        numbered = (f"{x} {name}" for x, name in enumerate(source.description.class_names))
+        lines.append(printable(f"Its classes are now {', '.join(numbered)}."))
     if form.outputs != "raw":
         lines.append("Output boxes are in pixels of the resized input, and are not clipped to it.")
     if source.description.is_one_to_one:

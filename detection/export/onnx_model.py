@@ -196,7 +196,7 @@ def build_onnx(raw_model: onnx.ModelProto, source: OnnxSource, form: OnnxForm) -
             "An exported NMS cannot limit the number of boxes that go into it. Set "
             "--pre-nms-topk-k 0."
         )
-    description, classes, grids = source.description, source.graph.classes, source.grids(form.size)
+    description, classes, grids = source.description, source.classes, source.grids(form.size)
     batch: Dimension = "batch" if form.dynamic_batch else form.batch_size
     sides: Sequence[Dimension] = ("height", "width") if form.dynamic_size else form.size[::-1]
     for declarations in ("input", "output", "value_info"):
@@ -237,7 +237,7 @@ def _add_table(
     graph: GraphBuilder, source: OnnxSource, form: OnnxForm, grids: Sequence[Size]
 ) -> tuple[str, list[Dimension]]:
     """Decodes all boxes. Returns the name of the result, and its axes after the batch."""
-    maps, classes = source.graph.outputs, source.graph.classes
+    maps, classes = source.graph.outputs, source.classes
     cells = [grid.width * grid.height for grid in grids]
     if distance_heads := source.description.distance_heads:
         fixed = None if form.dynamic_size else grids

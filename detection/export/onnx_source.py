@@ -36,6 +36,7 @@ class OnnxSource:
     graph: OnnxGraph
     description: OwnExport
     channels: int
+    classes: int
     grids: Callable[[Size], list[Size]]
     maps: Callable[[Array], list[Array]]
 
@@ -87,6 +88,7 @@ def _of_graph(model: OnnxModel, batch_size: int | None, size: Size | None) -> On
         graph,
         description,
         settings.model.input_channels,
+        graph.classes,
         lambda size: [Size(size.width // stride, size.height // stride) for stride in strides],
         lambda images: session.run(graph.outputs, {INPUT: images}),
     )
@@ -142,5 +144,10 @@ def _of_yolov4(model: Model) -> OnnxSource:
         heads=network.heads,
     )
     return OnnxSource(
-        graph, description, network.input_channels, lambda x: list(head_sizes(network, x)), maps
+        graph,
+        description,
+        network.input_channels,
+        graph.classes,
+        lambda x: list(head_sizes(network, x)),
+        maps,
     )

@@ -23,7 +23,7 @@ from detection.jobs.readings import read_on_labels
 from detection.jobs.scoring import Scoring, plan_scoring
 from detection.models.exported.model import ExportedModel
 from detection.models.exported.reading import READING_KEYS
-from detection.models.model import Model, ModelInfo
+from detection.models.model import Model, ModelInfo, wanted_labels
 from detection.models.opening import fitted_batch_size
 from detection.results.record import ModelRecord
 from detection.runtimes.choice import choose_runtime, settled
@@ -36,7 +36,7 @@ if TYPE_CHECKING:  # it is slow to import
 # The keys that a job reads. The others were settled when its detector was loaded.
 _JOB_KEYS = (
     "dataset.", "eval.", "report.", "download.", "benchmark.", "inference.plot_",
-    "model.micro_batch_size", "system.num_workers", "system.seed",
+    "model.micro_batch_size", "system.num_workers", "system.seed", "inference.classes",
 )  # fmt: skip
 _SCENARIO_KEYS = [f"benchmark.{x}" for x in ("scenario", "rate", "latency_bound_ms", "streams")]
 
@@ -126,9 +126,11 @@ class Subject:
             return self
         if model.info.class_names != self.info.class_names:  # assigned to the detector since
             return self
-        class_map = {"dataset.class_map": self.settings.dataset.class_map}
-        read = read_on_labels(model.with_settings(class_map), dataset)
-        read = read.with_settings({"dataset.class_map": model.settings.dataset.class_map})
+        of_job, of_model = (
+            {key: settings.as_dict()[key] for key in ("dataset.class_map", "inference.classes")}
+            for settings in (self.settings, model.settings)
+        )
+        read = read_on_labels(model.with_settings(of_job), dataset).with_settings(of_model)
         if not isinstance(source, Detector):
             return Subject.of_model(read)
         source.adopt(read)
@@ -177,7 +179,7 @@ class Job:
             batch_size = min(batch_size, len(dataset.samples))
         if batch_size > 1:
             subject.require_memory(batch_size)
-        detector = subject.load()
+        detector = _with_classes(subject.load(), settings)
         for notice in detector.notices:
             notify(notice)
         if detector.calibration and scoring.skipped_because is None:
@@ -195,7 +197,7 @@ class Job:
 
     def another_detector(self) -> Detector:
         assert self.load is not None
-        return _with_limit(self.load(), self.settings)
+        return _with_limit(_with_classes(self.load(), self.settings), self.settings)
 
     @cached_property
     def evaluator(self) -> str:
@@ -215,6 +217,22 @@ def _check_calibration(calibration: "Calibration", dataset: Dataset) -> None:
             f"--int8-max-loss chose the layers on {shared} of the images that are to be "
             "scored, which flatters the accuracy. Give --calibration other images."
         )
+
+
+def _with_classes(detector: Detector, settings: Settings) -> Detector:
+    """Returns a detector for the job's classes. That may be a copy on the same runtime."""
+    wanted, loaded = wanted_labels(settings, detector.model), detector.decoder.labels
+    if wanted == loaded:
+        return detector
+    if loaded and not (wanted and set(wanted) <= set(loaded)):
+        raise InputError(
+            "This detector was loaded for only some of these classes. Load it with all that you "
+            "want to score."
+        )
+    narrowed = copy.copy(detector)
+    narrowed.decoder = copy.copy(detector.decoder)
+    narrowed.decoder.labels = wanted
+    return narrowed
 
 
 def _with_limit(detector: Detector, settings: Settings) -> Detector:

@@ -19,7 +19,7 @@ from detection.evaluation.reading_scores import ReadingScore
 from detection.jobs.fingerprint import dataset_digest
 from detection.models.exported.model import ExportedModel
 from detection.models.exported.reading import COLOURS, RESIZE, Finding
-from detection.models.model import Decoder
+from detection.models.model import Decoder, wanted_labels
 from detection.processing.nms import Thresholds
 from detection.processing.preprocessing import make_batch
 from detection.runtimes.choice import settled
@@ -63,6 +63,7 @@ def read_on_labels(model: ExportedModel, dataset: Dataset) -> ExportedModel:
         "race": [model.info.weights_sha256, __version__, model.evidence.given],
         "data": [dataset_digest(dataset), model.settings.dataset.class_map],
         "model": [model.info.class_names, model.settings.model.image_size],
+        "classes": model.settings.inference.classes,
     }
     if (verdict := recall(job | {"from": model.learned.values}, _Verdict)) is None:
         verdict = Race(model, dataset).run()
@@ -157,7 +158,11 @@ class Race:
         class_map = pairs_as_map(model.settings.dataset.class_map)
         with muted_notices():
             match = match_classes(
-                model.info.class_names, model.info.classes, self._dataset, class_map
+                model.info.class_names,
+                model.info.classes,
+                self._dataset,
+                class_map,
+                wanted_labels(model.settings, model.info),
             )
         return Contestant(values, model, model.decoder(_THRESHOLDS), match.categories)
 

@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeGuard
 
+import numpy as np
+
 from detection.config.merging import ConfigValues
 from detection.config.settings import Settings
 from detection.config.values import pairs_as_map
-from detection.data.class_names import plain_name
+from detection.data.class_names import places_of, plain_name
 from detection.data.dataset import Dataset, Id
 from detection.data.factory import build_dataset
 from detection.data.merging import with_merged_categories
@@ -30,7 +32,7 @@ from detection.results import folder as run_folder
 from detection.results.folder import DETECTIONS
 from detection.results.record import DataRecord, ProtocolRecord, Record, ResultsRecord
 from detection.results.run import Contents, Run, class_names_of
-from detection.utils.errors import InputError, muted_notices
+from detection.utils.errors import InputError, listing, muted_notices
 from detection.utils.files import sha256_of, user_path
 from detection.utils.machine import peak_memory_mb
 from detection.utils.process_state import without_garbage_collection
@@ -39,7 +41,15 @@ from detection.utils.progress import showing_progress
 ResultsSource = str | os.PathLike[str] | Sequence[Mapping[str, Any]] | Mapping[Any, Any]
 
 # The keys that scoring reads.
-_SECTIONS = ("schema", "system.seed", "dataset.", "eval.", "report.", "inference.plot_threshold")
+_SECTIONS = (
+    "schema",
+    "system.seed",
+    "dataset.",
+    "eval.",
+    "report.",
+    "inference.plot_threshold",
+    "inference.classes",
+)
 _MINIMUMS = {"eval.min_precision", "eval.min_recall"}
 
 
@@ -119,8 +129,8 @@ def inherited_settings(source: ResultsSource, overrides: ConfigValues) -> Config
         return {}
     stored, replaced = (
         Run.open(source).settings,
-        {"dataset.class_map"},
-    )  # the record has its outcome
+        {"dataset.class_map", "inference.classes"},
+    )  # the record has their outcome
     if overrides.keys() & _MINIMUMS:
         replaced |= _MINIMUMS
     is_other_data = overrides.get("dataset.path", stored["dataset.path"]) != stored["dataset.path"]
@@ -230,6 +240,9 @@ def _score(
     )
     note_low_cap(dataset, cap)
     table = _tabulate(source, dataset, settings, class_names, ids, earlier)
+    names = [category.name for category in dataset.categories]
+    if wanted := places_of(settings.inference.classes, names, "dataset"):
+        table = _narrowed(table, wanted, dataset)
     results = table.results
     if table.order_advice and settings.eval.check_classes:
         refuse_permuted_classes(
@@ -284,6 +297,15 @@ def _tabulate(
     is_settled = context.conventions.categories != "auto"
     advice = "Give each entry a category_name, or say how to read the ids with --category-ids."
     return _Table(results, scored, "by id", None if is_settled else advice)
+
+
+def _narrowed(table: _Table, wanted: Sequence[int], dataset: Dataset) -> _Table:
+    if lacking := [dataset.categories[x].name for x in wanted if x not in table.categories]:
+        raise InputError(f"--classes: these results cannot be scored for {listing(lacking)}.")
+    if dataset.used_categories.isdisjoint(wanted):
+        raise InputError("These images have no object of the classes in --classes.")
+    results = table.results[np.isin(table.results[:, -1], wanted)]
+    return replace(table, results=results, categories=list(wanted))
 
 
 def _is_by_file_name(source: ResultsSource) -> TypeGuard[Mapping[Any, Any]]:

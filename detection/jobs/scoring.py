@@ -16,7 +16,7 @@ from detection.evaluation.caps import (
     most_of_one_class,
 )
 from detection.evaluation.class_matching import match_classes
-from detection.models.model import ModelInfo
+from detection.models.model import ModelInfo, wanted_labels
 from detection.processing.nms import Thresholds
 from detection.structures import Postprocessing
 from detection.utils.errors import InputError, notify
@@ -50,12 +50,16 @@ def plan_scoring(settings: Settings, model: ModelInfo, dataset: Dataset) -> Scor
             "openvino",
         ):  # a library's model is given ours
             _warn_of_fixed_thresholds(model)
-    labels, captions = range(model.classes), model.captions
+    labels, captions, wanted = range(model.classes), model.captions, wanted_labels(settings, model)
     if skipped_because and not dataset.names_classes:
         return Scoring(skipped_because, None, {label: label for label in labels}, labels, captions)
     try:
         match = match_classes(
-            model.class_names, model.classes, dataset, pairs_as_map(settings.dataset.class_map)
+            model.class_names,
+            model.classes,
+            dataset,
+            pairs_as_map(settings.dataset.class_map),
+            wanted,
         )
     except InputError:
         if skipped_because is None and dataset.format != GENERATED:
@@ -67,8 +71,8 @@ def plan_scoring(settings: Settings, model: ModelInfo, dataset: Dataset) -> Scor
     if skipped_because is None:
         if dataset.used_categories.isdisjoint(match.categories.values()):
             raise InputError(
-                "These images have no object of any class that is to be scored. Check --class-map, "
-                "or raise --limit."
+                "These images have no object of any class that is to be scored. Check --classes "
+                "and --class-map, or raise --limit."
             )
         note_low_cap(dataset, settings.eval.max_detections)
         _note_low_limit(settings, model, dataset)

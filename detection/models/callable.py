@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from detection.config.settings import Settings
 from detection.data.images import size_of, with_channels
 from detection.models.model import CALLABLE, Decoder, Form, Model, ModelInfo
@@ -58,6 +60,7 @@ class _Checker:
     confidence: float | None = None
     iou: float | None = None
     thresholds: None = None
+    labels: tuple[int, ...] | None = None
 
     def __call__(self, outputs: Sequence[Any], placements: Sequence[Placement]) -> list[Detections]:
         checked = (
@@ -69,6 +72,8 @@ class _Checker:
         return replace(self, confidence=confidence, iou=iou)
 
     def _filtered(self, found: Detections) -> Detections:
+        if self.labels:
+            found = found[np.isin(found.labels, self.labels)]
         if self.confidence is not None:
             found = found[found.scores > self.confidence]
         if self.iou is None or not len(found):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 from detection.config.idle import Usage
 from detection.config.keywords import Typed
 from detection.config.settings import Settings
+from detection.data.class_names import display_names, places_of
 from detection.processing.nms import Thresholds
 from detection.processing.preprocessing import Placement, Preprocessing, Preprocessor
 from detection.structures import Detections, Image, LayerSummary, Postprocessing, Size
@@ -27,6 +28,8 @@ CALLABLE = "callable"
 
 class Decoder(Protocol):
     """Turns a runtime's outputs into detections."""
+
+    labels: tuple[int, ...] | None  # the only ones that it gives, or None for all
 
     @property
     def thresholds(self) -> Thresholds | None:
@@ -69,6 +72,12 @@ class ModelInfo:
     def captions(self) -> list[str]:
         """A name for each class, made up from its number if it has none."""
         return list(self.class_names or (f"class {label}" for label in range(self.classes)))
+
+
+def wanted_labels(settings: Settings, model: ModelInfo) -> tuple[int, ...] | None:
+    """Returns the labels that `inference.classes` names, or None for all."""
+    names = display_names(model.class_names, model.classes) or model.captions
+    return places_of(settings.inference.classes, names, "model")
 
 
 class Form(Flag):

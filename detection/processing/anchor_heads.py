@@ -19,25 +19,29 @@ def postprocess(
     heads: Sequence[Head],
     thresholds: Thresholds,
     cells: Sequence[Sequence[NDArray[np.int32]] | None] = (),
+    labels: Sequence[int] = (),
 ) -> list[Detections]:
     """Decodes a batch and applies NMS, on the maps' device. The boxes are in images' pixels.
 
     Args:
         cells: For each map that is sparse, those of each image.
+        labels: The only ones to give. Default: all.
     """
     if compiled is None or (is_tensor(maps[0]) and not maps[0].is_cpu):
         from detection.processing.torch_decoding import detect_by_torch
 
         images = zip(placements, *map(as_tensor, maps), strict=True)
         return [
-            detect_by_torch(image_maps, heads, placement, thresholds)
+            detect_by_torch(image_maps, heads, placement, thresholds, labels)
             for placement, *image_maps in images
         ]
     # Converted once, since the network has emptied the caches and each call into torch is slow.
     arrays = [_in_fp32(raw) for raw in maps]
     listed = cells or [None] * len(maps)
     return [
-        _by_compiled_code(image_maps, [x and x[image] for x in listed], heads, place, thresholds)
+        _by_compiled_code(
+            image_maps, [x and x[image] for x in listed], heads, place, thresholds, labels
+        )
         for image, (place, *image_maps) in enumerate(zip(placements, *arrays, strict=True))
     ]
 
@@ -54,6 +58,7 @@ def _by_compiled_code(
     heads: Sequence[Head],
     placement: Placement,
     thresholds: Thresholds,
+    wanted: Sequence[int],
 ) -> Detections:
     arguments = [
         (raw, head.anchors, head.scale_xy, head.sizes, listed)
@@ -63,7 +68,7 @@ def _by_compiled_code(
     boxes, scores = np.empty((limit, 4), np.float32), np.empty(limit, np.float32)
     labels = np.empty(limit, np.int64)
     cuts = thresholds.objectness, thresholds.score, thresholds.max_boxes or 0, thresholds.iou
-    count = compiled.detect(arguments, *placement.canvas, *cuts, boxes, scores, labels)
+    count = compiled.detect(arguments, *placement.canvas, *cuts, wanted, boxes, scores, labels)
     if count < 0:
         raise not_finite()
     return Detections(
@@ -77,12 +82,13 @@ class YoloDecoder:
 
     heads: tuple[Head, ...]
     thresholds: Thresholds
+    labels: tuple[int, ...] | None = None
 
     def __call__(self, outputs: Sequence[Any], placements: Sequence[Placement]) -> list[Detections]:
         cells = [x.cells if isinstance(x, SparseMap) else None for x in outputs]
         maps = [x.values if isinstance(x, SparseMap) else x for x in outputs]
         maps = [raw[: len(placements)] for raw in maps]  # a batch may have been padded
-        return postprocess(maps, placements, self.heads, self.thresholds, cells)
+        return postprocess(maps, placements, self.heads, self.thresholds, cells, self.labels or ())
 
     @property
     def least_score(self) -> float:

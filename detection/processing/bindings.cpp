@@ -69,6 +69,7 @@ HeadMap head_of(const HeadArguments& arguments, double width, double height) {
 // there are, or -1 if the network's output is not finite.
 std::int64_t detect(const std::vector<HeadArguments>& arguments, double width, double height,
                     float objectness, float score, std::size_t max_boxes, double iou,
+                    const std::vector<std::int64_t>& wanted,
                     nb::ndarray<float, nb::shape<-1, 4>, nb::device::cpu> boxes,
                     nb::ndarray<float, nb::ndim<1>, nb::device::cpu> scores,
                     nb::ndarray<std::int64_t, nb::ndim<1>, nb::device::cpu> labels) {
@@ -78,7 +79,7 @@ std::int64_t detect(const std::vector<HeadArguments>& arguments, double width, d
   const nb::gil_scoped_release released;
   std::vector<HeadMap> heads;
   for (const HeadArguments& head : arguments) heads.push_back(head_of(head, width, height));
-  const Candidates found = decode(heads, {objectness, score, max_boxes});
+  const Candidates found = decode(heads, {objectness, score, max_boxes, wanted});
   if (!found.is_finite) return -1;
   std::int64_t row = 0;
   for (const std::int64_t index : keep_best(found.boxes.data(), found.scores.data(),

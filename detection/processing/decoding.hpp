@@ -27,7 +27,12 @@ struct HeadMap {
 
 struct Thresholds {
   float objectness, score;
-  std::size_t max_boxes;  // 0 is no cap
+  std::size_t max_boxes;             // 0 is no cap
+  std::vector<std::int64_t> labels;  // the only ones to keep, in order. None is all
+
+  bool wants(std::int64_t label) const {
+    return labels.empty() || std::binary_search(labels.begin(), labels.end(), label);
+  }
 };
 
 // A row for each class that a box is kept for.
@@ -123,6 +128,7 @@ inline Candidates decode(const std::vector<HeadMap>& heads, const Thresholds& th
       const float logit = cell.logit(field);
       if (!(logit > floor)) continue;
       --passing;
+      if (!thresholds.wants(field - 5)) continue;
       if (const float score = cell.objectness * sigmoid(logit); score > thresholds.score) {
         found.scores.push_back(score), found.labels.push_back(field - 5);
       }

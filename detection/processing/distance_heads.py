@@ -26,6 +26,7 @@ class DistanceDecoder:
     needs_nms: bool
     thresholds: Thresholds
     best: int | None = None
+    labels: tuple[int, ...] | None = None
 
     def __call__(self, outputs: Sequence[Any], placements: Sequence[Placement]) -> list[Detections]:
         """Decodes a batch. Outputs beyond the placements are padding, and are ignored."""
@@ -53,13 +54,15 @@ class DistanceDecoder:
     def _detect(self, outputs: Sequence[Any], image: int, placement: Placement) -> Detections:
         thresholds, floor = self.thresholds, least_logit(self.thresholds.score)
         maps = [(x.values if isinstance(x, SparseMap) else x)[image] for x in outputs]
+        wanted = list(self.labels) if self.labels else slice(None)
         cells = [
-            x.cells[image] if isinstance(x, SparseMap) else _cells_above(x[image], floor)
+            x.cells[image] if isinstance(x, SparseMap) else _cells_above(x[image, wanted], floor)
             for x in outputs[1::2]
         ]
         corners, logits = self._at(maps, cells)
-        rows, labels = np.nonzero(logits > floor)
+        rows, labels = np.nonzero((logits := logits[:, wanted]) > floor)
         scores = _sigmoid(logits[rows, labels])
+        labels = np.array(self.labels)[labels] if self.labels else labels
         passes = scores > thresholds.score
         if thresholds.max_boxes and self.needs_nms:
             best = np.argsort(-logits.max(axis=1), kind="stable")[: thresholds.max_boxes]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -89,6 +89,7 @@ class LayoutDecoder:
     layout: Layout
     classes: int
     thresholds: Thresholds
+    labels: tuple[int, ...] | None = field(default=None, kw_only=True)
 
     def __call__(self, outputs: Sequence[Any], placements: Sequence[Placement]) -> list[Detections]:
         """Decodes a batch. Outputs beyond the placements are padding, and are ignored."""
@@ -109,9 +110,9 @@ class LayoutDecoder:
     def _decode(self, tables: Sequence[Array], placement: Placement) -> Detections:
         layout, thresholds = self.layout, self.thresholds
         rows, scores, labels = self._listed(tables) if layout.labels else self._by_class(tables)
-        if layout.class_offset:
+        if layout.class_offset or self.labels:
             labels = labels - layout.class_offset
-            has_class = (labels >= 0) & (labels < self.classes)
+            has_class = np.isin(labels, self.labels or range(self.classes))
             rows, scores, labels = rows[has_class], scores[has_class], labels[has_class]
         limit = min(thresholds.max_detections, layout.best or thresholds.max_detections)
         boxes = self._corners(columns_of(tables, layout.boxes, 4), rows, placement.canvas)
@@ -244,5 +245,5 @@ def _grid(size: Size) -> Array:
     )
 
 
-def columns_of(tables: Sequence[Array], field: Field, count: int = 1) -> Array:
-    return tables[field.output][:, field.column : field.column + count]
+def columns_of(tables: Sequence[Array], first: Field, count: int = 1) -> Array:
+    return tables[first.output][:, first.column : first.column + count]

@@ -64,10 +64,16 @@ def _require_finite(values: Tensor) -> None:
 
 @torch.inference_mode()
 def detect_by_torch(
-    maps: Sequence[Tensor], heads: Sequence[Head], placement: Placement, thresholds: Thresholds
+    maps: Sequence[Tensor],
+    heads: Sequence[Head],
+    placement: Placement,
+    thresholds: Thresholds,
+    labels: Sequence[int] = (),
 ) -> Detections:
     """Decodes one image's maps and applies NMS. The boxes are in the image's pixels."""
     candidates = decode(maps, heads, placement.canvas, thresholds.min_objectness)
+    if labels:
+        candidates[:, [x for x in range(5, candidates.shape[1]) if x - 5 not in labels]] = 0
     found = select_detections(candidates, thresholds)
     return replace(found, boxes=placement.to_original(found.boxes))
 

@@ -227,7 +227,7 @@ def accuracy_caveats(record: Record, accuracy: Accuracy) -> list[str]:
         lines.append(f"Counted as having no detections: {counted(skipped, 'bad image')}")
     if unscored := record.data.unscored_categories:
         lines.append(
-            "Not scored, because the model lacks these classes or --class-map leaves them out: "
+            "Not scored, since the model lacks them, or --classes or --class-map leaves them out: "
             + printable(listing(unscored))
         )
     if record.accuracy_from:

@@ -23,7 +23,7 @@ from detection.engine.memory import new_arena, plan_memory
 from detection.engine.packing import Packer
 from detection.engine.plan import ExecutionPlan, arena_floats
 from detection.engine.specializing import Shapes, fuse_strips, specialize
-from detection.models.model import Form, Model
+from detection.models.model import Form, Model, wanted_labels
 from detection.processing.anchor_heads import YoloDecoder
 from detection.processing.distance_heads import DistanceDecoder
 from detection.processing.nms import Thresholds, least_logit
@@ -41,14 +41,15 @@ _MOST_PLANS, _MOST_HEAVY_PLANS = 64, 8  # a heavy subgraph has threads and weigh
 def start(model: Model, options: RuntimeOptions) -> Runtime:
     decoder = model.decoder(Thresholds())
     heads = decoder.heads if isinstance(decoder, YoloDecoder | DistanceDecoder) else ()
+    labels = wanted_labels(model.settings, model.info) or ()
     if Form.NETWORK in model.forms:
         from detection.engine.from_torch import TorchFrontend
 
-        return NativeRuntime(partial(TorchFrontend, model.network()), options, heads)
+        return NativeRuntime(partial(TorchFrontend, model.network()), options, heads, labels)
     from detection.engine.from_onnx.frontend import OnnxFrontend
 
     frontend = partial(OnnxFrontend, model.graph("single"), options.threads)
-    return NativeRuntime(frontend, options, heads)
+    return NativeRuntime(frontend, options, heads, labels)
 
 
 class NativeRuntime(Runtime):
@@ -61,13 +62,14 @@ class NativeRuntime(Runtime):
         frontend: Callable[[Packer], Frontend],
         options: RuntimeOptions,
         heads: Sequence[Head | DistanceHead] = (),
+        labels: Sequence[int] = (),
     ) -> None:
-        """`heads` say how the outputs are decoded, if they are raw maps."""
+        """`heads` and `labels` are as for `Packer`."""
         self._options = options
         self._instruction_set = choose_instruction_set(options.instruction_set)
         self._engine = load_engine(self._instruction_set)
         self._kernel = int16_kernel(self._instruction_set) if options.precision == "int16" else FP32
-        self._frontend = frontend(Packer(self._engine, self._kernel, heads))
+        self._frontend = frontend(Packer(self._engine, self._kernel, heads, labels))
         self._team = self._engine.Team(options.threads)
         self._plans: dict[BatchShape, ExecutionPlan] = {}
         self._arena = new_arena(0)

@@ -270,4 +270,4 @@ class _Decoder(LayoutDecoder):
                 "inference.iou_threshold."
             )
         layout = replace(self.layout, nms="yolometer") if wanted.iou < applied.iou else self.layout
-        return LayoutDecoder(layout, self.classes, wanted)(outputs, placements)
+        return LayoutDecoder(layout, self.classes, wanted, labels=self.labels)(outputs, placements)
