@@ -19,7 +19,7 @@ RETURNED_TYPES = (OperatingPoint, ApChange, Ratio)
 INTERNAL = {
     "ApChange": {"of"},
     "Comparison": {"of"},
-    "Detector": {"being_timed", "run", "running"},
+    "Detector": {"adopt", "being_timed", "run", "running"},
     "OperatingPoint": {"goal"},
     "Ratio": {"of"},
     "Run": {"analysis", "contents", "history", "matches", "review", "stored_folder", "written_to"},

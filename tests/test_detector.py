@@ -97,10 +97,8 @@ def test_a_list_runs_in_batches_and_keeps_its_order(
 ):
     detector = Detector.load(squares.cfg, squares.weights, runtime, **options)
     paths = sorted(squares.images.iterdir()) * 2
-    alone, sizes, run = list(map(detector, paths)), [], type(detector.runtime).__call__
-    monkeypatch.setattr(
-        type(detector.runtime), "__call__", lambda self, x: sizes.append(len(x)) or run(self, x)
-    )
+    alone, sizes, run = list(map(detector, paths)), [], detector.runtime.above
+    monkeypatch.setattr(detector.runtime, "above", lambda x, y: sizes.append(len(x)) or run(x, y))
     for actual, expected in zip(detector(paths), alone, strict=True):
         np.testing.assert_allclose(actual.boxes, expected.boxes, atol=1e-3)
     assert sizes == batches

@@ -56,8 +56,9 @@ def _rows(
             if name in layers
             else ("", 0)
         )
-        kind, gflop = (f"{kind}, sparse", 0) if name in sparse else (kind, gflop)
         arithmetic = (f"{gflop:.4f}", f"{gflop / seconds:.1f}") if gflop and seconds else ("", "")
+        if name in sparse:  # it did only some of that work
+            kind, arithmetic = f"{kind}, sparse", (arithmetic[0], "")
         rows.append(
             (name, kind, f"{1000 * seconds:.3f}", f"{100 * seconds / whole:.1f}", *arithmetic)
         )

@@ -110,7 +110,10 @@ def export(cli, squares):
 def test_an_onnx_file_agrees_with_another_runtime_and_its_source(
     cli, export, outputs, compared, against
 ):
-    result = cli(*export(outputs, "--micro-batch-size", 2), "--against", against, "--limit", 5)
+    words = "--against", against, "--limit", 5
+    # The engine would decode the head itself, and have the maps compared with the source's.
+    words += () if against == "openvino" else ("--runtime", "onnxruntime")
+    result = cli(*export(outputs, "--micro-batch-size", 2), *words)
     assert result.status == 0, result.out + result.err
     assert compared in result.out
     assert "14 the same, 0 tied (kept by one side only), 0 different" in result.out
