@@ -119,6 +119,8 @@ def test_the_commands_of_a_page(cli, page):
         cli("--weights", "best.pt", "--data", "data.yaml", "--image-size", 64, "--output", folder)
     for program, *words in commands_in(page):
         words = words[: words.index(">")] if ">" in words else words
+        if "--max-ap-drop" in words:  # these models are random, so they have no AP to lose
+            del words[(place := words.index("--max-ap-drop")) : place + 2]
         words = [
             x for word in words for x in (sorted(Path().glob(word)) if "epoch*" in word else [word])
         ]

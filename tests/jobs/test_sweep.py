@@ -106,7 +106,7 @@ def test_a_killed_sweep_goes_on_and_failures_are_rows(cli, squares):
     rows = csv_rows("out")
     assert [row["ap"] for row in rows.values()] == ["1.0", "1.0", "", ""]
     assert "not a multiple" in rows["size 100"]["note"]
-    assert "INT8 needs images" in rows["int8"]["note"]
+    assert "INT8 needs images" in rows["int8, auto"]["note"]
     second = json.loads(Path(rows["batch 2"]["folder"], "result.json").read_text())
     assert second["accuracy_from"].startswith("batch-1")
     assert second["batch_sizes"] == [2] * 3

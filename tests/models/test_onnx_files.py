@@ -360,7 +360,8 @@ MAKERS = {
     "yolov5n_fp16": (0.303690, 0.477399, 0.005),
     "yolov8n_int8": (0.382523, 0.542196, 0.005),
 }
-CONVOLUTIONS = dict(yolox_nano=113, deimv2_atto=49, yolov8n=64, yolo26n=102, yolov5n_fp16=60)
+# The 64th of yolov8n only averages a box's bins, which our decoder does in its place.
+CONVOLUTIONS = dict(yolox_nano=113, deimv2_atto=49, yolov8n=63, yolo26n=102, yolov5n_fp16=60)
 
 
 def assert_scores_as_its_makers(result, name):
