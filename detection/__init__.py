@@ -11,10 +11,11 @@ from detection._version import __version__
 from detection.utils import forking  # noqa: F401, since it must see each fork from now on
 
 if TYPE_CHECKING:
-    from detection.api import compare, evaluate, measure_latency, score
+    from detection.api import compare, evaluate, measure_latency, score, tune
     from detection.detector import Detector
     from detection.results.comparison import Comparison
     from detection.results.run import Run
+    from detection.results.tuning import Tuning
     from detection.structures import Detections
     from detection.utils.errors import InputError
 
@@ -24,11 +25,13 @@ __all__ = [
     "Detector",
     "InputError",
     "Run",
+    "Tuning",
     "__version__",
     "compare",
     "evaluate",
     "measure_latency",
     "score",
+    "tune",
 ]
 
 # Imported on first use, so that `--help` does not wait for torch.
@@ -38,7 +41,8 @@ _HOMES = {
     "Detector": "detector",
     "InputError": "utils.errors",
     "Run": "results.run",
-} | dict.fromkeys(("compare", "evaluate", "measure_latency", "score"), "api")
+    "Tuning": "results.tuning",
+} | dict.fromkeys(("compare", "evaluate", "measure_latency", "score", "tune"), "api")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,12 +1,16 @@
-"""The Python interface: evaluate, time, score and compare. The command line runs the same code.
+"""The Python interface: evaluate, time, score, compare and tune. Commands run the same code.
 
-A call prints nothing without `progress=True`, and saves nothing without `output=`. Its warnings
-are in `Run.notices`, and also go to the logger `yolometer`. Bad input raises `InputError`.
+A call prints nothing without `progress=True`, and only `tune` saves without `output=`. Its
+warnings are in `Run.notices`, and also go to the logger `yolometer`. Bad input raises
+`InputError`.
 """
 
 import os
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +18,7 @@ from detection.config.idle import Usage, refuse_idle
 from detection.config.keywords import keyword_settings, typed_keywords
 from detection.config.merging import ConfigValues
 from detection.config.reading import with_absolute_paths
-from detection.config.values import fraction
+from detection.config.values import Parser, fraction, positive, share
 from detection.data.class_names import given_class_names
 from detection.detector import Detector, PathLike
 from detection.evaluation.result_ids import Conventions
@@ -26,6 +30,7 @@ from detection.jobs.score import ResultsSource, inherited_settings, score_result
 from detection.results.comparison import Comparison
 from detection.results.run import Run
 from detection.results.timing_noise import NOISE_BETWEEN_RUNS
+from detection.results.tuning import Tuning
 from detection.utils.errors import InputError, collected_notices, printed_notices
 from detection.utils.files import user_path
 from detection.utils.progress import showing_progress
@@ -295,12 +300,115 @@ def compare(
         comparison = compare("runs/main", "runs/branch")
         print(comparison.accuracy_verdict, comparison.latency_verdict)
     """
-    try:
-        noise = fraction(noise)
-    except ValueError as error:
-        raise InputError(f"compare: noise must be {error}, not {noise!r}.") from None
+    noise = _parsed("compare", "noise", "None" if noise is None else noise, fraction)
     with _call(progress=False):
         return Comparison.of(_as_run(baseline), _as_run(candidate), noise)
+
+
+def tune(
+    models: PathLike | Sequence[PathLike],
+    data: PathLike | None = None,
+    *,
+    classes: Sequence[str | int] | None = None,
+    fps: float | None = None,
+    under_ms: float | None = None,
+    min_precision: float | None = None,
+    min_recall: float | None = None,
+    min_ap: float | None = None,
+    keep_ap: float | None = None,
+    minutes: float = 10,
+    output: PathLike | None = None,
+    split: str | None = None,
+    limit: int | None = None,
+    class_map: Mapping[str, str] | None = None,
+    threads: int | None = None,
+    calibration: PathLike | None = None,
+    download: bool = False,
+    progress: bool = False,
+    settings: Mapping[str, Any] | None = None,
+) -> Tuning:
+    """Searches models, sizes, precisions and runtimes for a goal, and writes the file to ship.
+
+    With a speed limit it maximises accuracy: recall if a precision is asked, otherwise AP. With
+    only an accuracy limit it maximises speed. The method is in docs/deploying.md.
+
+    Args:
+        models: One model or several, each as the first argument of `Detector.load`.
+        data: Labelled images like those that the model will meet, in any format in
+            docs/datasets.md.
+        classes: The only classes to detect, such as `["person"]`. Default: all.
+        fps: The fewest frames per second, at the 90th percentile (p90) of the latency.
+        under_ms: The same limit, as the p90 latency in milliseconds.
+        min_precision: From 0 to 1. The least precision on new images.
+        min_recall: From 0 to 1. The least recall on new images.
+        min_ap: From 0 to 1. The least AP.
+        keep_ap: From 0 to 1. The least fraction of the best case's AP.
+        minutes: The time for the whole job.
+        output: The folder for the results. Give it again to resume. Default: a new folder under
+            runs/.
+        split: The split of the dataset, such as "test". Default: its validation split.
+        limit: Use a random sample of this many images. Default: as many as the time allows.
+        class_map: Maps the dataset's class names to the model's, where they differ.
+        threads: The CPU threads that the model may use. Default: one per core.
+        calibration: Other images, on which int8 is calibrated. Default: the train split.
+        download: Download a library's model if it is missing.
+        progress: Print progress and warnings to standard error.
+        settings: Other config keys. One that you set, such as `model.image_size`, is not searched.
+
+    Returns:
+        A `Tuning` with the path of the file, and the run that measured it.
+
+    Raises:
+        InputError: If an argument or a file is invalid, or nothing meets the goal. The message
+            then names the nearest case.
+
+    Example:
+        tuning = tune("best.pt", "data.yaml", classes=["person"], fps=15, min_precision=0.9)
+        found = Detector.load(tuning.path)("photo.jpg")
+    """
+    from detection.jobs.tune.job import TuneRequest, questions_for, run_tune  # it imports onnx
+
+    keywords = {
+        "data": data, "classes": classes, "min_precision": min_precision, "min_recall": min_recall,
+        "split": split, "limit": limit, "class_map": class_map, "threads": threads,
+        "calibration": calibration,
+    }  # fmt: skip
+    given = _given("tune", keywords, settings)
+    listed = list(models) if isinstance(models, list | tuple) else [models]
+    if not listed or not all(isinstance(model, str | os.PathLike) for model in listed):
+        raise InputError(
+            "tune takes the files or names of models. A loaded detector or a callable cannot be "
+            "exported: for its threshold, use evaluate(detector, data, min_precision=0.9)."
+        )
+    names = [os.fspath(model) for model in listed]  # type: ignore[arg-type]
+    speeds = {"fps": fps, "under_ms": under_ms, "minutes": minutes}
+    goal = {name: _parsed("tune", name, x, positive) for name, x in speeds.items()}
+    shares = {"min_ap": min_ap, "keep_ap": keep_ap}
+    goal |= {name: _parsed("tune", name, x, share) for name, x in shares.items()}
+    words = [f"--{name.replace('_', '-')}={x:g}" for name, x in goal.items() if x is not None]
+    words += ["--download"] * download + [f"--output={output}"] * bool(output)
+    words += [f"{k}={','.join(map(str, x)) if type(x) is list else x}" for k, x in given.items()]
+    budget = goal.pop("minutes") or minutes
+    request = TuneRequest(
+        models=[{"model": name} for name in names],
+        flags=given,
+        typed=typed_keywords(keywords, settings),
+        questions=questions_for(given, **goal),
+        argv=["tune", *names, *words],
+        minutes=budget,
+        output=_path(output),
+        download=download,
+    )
+    with _call(progress) as notes:
+        show = partial(print, file=sys.stderr) if progress else lambda _: None
+        return replace(run_tune(request, show), notices=notes)
+
+
+def _parsed(function: str, name: str, value: Any, parse: Parser) -> Any:
+    try:
+        return None if value is None else parse(value)
+    except ValueError as error:
+        raise InputError(f"{function}: {name} must be {error}, not {value!r}.") from None
 
 
 @contextmanager

@@ -144,4 +144,12 @@ class Postprocessing:
     objectness: float | None = None
 
 
+@dataclass(frozen=True)
+class Tuned:
+    """The runtime and the precision that a model was measured in, and that its export asks for."""
+
+    runtime: str
+    precision: str
+
+
 BatchShape = tuple[int, ...]  # the batch's size, then the shape that a preprocessor gives

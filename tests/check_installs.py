@@ -90,6 +90,27 @@ def check(title, source, folder, runtime="native", **variables):
     )
 
 
+def check_lite(source, folder):
+    """Evaluates, tunes and exports without torch. The model is the demo's export from `check`."""
+    venv.create(folder / "lite", with_pip=True)
+    run(folder / "lite/bin/pip", "install", source, folder=folder)
+    megabytes = sum(x.stat().st_size for x in (folder / "lite").rglob("*") if x.is_file()) / 1e6
+    assert megabytes < 600, megabytes
+    run(folder / "lite/bin/python", "-c", "import torch", folder=folder, status=1)
+    yolometer, data = folder / "lite/bin/yolometer", ["--data", "generated"]
+    run(yolometer, "demo.onnx", *data, "--min-ap", 0.55, "--output", "lite-run", folder=folder)
+    run(yolometer, "export", "lite-run", "--output", "lite.onnx", folder=folder)
+    goal = "--keep-ap", 0.9, "--minutes", 0.5, "--output", "tuned"
+    tuned = run(yolometer, "tune", "demo.onnx", "demo.yaml", *data, *goal, folder=folder)
+    assert "pip install openvino" in tuned.stderr
+    assert "demo.yaml is left out" in tuned.stderr
+    run(yolometer, "tuned/deploy.onnx", *data, "--min-ap", 0.4, "--no-report", folder=folder)
+    for words in (["--config", "yolov4_p5.yaml"], ["align", "demo.onnx", *data]):
+        refused = run(yolometer, *words, folder=folder, status=2)
+        assert "pip install torch torchvision" in refused.stderr, refused.stderr
+    print(f"yolometer-lite: {megabytes:.0f} MB", flush=True)
+
+
 def link_torch(folder):
     """It takes longer to install than all the other dependencies together."""
     torch, (libraries,) = distribution("torch"), folder.glob("env/lib/*/site-packages")
@@ -113,6 +134,7 @@ def main():
         check("The wheel, built from the source distribution", wheel, folder)
         check("The source distribution", sources, folder)
         check("The last commit", f"git+{ROOT.as_uri()}", folder)
+        check_lite(f"git+{ROOT.as_uri()}#subdirectory=lite", folder)
         check("Without a compiler", sources, folder, "eager", CXX="false", PIP_NO_CACHE_DIR="1")
 
 

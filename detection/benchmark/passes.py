@@ -1,6 +1,7 @@
 """The two ways to go over images: each once for accuracy, or a few repeatedly for latency."""
 
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +14,7 @@ from detection.benchmark.measurement import Measurement
 from detection.config.options import VARYING_RESIZES
 from detection.data.dataset import Sample
 from detection.detector import Detector, Outcome
-from detection.processing.preprocessing import Batch, make_batch
+from detection.processing.preprocessing import Batch, Preprocessor, make_batch
 from detection.structures import Image
 from detection.utils.distributed import ALONE, Group, world
 from detection.utils.errors import InputError, naming_images
@@ -154,6 +155,17 @@ def _keep(outcome: Outcome, journal: Journal | None, skip_bad: bool) -> None:
 
 def _naming(batch: Batch, samples: Sequence[Sample]) -> AbstractContextManager[None]:
     return naming_images([samples[index].name for index in batch.indices])
+
+
+def spanning_shapes(samples: Sequence[Sample], preprocessor: Preprocessor) -> list[Sample]:
+    """Picks the few images of a benchmark so that their sizes are spread as the dataset's are."""
+
+    def work(sample: Sample) -> tuple[int, int]:
+        return math.prod(preprocessor.place(sample.size).canvas), math.prod(sample.size)
+
+    ranked = sorted((sample for sample in samples if not sample.fault), key=work)
+    count = min(IMAGES_IN_MEMORY, len(ranked))
+    return [ranked[(2 * place + 1) * len(ranked) // (2 * count)] for place in range(count)]
 
 
 def images_in_memory(samples: Sequence[Sample], batch_size: int) -> dict[int, Image]:

@@ -183,14 +183,17 @@ class CommandParser(argparse.ArgumentParser):
         return typed
 
     def _hint_for(self, unknown: str) -> str:
-        """Suggests a flag only if it is spelt nearly alike, or one is the start of the other."""
+        """Suggests a flag only if it is spelt nearly alike, or if one is the start of the other."""
         actions = self._option_string_actions.items()
         known = [x[2:] for x, action in actions if x[1] == "-" and action.help != argparse.SUPPRESS]
         name = unknown[2:].lower().replace("_", "-")
         if name in FLAG_ADVICE:
             return f" {FLAG_ADVICE[name]}"
         near = difflib.get_close_matches(name, known, n=1, cutoff=_LEAST_LIKENESS) or [
-            x for x in known if len(name) > 2 and (x.startswith(name) or name.startswith(x))
+            x
+            for x in known
+            if len(name) > 2
+            and (x.startswith(name) or name.startswith(x) or sorted(x) == sorted(name))
         ]
         if near:
             return f" Did you mean --{near[0]}?"
@@ -241,19 +244,18 @@ def key_value_pairs(words: Sequence[str]) -> dict[str, str]:
 
 def model_and_overrides(args: argparse.Namespace) -> tuple[str | None, dict[str, Any]]:
     """Reads `[MODEL] [KEY VALUE ...]` and the flags, as a config file and its overrides."""
-    if not (args.words and _names_a_model(args.words)):
+    if not names_a_model(args.words):
         return args.config, args.overrides | key_value_pairs(args.words)
     from detection.models.naming import with_model
 
     return with_model(args.words[0], args.config, args.overrides | key_value_pairs(args.words[1:]))
 
 
-def _names_a_model(words: Sequence[str]) -> bool:
+def names_a_model(words: Sequence[str]) -> bool:
     """Tells a model, even a missing one, from a config key or a command, even a mistyped one."""
     from detection.models.naming import is_known_model
 
-    key = words[0].partition("=")[0]
-    if key in OPTIONS:
+    if not words or (key := words[0].partition("=")[0]) in OPTIONS:
         return False
     is_mistyped_key = key.partition(".")[0] in SECTIONS and (len(words) > 1 or "=" in words[0])
     return is_known_model(words[0]) or (bool(set(key) & set("./\\")) and not is_mistyped_key)

@@ -82,6 +82,19 @@ SWEEP = (
     Flag("--retry", "retry", sets=True, help="Also rerun the cases that failed before."),
     Flag("--no-eval", "eval.metrics", sets=False, help="Time the cases, but do not compute AP."),
 )
+GOAL = (
+    Flag("--fps", "fps", "N", help="At least this many frames a second, at the p90 latency."),
+    Flag("--under-ms", "under_ms", "MS", help="The same limit, as the p90 latency."),
+    Flag("--min-ap", "min_ap", "AP", help="At least this AP."),
+    Flag("--keep-ap", "keep_ap", "FRACTION", help="At least this fraction of the best case's AP."),
+)
+TUNE = (
+    Flag("--minutes", "minutes", "N", help="The time for the whole job. Default: 10."),
+    Flag("--output", "output", "DIR",
+        help="The folder for the results. Give it again to resume, or to try another goal. "
+        "Default: a new folder under runs/."),
+    REPORT[0],
+)
 DATA = (
     Flag("--data", "dataset.path", "PATH"),
     Flag("--split", "dataset.split", "NAME"),
@@ -142,7 +155,8 @@ ONNX = (
     Flag("--dynamic-size", "dynamic_size", sets=True,
         help="Accept any height and width that are multiples of the network's largest stride."),
     BATCH_SIZE,
-    Flag("--precision", "model.precision", "fp32|int8", help="Number format of the network."),
+    Flag("--precision", "model.precision", "fp32|int16|int8",
+        help="Number format of the network. An int16 file is FP32, and asks the engine for int16."),
     *INT8_FLAGS,
     PIXEL_RANGE,
 )
@@ -273,6 +287,19 @@ COMMON_SWEEP = """
   --output DIR         The sweep's folder. Give it again to resume, or to add models.
   --retry              Also rerun the cases that failed before.
 """
+COMMON_TUNE = """
+  --data PATH          Labelled images like those that it will meet.
+  --classes NAMES      Detect only these, such as person,car.
+  --fps N              At least this many frames a second (p90). Or --under-ms MS.
+  --min-precision P    At least this precision on new images, such as 0.9.
+  --min-recall R       At least this recall on new images.
+  --min-ap AP          At least this AP.
+  --keep-ap FRACTION   At least this fraction of the best AP, such as 95%.
+  --minutes N          The time for the whole job. Default: 10.
+  --threads N          The CPU threads that it may use. Default: one per physical core.
+  --calibration DIR    Other images, on which int8 is calibrated. Default: the train split.
+  --output DIR         The folder for deploy.onnx. Give it again to resume.
+"""
 COMMON_COMPARE = """
   --format NAME             text, json or markdown.
   --max-ap-drop AP          Fail with exit status 1 if AP fell by more. 0.01 is one point.
@@ -298,15 +325,16 @@ COMMON_ALIGN = """
 """
 COMMON_EXPORT = """
   --output FILE       The file to write: .onnx, .safetensors, or .weights for Darknet.
-  --weights FILE      Instead of MODEL: an Ultralytics or YOLOv4 checkpoint, or Darknet weights.
-  --config FILE       A YAML config, such as a run's config.yaml, or a Darknet cfg.
+  --weights FILE      Instead of MODEL: a checkpoint, an ONNX file or Darknet weights.
+  --config FILE       A YAML config, or a Darknet cfg.
   --imgsz SIZE        The input size: 640, or WIDTHxHEIGHT.
-  --outputs NAME      For ONNX: raw, decoded (the default), or nms for final detections.
-  --conf T            With --outputs nms: the confidence threshold to build in.
-  --iou T             With --outputs nms: the IoU threshold to build in.
+  --classes NAMES     For ONNX: keep only these, such as person,car.
+  --conf T            For ONNX: the confidence threshold to build in.
+  --iou T             For ONNX: the IoU threshold of its NMS.
+  --outputs NAME      For ONNX: nms for final detections, decoded or raw.
+  --input NAME        For ONNX: float32, or uint8 or uint8-bgr for a camera's bytes.
   --dynamic-batch     For ONNX: accept any batch size.
-  --precision NAME    For ONNX: fp32 or int8.
-  --calibration DIR   The images to calibrate int8 on.
+  --precision NAME    For ONNX: fp32, int16, or int8 with --calibration DIR.
   --force             Replace existing files.
 """
 COMMON_TRAIN = """

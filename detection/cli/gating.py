@@ -80,10 +80,9 @@ def enforce(gates: Gates, run: Run, baseline: Run | None, typed: Collection[str]
     exit_unless_passed(verdicts)
 
 
-def enforce_limits(leaderboard: Leaderboard) -> None:
+def enforce_limits(*leaderboards: Leaderboard) -> None:
     """Ends with status 1 if no case meets the user's limits, or 2 if that cannot be told."""
-    if verdict := recommendation_of(leaderboard).verdict:
-        exit_unless_passed([verdict])
+    exit_unless_passed([verdict for x in leaderboards if (verdict := recommendation_of(x).verdict)])
 
 
 def noise_for(gates: Gates) -> float:

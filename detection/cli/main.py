@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import difflib
 import gc
 import io
 import os
@@ -24,6 +25,7 @@ from detection.utils.errors import (
     printable,
     printed_notices,
 )
+from detection.utils.extras import TORCH, not_installed
 from detection.utils.progress import logging_progress
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
@@ -121,6 +123,9 @@ def _report_unexpected(error: BaseException) -> int:
     if isinstance(error, MemoryError) or "can't allocate memory" in str(error):  # torch's words
         _tell("error: Out of memory. Use a smaller --image-size or --batch-size.", error)
         return BAD_INPUT
+    if isinstance(error, ModuleNotFoundError) and error.name in TORCH:
+        _tell(f"error: {not_installed('This job', TORCH)}", error)
+        return BAD_INPUT
     if isinstance(error, OSError) and error.errno:  # a full disk, or a missing permission
         _tell(f"error: The system refused an operation: {error}.", error)
         try:
@@ -149,6 +154,9 @@ def _dispatch(argv: list[str]) -> None:
     command = argv[0] if argv and argv[0] in parsers.COMMANDS else None
     if not command and argv[1:] and argv[1] in parsers.COMMANDS and os.path.lexists(argv[0]):
         raise InputError(f"The command comes first: yolometer {argv[1]} {argv[0]} ...")
+    if not command and argv and argv[0].isalpha() and not os.path.lexists(argv[0]):
+        for near in difflib.get_close_matches(argv[0], parsers.COMMANDS, n=1, cutoff=0.75):
+            raise InputError(f"There is no command {argv[0]}. Did you mean {near}?")
     parser = parsers.COMMANDS.get(command or "", parsers.measure_parser)()
     os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")  # its failures get our own messages
     with logging_progress(), printed_notices(), collected_notices() as notices:

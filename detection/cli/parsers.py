@@ -29,6 +29,7 @@ def measure_parser() -> CommandParser:
         "One measurement is called a run. Its results and its HTML report go into a folder.\n"
         "Any config key can be set after the flags; --show-config lists them.",
         """other commands, each with its own --help:
+  tune      find the size, precision and threshold for a goal, and write the file to ship
   sweep     measure several models or settings, and recommend one
   compare   test whether one run is more accurate or faster than another
   score     evaluate a COCO results file from any detector
@@ -152,6 +153,28 @@ mine.yaml:
     return parser
 
 
+def tune_parser() -> CommandParser:
+    parser = CommandParser(
+        "yolometer tune",
+        "MODEL... --data PATH [goal] [flags] [KEY VALUE ...]",
+        "Search models, input sizes, precisions and runtimes for a goal, and write deploy.onnx.\n"
+        "With a speed limit it maximises accuracy: recall if a precision is asked, otherwise AP.\n"
+        "With only an accuracy limit it maximises speed. With no goal it shows the Pareto\n"
+        "frontier. The exit status is 1 if nothing meets the goal.",
+        """examples:
+  yolometer tune best.pt --data data.yaml --classes person --fps 15 --min-precision 0.9
+  yolometer tune best.pt other.onnx --data data.yaml --keep-ap 95% --output shop""",
+        flags.COMMON_TUNE,
+    )
+    parser.add_flags("goal", flags.GOAL + flags.THRESHOLD)
+    parser.add_flags("job", flags.TUNE)
+    parser.add_flags("model; a size that you give is not searched", MODEL_FLAGS + OTHER_MODEL_FLAGS)
+    parser.add_flags("data", flags.DATA + flags.LOADING[:2])
+    parser.add_flags("runtime; nor is a runtime or a precision", RUNTIME_FLAGS + INT8_FLAGS)
+    parser.add_flags("detection", DETECTION_FLAGS)
+    return parser
+
+
 def compare_parser() -> CommandParser:
     parser = CommandParser(
         "yolometer compare",
@@ -180,10 +203,12 @@ def report_parser() -> CommandParser:
     parser = CommandParser(
         "yolometer report",
         "RUN... [flags]",
-        "Write one self-contained HTML file for a run, a sweep, or any set of them.",
+        "Write one self-contained HTML file for a run, a sweep, or any set of them.\n"
+        "Sweeps from several machines give one table, with a recommendation for each machine.",
         """examples:
   yolometer report runs/fp32 runs/int8 --output int8.html
-  yolometer report runs/runtimes --under-ms 20""",
+  yolometer report runs/runtimes --under-ms 20
+  yolometer report laptop/ jetson/ --under-ms 50 --output machines.html""",
         flags.COMMON_REPORT,
     )
     where = "Default: report.html in the one folder that is given, or else in a new one."
@@ -217,22 +242,31 @@ def align_parser() -> CommandParser:
 def export_parser() -> CommandParser:
     parser = CommandParser(
         "yolometer export",
-        "[MODEL] --output FILE [flags] [KEY VALUE ...]",
-        "Write a model as ONNX, safetensors or Darknet files.\n"
+        "[RUN or MODEL] --output FILE [flags] [KEY VALUE ...]",
+        "Write a model as ONNX with its classes, threshold and NMS built in, or as safetensors\n"
+        "or Darknet files. A RUN gives its model with its own settings and threshold.\n"
         "The file is run and compared with its source, and kept only if they agree.",
         """examples:
-  yolometer export best.pt --output best.onnx --outputs nms --dynamic-batch
+  yolometer export runs/mine --output deploy.onnx
+  yolometer export best.pt --conf 0.4 --input uint8 --output best.onnx
   yolometer export net.weights --config net.cfg --output net.safetensors
   yolometer export runs/mine/best.safetensors --output out.weights""",
         flags.COMMON_EXPORT,
     )
     parser.add_flags("output", flags.EXPORT)
     parser.add_flags("model", (*MODEL_FLAGS, FAMILY, HEAD))
-    parser.add_flags("ONNX", flags.ONNX).add_argument(
+    group = parser.add_flags("ONNX", flags.ONNX)
+    group.add_argument(
         "--outputs",
         choices=("raw", "decoded", "nms"),
-        help="raw: the heads' feature maps. decoded (default): all boxes before NMS. nms: the "
-        "final detections, with the thresholds built in.",
+        help="nms (the default): the final detections, with the thresholds built in. decoded (the "
+        "default with --weights or --config): all boxes before NMS. raw: the heads' feature maps.",
+    )
+    group.add_argument(
+        "--input",
+        choices=("float32", "uint8", "uint8-bgr"),
+        help="float32 (the default) is normalised, with its channels first. uint8 is RGB or BGR "
+        "bytes with the channels last (NHWC), as cameras and video decoders give them.",
     )
     parser.add_flags("detection; the thresholds are for --outputs nms", DETECTION_FLAGS)
     return parser
@@ -285,4 +319,5 @@ COMMANDS = {
     "score": score_parser,
     "sweep": sweep_parser,
     "train": train_parser,
+    "tune": tune_parser,
 }

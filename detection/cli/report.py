@@ -10,11 +10,13 @@ from detection.cli.arguments import flag_value
 from detection.config.idle import Usage, refuse_idle
 from detection.config.settings import Settings
 from detection.config.values import positive, share
-from detection.jobs.sweep.folder import Index, entries_in, is_sweep
+from detection.jobs.sweep.folder import Index, entries_in, is_sweep, short_name
 from detection.reporting.leaderboard import format_leaderboard
+from detection.reporting.machines import format_machines
 from detection.reporting.trackers import chosen_trackers, track_run
 from detection.results import folder as run_folder
 from detection.results.leaderboard import Leaderboard, Questions
+from detection.results.machines import Machines
 from detection.utils import manifest
 from detection.utils.errors import InputError, shell_command
 from detection.utils.files import user_path
@@ -33,11 +35,16 @@ def run(args: argparse.Namespace) -> None:
     if lone_run:
         refuse_idle(Usage("report", args.typed, Settings.of()))
 
+    machines = _machines(args, folders)
+
     from detection.reporting import page  # Matplotlib is slow to import
 
     with _target(args, lone_run.folder if lone_run else folders[0] if index else None) as path:
         if lone_run:
             page.write_run_report(path, lone_run)
+        elif machines:
+            print(format_machines(machines), end="\n\n")
+            page.write_machines_report(path, machines, shell_command(["yolometer", *args.argv]))
         else:
             leaderboard = Leaderboard(entries, questions)
             print(format_leaderboard(leaderboard), end="\n\n")
@@ -49,7 +56,18 @@ def run(args: argparse.Namespace) -> None:
         if entry.run:
             track_run(trackers, entry.run)
     if not lone_run:
-        gating.enforce_limits(leaderboard)
+        gating.enforce_limits(*machines.leaderboards.values() if machines else [leaderboard])
+
+
+def _machines(args: argparse.Namespace, folders: list[Path]) -> Machines | None:
+    """Sets sweeps from different machines side by side. Each keeps its limits, unless given."""
+    if len(folders) < 2 or not all(map(is_sweep, folders)):
+        return None
+    indices = {folder: Index.read(folder) for folder in folders}
+    return Machines.of([
+        (short_name(folder, folders), index.entries(folder), questions_of(args, index.questions))
+        for folder, index in indices.items()
+    ])  # fmt: skip
 
 
 def questions_of(args: argparse.Namespace, defaults: Questions) -> Questions:

@@ -13,7 +13,7 @@ from detection.config.keys import OPTIONS
 from detection.config.merging import ConfigValues, checked
 from detection.config.reading import find_config
 from detection.config.values import positive
-from detection.jobs.sweep.cases import LABEL, Case
+from detection.jobs.sweep.cases import LABEL, Case, plan_cases
 from detection.jobs.sweep.file import SweepFile, read_model, read_sweep, with_models
 from detection.jobs.sweep.job import TIME_LIMIT, SweepOptions, planned_sweep
 from detection.jobs.sweep.models import MODEL
@@ -35,20 +35,22 @@ def run(args: argparse.Namespace) -> None:
         time_limit=flag_value(args, "time_limit", positive, TIME_LIMIT),
         download=bool(args.download),
         retry=bool(args.retry),
+        has_report=flags.get("report.html", True),
     )
     output = user_path(args.output) if args.output else None
-    with planned_sweep(file, flags, args.typed, output, args.argv, options) as sweep:
+    plan = partial(plan_cases, file, flags, args.typed, options.download)
+    with planned_sweep(file.path.stem, plan, output, args.argv, options) as sweep:
         leaderboard = sweep.run(partial(_show_start, len(sweep.cases)), _show_end)
         print(f"{format_leaderboard(leaderboard)}\n\nResults are in {sweep.folder}", flush=True)
-        if sweep.has_report:
+        if options.has_report:
             print(f"The report is {sweep.write_report(leaderboard)}")
         sweep.require_results(leaderboard)
     gating.enforce_limits(leaderboard)
 
 
 def _file_and_flags(args: argparse.Namespace) -> tuple[SweepFile, ConfigValues]:
-    files, pairs = _split_at_keys(args.words)
-    models, more_pairs = _split_at_keys(args.models or [])
+    files, pairs = split_at_keys(args.words)
+    models, more_pairs = split_at_keys(args.models or [])
     if not (models if args.models else files):
         raise InputError(
             "Give sweep some models after --models, or a file of cases, such as runtimes.yaml. "
@@ -56,16 +58,16 @@ def _file_and_flags(args: argparse.Namespace) -> tuple[SweepFile, ConfigValues]:
         )
     if models and files and Path(files[0]).suffix not in ("", ".yaml", ".yml", ".json"):
         raise InputError(f"{files[0]} is no sweep file. List all models right after --models.")
-    file = read_sweep(files[0], _short_names()) if files else SweepFile(Path("models"), {}, [{}])
+    file = read_sweep(files[0], short_names()) if files else SweepFile(Path("models"), {}, [{}])
     given = key_value_pairs(more_pairs) | key_value_pairs(files[1:] + pairs)
     flags = checked(args.overrides | given, COMMAND_LINE)
     flags |= {CONFIG: str(find_config(args.config))} if args.config else {}
     if not models:
         return file, flags
-    return with_models(file, [read_model(word, _short_names()) for word in models], flags)
+    return with_models(file, [read_model(word, short_names()) for word in models], flags)
 
 
-def _split_at_keys(words: list[str]) -> tuple[list[str], list[str]]:
+def split_at_keys(words: list[str]) -> tuple[list[str], list[str]]:
     """Splits files from the `KEY VALUE` pairs after them. A misspelt key counts as a key."""
     sections = {key.partition(".")[0] for key in OPTIONS}
     for index, word in enumerate(words):
@@ -76,7 +78,7 @@ def _split_at_keys(words: list[str]) -> tuple[list[str], list[str]]:
     return words, []
 
 
-def _short_names() -> dict[str, str]:
+def short_names() -> dict[str, str]:
     """In a sweep's file, a flag's name may stand for its config key."""
     actions = parsers.sweep_parser()._option_string_actions
     names = {flag[2:]: action.dest for flag, action in actions.items() if action.nargs != 0}

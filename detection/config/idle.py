@@ -123,6 +123,8 @@ _RULES = (
         "with --no-eval, which computes no AP."),
     _Rule(_RUNS, ("eval.",), lambda x: x.settings.asks_for_ap,
         "on a benchmark, which computes no AP: add --with-accuracy."),
+    _Rule(_RUNS, ("benchmark.at_threshold",), lambda x: x.settings.asks_for_ap,
+        "where no threshold is chosen. Add --with-accuracy, or give --conf."),
     _Rule(_RUNS, ("dataset.class_map",),
         lambda x: x.settings.asks_for_ap or x.settings.int8.max_loss,
         "where no AP is computed. Leave it out."),
@@ -158,8 +160,8 @@ _RULES = (
         lambda _: launched_ranks() > 1, "in one process. Start with torchrun."),
 
     # Exporting, aligning and training.
-    _Rule(("export",), ("outputs", "dynamic_batch", "dynamic_size", "model.micro_batch_size",
-        "inference.classes"), lambda x: x.exported == ".onnx",
+    _Rule(("export",), ("outputs", "input", "dynamic_batch", "dynamic_size",
+        "model.micro_batch_size", "inference.classes"), lambda x: x.exported == ".onnx",
         "on this format: it only applies to .onnx."),
     _Rule(("export",), _THRESHOLDS, lambda x: x["outputs"] == "nms" or x.exported == ".weights",
         "on this file: only ONNX with --outputs nms holds thresholds."),

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from detection.config.values import (
     OneOf,
     boolean,
+    confidence_level,
     finite,
     fraction,
     image_size,
@@ -341,6 +342,9 @@ class EvalSettings:
     min_recall: float = option(0.0, share,
         "Choose the confidence threshold with the best precision at this recall or more, by its "
         "95 % lower bound.")
+    bound_confidence: float = option(0.95, confidence_level,
+        "The confidence level of those lower bounds. tune uses 0.975, which makes up for choosing "
+        "the best of many cases.")
     backend: str = option("hotcoco", OneOf(("hotcoco", "pycocotools")),
         "The library that computes the COCO metrics. Both give the same numbers; hotcoco is much "
         "faster.")
@@ -371,6 +375,9 @@ class BenchmarkSettings:
         "The benchmark's time budget. At least 5 batches are measured, however long they take.")
     accuracy: bool = option(False, boolean,
         "Also compute AP on the dataset, so that one run has both accuracy and benchmark latency.")
+    at_threshold: bool = option(False, boolean,
+        "With benchmark.accuracy: time at the confidence threshold that is chosen for deployment, "
+        "and on images that span the dataset's shapes.")
     scenario: str = option("none",
         OneOf(("none", "single-stream", "multi-stream", "offline", "server")),
         "The MLPerf scenario, in which MLCommons' LoadGen issues the queries.")

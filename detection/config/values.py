@@ -75,6 +75,12 @@ def share(value: Any) -> float:
     return number
 
 
+def confidence_level(value: Any) -> float:
+    if not 0.5 <= (number := _number(value)) < 1:
+        raise ValueError("a number from 0.5 to below 1")
+    return number
+
+
 def slowdown(value: str) -> float:
     """A ratio of times, from 10%, 0.1, 1.1 or 1.1x. With an x it may be below 1."""
     text = value.strip().lower()

@@ -167,7 +167,11 @@ def places_of(wanted: Sequence[str], names: Sequence[str], owner: str) -> tuple[
             found = [int(word)]
         if not (found := [place for place in found if names[place] != UNUSED]):
             known = [name for name in names if name != UNUSED]
-            hint = suggestion(word.lower(), known, 3) or f" It has {listing(known, 20)}."
+            near = "person" if word.lower() == "people" else word.lower()
+            hint = (
+                suggestion(near, known, 1 if near in known else 3)
+                or f" It has {listing(known, 20)}."
+            )
             raise InputError(f"--classes: the {owner} has no class {word}.{hint}")
         places.update(found)
     return tuple(sorted(places)) if 0 < len(places) < len(names) else None

@@ -155,10 +155,15 @@ def seeded_sample(images: Sequence[_Item], count: int, seed: int) -> tuple[_Item
 
     With the same seed, a smaller sample is a subset of every larger one.
     """
+    return tuple(images[index] for index in sorted(seeded_order(images, seed)[:count]))
+
+
+def seeded_order(images: Sequence[_Item], seed: int) -> list[int]:
+    """Shuffles the images' indices reproducibly."""
 
     # Hashes of names do not depend on the machine, a library's version or the file's order.
     def rank(index: int) -> bytes:
         name = PurePosixPath(images[index].name).name
         return hashlib.sha256(f"{seed}/{name}".encode(errors="replace")).digest()
 
-    return tuple(images[index] for index in sorted(sorted(range(len(images)), key=rank)[:count]))
+    return sorted(range(len(images)), key=rank)

@@ -1,4 +1,4 @@
-"""One-sided 95 % lower confidence bounds for precision and recall, at many thresholds at once.
+"""One-sided lower confidence bounds for precision and recall, at many thresholds at once.
 
 Detections of one image succeed and fail together, so images are the independent samples. The bound
 is Wilson's, for the effective sample size of survey statistics: the number of trials divided by the
@@ -7,12 +7,13 @@ design effect. benchmarks/held_out_thresholds.py measures how often it holds.
 
 import math
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 
 from detection.utils.arrays import Array
 
-_RISK, _Z = 0.05, 1.645
+_RISK = 0.05
 _ENOUGH_IMAGES = 149  # to show, with that risk, every kind of image that makes up 2 % of the data
 
 
@@ -24,15 +25,23 @@ class Proportion:
         value: The measured fraction of successes.
         trials: The number of independent trials that would be as informative.
         images: The number of images that vouch for the figure. It limits the bound.
+        z: The normal quantile of the confidence level.
     """
 
     value: Array
     trials: Array
     images: Array
+    z: float
 
     @classmethod
     def of(
-        cls, image: Array, successes: Array, trials: Array, ends: Array, labelled: int
+        cls,
+        image: Array,
+        successes: Array,
+        trials: Array,
+        ends: Array,
+        labelled: int,
+        confidence: float = 0.95,
     ) -> "Proportion":
         """Pools the first `ends[i]` rows for each i.
 
@@ -40,6 +49,7 @@ class Proportion:
             image: The image of each row, to which the row adds its `successes` and `trials`.
             labelled: The number of images that have objects.
         """
+        z = round(NormalDist().inv_cdf(confidence), 3)
         hits, count = _running_totals(image, successes), _running_totals(image, trials)
         hits_before, count_before = hits - successes, count - trials
 
@@ -55,21 +65,21 @@ class Proportion:
             + value**2 * total(count**2 - count_before**2)
         )
         freedom = np.maximum(images - 1, 1)
-        variance = scatter * images / freedom * _t_over_z(freedom) ** 2
+        variance = scatter * images / freedom * _t_over_z(freedom, z) ** 2
         binomial = size * value * (1 - value)
         design_effect = np.divide(variance, binomial, np.ones(len(ends)), where=binomial > 0)
         # At worst, all trials of an image have the same outcome.
         worst = total(count**2 - count_before**2) / size
         # A labelled image without a detection has no false positive either, which is some evidence.
         vouching = np.maximum(images, np.minimum(labelled, 2 * images))
-        return cls(value, size / design_effect.clip(1, worst), vouching)
+        return cls(value, size / design_effect.clip(1, worst), vouching, z)
 
     @property
     def bound(self) -> Array:
-        """The value that new images reach on average, with 95 % confidence."""
-        p, n = self.value, self.trials
-        margin = _Z * np.sqrt(p * (1 - p) / n + (_Z / (2 * n)) ** 2)
-        wilson = (p + _Z**2 / (2 * n) - margin) / (1 + _Z**2 / n)
+        """The value that new images reach on average, at the confidence level."""
+        p, n, z = self.value, self.trials, self.z
+        margin = z * np.sqrt(p * (1 - p) / n + (z / (2 * n)) ** 2)
+        wilson = (p + z**2 / (2 * n) - margin) / (1 + z**2 / n)
         # A kind of image that fails wholly may be absent from few images, and leave no scatter.
         unseen = np.where(self.images < _ENOUGH_IMAGES, _RISK ** (1 / self.images), 1)
         return np.minimum(wilson, unseen)
@@ -80,7 +90,7 @@ class Proportion:
             return np.zeros(len(self.value))
         growth, can = np.full(len(self.value), np.inf), self.value > minimum
         if can.any():
-            trials = _Z**2 * minimum * (1 - minimum) / (self.value[can] - minimum) ** 2
+            trials = self.z**2 * minimum * (1 - minimum) / (self.value[can] - minimum) ** 2
             images = min(math.log(_RISK) / math.log(minimum), _ENOUGH_IMAGES)
             growth[can] = np.maximum(trials / self.trials[can], images / self.images[can])
         return growth
@@ -94,6 +104,6 @@ def _running_totals(image: Array, counts: Array) -> Array:
     return totals
 
 
-def _t_over_z(freedom: Array) -> Array:
+def _t_over_z(freedom: Array, z: float) -> Array:
     """Approximates Student's quantile over the normal one, by Fisher's expansion."""
-    return 1 + (_Z**2 + 1) / (4 * freedom) + (5 * _Z**4 + 16 * _Z**2 + 3) / (96 * freedom**2)
+    return 1 + (z**2 + 1) / (4 * freedom) + (5 * z**4 + 16 * z**2 + 3) / (96 * freedom**2)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detection.config.settings import Settings
-from detection.evaluation.bootstrap import FEWEST_IMAGES, Interval, draw_weights
+from detection.evaluation.bootstrap import FEWEST_IMAGES, Interval, draw_weights, resampling_weights
 from detection.evaluation.lower_bounds import Proportion
 from detection.evaluation.matches import Matches
 from detection.evaluation.results import HIGH_SCORE_CUT
@@ -46,6 +46,7 @@ class OperatingPoint:
         precision_bound: The one-sided 95 % lower confidence bound of the precision, which
             `min_precision` applies to. None if no minimum was asked for.
         recall_bound: The same for the recall and `min_recall`.
+        bound_confidence: The confidence level of those two. It is 0.975 after `tune`.
     """
 
     threshold: float
@@ -63,6 +64,7 @@ class OperatingPoint:
     min_recall: float | None
     precision_bound: float | None = None
     recall_bound: float | None = None
+    bound_confidence: float = 0.95
 
     @property
     def objects(self) -> int:
@@ -75,20 +77,23 @@ class OperatingPoint:
 
     @property
     def goal(self) -> "Goal":
-        return Goal(self.min_precision or 0.0, self.min_recall or 0.0)
+        return Goal(self.min_precision or 0.0, self.min_recall or 0.0, self.bound_confidence)
 
 
 @dataclass(frozen=True)
 class Goal:
-    """What a threshold must achieve on new images, with 95 % confidence. 0 is no minimum."""
+    """What a threshold must achieve on new images, with this `confidence`. 0 is no minimum."""
 
     min_precision: float = 0.0
     min_recall: float = 0.0
+    confidence: float = 0.95
 
     @classmethod
     def of(cls, settings: Settings) -> "Goal":
         """Reads the `eval.` config keys."""
-        return cls(settings.eval.min_precision, settings.eval.min_recall)
+        return cls(
+            settings.eval.min_precision, settings.eval.min_recall, settings.eval.bound_confidence
+        )
 
     def __str__(self) -> str:
         wanted = " and ".join(f"{name} >= {x:g}" for name, x in self.minimums.items())
@@ -154,7 +159,7 @@ def operating_point(matches: Matches, goal: Goal) -> OperatingPoint:
     if not len(hits):
         reason = "No confidence threshold can be recommended: no detection is a true positive."
         raise UnreachableError(" ".join(filter(None, [reason, score_cut_note(matches)])))
-    evidence = _proportions(matches, counts, kept) if goal.minimums else ()
+    evidence = _proportions(matches, counts, kept, goal.confidence) if goal.minimums else ()
     bounds = [proportion.bound for proportion in evidence]
     if (best := goal.best(hits, kept, objects, bounds)) is None:
         shortfall = _shortfall(goal, matches.images, *evidence)
@@ -194,6 +199,7 @@ def operating_point(matches: Matches, goal: Goal) -> OperatingPoint:
         min_recall=goal.min_recall or None,
         precision_bound=float(bounds[0][best]) if bounds else None,
         recall_bound=float(bounds[1][best]) if bounds else None,
+        bound_confidence=goal.confidence,
     )
 
 
@@ -232,18 +238,20 @@ def _curve(scores: Array, is_hit: Array) -> tuple[Array, Array, Array]:
     return thresholds[::-1], hits, hits + len(misses) - np.searchsorted(misses, thresholds[::-1])
 
 
-def _proportions(matches: Matches, counts: Array, kept: Array) -> tuple[Proportion, Proportion]:
+def _proportions(
+    matches: Matches, counts: Array, kept: Array, confidence: float
+) -> tuple[Proportion, Proportion]:
     """Returns the precision and the recall of the best `kept[i]` detections, for each i."""
     rows = np.flatnonzero(counts)
     rows = rows[np.argsort(-matches.score[rows])[: kept[-1]]]
     image, is_hit = matches.image[rows], matches.right[rows] & 1 == 1
     labelled = len(np.unique(matches.objects[:, 0]))
-    precision = Proportion.of(image, is_hit, np.ones(len(rows), bool), kept, labelled)
+    precision = Proportion.of(image, is_hit, np.ones(len(rows), bool), kept, labelled, confidence)
     # Every object is a trial from the start, and a later row tells that it was found.
     is_object = np.arange(len(matches.objects) + is_hit.sum()) < len(matches.objects)
     ends = len(matches.objects) + is_hit.cumsum()[kept - 1]
     images = np.append(matches.objects[:, 0], image[is_hit])
-    return precision, Proportion.of(images, ~is_object, is_object, ends, labelled)
+    return precision, Proportion.of(images, ~is_object, is_object, ends, labelled, confidence)
 
 
 def _resample(matches: Matches, counts: Array, grid: Array) -> tuple[Array, Array, Array]:
@@ -267,7 +275,7 @@ def _plausible_steps(
     """Returns steps of the grid between which the best threshold for other images would lie."""
     choices = [x for x in map(goal.best, hits, kept, objects) if x is not None] or [chosen]
     steps = [chosen, *np.percentile(choices, [2.5, 97.5], method="nearest").tolist()]
-    if goal == Goal():  # resamples keep the sample's own chance peaks, and so vary too little
+    if not goal.minimums:  # resamples keep the sample's own chance peaks, and so vary too little
         f1 = 2 * hits / (kept + objects[:, None]).clip(min=1)
         losses = f1[:, [chosen]] - f1
         steps += np.flatnonzero(losses.mean(axis=0) <= _Z * losses.std(axis=0)).tolist()
@@ -331,3 +339,16 @@ def _shortfall(goal: Goal, images: int, precision: Proportion, recall: Proportio
 def rounded_down(figure: float) -> str:
     """Rounds down, so that the printed value is a minimum that can be reached."""
     return f"{math.floor(figure * 1000) / 1000:.3f}"
+
+
+def resampled_recall(matches: Matches, min_precision: float, resamples: int) -> Array:
+    """Computes the best recall at a measured precision, under each of `resampling_weights`."""
+    rows = np.flatnonzero(matches.ignored & 1 == 0)
+    rows = rows[np.argsort(-matches.score[rows], kind="stable")]
+    image, is_hit = matches.image[rows], matches.right[rows] & 1 == 1
+    recalls = []
+    for weights in resampling_weights(matches.images, resamples).T.astype(np.int64):
+        kept, hits = weights[image].cumsum(), (weights[image] * is_hit).cumsum()
+        found = hits.max(where=hits >= min_precision * kept, initial=0)
+        recalls.append(found / max(weights[matches.objects[:, 0]].sum(), 1))
+    return np.array(recalls)

@@ -59,7 +59,7 @@ def with_only_classes(
         return [raw[:, x] for raw, x in zip(source.maps(images), channels, strict=True)]
 
     vars(graph).pop("fingerprint", None)
-    graph.load, graph.decode, graph.source = load, decode, {**whole.source, "labels": list(labels)}
+    graph.load, graph.decode, graph.source = load, decode, {**whole.source, "kept": list(labels)}
     description = replace(description, class_names=[names[label] for label in labels])
     return replace(source, graph=graph, description=description, maps=maps, classes=len(labels))
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +11,25 @@ from detection.config.keywords import Typed
 from detection.config.merging import ConfigValues, checked
 from detection.config.options import precision_name
 from detection.config.reading import find_config, read_config
-from detection.export.onnx_file import OnnxOptions, export_onnx
-from detection.export.onnx_source import require_exportable
+from detection.export.onnx_file import Exported, OnnxOptions, export_onnx
 from detection.models.model import Form, Model
 from detection.models.opening import open_model, require_weights
 from detection.processing.nms import Thresholds
 from detection.results.deployment import require_measured_weights
 from detection.results.folder import kind_of
+from detection.results.run import Run
 from detection.runtimes.memory import require_memory
 from detection.runtimes.protocol import RuntimeOptions
+from detection.structures import Tuned
 from detection.utils import manifest
 from detection.utils.errors import InputError, listing, notify
 from detection.utils.files import atomic_path
 from detection.utils.signatures import DEPLOYED
 from detection.utils.threads import using_threads
+
+_CONFIDENCE = "inference.class_conf_threshold"
+_OF_DETECTIONS = ("model.", "preprocess.", "decode.", "inference.", "int8.")
+_HARMLESS = (_CONFIDENCE, "model.micro_batch_size", "model.fuse_batch_norm")
 
 
 def run_export(
@@ -34,18 +40,17 @@ def run_export(
     *,
     typed: Mapping[str, Typed],
     onnx: OnnxOptions,
+    run: Run | None = None,
     force: bool = False,
     download: bool = False,
-) -> list[str]:
+) -> Exported:
     """Loads a model, and exports it in the format given by the extension of `target`.
 
     Args:
         config, overrides, origin, download: As for `open_model`.
         typed: The flags and keys as the user wrote them.
+        run: The run that `config` is from. An ONNX file gets its threshold, runtime and precision.
         force: Replaces existing files, other than the sources of a Darknet export.
-
-    Returns:
-        The lines to print: what was written, and the result of checking it.
     """
     suffix = target.suffix.lower()
     if suffix not in (".onnx", ".safetensors", ".weights"):
@@ -57,9 +62,14 @@ def run_export(
     if suffix != ".weights":
         _require_free([target], force)
     model = open_model(config, overrides, origin, download=download)
+    model.require_reading()
     refuse_idle(model.usage("export", typed))
     require_weights(model, given)
-    require_exportable(model)
+    if not model.forms & (Form.GRAPH | Form.MODULE):
+        raise InputError(
+            f"{model.info.name} is already converted for its runtime, and cannot become ONNX. "
+            "Export the checkpoint that it was made from, or deploy it with a run's config.yaml."
+        )
     if suffix != ".onnx" and Form.NETWORK not in model.forms:
         raise InputError(
             f"A {suffix} file holds only a YOLOv4 network. Export {model.info.name} as .onnx."
@@ -67,6 +77,13 @@ def run_export(
     if suffix != ".onnx" and model.settings.inference.classes:
         notify(f"A {suffix} file keeps all the classes, so inference.classes is not applied.")
     require_measured_weights(config, given, model.info)
+    tuned = model.tuned if "model.precision" not in given else None
+    if suffix == ".onnx" and model.settings.model.precision == "int16":
+        tuned = Tuned("native", "int16")
+    if run and suffix == ".onnx":
+        model, run, tuned = _as_in_run(model, run, given, onnx, tuned)
+    if tuned and tuned.precision in ("int16", "bfloat16"):  # it is computed from FP32 weights
+        model = model.with_settings({"model.precision": "single"})
     model = _in_storable_precision(model, suffix, is_given="model.precision" in given)
     is_pt = model.info.weights_format == "scaled-yolov4"
     if is_pt and not config and "model.image_size" not in given:
@@ -79,18 +96,50 @@ def run_export(
     require_memory(model.info, model.settings, checking, batch_size)
 
     with using_threads(model.settings.thread_count()):
+        beside = ""
         if suffix == ".weights":
             from_file = read_config(find_config(config)) if config else {}
             beside, lines = _as_darknet(model, target, from_file, given, force)
+            exported = Exported(lines)
+        elif suffix == ".onnx":
+            exported = export_onnx(model, target, onnx, tuned, run)
         else:
             with atomic_path(target) as path:
-                is_onnx, beside = suffix == ".onnx", ""
-                lines = export_onnx(model, path, onnx) if is_onnx else _as_safetensors(model, path)
+                exported = Exported(_as_safetensors(model, path))
     if target.name == DEPLOYED and kind_of(target.parent):  # it goes when that run is replaced
         manifest.record(target.parent, [DEPLOYED])
+    lines = [f"Wrote {target} ({target.stat().st_size / 1e6:,.1f} MB){beside}", *exported.lines]
     if not model.info.is_trained:
         lines.append("The weights are random, so the model detects NOTHING.")
-    return [f"Wrote {target} ({target.stat().st_size / 1e6:,.1f} MB){beside}", *lines]
+    return replace(exported, lines=lines)
+
+
+def _as_in_run(
+    model: Model, run: Run, given: ConfigValues, onnx: OnnxOptions, tuned: Tuned | None
+) -> tuple[Model, Run | None, Tuned | None]:
+    """Gives a model its run's threshold. The run is returned only if its detections still apply."""
+    accuracy, runtime = run.record.accuracy, run.record.runtime
+    if runtime and runtime.device.lower() == "cpu" and "model.precision" not in given:
+        is_portable = runtime.name in ("native", "onnxruntime", "openvino")
+        tuned = Tuned(runtime.name, runtime.precision) if is_portable else tuned
+    if accuracy is None or onnx.outputs != "nms":
+        return model, None, tuned
+    changed = [
+        key
+        for key, value in given.items()
+        if key.startswith(_OF_DETECTIONS) and key not in _HARMLESS and value != run.settings[key]
+    ]
+    if (score := given.get(_CONFIDENCE)) is not None:
+        return model, None if changed or score < run.settings[_CONFIDENCE] else run, tuned
+    if changed:
+        raise InputError(
+            f"The threshold of the run in {run.folder} does not hold for another {changed[0]}. "
+            "Measure the model with that setting and export the new run, or give --conf."
+        )
+    if accuracy.operating_point is None:
+        why = accuracy.operating_point_note or "It is from a release that chose none."
+        raise InputError(f"The run in {run.folder} has no threshold. {why} Or give --conf.")
+    return model.with_settings({_CONFIDENCE: accuracy.operating_point.threshold}), run, tuned
 
 
 def _in_storable_precision(model: Model, suffix: str, *, is_given: bool) -> Model:
@@ -103,7 +152,7 @@ def _in_storable_precision(model: Model, suffix: str, *, is_given: bool) -> Mode
     if suffix == ".weights":
         raise InputError("Darknet's weights files hold only FP32. Leave out --precision.")
     raise InputError(
-        "Exports support only FP32, or int8 for ONNX. Change or leave out --precision."
+        "Exports support only FP32, or int16 and int8 for ONNX. Change or leave out --precision."
     )
 
 

@@ -2,20 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import cv2
 import numpy as np
 import onnx
 
-from detection.export.onnx_model import CANDIDATES, CELLS, DETECTIONS, OnnxForm
+from detection.data.scenes import scene_images
+from detection.export.agreement import EXACT, Agreement
+from detection.export.onnx_model import CANDIDATES, CELLS, DETECTIONS, OnnxForm, wrap_tables
 from detection.export.onnx_source import OnnxSource
+from detection.export.table_source import TableSource
+from detection.models.exported.own_export import OwnExport
 from detection.models.onnx.builder import INPUT
 from detection.models.onnx.graph import Int8Errors, relative_error
 from detection.models.onnx.reading import copy_of
-from detection.models.onnx.sessions import open_session
+from detection.models.onnx.sessions import open_session, run_once
+from detection.processing.layouts import LayoutDecoder
 from detection.processing.nms import Thresholds, survivors
-from detection.processing.preprocessing import sample_batch
+from detection.processing.preprocessing import FloatPreprocessor, Placement, sample_batch
 from detection.structures import Detections, Size
 from detection.utils.arrays import Array
 from detection.utils.errors import InputError, counted
@@ -25,28 +29,23 @@ onnxruntime = optional("onnxruntime")
 
 
 def check_onnx(
-    path: Path, source: OnnxSource, form: OnnxForm, quantized: bytes | None = None
+    exported: onnx.ModelProto, source: OnnxSource, form: OnnxForm, quantized: bytes | None = None
 ) -> tuple[float, float]:
     """Returns the largest difference in a box (pixels) and in a probability, or raises InputError.
 
-    A dynamic axis is tried at a second length too. The source of an int8 file is the `quantized`
-    graph, whose own distance from the network is a matter of accuracy.
+    The source of an int8 file is the `quantized` graph, whose own distance from the network is a
+    matter of accuracy.
     """
-    model, description = onnx.load(path, "protobuf"), source.description
+    model, description = copy_of(exported), source.description
     onnx.checker.check_model(model)
     if form.outputs == "nms":  # compared apart, so that a score near a threshold cannot mislead
         model.graph.output.add(name=CELLS if description.distance_heads else CANDIDATES)
     session = open_session(model.SerializeToString())
     del model
 
-    size, stride = form.size, description.coarsest_stride
-    other = Size(max(size.width // 2 // stride, 1) * stride, size.height + stride)
-    cases = [(form.batch_size, size)]
-    if form.dynamic_batch or form.dynamic_size:
-        cases.append((form.batch_size + form.dynamic_batch, other if form.dynamic_size else size))
     thresholds = replace(form.thresholds, iou=1) if description.is_one_to_one else form.thresholds
     differences = []
-    for batch, size in cases:
+    for batch, size in _shapes(form, description):
         images = sample_batch(batch, size, source.channels)
         names = [output.name for output in session.get_outputs()]
         outputs = dict(zip(names, session.run(names, {INPUT: images}), strict=True))
@@ -65,6 +64,44 @@ def check_onnx(
                 _compare_nms(thresholds, *image_outputs)
     boxes, probabilities = np.max(differences, axis=0).tolist()
     return boxes, probabilities
+
+
+def check_tables(source: TableSource, labels: Sequence[int], form: OnnxForm) -> None:
+    """Compares an export's detections with our decoding of its source, or raises InputError.
+
+    It is tried with the lowest thresholds too, because generated scenes may give no high score.
+    """
+    description = source.description
+    assert description.preprocessing
+    assert description.classes
+    weak = replace(form.thresholds, score=0.0001, objectness=0.0001)
+    for thresholds in dict.fromkeys([form.thresholds, weak]):
+        model = wrap_tables(source, labels, replace(form, thresholds=thresholds))
+        decoder = LayoutDecoder(source.layout, description.classes, thresholds, labels=(*labels,))
+        agreement = Agreement(thresholds, EXACT)
+        for batch, size in _shapes(form, description):
+            how = replace(description.preprocessing, resize="stretch")
+            prepare = FloatPreprocessor(how, size, channels=source.channels)
+            images = np.stack([prepare(scene)[0] for scene in scene_images(batch, 0)])
+            place = Placement(size, size, size)
+            outputs = run_once("the exported model", model, {INPUT: images})
+            found = zip(*(outputs[name] for name in DETECTIONS), strict=True)
+            expected = decoder(source.tables(images), [place] * batch)
+            for (boxes, scores, numbers, count), wanted in zip(found, expected, strict=True):
+                actual = Detections(place.to_original(boxes), scores, np.array(labels)[numbers])
+                agreement.add(wanted, actual[:count])
+        if not agreement.holds:
+            raise _disagreement(str(agreement))
+
+
+def _shapes(form: OnnxForm, description: OwnExport) -> list[tuple[int, Size]]:
+    """Returns batch sizes with input sizes. A dynamic axis gets a second length."""
+    size, stride = form.size, max(description.coarsest_stride, 1 if description.map_names else 32)
+    other = Size(max(size.width // 2 // stride, 1) * stride, size.height + stride)
+    shapes = [(form.batch_size, size)]
+    if form.dynamic_batch or form.dynamic_size:
+        shapes.append((form.batch_size + form.dynamic_batch, other if form.dynamic_size else size))
+    return shapes
 
 
 def _compare_candidates(actual: Array, expected: Array) -> tuple[float, float]:

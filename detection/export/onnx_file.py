@@ -1,22 +1,31 @@
 """Exporting a model as an ONNX file, in FP32 or int8."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import onnx
 
 from detection.config.options import VARYING_RESIZES
 from detection.data.class_names import display_names
 from detection.export.class_channels import with_only_classes
-from detection.export.onnx_check import check_onnx, opencv_verdict
-from detection.export.onnx_model import OnnxForm, build_onnx
+from detection.export.onnx_check import check_onnx, check_tables, opencv_verdict
+from detection.export.onnx_model import OnnxForm, build_onnx, wrap_tables
 from detection.export.onnx_source import OnnxSource, onnx_source
+from detection.export.run_check import check_against_run
+from detection.export.script import script_for
+from detection.export.table_source import table_source
+from detection.models.exported.own_export import OwnExport
 from detection.models.model import Model, wanted_labels
+from detection.models.onnx.byte_input import take_bytes
 from detection.models.onnx.graph import OnnxGraph
 from detection.processing.nms import Thresholds
-from detection.processing.preprocessing import Preprocessing
+from detection.processing.preprocessing import ZERO_PADDING, Preprocessing
+from detection.results.run import Run
+from detection.structures import Tuned
 from detection.utils.errors import InputError, printable
+from detection.utils.files import atomic_path
 
 if TYPE_CHECKING:  # it is slow to import
     from detection.models.calibration import Calibration
@@ -31,83 +40,148 @@ _RESIZING = {
 
 @dataclass(frozen=True)
 class OnnxOptions:
-    """What an ONNX file returns, and which of its axes may vary."""
+    """What an ONNX file takes and returns, and which of its axes may vary."""
 
-    outputs: str = "decoded"  # or raw, or nms
+    outputs: str | None = None  # raw, decoded or nms. None is decoded, where the model has that
     dynamic_batch: bool = False
     dynamic_size: bool = False
+    input: str = "float32"
 
 
-def export_onnx(model: Model, path: Path, options: OnnxOptions) -> list[str]:
-    """Writes the file, and checks it in ONNX Runtime. Returns the lines to print."""
-    settings = model.settings
+@dataclass(frozen=True)
+class Exported:
+    """What there is to say of a file that was written."""
+
+    lines: list[str]
+    script: str | None = None  # that runs it without yolometer
+
+
+def export_onnx(
+    model: Model, target: Path, options: OnnxOptions, tuned: Tuned | None, run: Run | None
+) -> Exported:
+    """Writes the file, and keeps it if it agrees with the model and with the model's `run`."""
+    settings, info = model.settings, model.info
     form = OnnxForm(
-        outputs=options.outputs,
+        outputs=options.outputs or "decoded",
         size=settings.model.input_size,
-        thresholds=Thresholds.of(settings),
+        thresholds=Thresholds.of(settings).within(info.postprocessing),
         batch_size=settings.model.micro_batch_size,
         dynamic_batch=options.dynamic_batch,
-        dynamic_size=options.dynamic_size,
+        dynamic_size=options.dynamic_size or settings.inference.resize in VARYING_RESIZES,
     )
-    if (resize := settings.inference.resize) in VARYING_RESIZES and not form.dynamic_size:
-        raise InputError(
-            f"--resize {resize} gives each image a different size. Add --dynamic-size."
-        )
     batch_size = None if form.dynamic_batch else form.batch_size
     source = onnx_source(model, batch_size, None if form.dynamic_size else form.size)
-    if labels := wanted_labels(settings, model.info):
-        names = display_names(model.info.class_names, model.info.classes) or model.info.captions
-        source = with_only_classes(source, labels, names)
-    calibration = source.graph.calibration
-    graph = source.graph
+    if source is None and options.outputs not in (None, "nms"):
+        raise InputError(
+            f"{info.name} has no head of a known YOLO, so it can be exported only with its final "
+            "detections. Leave out --outputs."
+        )
+    form = form if source else replace(form, outputs="nms")
+    if form.outputs == "nms" and form.thresholds.max_boxes:
+        raise InputError(
+            "An exported NMS cannot limit the number of boxes that go into it. Set "
+            "--pre-nms-topk-k 0."
+        )
+    labels = wanted_labels(settings, info)
+    names = display_names(info.class_names, info.classes) or info.captions
+    if source:
+        source = with_only_classes(source, labels, names) if labels else source
+        proto, verdict = _of_heads(source, form)
+    else:
+        tables = table_source(model, batch_size, form.dynamic_size)
+        kept = labels or range(info.classes)
+        check_tables(tables, kept, form)
+        proto = wrap_tables(tables, kept, form)
+        verdict = ["Checked in ONNX Runtime: it gives the original model's detections."]
+
+    description = OwnExport.of(target, {x.key: x.value for x in proto.metadata_props})
+    assert description is not None
+    class_names = [names[label] for label in labels] if labels else description.class_names
+    description = replace(description, class_names=class_names, tuned=tuned)
+    if options.input != "float32":
+        description = _with_bytes(proto, description, options.input)
+    onnx.helper.set_model_props(proto, description.as_metadata())
+    with atomic_path(target) as path:
+        path.write_bytes(proto.SerializeToString())
+        if run and form.outputs == "nms":
+            verdict.append(check_against_run(path, run, model, form.thresholds))
+
+    channels, classes = settings.model.input_channels, len(labels or range(info.classes))
+    lines = [*_describe_ports(proto), _describe_input(description, channels)]
+    if labels:
+        numbered = (f"{number} {name}" for number, name in enumerate(class_names))
+        lines.append(printable(f"Its classes are now {', '.join(numbered)}."))
+    lines += [*_describe_outputs(description, form), *verdict]
+    if form.outputs != "nms":
+        return Exported(lines)
+    return Exported(lines, script_for(target, description, classes, channels, form.batch_size))
+
+
+def _of_heads(source: OnnxSource, form: OnnxForm) -> tuple[onnx.ModelProto, list[str]]:
+    """Builds and checks the export of a YOLO. Returns it with the results of the checks."""
+    graph, calibration = source.graph, source.graph.calibration
     proto = graph.model()
     quantized = proto.SerializeToString() if calibration else None
     verdict = [_check_int8_accuracy(proto, graph, calibration)] if calibration else []
     proto = build_onnx(proto, source, form)
-    path.write_bytes(proto.SerializeToString())
-    lines = [
+    if calibration and quantized:
+        pixels = calibration.resizer(calibration.samples[0].read())[0]
+        image = np.ascontiguousarray(graph.planes(pixels[None]))
+        verdict.append(opencv_verdict(proto, image.repeat(form.batch_size, 0), source, quantized))
+    boxes, probabilities = check_onnx(proto, source, form, quantized)
+    return proto, verdict or [
+        f"Checked in ONNX Runtime: boxes within {boxes:.1g} pixels of the original model's, "
+        f"probabilities within {probabilities:.1g}."
+    ]
+
+
+def _with_bytes(proto: onnx.ModelProto, description: OwnExport, kind: str) -> OwnExport:
+    how = description.preprocessing or Preprocessing.of_yolov4(description.resize)
+    if how.padding == ZERO_PADDING and how.resize in ("letterbox", "rect"):
+        raise InputError(
+            "This model pads its input after normalising it, which bytes cannot express. Leave "
+            "out --input."
+        )
+    take_bytes(proto, how, is_bgr=kind == "uint8-bgr")
+    return replace(description, preprocessing=how, input=kind)
+
+
+def _describe_ports(proto: onnx.ModelProto) -> list[str]:
+    return [
         f"{role:<7}{value.name} "
         f"[{', '.join(str(d.dim_param or d.dim_value) for d in value.type.tensor_type.shape.dim)}]"
         for role, values in (("Input", proto.graph.input), ("Output", proto.graph.output))
         for value in values
     ]
-    if calibration and quantized:
-        pixels = calibration.resizer(calibration.samples[0].read())[0]
-        image = np.ascontiguousarray(graph.planes(pixels[None]))
-        verdict.append(opencv_verdict(proto, image.repeat(form.batch_size, 0), source, quantized))
-    del proto
-    boxes, probabilities = check_onnx(path, source, form, quantized)
-    lines.append(_describe_input(source))
-    if labels:
-        numbered = (f"{x} {name}" for x, name in enumerate(source.description.class_names))
-        lines.append(printable(f"Its classes are now {', '.join(numbered)}."))
+
+
+def _describe_input(description: OwnExport, channels: int) -> str:
+    how = description.preprocessing or Preprocessing(description.resize)
+    colours = "grey" if channels == 1 else "BGR" if description.input == "uint8-bgr" else "RGB"
+    usual = Preprocessing(how.resize, filter=how.filter, rounding=how.rounding)
+    is_float = description.input == "float32"
+    if how != usual or how.resize not in _RESIZING:
+        in_bytes = replace(how, channel_order=colours.lower(), scale=1, mean=(0,), std=(1,))
+        kind, how = ("float32", how) if is_float else ("uint8", in_bytes)
+        return f"The input is {kind}, prepared as: {how.resize}, {how}."
+    size, stride = description.image_size, description.coarsest_stride
+    resizing = _RESIZING[how.resize].format(size=size, stride=stride)
+    values = "float32, divided by 255" if is_float else "uint8"
+    return f"The input is {colours} as {values}. {resizing}"
+
+
+def _describe_outputs(description: OwnExport, form: OnnxForm) -> list[str]:
+    lines, score = [], form.thresholds.score
     if form.outputs != "raw":
         lines.append("Output boxes are in pixels of the resized input, and are not clipped to it.")
-    if source.description.is_one_to_one:
-        kept = f" It keeps scores above {form.thresholds.score:g}." if form.outputs == "nms" else ""
-        lines.append(f"Its head gives one box per object, and needs no NMS.{kept}")
+    if description.is_one_to_one:
+        kept = f" It keeps scores above {score:g}." if form.outputs == "nms" else ""
+        lines.append(f"The model gives one box per object, and gets no further NMS.{kept}")
     elif form.outputs == "nms":
-        lines.append(
-            f"Its NMS keeps scores above {form.thresholds.score:g}, at IoU {form.thresholds.iou:g}."
-        )
-    return lines + (
-        verdict
-        or [
-            f"Checked in ONNX Runtime: boxes within {boxes:.1g} pixels of the original model's, "
-            f"probabilities within {probabilities:.1g}."
-        ]
-    )
-
-
-def _describe_input(source: OnnxSource) -> str:
-    how = source.description.preprocessing or Preprocessing(source.description.resize)
-    usual = Preprocessing(how.resize, filter=how.filter, rounding=how.rounding)
-    if how != usual or how.resize not in _RESIZING:
-        return f"The input is float32, prepared as: {how.resize}, {how}."
-    colours = "RGB" if source.channels == 3 else "grey"
-    size, stride = source.description.image_size, source.description.coarsest_stride
-    resizing = _RESIZING[how.resize].format(size=size, stride=stride)
-    return f"The input is {colours} as float32, divided by 255. {resizing}"
+        lines.append(f"Its NMS keeps scores above {score:g}, at IoU {form.thresholds.iou:g}.")
+    if form.outputs == "nms" and score <= Thresholds.score:
+        lines.append("That suits measuring AP. To deploy it, give --conf, or export a run.")
+    return lines
 
 
 def _check_int8_accuracy(quantized: Any, graph: OnnxGraph, calibration: "Calibration") -> str:

@@ -6,12 +6,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx
 
+from detection.export.layout_nodes import add_layout
 from detection.export.onnx_source import OnnxSource
+from detection.export.table_source import TableSource
+from detection.models.exported.own_export import OwnExport
 from detection.models.onnx.builder import INPUT, Dimension, GraphBuilder
-from detection.models.onnx.inspection import opset_of
+from detection.models.onnx.reading import copy_of
 from detection.processing.nms import Thresholds
+from detection.processing.preprocessing import sample_batch
 from detection.structures import DistanceHead, Head, Size
-from detection.utils.errors import InputError
 
 CANDIDATES = "candidates"
 CELLS = "output0"  # as Ultralytics' exports name the same table, so that it can take their place
@@ -188,22 +191,16 @@ class OnnxForm:
     dynamic_batch: bool = False
     dynamic_size: bool = False
 
+    @property
+    def batch(self) -> Dimension:
+        return "batch" if self.dynamic_batch else self.batch_size
+
 
 def build_onnx(raw_model: onnx.ModelProto, source: OnnxSource, form: OnnxForm) -> onnx.ModelProto:
     """Builds the model to export around the source's graph, `raw_model`, which it modifies."""
-    if form.outputs == "nms" and form.thresholds.max_boxes:
-        raise InputError(
-            "An exported NMS cannot limit the number of boxes that go into it. Set "
-            "--pre-nms-topk-k 0."
-        )
     description, classes, grids = source.description, source.classes, source.grids(form.size)
-    batch: Dimension = "batch" if form.dynamic_batch else form.batch_size
-    sides: Sequence[Dimension] = ("height", "width") if form.dynamic_size else form.size[::-1]
-    for declarations in ("input", "output", "value_info"):
-        raw_model.graph.ClearField(declarations)
-    graph = GraphBuilder(raw_model.graph)
-    graph.declare_input(INPUT, [batch, source.channels, *sides])
-
+    graph, batch = _around(raw_model, source.channels, form), form.batch
+    sides: Sequence[Dimension]
     if form.outputs == "raw":
         channels = [[len(head.anchors) * (5 + classes)] for head in description.heads]
         channels += [[4 * head.bins, classes] for head in description.distance_heads]
@@ -218,19 +215,62 @@ def build_onnx(raw_model: onnx.ModelProto, source: OnnxSource, form: OnnxForm) -
         graph.declare_output(table, [batch, *axes])
     elif form.outputs == "nms":
         corners, scores = _corners_and_scores(graph, table, classes, form.thresholds)
-        if description.is_one_to_one:
-            add_best(graph, corners, scores, classes, form.thresholds)
-        else:
-            add_nms(graph, corners, scores, form.thresholds)
-        limit = form.thresholds.max_detections
-        graph.declare_output("boxes", [batch, limit, 4])
-        graph.declare_output("scores", [batch, limit])
-        graph.declare_output("labels", [batch, limit], np.int64)
-        graph.declare_output("count", [batch], np.int64)
+        _add_detections(graph, corners, scores, classes, description, form)
+    return _finished(graph, raw_model, description, form)
 
+
+def wrap_tables(source: TableSource, labels: Sequence[int], form: OnnxForm) -> onnx.ModelProto:
+    """Builds the model to export around a graph whose outputs are tables. It keeps `labels`."""
+    model, description, layout = copy_of(source.graph), source.description, source.layout
+    assert description.classes is not None
+    graph = _around(model, source.channels, form)
+    examples = source.tables(sample_batch(form.batch_size, form.size, source.channels))
+    tables = layout.tables(examples, 0)
+    if layout.labels and layout.are_swapped(tables):
+        layout = replace(layout, scores=layout.labels, labels=layout.scores)
+    names = [f"table{number}" for number in range(len(tables))]
+    widths = [table.shape[1] for table in tables]
+    corners, scores = add_layout(
+        graph, names, widths, layout, description.classes, labels, form.thresholds, form.size
+    )
+    _add_detections(graph, corners, scores, len(labels), description, form)
+    return _finished(graph, model, replace(description, classes=len(labels)), form)
+
+
+def _around(network: onnx.ModelProto, channels: int, form: OnnxForm) -> GraphBuilder:
+    sides: Sequence[Dimension] = ("height", "width") if form.dynamic_size else form.size[::-1]
+    for declarations in ("input", "output", "value_info"):
+        network.graph.ClearField(declarations)
+    graph = GraphBuilder(network.graph)
+    graph.declare_input(INPUT, [form.batch, channels, *sides])
+    return graph
+
+
+def _add_detections(
+    graph: GraphBuilder,
+    corners: str,
+    scores: str,
+    classes: int,
+    description: OwnExport,
+    form: OnnxForm,
+) -> None:
+    if description.is_one_to_one:
+        add_best(graph, corners, scores, classes, form.thresholds)
+    else:
+        add_nms(graph, corners, scores, form.thresholds)
+    limit = form.thresholds.max_detections
+    graph.declare_output("boxes", [form.batch, limit, 4])
+    graph.declare_output("scores", [form.batch, limit])
+    graph.declare_output("labels", [form.batch, limit], np.int64)
+    graph.declare_output("count", [form.batch], np.int64)
+
+
+def _finished(
+    graph: GraphBuilder, network: onnx.ModelProto, description: OwnExport, form: OnnxForm
+) -> onnx.ModelProto:
     thresholds = form.thresholds if form.outputs == "nms" else None
-    metadata = replace(description, outputs=form.outputs, thresholds=thresholds).as_metadata()
-    return graph.model(metadata, opset_of(raw_model))
+    description = replace(description, outputs=form.outputs, thresholds=thresholds)
+    return graph.model(description.as_metadata(), network)
 
 
 def _add_table(

@@ -3,21 +3,19 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from onnx.version_converter import convert_version
-
-from detection.models.exported.outline import Signature
+from detection.export.foreign_graph import with_our_input
+from detection.models.exported.outline import Port, Signature
 from detection.models.exported.own_export import OwnExport
 from detection.models.model import Form, Model
-from detection.models.onnx.builder import INPUT, OPSET
+from detection.models.onnx.builder import INPUT
 from detection.models.onnx.graph import OnnxGraph
-from detection.models.onnx.inspection import opset_of
 from detection.models.onnx.model import OnnxModel
-from detection.models.onnx.reading import copy_of
 from detection.models.onnx.resizing import at_one_size
 from detection.models.onnx.sessions import open_session
 from detection.processing.anchor_heads import YoloDecoder
 from detection.processing.distance_heads import DistanceDecoder
 from detection.processing.nms import Thresholds
+from detection.processing.preprocessing import FloatPreprocessor
 from detection.structures import Size
 from detection.utils.arrays import Array
 from detection.utils.errors import InputError
@@ -47,30 +45,34 @@ class OnnxSource:
         return YoloDecoder(self.description.heads, Thresholds()).candidates(maps, size)
 
 
-def require_exportable(model: Model) -> None:
-    if not (Form.NETWORK in model.forms or isinstance(model, OnnxModel)):
+def onnx_source(model: Model, batch_size: int | None, size: Size | None) -> OnnxSource | None:
+    """Returns None for a model without a YOLO's head.
+
+    The batch size and the input size are those that the export must take. None is any.
+    """
+    if Form.NETWORK in model.forms:
+        return _of_yolov4(model)
+    if not isinstance(model, OnnxModel):
+        return None
+    model = model.for_export()
+    decoder = model.decoder(Thresholds())
+    if type(decoder) not in (YoloDecoder, DistanceDecoder):
+        return None
+    return _of_graph(model, batch_size, size)
+
+
+def require_batch_size(name: str, fixed: int | None, wanted: int | None) -> None:
+    if fixed and wanted != fixed:
         raise InputError(
-            f"{model.info.name} can be measured and run, but not exported. That needs a checkpoint "
-            "of Ultralytics' or of the YOLOv4 family, Darknet weights with their cfg, or a YOLO's "
-            "ONNX file."
+            f"{name} takes only batches of {fixed}, and so does its export. Give --batch-size "
+            f"{fixed}, without --dynamic-batch."
         )
-
-
-def onnx_source(model: Model, batch_size: int | None, size: Size | None) -> OnnxSource:
-    """The batch size and the input size are those that the export must take. None is any."""
-    return _of_graph(model, batch_size, size) if isinstance(model, OnnxModel) else _of_yolov4(model)
 
 
 def _of_graph(model: OnnxModel, batch_size: int | None, size: Size | None) -> OnnxSource:
-    model, settings = model.for_export(), model.settings
-    graph, decoder = model.graph("single"), model.decoder(Thresholds())
+    graph, decoder, settings = model.graph("single"), model.decoder(Thresholds()), model.settings
     assert isinstance(decoder, YoloDecoder | DistanceDecoder)
-    if (batch := graph.signature.axes[0]) and batch_size != batch:
-        raise InputError(
-            f"{graph.name} takes only batches of {batch}, and so does its export. Give "
-            f"--batch-size {batch}, without --dynamic-batch."
-        )
-    graph = _in_our_terms(graph, size if model.is_resized else None)
+    require_batch_size(graph.name, graph.signature.axes[0], batch_size)
     description = OwnExport(
         outputs="raw",
         class_names=settings.model.class_names,
@@ -82,6 +84,7 @@ def _of_graph(model: OnnxModel, batch_size: int | None, size: Size | None) -> On
         is_one_to_one=isinstance(decoder, DistanceDecoder) and not decoder.needs_nms,
         preprocessing=model.preprocessor.preprocessing,
     )
+    graph = _in_our_terms(graph, description, size if model.is_resized else None)
     strides = [head.stride for head in decoder.heads]
     session = open_session(graph.load().SerializeToString())
     return OnnxSource(
@@ -94,32 +97,29 @@ def _of_graph(model: OnnxModel, batch_size: int | None, size: Size | None) -> On
     )
 
 
-def _in_our_terms(graph: OnnxGraph, size: Size | None) -> OnnxGraph:
-    """Gives another exporter's graph our input's name, and an opset that our nodes can join."""
-    images, model = graph.signature.images, graph.load()
-    if images.dtype != "float32" or graph.signature.is_channels_last:
-        raise InputError(
-            f"{graph.name} cannot be exported again: its input, {images}, is not float with its "
-            "channels first. Export the checkpoint that it was made from."
-        )
+def _in_our_terms(graph: OnnxGraph, description: OwnExport, size: Size | None) -> OnnxGraph:
+    """Gives another exporter's graph our input and our names for the maps."""
     if "head" not in graph.source:  # we built it, and have not rewritten it since
         return graph
-    if size and images.shape:
-        model = at_one_size(model, (*filter(None, images.shape[:2]), size.height, size.width))
-    with graph.explaining("ONNX's version converter"):
-        model = convert_version(model, OPSET) if opset_of(model) < OPSET else copy_of(model)
-    outputs = [f"head{number}" for number in range(len(graph.outputs))]
-    names = {images.name: INPUT, "": ""} | dict(zip(graph.outputs, outputs, strict=True))
-    for value in (*model.graph.input, *model.graph.output, *model.graph.initializer):
-        value.name = names.get(value.name, f"network/{value.name}")
-    for node in model.graph.node:  # so that no name clashes with those of our decoding
-        node.name = node.name and f"network/{node.name}"
-        for values in (node.input, node.output):
-            values[:] = [names.get(name, f"network/{name}") for name in values]
-    model.graph.ClearField("value_info")
-    signature = Signature(replace(images, name=INPUT))
-    source = {**graph.source, "exported at": size}
-    return replace(graph, load=lambda: model, signature=signature, outputs=outputs, source=source)
+    signature, model, outputs = graph.signature, graph.load(), description.map_names
+    batch, channels, _, _ = signature.axes
+    if size:
+        model = at_one_size(model, signature.batch_shape(batch or 1, channels or 3, size))
+    names = dict(zip(graph.outputs, outputs, strict=True))
+    model = with_our_input(graph.name, model, signature, names)
+    ours = Signature(Port(INPUT, "float32", (batch, channels, None, None)))
+    calibration = graph.calibration
+    if calibration and isinstance(resizer := calibration.resizer, FloatPreprocessor):
+        resizer = replace(resizer, dtype="float32", is_channels_last=False)
+        calibration = replace(calibration, resizer=resizer)
+    return replace(
+        graph,
+        load=lambda: model,
+        signature=ours,
+        outputs=outputs,
+        source={**graph.source, "exported at": size},
+        calibration=calibration,
+    )
 
 
 def _of_yolov4(model: Model) -> OnnxSource:

@@ -56,7 +56,7 @@ def annotate_files(
             stack.enter_context(run_folder.claimed_run_folder(output, names=[_RESULTS, *names]))
         else:
             run_folder.check_run_folder(None)
-        thresholds = _for_display(model.settings, given_keys)
+        thresholds = _for_display(model, given_keys)
         pixel_range = _pixel_range(model.settings, sources)
         detector = Detector(model.with_settings(thresholds.as_settings()))
         annotator = _Annotator(detector, pixel_range)
@@ -111,12 +111,16 @@ def _pixel_range(settings: Settings, sources: Sequence[Path]) -> PixelRange | No
     return None
 
 
-def _for_display(settings: Settings, given_keys: Collection[str]) -> Thresholds:
+def _for_display(model: Model, given_keys: Collection[str]) -> Thresholds:
     """Replaces the default thresholds, which are for AP and keep weak boxes that clutter an image.
 
-    A config file that only repeats a default, as a run's does, has not chosen it.
+    A config file that only repeats a default, as a run's does, has not chosen it. An export of
+    ours has, if it was given another threshold.
     """
-    chosen, published = Thresholds.of(settings), Thresholds()
+    settings, published = model.settings, Thresholds()
+    chosen = Thresholds.of(settings)
+    if model.info.family == "yolometer-nms" and chosen.score == published.score:
+        chosen = replace(chosen, score=max(model.info.postprocessing.score or 0, chosen.score))
     has_confidence = "inference.class_conf_threshold" in given_keys
     has_plot_threshold = "inference.plot_threshold" in given_keys
     if not has_confidence and (has_plot_threshold or chosen.score == published.score):

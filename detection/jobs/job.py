@@ -193,11 +193,19 @@ class Job:
         """
         limit = detection_limit(self.dataset, self.settings.inference.nms_max_detections)
         settings = self.settings.changed({LIMIT_KEY: limit} if limit > STANDARD_LIMIT else {})
-        return replace(self, settings=settings, detector=_with_limit(self.detector, settings))
+        return replace(self, settings=settings, detector=with_limit(self.detector, settings))
+
+    def at_threshold(self, confidence: float) -> "Job":
+        """Returns the job with copies of its detectors that keep only scores above this."""
+        return replace(
+            self,
+            detector=above(self.detector, confidence),
+            load=lambda: above(self.another_detector(), confidence),
+        )
 
     def another_detector(self) -> Detector:
         assert self.load is not None
-        return _with_limit(_with_classes(self.load(), self.settings), self.settings)
+        return with_limit(_with_classes(self.load(), self.settings), self.settings)
 
     @cached_property
     def evaluator(self) -> str:
@@ -235,7 +243,14 @@ def _with_classes(detector: Detector, settings: Settings) -> Detector:
     return narrowed
 
 
-def _with_limit(detector: Detector, settings: Settings) -> Detector:
+def above(detector: Detector, confidence: float) -> Detector:
+    """Returns a copy on the same runtime that keeps only scores above `confidence`."""
+    stricter = copy.copy(detector)
+    stricter.decoder = detector.decoder.with_thresholds(confidence, None)
+    return stricter
+
+
+def with_limit(detector: Detector, settings: Settings) -> Detector:
     """Returns a detector that keeps as many detections as the settings say, or as it can.
 
     That may be a copy on the same runtime: the caller's detector is left as it is.

@@ -8,7 +8,8 @@ from typing import NoReturn
 
 from detection.benchmark import journal
 from detection.benchmark.measurement import Measurement, Timing
-from detection.benchmark.passes import Budget, accuracy_pass, latency_pass
+from detection.benchmark.passes import Budget, accuracy_pass, latency_pass, spanning_shapes
+from detection.evaluation.metrics import Accuracy
 from detection.jobs import resuming
 from detection.jobs.job import Job
 from detection.jobs.recording import Evaluation, evaluate_detections, make_record
@@ -63,9 +64,20 @@ def take_part(job: Job) -> None:
         run_benchmark(job, None, None)
 
 
-def run_benchmark(job: Job, folder: Path | None, give_up: GiveUp | None) -> Timing:
-    """Warms up, and measures full batches. Only a scenario needs `folder` and `give_up`."""
+def run_benchmark(
+    job: Job, folder: Path | None, give_up: GiveUp | None, accuracy: Accuracy | None = None
+) -> Timing:
+    """Warms up, and measures full batches. Only a scenario needs `folder` and `give_up`.
+
+    Args:
+        accuracy: That of the job's detections, which has the threshold to deploy.
+    """
     settings, wanted, samples = job.settings, job.settings.benchmark, job.dataset.samples
+    if wanted.at_threshold and job.scoring.skipped_because is None:
+        point = accuracy.operating_point if accuracy else None
+        threshold = point.threshold if point else settings.inference.plot_threshold
+        job = job.at_threshold(world().replicas.broadcast(threshold))
+        samples = tuple(spanning_shapes(samples, job.detector.preprocessor))
     batch_size = settings.model.micro_batch_size
     budget = Budget(wanted.warmup, wanted.iterations or None, wanted.seconds, wanted.settle_seconds)
     if settings.scenario is None:
@@ -123,14 +135,13 @@ def _measure(
 ) -> Run:
     if _detects_in_dataset(job):
         detected = detect_in_dataset(job, world().replicas, work_so_far)
-        timing = Timing(detected)
+        timing, evaluation = Timing(detected), evaluate_detections(job, detected)
         if job.settings.is_benchmark:
-            timing = run_benchmark(job, folder, give_up)
+            timing = run_benchmark(job, folder, give_up, evaluation.accuracy)
             timing.measurement.compile_seconds += detected.compile_seconds
     else:
         timing = run_benchmark(job, folder, give_up)
-        detected = timing.measurement
-    evaluation = evaluate_detections(job, detected)
+        evaluation = evaluate_detections(job, timing.measurement)
     return Run(None, make_record(job, evaluation, timing, notes), evaluation.contents)
 
 
@@ -156,7 +167,8 @@ def _run_with_journal(
 def _run_with_cached_detections(
     job: Job, folder: Path, notes: list[str], cached_run: Run, give_up: GiveUp | None
 ) -> Run:
-    timing, source = run_benchmark(job, _emptied(folder, job), give_up), cached_run.stored_folder
+    source = cached_run.stored_folder
+    timing = run_benchmark(job, _emptied(folder, job), give_up, cached_run.record.accuracy)
     run_folder.write_settings(folder, job.settings.as_dict(), job.dataset)
     run_folder.copy_detections(source, folder)
     evaluation = Evaluation(cached_run.record.data, cached_run.record.accuracy, None, source.name)

@@ -132,8 +132,8 @@ def describe_data(dataset: Dataset, scoring: Scoring, measurement: Measurement) 
 
 def describe_protocol(job: Job, measurement: Measurement, *, scored: bool) -> ProtocolRecord:
     """Describes the resizing and the thresholds that the detector really applied."""
-    preprocessor, thresholds = measurement.detector.preprocessor, measurement.detector.thresholds
-    model = measurement.detector.model
+    detector, timed = job.detector, measurement.detector.thresholds
+    preprocessor, thresholds, model = detector.preprocessor, detector.thresholds, detector.model
     protocol = ProtocolRecord(
         mode="benchmark" if job.settings.is_benchmark else "accuracy",
         evaluator=job.evaluator if scored else None,
@@ -144,6 +144,7 @@ def describe_protocol(job: Job, measurement: Measurement, *, scored: bool) -> Pr
         warmup_settled=measurement.warmup_settled,
         nms=model.postprocessing.nms,
         preprocessing=model.preprocessing,
+        timed_threshold=timed.score if timed and timed != thresholds else None,
     )
     if thresholds is None:
         return protocol

@@ -62,8 +62,7 @@ def build_calibration(settings: Settings, resizer: Preprocessor) -> Calibration:
         inventory = open_dataset(Path(wanted.calibration), "train", options=label_options(settings))
     except InputError:
         inventory = open_dataset(Path(wanted.calibration), options=label_options(settings))
-    # Ranges alone do not flatter the images that they come from. A choice of layers does.
-    entries = _not_scored(inventory.entries, settings) if wanted.max_loss else inventory.entries
+    entries = _not_scored(inventory.entries, settings)
     entries = seeded_sample(entries, wanted.images, settings.system.seed)
     names = model.class_names or None
     dataset = check_dataset(

@@ -14,7 +14,7 @@ from detection.config.settings import Settings
 from detection.data.class_names import display_names, places_of
 from detection.processing.nms import Thresholds
 from detection.processing.preprocessing import Placement, Preprocessing, Preprocessor
-from detection.structures import Detections, Image, LayerSummary, Postprocessing, Size
+from detection.structures import Detections, Image, LayerSummary, Postprocessing, Size, Tuned
 
 if TYPE_CHECKING:  # they are slow to import
     from torch import nn
@@ -100,6 +100,7 @@ class Model(ABC):
         settings: Those that open it again, with what the model settles, such as the input size.
         precisions: Those that it can be computed in, where the model limits them.
         stored_precision: That of a network which is stored in one, whatever computes it.
+        tuned: The runtime and the precision that its file asks for, on a CPU.
     """
 
     forms: ClassVar[Form]
@@ -108,6 +109,7 @@ class Model(ABC):
     info: ModelInfo
     preprocessor: Preprocessor
     stored_precision: str | None = None
+    tuned: Tuned | None = None
 
     @abstractmethod
     def decoder(self, thresholds: Thresholds) -> Decoder:

@@ -12,6 +12,7 @@ from detection.models.weights.first_bytes import is_binary, is_openvino, start_o
 from detection.utils.errors import InputError, notify
 from detection.utils.files import user_path
 from detection.utils.locations import CONFIGS
+from detection.utils.signatures import DEPLOYED
 
 CONFIG = "config"  # among a model's settings, the one that is no config key
 _WEIGHTS, _SOURCE = "model.weights", "model.source"
@@ -59,6 +60,9 @@ def setting_for(model: str) -> tuple[str, str]:
 def _setting_for_folder(path: Path) -> tuple[str, str]:
     if (path / "config.yaml").is_file():  # a run's or a training's
         return CONFIG, str(path / "config.yaml")
+    for name in (DEPLOYED, "deploy.yaml") if (path / "sweep.json").is_file() else ():  # `tune`'s
+        if (path / name).is_file():
+            return _WEIGHTS if name == DEPLOYED else CONFIG, str(path / name)
     if (path / "config.json").is_file():
         return _SOURCE, f"hf:{path}"
     if holds_model(path) or (path / "data.pkl").is_file():  # an unzipped checkpoint is explained

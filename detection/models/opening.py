@@ -26,8 +26,8 @@ from detection.models.weights.first_bytes import is_onnx, is_openvino, is_tflite
 from detection.models.weights.torch_file import is_ultralytics
 from detection.models.yolov4.darknet.cfg import weights_name
 from detection.utils.errors import InputError, listing, notify, shell_command
-from detection.utils.extras import require
-from detection.utils.files import user_path
+from detection.utils.extras import TORCH, is_installed, require
+from detection.utils.files import read_bytes, user_path
 from detection.utils.locations import download_folder, usual_places
 
 
@@ -40,7 +40,9 @@ class _Format(NamedTuple):
     packages: tuple[str, ...] = ()
 
 
-_YOLOV4 = _Format("a YOLOv4 network from a config or a cfg", "yolov4.config", NETWORK_KEYS)
+_YOLOV4 = _Format(
+    "a YOLOv4 network from a config or a cfg", "yolov4.config", NETWORK_KEYS, ("torch",)
+)
 _OF_EXPORTS = ("model.family", *PREPROCESS_KEYS, *DECODE_KEYS, *ANCHOR_KEYS)
 _ONNX = _Format("an ONNX file", "onnx.model", _OF_EXPORTS)
 _TFLITE = _Format("a TFLite file", "tflite", _OF_EXPORTS, ("ai_edge_litert",))
@@ -51,8 +53,10 @@ _ULTRALYTICS = _Format(
     ("model.head", "model.family", *PREPROCESS_KEYS),
 )
 _LIBRARIES = {
-    "hf": _Format("a Hugging Face model", "hugging_face.model", PREPROCESS_KEYS, ("transformers",)),
-    "torchvision": _Format("a torchvision model", "torchvision.model", PREPROCESS_KEYS),
+    "hf": _Format(
+        "a Hugging Face model", "hugging_face.model", PREPROCESS_KEYS, ("torch", "transformers")
+    ),
+    "torchvision": _Format("a torchvision model", "torchvision.model", PREPROCESS_KEYS, TORCH),
 }
 _FORMATS = (_YOLOV4, _ONNX, _TFLITE, _OPENVINO, _ULTRALYTICS, *_LIBRARIES.values())
 _TESTS = {_ULTRALYTICS: is_ultralytics, _TFLITE: is_tflite, _OPENVINO: is_openvino, _ONNX: is_onnx}
@@ -92,6 +96,8 @@ def open_model(
     source = Settings.of(from_file | from_user).model.source
     weights = None if source else _find_weights(from_file | from_user, download)
     kind = _format_of(source, weights)
+    if kind is _YOLOV4 and weights and not (weights.exists() or is_installed("torch")):
+        read_bytes(weights, f"the weights {weights}")  # installing torch would not help
     require(kind.description[0].upper() + kind.description[1:], *kind.packages)
     module = import_module(f"detection.models.{kind.module}")
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from detection.processing.nms import Thresholds, compiled, not_finite
+from detection.processing.nms import Thresholds, compiled, not_finite, sigmoid
 from detection.processing.preprocessing import Placement
-from detection.structures import Detections, Head, Size, SparseMap
+from detection.structures import Detections, Head, Postprocessing, Size, SparseMap
 from detection.utils.arrays import ArrayOrTensor, as_array, as_tensor, is_tensor
 
 
@@ -83,24 +83,42 @@ class YoloDecoder:
     heads: tuple[Head, ...]
     thresholds: Thresholds
     labels: tuple[int, ...] | None = None
+    built_in: Postprocessing | None = None  # of a file whose own decoding this replaces
 
     def __call__(self, outputs: Sequence[Any], placements: Sequence[Placement]) -> list[Detections]:
         cells = [x.cells if isinstance(x, SparseMap) else None for x in outputs]
         maps = [x.values if isinstance(x, SparseMap) else x for x in outputs]
         maps = [raw[: len(placements)] for raw in maps]  # a batch may have been padded
-        return postprocess(maps, placements, self.heads, self.thresholds, cells, self.labels or ())
+        thresholds = self.thresholds.within(self.built_in)
+        return postprocess(maps, placements, self.heads, thresholds, cells, self.labels or ())
 
     @property
     def least_score(self) -> float:
         """What a cell's objectness must exceed for its box and classes to be read."""
-        return self.thresholds.min_objectness if compiled else 0.0  # torch reads whole maps
+        least = self.thresholds.within(self.built_in).min_objectness
+        return least if compiled else 0.0  # torch reads whole maps
 
     def with_thresholds(self, confidence: float | None, iou: float | None) -> "YoloDecoder":
         return replace(self, thresholds=self.thresholds.changed(confidence, iou))
 
     def candidates(self, outputs: Sequence[ArrayOrTensor], size: Size) -> NDArray[np.float32]:
         """Decodes every box of a batch, without thresholds: (batch, boxes, 5 + classes)."""
-        from detection.processing.torch_decoding import decode
+        pairs = zip(map(_in_fp32, outputs), self.heads, strict=True)
+        return np.concatenate([_all_boxes(raw, head, size) for raw, head in pairs], axis=1)
 
-        images = zip(*map(as_tensor, outputs), strict=True)
-        return np.stack([as_array(decode(maps, self.heads, size)) for maps in images])
+
+def _all_boxes(raw: NDArray[np.float32], head: Head, size: Size) -> NDArray[np.float32]:
+    """Applies `Head`'s formulas to a batch's map. Rows run by anchor, row and column."""
+    if not np.isfinite(raw.sum()):
+        raise not_finite()
+    batch, _, rows, columns = raw.shape
+    logits = raw.reshape(batch, len(head.anchors), -1, rows, columns).transpose(0, 1, 3, 4, 2)
+    table = sigmoid(logits)
+    offsets = head.scale_xy * table[..., :2] - (head.scale_xy - 1) / 2
+    offsets = logits[..., :2] if head.sizes == "yolox" else offsets
+    exponential = np.exp(np.minimum(logits[..., 2:4], 30))  # so that a box's area stays finite
+    factors = (2 * table[..., 2:4]) ** 2 if head.sizes == "squared" else exponential
+    cells = np.stack(np.meshgrid(np.arange(columns), np.arange(rows)), axis=-1)
+    table[..., :2] = (offsets + cells) * (size.width / columns, size.height / rows)
+    table[..., 2:4] = factors * np.reshape(head.anchors, (-1, 1, 1, 2))
+    return table.reshape(batch, -1, table.shape[-1])

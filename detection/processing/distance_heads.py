@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from detection.processing.nms import Thresholds, least_logit, not_finite, survivors
+from detection.processing.nms import Thresholds, least_logit, not_finite, sigmoid, survivors
 from detection.processing.preprocessing import Placement
-from detection.structures import Detections, DistanceHead, Size, SparseMap
+from detection.structures import Detections, DistanceHead, Postprocessing, Size, SparseMap
 from detection.utils.arrays import Array, ArrayOrTensor, as_array
 
 
@@ -19,14 +19,14 @@ class DistanceDecoder:
 
     Attributes:
         needs_nms: False for a one-to-one head, which is trained to give one box per object.
-        best: The most detections that the file's own decoding would give.
+        built_in: That of a file whose own decoding this replaces.
     """
 
     heads: tuple[DistanceHead, ...]
     needs_nms: bool
     thresholds: Thresholds
-    best: int | None = None
     labels: tuple[int, ...] | None = None
+    built_in: Postprocessing | None = None
 
     def __call__(self, outputs: Sequence[Any], placements: Sequence[Placement]) -> list[Detections]:
         """Decodes a batch. Outputs beyond the placements are padding, and are ignored."""
@@ -36,7 +36,7 @@ class DistanceDecoder:
     @property
     def least_score(self) -> float:
         """What one of a cell's classes must exceed for its box to be read."""
-        return self.thresholds.score
+        return self.thresholds.within(self.built_in).score
 
     def with_thresholds(self, confidence: float | None, iou: float | None) -> "DistanceDecoder":
         return replace(self, thresholds=self.thresholds.changed(confidence, iou))
@@ -48,11 +48,12 @@ class DistanceDecoder:
             corners, logits = self._at(maps, [np.arange(x[0].size) for x in maps[1::2]])
             first, last = np.hsplit(corners, 2)
             ones = np.ones_like(first[:, :1])
-            tables.append(np.hstack([(first + last) / 2, last - first, ones, _sigmoid(logits)]))
+            tables.append(np.hstack([(first + last) / 2, last - first, ones, sigmoid(logits)]))
         return np.stack(tables)
 
     def _detect(self, outputs: Sequence[Any], image: int, placement: Placement) -> Detections:
-        thresholds, floor = self.thresholds, least_logit(self.thresholds.score)
+        thresholds = self.thresholds.within(self.built_in)
+        floor, limit = least_logit(thresholds.score), thresholds.max_detections
         maps = [(x.values if isinstance(x, SparseMap) else x)[image] for x in outputs]
         wanted = list(self.labels) if self.labels else slice(None)
         cells = [
@@ -61,14 +62,13 @@ class DistanceDecoder:
         ]
         corners, logits = self._at(maps, cells)
         rows, labels = np.nonzero((logits := logits[:, wanted]) > floor)
-        scores = _sigmoid(logits[rows, labels])
+        scores = sigmoid(logits[rows, labels])
         labels = np.array(self.labels)[labels] if self.labels else labels
         passes = scores > thresholds.score
         if thresholds.max_boxes and self.needs_nms:
             best = np.argsort(-logits.max(axis=1), kind="stable")[: thresholds.max_boxes]
             passes &= np.isin(rows, best)
         boxes, scores, labels = corners[rows[passes]], scores[passes], labels[passes]
-        limit = min(thresholds.max_detections, self.best or thresholds.max_detections)
         if self.needs_nms:
             kept = survivors(boxes, scores, labels, thresholds.iou, limit)
         else:
@@ -106,7 +106,3 @@ def _cells_above(logits: Array, floor: float) -> Array:
     if not np.isfinite(best.max()):
         raise not_finite()
     return cells
-
-
-def _sigmoid(logits: Array) -> Array:
-    return 1 / (1 + np.exp(np.minimum(-logits.astype(np.float32), 80)))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from detection.processing.nms import Thresholds, not_finite, survivors
+from detection.processing.nms import Thresholds, not_finite, sigmoid, survivors
 from detection.processing.preprocessing import Placement
 from detection.structures import Detections, Size
 from detection.utils.arrays import Array, as_array
@@ -16,7 +16,7 @@ from detection.utils.errors import InputError
 
 GRID_STRIDES = (8, 16, 32)
 _ROUNDING = 0.01  # how far a probability in FP16 or int8 may lie outside 0 to 1
-_LARGEST_FRACTION = 8  # of the input's side, for a box that reaches far beyond the image
+LARGEST_FRACTION = 8  # of the input's side, for a box that reaches far beyond the image
 
 
 class Field(NamedTuple):
@@ -76,10 +76,18 @@ class Layout:
         return [table.T for table in tables] if self.is_transposed else tables
 
     def scores_and_labels(self, tables: Sequence[Array]) -> tuple[Array, Array]:
-        """Returns those two columns. Exporters differ in their order, and labels are whole."""
+        """Returns those two columns."""
+        scores, labels = self._listed_columns(tables)
+        return (labels, scores) if self.are_swapped(tables) else (scores, labels)
+
+    def are_swapped(self, tables: Sequence[Array]) -> bool:
+        """Exporters differ in the order of scores and labels, and labels are whole."""
+        scores, labels = self._listed_columns(tables)
+        return are_whole(scores) and not are_whole(labels)
+
+    def _listed_columns(self, tables: Sequence[Array]) -> list[Array]:
         assert self.labels
-        scores, labels = (columns_of(tables, x)[:, 0] for x in (self.scores, self.labels))
-        return (labels, scores) if are_whole(scores) and not are_whole(labels) else (scores, labels)
+        return [columns_of(tables, field)[:, 0] for field in (self.scores, self.labels)]
 
 
 @dataclass
@@ -164,7 +172,7 @@ class LayoutDecoder:
         """Those rows' x1, y1, x2, y2 in the input's pixels."""
         layout, boxes = self.layout, table[rows].astype(np.float32)
         if layout.box_format == "grid":
-            if len(grid := _grid(canvas)) != len(table):
+            if len(grid := grid_of(canvas)) != len(table):
                 raise InputError(
                     f"The model gave {len(table)} rows, but YOLOX's strides give {len(grid)} at "
                     f"{canvas}. Check --family."
@@ -183,7 +191,7 @@ class LayoutDecoder:
             return scores
         logits = scores.astype(np.float32)
         if self.layout.activation == "sigmoid":
-            return 1 / (1 + np.exp(np.minimum(-logits, 80)))
+            return sigmoid(logits)
         exponentials = np.exp(logits - logits.max(axis=1, keepdims=True))
         objects = (exponentials / exponentials.sum(axis=1, keepdims=True))[:, :-1]
         return objects * (np.arange(objects.shape[1]) == objects.argmax(axis=1)[:, None])
@@ -223,7 +231,7 @@ def are_probabilities(values: Array) -> bool:
 
 
 def are_fractions(boxes: Array) -> bool:
-    return bool(np.abs(boxes).max(initial=0) <= _LARGEST_FRACTION)
+    return bool(np.abs(boxes).max(initial=0) <= LARGEST_FRACTION)
 
 
 def cell_count(size: Size, strides: Sequence[int] = GRID_STRIDES) -> int:
@@ -232,7 +240,7 @@ def cell_count(size: Size, strides: Sequence[int] = GRID_STRIDES) -> int:
 
 
 @cache
-def _grid(size: Size) -> Array:
+def grid_of(size: Size) -> Array:
     """Each cell's column, row and stride. They run by stride, then row, then column."""
     return np.array(
         [

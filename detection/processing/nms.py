@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detection.config.settings import Settings
+from detection.structures import Postprocessing
 from detection.utils.arrays import ArrayOrTensor, as_array, as_tensor
 from detection.utils.errors import InputError
 
@@ -33,6 +34,10 @@ def not_finite() -> InputError:
         "The network's output is not finite (NaN or infinity). In FP16 the cause is an overflow: "
         "use --precision fp32. Otherwise, the weights are damaged or are for another network."
     )
+
+
+def sigmoid(logits: NDArray[Any]) -> NDArray[np.float32]:
+    return 1 / (1 + np.exp(np.minimum(-logits.astype(np.float32), 80)))
 
 
 def least_logit(probability: float) -> float:
@@ -77,6 +82,19 @@ class Thresholds:
         return {key: getattr(self, name) for name, key in _KEYS.items()} | {
             _KEYS["max_boxes"]: self.max_boxes or 0
         }
+
+    def within(self, built_in: Postprocessing | None) -> "Thresholds":
+        """Returns those that apply in a model with these thresholds built in."""
+        if built_in is None:
+            return self
+        return replace(
+            self,
+            objectness=max(self.objectness, built_in.objectness or 0),
+            score=max(self.score, built_in.score or 0),
+            iou=self.iou if built_in.iou is None else built_in.iou,
+            max_boxes=self.max_boxes if built_in.nms == "yolometer" else None,
+            max_detections=min(self.max_detections, built_in.max_detections or self.max_detections),
+        )
 
     def changed(self, confidence: float | None, iou: float | None) -> "Thresholds":
         """A copy in which `confidence` alone decides what is kept. None changes nothing."""

@@ -165,7 +165,7 @@ class _Resizing:
         if how.resize == "stretch":
             return Placement(original, size, size)
         if how.resize == "short-side":
-            sides = _with_short_side(original, min(size), how.long_side)
+            sides = with_short_side(original, min(size), how)
             resized = Size(*(max(side // self.stride, 1) * self.stride for side in sides))
             return Placement(original, resized, resized)
         scale = min(size.width / original.width, size.height / original.height)
@@ -314,9 +314,12 @@ def sample_batch(
     return np.ascontiguousarray(images.transpose(0, 3, 1, 2) / np.float32(255), np.float32)
 
 
-def _with_short_side(original: Size, short: float, longest: int) -> Size:
-    """DETR's rule: the short side is rounded, and the long one is truncated."""
-    least, most = min(original), max(original)
+def with_short_side(original: Size, short: float, how: Preprocessing) -> Size:
+    """DETR rounds the short side and truncates the long one. torchvision rounds both down."""
+    least, most, longest = min(original), max(original), how.long_side
+    if how.rounding == "down":
+        scale = min(short / least, (longest or math.inf) / most)
+        return Size(*(max(int(side * scale), 1) for side in original))
     if longest and most / least * short > longest:
         short = longest * least / most
     if least == round(short):

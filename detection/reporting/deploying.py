@@ -54,7 +54,8 @@ def bounds_words(point: OperatingPoint) -> str:
     if point.precision_bound is None or point.recall_bound is None:
         return "An earlier release chose it with no margin for new images. Score the run again."
     precision, recall = map(rounded_down, (point.precision_bound, point.recall_bound))
-    return f"One-sided 95 % lower bounds: precision {precision}, recall {recall}."
+    level = f"{100 * point.bound_confidence:g} %"
+    return f"One-sided {level} lower bounds: precision {precision}, recall {recall}."
 
 
 def operating_point_caveats(accuracy: Accuracy, point: OperatingPoint) -> list[str]:

@@ -43,6 +43,11 @@ _MODEL = [
     Column("NMS", "nms"),
     Column("Family", "family"),
 ]
+_AT_THRESHOLD = [
+    Column("Threshold", "threshold", 3),
+    Column("Precision", "precision_at_threshold", 3),
+    Column("Recall", "recall_at_threshold", 3),
+]
 SHOWN = ("case", "frontier", *(column.key for column in _FIGURES), "choice")
 _FACTS = ("input_size", "parameters_millions", "file_mb", "precision", "runtime", "nms")
 _USUAL_SCORE_CUT = 0.01  # up to here, a threshold costs next to no AP
@@ -65,6 +70,7 @@ def leaderboard_table(leaderboard: Leaderboard) -> Table:
         *_MODEL,
         Column("Choice", "choice"),
         *(Column(key, key) for key in keys),
+        *_AT_THRESHOLD,
     ]
     notes = dict(remarks(leaderboard))
     rows: list[list[Cell]] = [
@@ -76,13 +82,14 @@ def leaderboard_table(leaderboard: Leaderboard) -> Table:
             *_model(entry),
             standing.get(entry),
             *map(entry.settings.get, keys),
+            *_at_threshold(entry),
         ]
         for entry in leaderboard.entries
     ]
     return Table(columns, rows)
 
 
-@lru_cache(maxsize=1)  # the terminal, the CSV file and the report all show the same one
+@lru_cache(maxsize=8)  # the terminal, the CSV file and the report all show the same one
 def recommendation_of(leaderboard: Leaderboard) -> Recommendation:
     return Recommendation.of(leaderboard)
 
@@ -121,10 +128,10 @@ def threshold_in_words(choice: Recommendation) -> str | None:
     return " ".join(filter(None, [f"A confidence threshold of {point}.", bounds, note]))
 
 
-def _format_recommendation(choice: Recommendation, *, markdown: bool) -> str:
+def _format_recommendation(choice: Recommendation, *, markdown: bool, with_commands: bool) -> str:
     title = f"Recommended: {choice.point}" if choice.point else "No recommendation"
     sentences = [printable(x) for x in (*choice.reasons, threshold_in_words(choice)) if x]
-    commands = choice.point.run.commands if choice.point else {}
+    commands = choice.point.run.commands if choice.point and with_commands else {}
     if markdown:
         blocks = [f"**{as_markdown(printable(title))}**", " ".join(map(as_markdown, sentences))]
         for name, command in commands.items():
@@ -145,14 +152,26 @@ def shown_table(leaderboard: Leaderboard) -> Table:
     for row in table.rows:
         precision = row[position := keys.index("precision")]
         row[position] = precision and precision_name(str(precision))
-    order = [keys.index(key) for key in (*SHOWN, *_FACTS)]
+    order = [keys.index(key) for key in (*_shown(leaderboard), *_FACTS)]
     return Table([table.columns[i] for i in order], [[row[i] for i in order] for row in table.rows])
 
 
 def narrow_tables(leaderboard: Leaderboard) -> tuple[Table, Table]:
     """The figures and the models apart, for where one table would be too wide."""
     table = shown_table(leaderboard)
-    return table.only(*SHOWN), table.only("case", *_FACTS)
+    return table.only(*_shown(leaderboard)), table.only("case", *_FACTS)
+
+
+def _shown(leaderboard: Leaderboard) -> tuple[str, ...]:
+    if leaderboard.questions.maximises != "recall":
+        return SHOWN
+    return (*SHOWN[:4], "precision_at_threshold", "recall_at_threshold", *SHOWN[4:])
+
+
+def _at_threshold(entry: LeaderboardEntry) -> list[Cell]:
+    accuracy = entry.run.record.accuracy if entry.run else None
+    point = accuracy.operating_point if accuracy else None
+    return [point.threshold, point.precision, point.recall] if point else [None] * 3
 
 
 def _model(entry: LeaderboardEntry) -> list[Cell]:
@@ -232,7 +251,9 @@ def scope_of(leaderboard: Leaderboard) -> list[tuple[str, str]]:
     return scope
 
 
-def format_leaderboard(leaderboard: Leaderboard, *, markdown: bool = False) -> str:
+def format_leaderboard(
+    leaderboard: Leaderboard, *, markdown: bool = False, with_commands: bool = True
+) -> str:
     def item(text: str) -> str:
         return f"- {as_markdown(printable(text))}" if markdown else printable(text)
 
@@ -245,7 +266,9 @@ def format_leaderboard(leaderboard: Leaderboard, *, markdown: bool = False) -> s
         textwrap.fill(LEGEND, 80),
         lines(remarks(leaderboard)),
         "\n".join(map(item, ties_in_words(recommendation_of(leaderboard)))),
-        _format_recommendation(recommendation_of(leaderboard), markdown=markdown),
+        _format_recommendation(
+            recommendation_of(leaderboard), markdown=markdown, with_commands=with_commands
+        ),
     ]
     return "\n\n".join(filter(None, blocks))
 

@@ -22,8 +22,10 @@ from detection.reporting.leaderboard import (
     ties_in_words,
 )
 from detection.reporting.local_paths import without_local_paths
+from detection.reporting.machines import advice, legend_of, machines_table
 from detection.results.analysis import Analysis, Curve
 from detection.results.leaderboard import Leaderboard
+from detection.results.machines import Machines
 from detection.results.review import Review
 from detection.results.run import Run
 from detection.utils.errors import InputError, notify, printable, without_credentials
@@ -128,6 +130,19 @@ def write_leaderboard_report(
         curves=curves[:_MOST_CURVES],
         times=times,
         totals={label: stages["total"] for label, stages in times.items()},
+    )
+
+
+def write_machines_report(path: Path, machines: Machines, command: str) -> None:
+    _write(
+        path,
+        "machines.html",
+        title=f"{len(machines.leaderboards)} machines",
+        command=command,
+        table=machines_table(machines),
+        legend=legend_of(machines),
+        advice=list(zip(advice(machines), machines.leaderboards.values(), strict=True)),
+        narrow_tables=narrow_tables,
     )
 
 

@@ -252,6 +252,8 @@ def _latency(record: Record, stages: dict[str, Latency]) -> str:
     ]
     if record.latency_note:
         lines.append(record.latency_note)
+    if threshold := record.protocol.timed_threshold:
+        lines.append(f"It was timed at the confidence threshold {threshold:g}.")
     if stages["total"].p99 is None:
         lines.append(
             "A dash means too few batches for that percentile: p90 needs 10, and p99 needs 100."

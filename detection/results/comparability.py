@@ -8,7 +8,7 @@ from detection.results.record import Record
 _MACHINE = {"cpu": "processor", "usable_cores": "number of cores"}
 _PROTOCOL = (
     "image_size", "resize", "batch_size", "obj_threshold", "class_conf_threshold",
-    "iou_threshold", "pre_nms_topk_k", "nms_max_detections",
+    "iou_threshold", "pre_nms_topk_k", "nms_max_detections", "timed_threshold",
 )  # fmt: skip
 _OF_SOME = ("obj_threshold", "iou_threshold", "filter", "padding", "alignment")
 _NMS = {"yolometer": "by yolometer", "model": "in the model", "none": "not needed (end to end)"}

@@ -17,7 +17,7 @@ SOURCE = "IMAGES"  # stands for the user's images or videos
 def deployment_commands(folder: Path, record: Record) -> dict[str, str]:
     """Returns `detect` and `export` commands with the run's model and thresholds.
 
-    Only a YOLOv4 or Ultralytics checkpoint has `export`. Scored results and callables have neither.
+    A TFLite or OpenVINO file has no `export`. Scored results and callables have neither.
     Without an operating point, the commands keep their own default thresholds.
     """
     model, protocol = record.model, record.protocol
@@ -33,14 +33,9 @@ def deployment_commands(folder: Path, record: Record) -> dict[str, str]:
                 words += ["--obj-threshold", str(protocol.obj_threshold)]
             words += ["--iou", str(protocol.iou_threshold)]
     commands = {"detect": ["detect", SOURCE, *words]}
-    if model.family is None or model.weights_format == "ultralytics":
-        commands["export"] = [
-            "export",
-            *words,
-            *(["--outputs", "nms"] if point else []),
-            *(["--dynamic-size"] if protocol.resize == "rect" else []),
-            *("--output", str(folder / DEPLOYED)),
-        ]
+    if model.weights_format not in ("tflite", "openvino"):
+        source = [str(folder)] if point else words
+        commands["export"] = ["export", *source, "--output", str(folder / DEPLOYED)]
     return {name: shell_command(["yolometer", *words]) for name, words in commands.items()}
 
 

@@ -4,7 +4,7 @@ import itertools
 import json
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from datetime import datetime
@@ -26,7 +26,7 @@ from detection.utils.signatures import has_signature
 RECORD, CONFIG, DETECTIONS = "result.json", "config.yaml", "detections.json"
 MATCHES, ANALYSIS, REPORT, CLASSES = "matches.npz", "analysis.json", "report.html", "classes.csv"
 REVIEW, IMAGES, SUSPECTS = "review.json", "images.csv", "suspected_labels.csv"
-PLOTS, SWEEP = "plots", "sweep.json"
+PLOTS, SWEEP, CHOICE = "plots", "sweep.json", "choice"
 SCORES = (MATCHES, REVIEW, IMAGES, SUSPECTS)
 _DATA_FILES = (RECORD, journal.NAME, CONFIG, DETECTIONS, *SCORES, ANALYSIS)
 RUN_FILES = (*_DATA_FILES, REPORT, CLASSES)
@@ -171,8 +171,13 @@ def write_settings(folder: Path, settings: ConfigValues, dataset: Dataset) -> No
 
 def copy_detections(source: Path, target: Path) -> None:
     """Copies a run's detections, and what was worked out from them."""
-    with manifest.writing(target, *(names := (DETECTIONS, ANALYSIS, *SCORES))):
-        _copy(source, target, names)
+    copy_files(source, target, (DETECTIONS, ANALYSIS, *SCORES))
+
+
+def copy_files(source: Path, target: Path, names: Sequence[str]) -> None:
+    """Copies those of a run's files that exist, the record last."""
+    with manifest.writing(target, *names):
+        _copy(source, target, sorted(names, key=lambda name: name == RECORD))
 
 
 def copy_run(source: Path, target: Path) -> None:

@@ -27,6 +27,7 @@ class Questions:
     keep: float = 0.99  # of the best AP
     min_ap: float | None = None
     given: tuple[str, ...] = ()  # fields that the user set, perhaps to their defaults
+    maximises: str | None = None  # "speed", "ap" or "recall"; None weighs speed against AP
 
     @property
     def limits(self) -> set[str]:
@@ -46,6 +47,12 @@ class Point:
     def run(self) -> Run:
         assert self.entry.run is not None
         return self.entry.run
+
+    @property
+    def recall(self) -> float:
+        """That at its operating point, or 0 without one."""
+        accuracy = self.run.record.accuracy
+        return accuracy.operating_point.recall if accuracy and accuracy.operating_point else 0.0
 
     def __str__(self) -> str:
         ap = "" if self.ap is None else f"AP {self.ap:.4f}, "

@@ -18,6 +18,7 @@ from detection.utils.errors import listing
 _PRECISIONS = ("single", "int16", "half", "mixed", "bfloat16", "int8")
 _RUNTIMES = ("native", "eager", "onnxruntime", "openvino", "litert", "compile")
 _MOST_NAMED = 3
+_HEADROOM = 0.15  # a p90 varies more between runs than a median does
 
 
 @dataclass
@@ -113,7 +114,9 @@ class Recommendation:
             return cls(None, reasons, other_ties=ties.groups(points), verdict=verdict)
 
         best = max(allowed, key=_ap)
-        if not questions.limits & {"min_ap", "keep"}:
+        if questions.maximises in ("ap", "recall"):
+            allowed = _most_accurate(allowed, questions)
+        elif not (questions.maximises or questions.limits & {"min_ap", "keep"}):
             least = questions.keep * _ap(best)
             allowed = [x for x in allowed if _ap(x) >= least or ties.in_ap(best, x)]
         as_fast = [x for x in allowed if ties.in_time(allowed[0], x)]
@@ -140,6 +143,18 @@ def _ap(point: Point) -> float:
     return point.ap or 0.0
 
 
+def has_headroom(p90_ms: float, questions: Questions) -> bool:
+    """Tells that another run, which may be slower by the usual noise, also meets the limit."""
+    return p90_ms * (1 + _HEADROOM) <= questions.under_ms
+
+
+def _most_accurate(allowed: Sequence[Point], questions: Questions) -> list[Point]:
+    """Returns those within 1 % of the best, leaving out any that only just meet the speed."""
+    safe = [x for x in allowed if has_headroom(x.p90_ms, questions)] or allowed
+    merits = {x: x.recall if questions.maximises == "recall" else _ap(x) for x in safe}
+    return [x for x in safe if merits[x] >= Questions.keep * max(merits.values())]
+
+
 def _meets(point: Point, questions: Questions, points: Sequence[Point]) -> bool | Doubt:
     """Holds a case to the user's own limits, as gates do."""
     limits = questions.limits
@@ -164,7 +179,7 @@ def _unranked(leaderboard: Leaderboard, reason: str) -> GateResult | None:
 
 def _limits_in_words(questions: Questions, points: Sequence[Point]) -> str:
     words = {
-        "under_ms": f"a p90 latency within {questions.under_ms:g} ms",
+        "under_ms": f"a p90 latency within {round(questions.under_ms, 2):g} ms",
         "min_ap": f"an AP of {questions.min_ap or 0:g} or more",
         "keep": f"{100 * questions.keep:g} % of the best AP or more",
     }
@@ -178,7 +193,8 @@ def _nearest(points: Sequence[Point], questions: Questions) -> list[str]:
     reasons = []
     if "under_ms" in questions.limits:
         reasons.append(f"The lowest p90 is that of {min(points, key=lambda x: x.p90_ms)}.")
-    if questions.limits - {"under_ms"}:
+    missing = [point for point in points if missed_minimums(point.run)]
+    if questions.limits - {"under_ms"} or missing:
         reasons.append(f"The most accurate is {max(points, key=_ap)}.")
     return reasons
 
@@ -186,7 +202,12 @@ def _nearest(points: Sequence[Point], questions: Questions) -> list[str]:
 def _rule(questions: Questions, chosen: Point, best: Point, among: str) -> str:
     if chosen.ap is None:
         return f"{among}, none is significantly faster. Accuracy was not measured."
-    if questions.limits & {"min_ap", "keep"}:
+    if questions.maximises in ("ap", "recall"):
+        figure = "AP" if questions.maximises == "ap" else "recall"
+        has_room = has_headroom(chosen.p90_ms, questions)
+        spare = f", and {100 * _HEADROOM:g} % of the time to spare" * has_room
+        return f"{among}{spare}, it has the best {figure}, or is within 1 % of that and faster."
+    if questions.maximises or questions.limits & {"min_ap", "keep"}:
         return f"{among}, none is significantly faster."
     if _ap(chosen) >= _ap(best):
         return f"{among}, it has the best AP. Any clearly faster case is less accurate."

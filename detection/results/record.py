@@ -36,6 +36,10 @@ _OPTIONAL = (
 )  # if loaded
 
 
+def _is_there(package: str) -> bool:
+    return any(metadata.distributions(name=package))
+
+
 def describe_environment() -> dict[str, Any]:
     """Describes the processor, the system and the libraries."""
     libraries = ("torch", "torchvision", "numpy", "pillow", "hotcoco", "pycocotools")
@@ -51,7 +55,7 @@ def describe_environment() -> dict[str, Any]:
         "versions": {
             "yolometer": __version__,
             "opencv": cv2.__version__,
-            **{name: metadata.version(name) for name in libraries},
+            **{name: metadata.version(name) for name in libraries if _is_there(name)},
             **{name: module.__version__ for name in _OPTIONAL if (module := sys.modules.get(name))},
             **{name: metadata.version(name) for name in loadgen},
         },
@@ -178,6 +182,7 @@ class ProtocolRecord:
     warmup_settled: bool | None = None  # None where it was not watched for that
     nms: str | None = None  # whose NMS applied: "yolometer", "model", or "none" if none is needed
     preprocessing: Preprocessing | None = None  # None for a YOLOv4 network and for a callable
+    timed_threshold: float | None = None  # the benchmark's confidence threshold, if it had its own
 
     @property
     def input_size(self) -> str | None:

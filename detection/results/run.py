@@ -436,20 +436,23 @@ class Run:
 
     @cached_property
     def _scored(self) -> tuple[Dataset, Results, list[int], int]:
-        accuracy, contents = self._accuracy, self.contents
-        dataset, results = (contents.dataset, contents.results) if contents else self._read_again()
+        accuracy = self._accuracy
+        dataset, results = stored_detections(self)
         ids = {entry.category_id for entry in accuracy.per_class}
         categories = [
             index for index, category in enumerate(dataset.categories) if category.id in ids
         ]
         return dataset, results, categories, accuracy.max_detections
 
-    def _read_again(self) -> tuple[Dataset, Results]:
+    def _read_again(self, with_images: bool) -> tuple[Dataset, Results]:
         folder = self._own_folder()
         try:
             names = class_names_of(self)
             with muted_notices(), showing_progress(False):  # the run has given its notices
-                dataset = build_dataset(self._typed_settings, class_names=names, needs_images=False)
+                settings = self._typed_settings
+                dataset = build_dataset(settings, class_names=names, needs_images=with_images)
+                if with_images and dataset.images_digest() != self.record.data.images_sha256:
+                    raise InputError(f"The images of {dataset.source} have changed since the run.")
                 if dataset.annotations_digest() != self.record.data.annotations_sha256:
                     raise InputError(f"{dataset.source} has changed since the run.")
                 # Scored into its own folder, the user's file is kept as it was written.
@@ -462,6 +465,13 @@ class Run:
                 f"The run in {self.folder} needs its dataset for this, but cannot use it. {error} "
                 "Set dataset.path in the run's config.yaml to the dataset that it was run on."
             ) from None
+
+
+def stored_detections(run: Run, *, with_images: bool = False) -> tuple[Dataset, Results]:
+    """Returns a run's dataset and its detections. Raises InputError if that has changed."""
+    if run.contents:
+        return run.contents.dataset, run.contents.results
+    return run._read_again(with_images)
 
 
 def class_names_of(run: Run) -> list[str] | None:

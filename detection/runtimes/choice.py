@@ -14,10 +14,11 @@ from detection.runtimes.protocol import (
     describe_precision,
     precision_choices,
 )
+from detection.structures import Tuned
 from detection.utils.distributed import world
 from detection.utils.errors import InputError, notify
 from detection.utils.extras import is_installed, optional, require
-from detection.utils.machine import cuda_is_available
+from detection.utils.machine import cuda_is_available, has_bfloat16
 from detection.utils.threads import using_threads
 
 
@@ -43,7 +44,7 @@ _OWNERS = {"provider": "onnxruntime", "hint": "openvino", "instruction_set": "na
 _FASTER_WITH = ("avx512", "avx2")  # those on which the engine has been timed against ONNX Runtime
 _ANY_SIZE = ("short-side", "none")  # nearly every image would need a plan of its own
 _MIN_CONV_FRACTION = 0.4
-_EXPORT = "export the model to ONNX with its library, and pass that file as --weights"
+_EXPORT = "convert it with `yolometer export`, and give that ONNX file as the model"
 
 
 def choose_runtime(model: Model) -> RuntimeOptions:
@@ -144,6 +145,8 @@ def _fastest(model: Model, options: RuntimeOptions) -> str:
         return able[0]
     if options.pipeline_splits:
         return "eager"
+    if (tuned := model.tuned) and _can_be_as_tuned(tuned, options):
+        return tuned.runtime
     # Our own quantisation is made for OpenVINO. Other int8 files are mostly for ONNX Runtime.
     is_own_int8 = model.stored_precision == "int8" and str(model.info.family).startswith(
         "yolometer"
@@ -171,6 +174,21 @@ def _fastest(model: Model, options: RuntimeOptions) -> str:
         and _usable_engine("onnxruntime") in _FASTER_WITH
     )
     return "native" if is_faster else "onnxruntime"
+
+
+def _can_be_as_tuned(tuned: Tuned, options: RuntimeOptions) -> bool:
+    """A file may have come from another machine, so what it asks for is only a preference."""
+    kind = _RUNTIMES.get(tuned.runtime)
+    return (
+        kind is not None
+        and Form.GRAPH in kind.forms
+        and options.precision == "auto"
+        and all(getattr(options, key) == getattr(RuntimeOptions, key) for key in _OWNERS)
+        and is_on_cpu(replace(options, name="onnxruntime"))
+        and all(map(is_installed, kind.packages))
+        and (tuned.precision != "bfloat16" or has_bfloat16())
+        and (tuned.runtime != "native" or _usable_engine("onnxruntime") is not None)
+    )
 
 
 def _usable_engine(otherwise: str) -> str | None:
@@ -240,7 +258,13 @@ def _check_runtime_options(options: RuntimeOptions) -> None:
 def _precision(model: Model, options: RuntimeOptions) -> str:
     if options.precision != "auto":
         return options.precision
-    stored = model.stored_precision or "single"
+    stored, tuned = model.stored_precision or "single", model.tuned
+    if tuned and stored == "single" and tuned.runtime == options.name:
+        is_possible = tuned.precision == "int16" or (
+            tuned.precision == "bfloat16" and has_bfloat16()
+        )
+        if is_possible and tuned.precision in _RUNTIMES[options.name].precisions:
+            return tuned.precision
     is_compiled_for_cuda = options.name == "compile" and options.device.startswith("cuda")
     is_on_npu = options.name == "openvino" and options.device.upper().startswith("NPU")
     return "half" if stored == "single" and (is_compiled_for_cuda or is_on_npu) else stored

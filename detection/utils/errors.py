@@ -36,6 +36,10 @@ class ChildCrashError(InputError):
     """A job's process has met a bug, and printed its traceback. A sweep goes on to the next."""
 
 
+class NotInstalledError(InputError):
+    """An optional library is needed. The message has the command that installs it."""
+
+
 class LimitError(InputError):
     """A limit that the user set cannot be met, so there is no result. The exit status is 1."""
 

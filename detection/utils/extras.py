@@ -2,11 +2,12 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import nullcontext
 from importlib import import_module
 from typing import Any
 
-from detection.utils.errors import InputError, quiet_logger
+from detection.utils.errors import NotInstalledError, quiet_logger
 from detection.utils.process_state import environment_with
 
 # The extra that brings a library, where that is not its own name.
@@ -18,18 +19,26 @@ _EXTRAS = {
     "ai_edge_litert": "tflite",
 }
 _PACKAGES = {"mlperf_loadgen": "mlcommons-loadgen", "ai_edge_litert": "ai-edge-litert"}
+TORCH = ("torch", "torchvision")
 _ORT_SWITCH = "ORT_DISABLE_TELEMETRY"
 
 
 def require(purpose: str, *libraries: str) -> None:
     """Raises an InputError with the install command if one of the libraries is missing."""
     if missing := [name for name in libraries if not is_installed(name)]:
-        packages = [_PACKAGES.get(name, name) for name in missing]
-        extra = _EXTRAS.get(missing[-1], missing[-1])
-        raise InputError(
-            f"{purpose} needs {' and '.join(packages)}. Install with: pip install "
-            f"{' '.join(packages)} (or the extra yolometer[{extra}])"
-        )
+        raise not_installed(purpose, missing)
+
+
+def not_installed(purpose: str, missing: Sequence[str]) -> NotInstalledError:
+    if set(missing) & set(TORCH):  # which only yolometer-lite is without
+        missing = [*TORCH, *(name for name in missing if name not in TORCH)]
+    packages = [_PACKAGES.get(name, name) for name in missing]
+    extra = _EXTRAS.get(missing[-1], missing[-1])
+    other_way = "" if missing[0] in TORCH else f" (or the extra yolometer[{extra}])"
+    return NotInstalledError(
+        f"{purpose} needs {' and '.join(packages)}. Install with: pip install "
+        f"{' '.join(packages)}{other_way}"
+    )
 
 
 def is_installed(name: str) -> bool:

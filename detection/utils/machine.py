@@ -57,6 +57,11 @@ def instruction_sets() -> list[str]:
     return [flag for flag in flags if re.fullmatch(telling, flag)]
 
 
+def has_bfloat16() -> bool:
+    """Tells whether the CPU multiplies in BF16."""
+    return any(name.endswith("bf16") for name in instruction_sets())
+
+
 def usable_cores(root: Path = Path("/")) -> int:
     """Counts the logical cores that the process may use, within a container's CPU limit."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

@@ -154,7 +154,7 @@ def test_each_side_is_fed_by_its_own_preprocessing(cli, export):
     ],
 )
 def test_what_cannot_be_aligned_is_refused(cli, export, words, message):
-    result = cli(*export("nms"), *words.split())
+    result = cli(*export("nms"), "--runtime", "onnxruntime", *words.split())
     assert message in result.err
     assert result.status == 2
 

@@ -39,7 +39,9 @@ def test_the_kind_is_found_from_the_content(cli, files):
 
 
 def test_export_and_align_take_it_too(cli, files):
-    assert cli("export", "net.weights", "--output", "again.onnx").status == 0
+    assert (
+        cli("export", "net.weights", "--outputs", "decoded", "--output", "again.onnx").status == 0
+    )
     assert Path("again.onnx").read_bytes() == Path("net.onnx").read_bytes()
     result = cli("align", "again.onnx", "--data", files.images, "--against", "weights=model.yaml")
     assert (result.status, "They agree" in result.out) == (0, True), result.err
@@ -74,7 +76,7 @@ def test_a_config_beside_the_model_gives_the_other_settings(cli):
         (["page.pt", "export"], "The command comes first"),
         (["page.pt", "--half"], "Use --precision fp16"),
         (["sweep", "page.pt"], "List models after --models"),
-        (["swep"], "'swep' is not a command"),
+        (["swep"], "Did you mean sweep?"),
         (["model.image_sze", "64"], "Did you mean model.image_size"),
     ],
 )

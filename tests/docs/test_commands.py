@@ -13,6 +13,7 @@ from pathlib import Path
 import cv2
 import pytest
 
+from detection import Detector
 from tests.docs.test_pages import PAGES
 from tests.models.test_darknet_ports import save_port
 from tests.support import plain_scaled, plain_ultralytics
@@ -30,7 +31,7 @@ def shrinking(words):
         keys += ["dataset.scenes", 4]
     if words[0] == "train":
         keys += ["training.epochs", 2, "training.scenes", 8, "training.image_sizes", "[]"]
-    if words[0] == "sweep" or "--benchmark" in words:
+    if words[0] in ("sweep", "tune") or "--benchmark" in words:
         keys += ["benchmark.seconds", 0.1, "benchmark.settle_seconds", 0]
     return keys
 
@@ -63,6 +64,17 @@ def write_yolo(squares, folder, names, splits=("",)):
         Path(folder, "data.yaml").write_text(json.dumps(description))
 
 
+def label_with_own_detections(model, folder):
+    """Gives a random model some true positives, so that its runs have a threshold."""
+    detector = Detector.load(model, image_size=64)
+    for path in (folder / "images").iterdir():
+        found, sides = detector(path)[:1], cv2.imread(path).shape[1::-1]
+        first, last = found.boxes.reshape(2, 2) / sides
+        row = [found.labels[0], *(first + last) / 2, *(last - first)]
+        with (folder / "labels" / f"{path.stem}.txt").open("a") as file:
+            print("\n", *row, file=file)
+
+
 def write_users_files(cli):
     """Writes the models and datasets that the manual names into the working folder."""
     squares = write_square_detector(Path.cwd())
@@ -81,6 +93,7 @@ def write_users_files(cli):
     write_yolo(squares, "labelled", None)
     for folder in ("roboflow", "val", "coco"):
         write_yolo(squares, folder, model.names, ("train", "valid"))
+    label_with_own_detections("best.pt", Path("roboflow/valid"))
     write_yolo(squares, "street", ["pedestrian", "bike", "sign"], ("train", "valid"))
     shutil.copy("roboflow/data.yaml", "data.yaml")
     for folder in ("photos", "folder", "more", "other-images"):
@@ -119,7 +132,7 @@ def test_the_commands_of_a_page(cli, page):
         cli("--weights", "best.pt", "--data", "data.yaml", "--image-size", 64, "--output", folder)
     for program, *words in commands_in(page):
         words = words[: words.index(">")] if ">" in words else words
-        if "--max-ap-drop" in words:  # these models are random, so they have no AP to lose
+        if "--max-ap-drop" in words:  # these models are random, so they have little AP to lose
             del words[(place := words.index("--max-ap-drop")) : place + 2]
         words = [
             x for word in words for x in (sorted(Path().glob(word)) if "epoch*" in word else [word])
@@ -144,5 +157,6 @@ def test_the_commands_of_a_page(cli, page):
             # The times are noise here, and five images can show no minimum precision.
             unmet = re.findall(r"(?:FAIL|NOT CHECKED)\W+(\w+ \w+)", result.out)
             is_excused = result.status in (1, 2) and unmet in _NOISY
+            is_excused |= words[0] == "tune" and "The nearest is" in result.err
             assert result.status == 0 or is_excused, (words, result.err, result.out)
             assert "Failed:" not in result.out

@@ -197,4 +197,4 @@ def test_other_runtimes_refuse_it(runtime):
 def test_commands_that_cannot_use_it_say_so(cli):
     demo = ["--config", "demo.yaml", "--precision", "int16"]
     assert "Training cannot run in int16" in cli("train", *demo).err
-    assert "Exports support only FP32" in cli("export", *demo, "--output", "a.onnx").err
+    assert "Exports support only FP32" in cli("export", *demo, "--output", "a.safetensors").err

@@ -179,7 +179,7 @@ def test_safetensors_metadata_is_checked(export, squares, change, message):
         ("--output a.pt", "file name that ends in .onnx"),
         ("--output mine.onnx", "add --force"),
         ("--output a.safetensors --dynamic-size", "only applies to .onnx"),
-        ("--output a.onnx --resize rect", "Add --dynamic-size"),
+        ("--output a.safetensors --input uint8", "only applies to .onnx"),
         ("--output a.onnx --outputs nms --pre-nms-topk-k 9", "cannot limit the number of boxes"),
     ],
 )

@@ -13,7 +13,7 @@ import pytest
 
 from detection import InputError
 from detection.cli.parsers import sweep_parser
-from detection.cli.sweep import _file_and_flags, _short_names
+from detection.cli.sweep import _file_and_flags, short_names
 from detection.jobs.sweep.cases import plan_cases
 from detection.jobs.sweep.file import read_sweep
 from tests.conftest import ROOT
@@ -30,7 +30,7 @@ cases:
 
 def read(text):
     Path("mine.yaml").write_text(text)
-    return read_sweep("mine.yaml", _short_names())
+    return read_sweep("mine.yaml", short_names())
 
 
 def planned(*words):
@@ -185,7 +185,7 @@ def test_a_file_names_models_from_its_own_folder():
     Path("sweeps/a.onnx").touch()
     cases = "[{model: a.onnx, family: yolox}, {model: 'hf:detr'}, {model: {image_size: 64}}]"
     Path("sweeps/mine.yaml").write_text(f"cases: {cases}")
-    assert read_sweep("sweeps/mine.yaml", _short_names()).cases == [
+    assert read_sweep("sweeps/mine.yaml", short_names()).cases == [
         {"model": "sweeps/a.onnx", "model.family": "yolox"},
         {"model": "hf:sweeps/detr"},
         {"model.image_size": 64},
@@ -226,7 +226,7 @@ def test_families_side_by_side(cli, squares):
     name = "=<b>|"
     assert cli("export", *squares.model, "--outputs", "nms", "--output", f"{name}.onnx").status == 0
     models = [squares.weights, f"{name}.onnx,class-name-path=squares.names"]
-    models += [f"{name}.onnx,{pair}" for pair in ("image-size=64", "batch=2", "runtime=eager")]
+    models += [f"{name}.onnx,{pair}" for pair in ("image-size=100", "batch=2", "runtime=eager")]
     words = ["--data", squares.data, "--iterations", 3, "benchmark.settle_seconds", 0]
     result = cli("sweep", "--models", *models, *words, "report.html", True)
     assert result.status == 0, result.err
@@ -242,7 +242,9 @@ def test_families_side_by_side(cli, squares):
         assert float(row["parameters_millions"]) == (7 * 3 * 32 * 32 + 7) / 1e6
         assert row["nms"] == nms
         assert "Not ranked" not in row["note"]
-    for row, reason in zip(failed, ("128", "batches of 1", "eager runtime"), strict=True):
+    for row, reason in zip(
+        failed, ("multiples of 32", "batches of 1", "eager runtime"), strict=True
+    ):
         assert row["note"].startswith("Failed: ")
         assert reason in row["note"]
 

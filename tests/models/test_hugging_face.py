@@ -7,6 +7,7 @@ import os
 import pickle
 import shutil
 import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -221,7 +222,7 @@ def test_cuda_agrees_with_transformers_on_the_cpu(saved, kind):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"system.runtime": "openvino"}, "runs only on eager.*export the model"),
+        ({"system.runtime": "openvino"}, "runs only on eager.*yolometer export"),
         ({"model.precision": "int16"}, "cannot run in int16.*fp32 or fp16 or bf16"),
         ({"system.hint": "throughput"}, "only applies to --runtime openvino"),
         ({"system.provider": "cpu"}, "only applies to --runtime onnxruntime"),
@@ -418,3 +419,26 @@ def test_the_published_detr_finds_what_it_does_in_transformers(reference):
         expected = by_transformers(Path(detector.model.weights).parent, image, size=size)
         assert_same_detections(detector(image), expected, image)
     assert (detector.classes, detector.class_names[1]) == (91, "person")
+
+
+@pytest.mark.parametrize(
+    "kind", [x if x == "detr" else pytest.param(x, marks=pytest.mark.thorough) for x in COMMON[:4]]
+)
+def test_an_export_finds_what_the_model_finds(cli, saved, kind):
+    source = Detector.load(f"hf:{saved(kind)}")
+    result = cli("export", f"hf:{saved(kind)}", "--output", "out.onnx")
+    assert result.status == 0, result.err
+    shipped = Detector.load("out.onnx")
+    assert shipped.class_names == tuple(NAMES)
+    for shape in [(64, 96), (112, 64)] if TINY[kind][1] is SHORT_SIDE else [(64, 64)]:
+        expected = source(image := noise(*shape, 3))[:5]  # no image is resized, so filters agree
+        np.testing.assert_allclose(shipped(image)[:5].scores, expected.scores, atol=1e-4)
+        np.testing.assert_allclose(shipped(image)[:1].boxes, expected.boxes[:1], atol=0.02)
+
+
+@pytest.mark.thorough
+def test_a_model_that_torch_cannot_export_gets_one_message(saved):
+    command = [sys.executable, "-m", "detection", "export", f"hf:{saved('rf_detr')}"]
+    done = subprocess.run([*command, "--output", "out.onnx"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "its library's own tools" in done.stderr

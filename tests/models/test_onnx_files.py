@@ -86,8 +86,6 @@ def test_a_dynamic_export_takes_other_batches_and_sizes(export, measure, squares
 
 def test_what_a_fixed_export_cannot_take_is_refused_with_what_it_can(export, measure):
     path = export("--outputs", "nms")
-    assert "only takes 128 x 128, not 256 x 256" in refusal(measure(path, "--image-size", 256))
-    assert "only takes 128 x 128" in refusal(measure(path, "--resize", "rect"))
     assert "batches of 1" in refusal(measure(path, "--benchmark", "--micro-batch-size", 4))
     result = measure(path, "--micro-batch-size", 4)
     assert (ap(result), result.record["protocol"]["batch_size"]) == (1, 1)

@@ -156,7 +156,8 @@ def test_the_size_must_be_a_multiple_of_the_stride():
 
 def test_the_summary_and_the_profile_are_for_the_new_size(cli):
     path, size = Yolo("dfl").write(), Size(64, 96)
-    assert cli("export", path, "--imgsz", "64x96", "--output", "small.onnx").status == 0
+    words = "--imgsz", "64x96", "--outputs", "decoded", "--output", "small.onnx"
+    assert cli("export", path, *words).status == 0
     assert "Shape" not in {node.op_type for node in onnx.load("small.onnx").graph.node}
     for detector in (Detector.load(path, image_size=size), Detector.load("small.onnx")):
         assert detector.model.summarize(size)[0].flops == 2 * 32 * 48 * 16 * 27
@@ -201,13 +202,20 @@ def test_our_own_export_can_be_resized_and_exported_again(cli, outputs):
     assert_detects_as_torch(Detector.load("2.onnx", image_size=(64, 96)), yolo, noise(96, 64, 3))
 
 
+def test_our_own_export_with_nms_can_be_resized_and_keeps_its_threshold(cli):
+    path, image = Yolo("dfl").write(), noise(96, 64, 3)
+    assert cli("export", path, "--conf", 0.6, "--output", "nms.onnx").status == 0
+    assert cli("export", "nms.onnx", "--imgsz", "64x96", "--output", "small.onnx").status == 0
+    expected = Detector.load(path, image_size=(64, 96))(image, confidence=0.6)
+    assert len(expected)
+    for detector in (Detector.load("nms.onnx", image_size=(64, 96)), Detector.load("small.onnx")):
+        np.testing.assert_allclose(detector(image).scores, expected.scores, atol=1e-4)
+
+
 def test_what_an_export_cannot_be_given(cli):
     Yolo("dfl").write()
     result = cli("export", "model.onnx", "--dynamic-batch", "--output", "b.onnx")
     assert (result.status, "takes only batches of 1" in result.err) == (2, True)
-    assert cli("export", "model.onnx", "--outputs", "nms", "--output", "nms.onnx").status == 0
-    result = cli("export", "nms.onnx", "--output", "b.onnx")
-    assert (result.status, "not exported, since it has NMS inside" in result.err) == (2, True)
 
 
 def test_a_run_at_another_size_repeats_from_its_config(cli, squares):

@@ -245,7 +245,7 @@ def test_published_weights_are_downloaded_once_and_checked(publish):
         (RCNN, {"resize": "rect"}, "supports only --resize short-side or stretch, not rect"),
         (LITE, {"runtime": "onnxruntime"}, "runs only on eager"),
         (LITE, {"precision": "bfloat16"}, "fp32 or fp16"),
-        (LITE, {"precision": "int8"}, "export the model to ONNX"),
+        (LITE, {"precision": "int8"}, "yolometer export"),
         (RCNN, {"settings": {"preprocess.filter": "area"}}, "filter bilinear, not area"),
         (LITE, {"weights": "absent.pth"}, "Cannot read the weights"),
     ],
@@ -288,3 +288,16 @@ def test_a_run_records_what_applied_and_can_be_repeated(trained, cli, tmp_path):
     again = cli("--config", run.folder / "config.yaml")
     assert again.record["fingerprint"] == run.record["fingerprint"]
     assert again.record["accuracy"]["ap"] == run.record["accuracy"]["ap"]
+
+
+@pytest.mark.thorough
+@pytest.mark.usefixtures("_few_proposals")
+@pytest.mark.parametrize("name", [LITE, RCNN])
+def test_an_export_finds_what_torchvision_finds(cli, trained, name):
+    model, path = trained(name)
+    result = cli("export", f"torchvision:{name}", "--weights", path, "--output", "out.onnx")
+    assert result.status == 0, result.err
+    image = noise(320, 320 if name == LITE else 416, 3)
+    expected, found = by_torchvision(model, image), Detector.load("out.onnx")(image)
+    np.testing.assert_allclose(found.scores[:10], expected["scores"][:10], atol=1e-4)
+    np.testing.assert_allclose(found.boxes[0], expected["boxes"][0], atol=0.05)

@@ -118,6 +118,21 @@ def test_a_sweep_of_the_same_case_twice_reports_a_tie(cli, squares):
     out = cli(*words).out
     assert "A tie in AP and in time: threads 1; threads 1 (2)." in out
     assert "Recommended: threads 1 (AP" in out
-    assert f"yolometer export --config {first.parent / 'config.yaml'} --conf 0.99" in out
+    assert f"yolometer export {first.parent} --output" in out
     rows = csv.DictReader(Path("sweep/sweep.csv").read_text().splitlines())
     assert [row["choice"] for row in rows] == ["recommended", "tie in both"]
+
+
+def test_tune_takes_the_most_accurate_case_that_has_time_to_spare(case):
+    entries = [case("tied", range(8, 20), 10), case("best", range(10), 20), case("tight", [], 24)]
+
+    def chosen(cases, **limits):
+        questions = Questions(**limits, given=tuple(limits))
+        return Recommendation.of(Leaderboard(cases, questions)).point.entry.label
+
+    assert chosen(entries[:2], under_ms=25) == "tied"
+    for figure in ("ap", "recall"):
+        assert chosen(entries, under_ms=25, maximises=figure) == "best"
+        assert chosen(entries, under_ms=29, maximises=figure) == "tight"
+        assert chosen(entries[2:], under_ms=25, maximises=figure) == "tight"
+    assert chosen([*entries, case("poor", range(50), 2)], maximises="speed") == "poor"

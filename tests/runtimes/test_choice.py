@@ -35,6 +35,7 @@ def chosen(graph=None, resize="letterbox", precision="auto", **system):
     model = SimpleNamespace(
         forms=Form.GRAPH,
         precisions=None,
+        tuned=None,
         info=SimpleNamespace(family="ultralytics"),
         settings=Settings.of(given, {"model.precision": precision, "inference.resize": resize}),
         stored_precision=graph.precision,

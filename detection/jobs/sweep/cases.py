@@ -19,6 +19,7 @@ from detection.jobs.fingerprint import Effect, Fingerprint
 from detection.jobs.job import Subject
 from detection.jobs.sweep.file import SweepFile
 from detection.jobs.sweep.models import MODEL, with_model_opened
+from detection.models.model import Model
 from detection.models.naming import CONFIG, is_of_library
 from detection.models.opening import open_model
 from detection.runtimes.choice import runtimes_for
@@ -64,10 +65,10 @@ def plan_cases(
     distinct = list(
         {(repr(sorted(x.items())), n): x for x, n in zip(left, repeats, strict=True)}.values()
     )
-    planner = _Planner(download, typed, sweep.offered)
+    planner = Planner(download, typed, sweep.offered)
     planned = (
-        planner.plan(label, case, _DEFAULTS | sweep.common, flags)
-        for label, case in zip(_labels(distinct), distinct, strict=True)
+        planner.plan(label, case, sweep.common, flags)
+        for label, case in zip(labels_of(distinct), distinct, strict=True)
     )
     cases = [case for case in planned if case]
     if len(planner.usages) == len(cases):  # a flag may be meant for a case that cannot start
@@ -105,7 +106,7 @@ def _label(case: ConfigValues, depth: int = 0) -> str:
     return ", ".join(dict.fromkeys(parts)) or "as given"
 
 
-def _labels(cases: Sequence[ConfigValues]) -> list[str]:
+def labels_of(cases: Sequence[ConfigValues]) -> list[str]:
     """Each shows as much of its paths as tells it from the others."""
     labels = [_label(case) for case in cases]
     deepest = max(len(Path(str(x)).parts) for case in cases for x in ("", *case.values()))
@@ -118,38 +119,45 @@ def _labels(cases: Sequence[ConfigValues]) -> list[str]:
 
 
 @dataclass
-class _Planner:
+class Planner:
     """Reads each dataset once, however many cases share it."""
 
     download: bool
     typed: Mapping[str, Typed]
-    offered: frozenset[str]
+    offered: frozenset[str] = frozenset()
     usages: list[Usage] = field(default_factory=list)
     datasets: dict[str, Dataset] = field(default_factory=dict)
     calibrations: dict[str, Any] = field(default_factory=dict)
+
+    def open(
+        self, label: str, varied: ConfigValues, common: ConfigValues, flags: ConfigValues
+    ) -> tuple[Model, str | None, ConfigValues]:
+        """Opens a case's model. Also returns the config and the overrides that open it again."""
+        settings: ConfigValues = _DEFAULTS | common | varied | flags
+        settings = with_model_opened(settings, has_own_config=CONFIG in varied | flags)
+        config, origin = settings.pop(CONFIG, None), f"In the case {label}"
+        return open_model(config, settings, origin, download=self.download), config, settings
+
+    def subject(self, model: Model) -> Subject:
+        """Returns the model in the reading that its dataset bears out."""
+        subject = Subject.of_model(model)
+        return subject.read_on(self.dataset(subject))
 
     def plan(
         self, label: str, varied: ConfigValues, common: ConfigValues, flags: ConfigValues
     ) -> Case | None:
         """Returns None for one of the installed runtimes that is not for this kind of model."""
-        settings, texts = (
-            common | varied | flags,
-            {key: _text(x) for key, x in varied.items() if key != LABEL},
-        )
+        settings = common | varied | flags
+        texts = {key: _text(x) for key, x in varied.items() if key != LABEL}
         try:
             with collected_notices() as notices:
-                settings = with_model_opened(settings, has_own_config=CONFIG in varied | flags)
-                config, origin = settings.pop(CONFIG, None), f"In the case {label}"
-                model = open_model(config, settings, origin, download=self.download)
+                model, config, settings = self.open(label, varied, common, flags)
                 runtime = varied.get("system.runtime")
                 if runtime in self.offered and runtime not in runtimes_for(model):
                     return None
                 self.usages.append(model.usage("sweep", self.typed))
-                subject = Subject.of_model(model)
-                subject = subject.read_on(self._dataset(subject))
-                fingerprint = subject.fingerprint(
-                    self._dataset(subject), self._calibration(subject)
-                )
+                subject = self.subject(model)
+                fingerprint = subject.fingerprint(self.dataset(subject), self._calibration(subject))
         except InputError as error:
             return Case(label, texts, None, settings, fault=without_credentials(str(error)))
         # Not the label, which grows when a model of the same stem joins the sweep.
@@ -162,7 +170,7 @@ class _Planner:
         accuracy_key, entries = fingerprint.only(~_SPEED).digest(), fingerprint.entries
         return Case(label, texts, config, settings, name, accuracy_key, None, entries, notices)
 
-    def _dataset(self, subject: Subject) -> Dataset:
+    def dataset(self, subject: Subject) -> Dataset:
         data = _values(subject, "dataset.", "system.seed") + repr(
             (subject.info.captions, subject.max_images)
         )

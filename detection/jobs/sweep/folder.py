@@ -60,7 +60,7 @@ def entries_in(folders: Sequence[Path]) -> list[LeaderboardEntry]:
     for folder, run in runs.items():
         name = names[folder]
         if uses[name] > 1:
-            place = _distinct_end(folder, folders)
+            place = short_name(folder, folders)
             name = f"{name} ({place})" if run and run.label else place
         if run:
             entries.append(LeaderboardEntry(name, run))
@@ -70,7 +70,7 @@ def entries_in(folders: Sequence[Path]) -> list[LeaderboardEntry]:
     return entries
 
 
-def _distinct_end(folder: Path, folders: Sequence[Path]) -> str:
+def short_name(folder: Path, folders: Sequence[Path]) -> str:
     """Returns as few of a path's last parts as tell it from the others."""
     parts, others = folder.parts, [other.parts for other in folders if other != folder]
     ends = (parts[-count:] for count in range(1, len(parts)))

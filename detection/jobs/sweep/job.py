@@ -1,17 +1,14 @@
 """Running a sweep's cases, each in a process of its own."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from detection.benchmark import journal
-from detection.config.keywords import Typed
-from detection.config.merging import ConfigValues
 from detection.jobs.processes import InputsChangedError, Request, run_in_child
-from detection.jobs.sweep.cases import Case, plan_cases
-from detection.jobs.sweep.file import SweepFile
+from detection.jobs.sweep.cases import Case
 from detection.jobs.sweep.folder import (
     FAILURE,
     INDEX,
@@ -44,13 +41,13 @@ class SweepOptions:
     time_limit: float = TIME_LIMIT  # for each case, in seconds
     download: bool = False
     retry: bool = False  # run the cases that failed before
+    has_report: bool = True
 
 
 @contextmanager
 def planned_sweep(
-    file: SweepFile,
-    flags: ConfigValues,
-    typed: Mapping[str, Typed],
+    name: str,
+    plan: Callable[[], list[Case]],
     output: Path | None,
     argv: Sequence[str],
     options: SweepOptions,
@@ -58,23 +55,22 @@ def planned_sweep(
     """Plans a sweep's cases, and locks its folder for the length of a block.
 
     Args:
-        flags: Settings that overrule those of every case. `typed` has them as they were written.
+        plan: Gives the cases, once it is known that the folder can take them.
         output: The sweep's folder, which may hold an earlier sweep. None makes a new one.
         argv: The command's words, from which the command that resumes it is made.
     """
-    has_report, name = flags.get("report.html", True), file.path.stem
     with ExitStack() as stack:
         if output:
             stack.enter_context(locked_folder(output))
-        names = [INDEX, *TABLES, *[run_folder.REPORT] * has_report]
+        names = [INDEX, *TABLES, *[run_folder.REPORT] * options.has_report]
         run_folder.check_run_folder(output, names=names, replace=True, kind="sweep")
-        cases = plan_cases(file, flags, typed, options.download)
+        cases = plan()
         if len(faults := {case.fault for case in cases}) == 1 and None not in faults:
             raise InputError(str(cases[0].fault))
         folder = output or stack.enter_context(run_folder.claimed_new_folder(f"sweep-{name}"))
         command = shell_command(["yolometer", *argv, *([] if output else ["--output", folder])])
         index = Index(VERSION, f"Sweep: {name}", command, options.questions, [])
-        yield Sweep(folder, index, cases, options, has_report)
+        yield Sweep(folder, index, cases, options)
 
 
 @dataclass
@@ -83,25 +79,39 @@ class Sweep:
 
     folder: Path
     index: Index  # without its cases
-    cases: Sequence[Case]
+    cases: list[Case]
     options: SweepOptions
-    has_report: bool
     stale: dict[str, str] = field(default_factory=dict)  # why, by the label of a case
 
     def run(
         self, on_start: Callable[[int, Case], None], on_end: Callable[[str], None]
     ) -> Leaderboard:
         """Runs the cases that are not done, and ranks all. `on_end` gets a word on each."""
-        self._write_index()
-        manifest.remove(self.folder, [*TABLES, run_folder.REPORT])  # they list the earlier cases
-        try:
+        with self.running():
             for number, case in enumerate(self.cases, start=1):
                 on_start(number, case)
-                on_end(self._run_case(case))
+                on_end(self.run_case(case))
+        return self.finish()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Marks the folder as this sweep's, and says how to resume if the block is interrupted."""
+        if self.cases or not (self.folder / INDEX).is_file():  # `tune` has yet to choose them
+            self._list_cases()
+        try:
+            yield
         except KeyboardInterrupt as stop:
             stop.add_note(f"The cases so far are kept. To resume: {self.index.command}")
             raise
-        leaderboard = Leaderboard(self._write_index().entries(self.folder), self.index.questions)
+
+    def leaderboard(self) -> Leaderboard:
+        """Ranks the present cases."""
+        return Leaderboard(self._index().entries(self.folder), self.index.questions)
+
+    def finish(self) -> Leaderboard:
+        """Ranks the cases, passes on their notices, and writes the tables."""
+        self._list_cases()
+        leaderboard = self.leaderboard()
         self._pass_on_notices(leaderboard.entries)
         write_leaderboard(self.folder, leaderboard)
         return leaderboard
@@ -140,28 +150,31 @@ class Sweep:
         for notice, cases in labels.items():
             notify(notice if len(cases) == finished else f"{'; '.join(cases)}: {notice}")
 
-    def _write_index(self) -> Index:
+    def _list_cases(self) -> None:
+        self._index().write(self.folder)
+        manifest.remove(self.folder, [*TABLES, run_folder.REPORT])  # they list the earlier cases
+
+    def _index(self) -> Index:
         faults = [case.fault or self.stale.get(case.label) for case in self.cases]
         listed = [
             IndexedCase(case.label, case.varied, None if fault else f"cases/{case.name}", fault)
             for case, fault in zip(self.cases, faults, strict=True)
         ]
-        index = replace(self.index, cases=listed)
-        index.write(self.folder)
-        return index
+        return replace(self.index, cases=listed)
 
     def _folder(self, case: Case) -> Path:
         return self.folder / "cases" / case.name
 
-    def _finished(self, case: Case) -> Run | None:
+    def finished(self, case: Case) -> Run | None:
         is_done = not case.fault and (self._folder(case) / run_folder.RECORD).is_file()
         return Run.open(self._folder(case)) if is_done else None
 
-    def _run_case(self, case: Case) -> str:
+    def run_case(self, case: Case) -> str:
+        """Runs a case unless it is done. Returns a few words on what became of it."""
         folder = self._folder(case)
         if case.fault:
             return "cannot start"
-        if self._finished(case):
+        if self.finished(case):
             return "done before"
         if (folder / FAILURE).is_file() and not self.options.retry:
             return "failed before (--retry tries it again)"
@@ -173,14 +186,14 @@ class Sweep:
             self.stale[case.label] = str(error)
             return "not run, because its files changed"
         except InputError as error:
-            if not self._finished(case):  # or only its report is missing
+            if not self.finished(case):  # or only its report is missing
                 write_text(folder / FAILURE, printable(str(error)) + "\n")
                 return "failed"
         track_run(self.options.trackers, Run.open(folder))
         return "done"
 
     def _start(self, case: Case, folder: Path) -> None:
-        alike = (self._finished(x) for x in self.cases if x.accuracy_key == case.accuracy_key)
+        alike = (self.finished(x) for x in self.cases if x.accuracy_key == case.accuracy_key)
         cached_run = next((run for run in alike if run and run.record.accuracy), None)
         request = Request(
             config=case.config,

@@ -54,6 +54,8 @@ def classes_of(
         count = file.length(fit.outputs[1], 1)
     elif family.name == "yolometer-raw":
         count = file.length(fit.outputs[0], 1) // len(_heads(family, fit, settings)[0].anchors) - 5
+    elif count is None and file.own and file.own.classes:
+        count = file.own.classes
     elif count is None and file.graph.classes:
         count = file.graph.classes
     elif count is None and family.layout and (family.layout.nms == "none" or family.class_operator):
@@ -111,7 +113,7 @@ def postprocessing_of(family: Family, fit: FamilyMatch) -> Postprocessing:
         done = replace(done, score=fixed.score, iou=fixed.iou, max_detections=limit)
     if file.own and (exported := file.own.thresholds):
         objectness = exported.objectness if file.own.heads else None
-        done = replace(done, score=exported.score, objectness=objectness)
+        done = replace(done, score=max(exported.score, done.score or 0), objectness=objectness)
     return done
 
 

@@ -8,12 +8,12 @@ import msgspec
 
 from detection.processing.nms import Thresholds
 from detection.processing.preprocessing import Preprocessing
-from detection.structures import DistanceHead, Head, Size
+from detection.structures import DistanceHead, Head, Size, Tuned
 from detection.utils.errors import InputError
 
 _KEY = "yolometer"
 _VERSIONS = (1, 2)
-_SINCE_2 = ("distance_heads", "is_one_to_one", "preprocessing")
+_SINCE_2 = ("distance_heads", "is_one_to_one", "preprocessing", "classes", "input")
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,17 @@ class OwnExport:
     distance_heads: tuple[DistanceHead, ...] = ()
     is_one_to_one: bool = False
     preprocessing: Preprocessing | None = None  # None is that of a YOLOv4 network
+    classes: int | None = None  # where the outputs have no axis of them
+    input: str = "float32"  # with bytes, the graph applies `preprocessing`'s arithmetic itself
+    tuned: Tuned | None = None
+
+    @property
+    def map_names(self) -> list[str]:
+        """The graph's names for the heads' raw maps, if it has such heads."""
+        levels = range(len(self.distance_heads))
+        return [f"head{level}" for level in range(len(self.heads))] + [
+            f"{kind}{level}" for level in levels for kind in ("boxes", "classes")
+        ]
 
     @classmethod
     def of(cls, path: Path, metadata: Mapping[str, str]) -> "OwnExport | None":
@@ -49,6 +60,8 @@ class OwnExport:
     def as_metadata(self) -> dict[str, str]:
         """Writes the oldest version that holds it, so that earlier releases open what they can."""
         fields = msgspec.to_builtins(self)
+        if self.tuned is None:
+            del fields["tuned"]
         if self.preprocessing is None:
             fields = {"version": 1} | {k: x for k, x in fields.items() if k not in _SINCE_2}
         return {_KEY: msgspec.json.encode({"version": 2} | fields).decode()}

@@ -257,7 +257,7 @@ def _usual_layout(family: Family, match: FamilyMatch) -> Layout | None:
         return None
     if family.keeps_one_per_row:
         return replace(layout, best=file.length(match.outputs[0], 1))
-    if file.own and file.own.is_one_to_one:
+    if file.own and file.own.is_one_to_one and not file.has("NonMaxSuppression"):
         return replace(layout, nms="none")
     # YOLOv7 does not train the class of a one-class model. In YOLOv5 it stays close to 1.
     if family.name == "yolov5" and match.classes == 1 and "stride" not in file.graph.metadata:

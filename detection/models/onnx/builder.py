@@ -53,12 +53,18 @@ class GraphBuilder:
     ) -> None:
         self._graph.output.append(_declaration(name, shape, dtype))
 
-    def model(self, metadata: dict[str, str], opset: int = OPSET) -> onnx.ModelProto:
-        opsets = [helper.make_opsetid("", opset)]
+    def model(
+        self, metadata: dict[str, str], like: onnx.ModelProto | None = None
+    ) -> onnx.ModelProto:
+        """Makes the model. `like` is the one that the graph is from, which has its opsets."""
+        opsets = list(like.opset_import) if like else [helper.make_opsetid("", OPSET)]
+        functions = list(like.functions) if like else []
+        least = helper.find_min_ir_version_for(opsets, ignore_unknown=True)
         model = helper.make_model(
             self._graph,
-            ir_version=helper.find_min_ir_version_for(opsets),
+            ir_version=max(least, 8 if functions else 0),
             opset_imports=opsets,
+            functions=functions,
             producer_name="yolometer",
             producer_version=__version__,
         )

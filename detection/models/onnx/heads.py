@@ -25,7 +25,7 @@ from detection.processing.anchor_heads import YoloDecoder
 from detection.processing.distance_heads import DistanceDecoder
 from detection.processing.nms import Thresholds
 from detection.processing.preprocessing import Placement
-from detection.structures import Detections, DistanceHead, Head, Size
+from detection.structures import Detections, DistanceHead, Head, Postprocessing, Size
 from detection.utils.arrays import Array
 from detection.utils.cache import recall, remember
 from detection.utils.errors import InputError
@@ -57,12 +57,14 @@ class RecognisedHead:
     def outputs(self) -> list[str]:
         return [f"yolometer/map{number}" for number in range(len(self.maps))]
 
-    def decoder(self, thresholds: Thresholds, best: int | None = None) -> Decoder:
-        """`best` is the most detections that the file's outputs can hold, if it says so."""
+    def decoder(self, thresholds: Thresholds, built_in: Postprocessing | None = None) -> Decoder:
+        """`built_in` is what the file's own decoding applies."""
+        if built_in:
+            built_in = replace(built_in, max_detections=built_in.max_detections or self.best)
         if self.heads:
-            return YoloDecoder(self.heads, thresholds)
-        best = best or self.best
-        return DistanceDecoder(self.distance_heads, not self.is_one_to_one, thresholds, best)
+            return YoloDecoder(self.heads, thresholds, None, built_in)
+        needs_nms = not self.is_one_to_one
+        return DistanceDecoder(self.distance_heads, needs_nms, thresholds, None, built_in)
 
     def cut(self, model: onnx.ModelProto) -> onnx.ModelProto:
         """Returns a copy of the model that ends in the raw maps."""

@@ -76,6 +76,10 @@ class GraphView:
             value = node.input[0]
         return None
 
+    def has_values(self, names: Sequence[str]) -> bool:
+        """Tells that there are some names, and that the graph computes them all."""
+        return bool(names) and set(names) <= self._producers.keys()
+
     def array(self, value: str) -> NDArray[Any] | None:
         """The content of what `stored` finds."""
         return numpy_helper.to_array(found[1]) if (found := self.stored(value)) else None

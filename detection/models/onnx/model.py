@@ -11,7 +11,9 @@ import onnx
 from detection.config.settings import Settings
 from detection.models.exported.decoding import classes_of, decoder_for, postprocessing_of
 from detection.models.exported.model import ExportedModel, size_refusal
+from detection.models.exported.own_export import OwnExport
 from detection.models.model import Decoder, Form
+from detection.models.onnx.byte_input import without_byte_input
 from detection.models.onnx.file import OnnxFile
 from detection.models.onnx.graph import OnnxGraph
 from detection.models.onnx.heads import (
@@ -35,7 +37,8 @@ from detection.utils.threads import using_threads
 class OnnxModel(ExportedModel):
     """An ONNX file, which every runtime of graphs can run, convert and quantise.
 
-    On the native engine, and at another size, a head that is recognised is decoded by us.
+    On the native engine, at another size, and on the runtime that it was tuned for, a head that is
+    recognised is decoded by us.
     """
 
     forms, format_name = Form.GRAPH, "onnx"
@@ -44,7 +47,12 @@ class OnnxModel(ExportedModel):
 
     def __init__(self, settings: Settings, stored: StoredModel) -> None:
         path, view = user_path(settings.model.weights), GraphView(stored.model)
-        precision = _precision(path, view.precision, settings.model.precision)
+        if (own := OwnExport.of(path, view.metadata)) and own.input != "float32":
+            view = GraphView(without_byte_input(path, stored.model))
+        self.tuned, wanted = own.tuned if own else None, settings.model.precision
+        precision = _precision(path, view.precision, wanted)
+        if self.tuned and wanted == "single":  # `auto` would be the precision that it was tuned in
+            precision = wanted
         if view.precision == "half" and precision != "auto":
             view = GraphView(widened(stored.model))
         self._file_precision = "int8" if precision == "int8" else view.precision
@@ -62,27 +70,32 @@ class OnnxModel(ExportedModel):
     @property
     def head(self) -> RecognisedHead | None:
         """The head in its graph, if our decoder can take the place of the graph's decoding."""
+        own = self.file.own
+        if own and own.outputs == "nms" and self.file.view.has_values(own.map_names):
+            maps = tuple((name,) for name in own.map_names)
+            return RecognisedHead(maps, own.heads, own.distance_heads, own.is_one_to_one)
         return self._head_of(self._outputs, self._decoder, self._classes, self._postprocessing)
 
     def for_export(self) -> Self:
-        """Returns a copy whose graph takes any size, and ends in the raw maps."""
+        """Returns a copy whose graph is in FP32 or int8, and takes any size if it can.
+
+        It ends in the raw maps if the head is a known YOLO's, and otherwise as the file does.
+        """
         model = self.with_settings({"system.runtime": "onnxruntime"})
         model._is_exported, model.is_resized = True, any(self.file.signature.axes[2:])
         try:
             model._require_maps()
             stride = model._any_size() if model.is_resized else self._preprocessor.stride
-        except FixedSizeError as error:
-            raise InputError(
-                f"{self.file.path} can be measured and run, but not exported, since {error}. "
-                "Export the checkpoint that it was made from."
-            ) from None
+        except FixedSizeError:
+            model._is_exported = model.is_resized = False
+            model.tuned, stride = None, self._preprocessor.stride
         how = replace(self._preprocessor, stride=stride)
         model.preprocessor = replace(how, dtype="float32") if how.dtype == "float16" else how
         return model
 
     def decoder(self, thresholds: Thresholds) -> Decoder:
         if head := self._cut_at:
-            return head.decoder(thresholds, self._postprocessing.max_detections)
+            return head.decoder(thresholds, self._postprocessing)
         return super().decoder(thresholds)
 
     @property
@@ -138,7 +151,9 @@ class OnnxModel(ExportedModel):
 
     @property
     def _cut_at(self) -> RecognisedHead | None:
-        return self.head if self.is_resized or self._is_for_engine or self._is_exported else None
+        is_as_tuned = self.tuned and self.tuned.runtime == self.settings.system.runtime
+        is_cut = self.is_resized or self._is_for_engine or self._is_exported or is_as_tuned
+        return self.head if is_cut else None
 
     def _head_of(
         self,
@@ -191,7 +206,7 @@ class OnnxModel(ExportedModel):
     def _require_maps(self) -> None:
         if self.file.graph.precision == "int8":
             raise FixedSizeError("it is quantised")
-        if self._postprocessing.nms == "model":
+        if self._postprocessing.nms == "model" and not self.head:
             raise FixedSizeError("it has NMS inside")
         if not (self.head or self._gives_maps):
             raise FixedSizeError("its head is not that of a known YOLO")

@@ -1,7 +1,7 @@
 """Reading an ONNX file with its external data, and copying a model in another form."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -149,6 +149,15 @@ def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
     return copy
+
+
+def rename_values(graph: onnx.GraphProto, rename: Callable[[str], str]) -> None:
+    """Renames every value in place, in branches and loops too."""
+    for part in graphs_of(graph):
+        for value in (*part.input, *part.output, *part.initializer, *part.value_info):
+            value.name = rename(value.name)
+        for names in (names for node in part.node for names in (node.input, node.output)):
+            names[:] = [name and rename(name) for name in names]
 
 
 def widened(model: onnx.ModelProto) -> onnx.ModelProto:

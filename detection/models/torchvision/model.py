@@ -32,7 +32,7 @@ from detection.models.torchvision.network import (
 from detection.models.weights.state_dict import damaged_tensor, read_state_dict
 from detection.processing.layouts import Field, Layout, LayoutDecoder
 from detection.processing.nms import Thresholds
-from detection.processing.preprocessing import Placement, Preprocessing
+from detection.processing.preprocessing import Placement, Preprocessing, with_short_side
 from detection.structures import Detections, Image, Postprocessing, Size
 from detection.utils.errors import InputError, counted, listing, notify, suggestion
 from detection.utils.files import sha256_of, user_path
@@ -236,9 +236,7 @@ class _Transform:
     def place(self, original: Size) -> Placement:
         resized = self.size
         if self.mode == "short-side":
-            longest = self.preprocessing.long_side or np.inf
-            scale = min(self.size.width / min(original), longest / max(original))
-            resized = Size(*(max(int(side * scale), 1) for side in original))
+            resized = with_short_side(original, self.size.width, self.preprocessing)
         return Placement(original, resized, resized)
 
     def __call__(self, image: Image) -> tuple[NDArray[np.float32], Placement]:

@@ -86,9 +86,9 @@ class DetectionTable(nn.Module):
         tables = []
         for index, found in enumerate(self.model(list(images))):
             columns = found["boxes"], found["scores"][:, None], found["labels"][:, None]
-            table = torch.hstack([column.float() for column in columns])
+            table = torch.cat([column.float() for column in columns], dim=1)
             tables.append(nn.functional.pad(table, (1, 0), value=index))
-        return [torch.vstack(tables)]
+        return [torch.cat(tables)]  # `vstack` would export as a sequence, which OpenVINO lacks
 
 
 class _PaddingOnly(GeneralizedRCNNTransform):

@@ -1,0 +1,1 @@
+"""`tune`: a sweep that chooses its own cases, and exports the one that meets a goal best."""
