@@ -17,7 +17,7 @@ class Tolerance(NamedTuple):
 
 
 EXACT = Tolerance(0.002, 0.98, 0.02)
-ROUNDED = Tolerance(0.03, 0.9, 0.05)  # in 16 bits, or after another library's resizing
+ROUNDED = Tolerance(0.03, 0.9, 0.05)  # in FP16 or int16, or after another library's resizing
 QUANTISED = Tolerance(0.15, 0.6, 0.15)
 
 

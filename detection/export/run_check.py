@@ -48,7 +48,8 @@ def check_against_run(path: Path, run: Run, model: Model, thresholds: Thresholds
     assert run.record.runtime is not None
     precisions = {run.record.runtime.precision, detector.runtime.info.precision}
     is_exact = precisions == {"single"} and Form.MODULE not in model.forms
-    tolerance = QUANTISED if "int8" in precisions else EXACT if is_exact else ROUNDED
+    has_8_bits = precisions & {"int8", "bfloat16"}
+    tolerance = QUANTISED if has_8_bits else EXACT if is_exact else ROUNDED
     agreement = Agreement(thresholds, tolerance, run.record.protocol.class_conf_threshold)
     for index in chosen:
         rows, found = results[results[:, 0] == index], detector(dataset.samples[index].read())

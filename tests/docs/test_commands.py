@@ -85,7 +85,7 @@ def write_users_files(cli):
     model.names = ["person", "bicycle", "car"]
     plain_scaled.save(dict(model=model), "scaled.pt")
     cli("export", "scaled.pt", "--image-size", 64, "--output", "released.safetensors")
-    cli("export", "scaled.pt", "--image-size", 64, "--output", "model.onnx")
+    cli("export", "scaled.pt", "--image-size", 64, "--outputs", "decoded", "--output", "model.onnx")
     (ultralytics := plain_ultralytics.anchor_free()).names = model.names
     plain_ultralytics.save(dict(model=ultralytics), "best.pt")
     for file in (squares.cfg, squares.weights, squares.names):
