@@ -151,7 +151,12 @@ def main() -> None:
     fast = sorted(fast, key=lambda x: x.ap or 0)[-16:]  # the others would lose the paired test
     rows = [
         [len(cases), level, *on_other_images(cases, Goal(PRECISION, 0, level), 20 * args.rounds)]
-        for cases, level in ((fast[-1:], 0.95), (fast, 0.95), (fast, BOUND_CONFIDENCE))
+        for cases, level in (
+            (fast[-1:], 0.95),
+            (fast, 0.95),
+            (fast, BOUND_CONFIDENCE),
+            (fast, 0.975),
+        )
     ]
     headers = (
         "Cases",

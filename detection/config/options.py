@@ -343,7 +343,7 @@ class EvalSettings:
         "Choose the confidence threshold with the best precision at this recall or more, by its "
         "95 % lower bound.")
     bound_confidence: float = option(0.95, confidence_level,
-        "The confidence level of those lower bounds. tune uses 0.975, which makes up for choosing "
+        "The confidence level of those lower bounds. tune uses 0.96, to allow for choosing "
         "the best of many cases.")
     backend: str = option("hotcoco", OneOf(("hotcoco", "pycocotools")),
         "The library that computes the COCO metrics. Both give the same numbers; hotcoco is much "

@@ -46,7 +46,7 @@ class OperatingPoint:
         precision_bound: The one-sided 95 % lower confidence bound of the precision, which
             `min_precision` applies to. None if no minimum was asked for.
         recall_bound: The same for the recall and `min_recall`.
-        bound_confidence: The confidence level of those two. It is 0.975 after `tune`.
+        bound_confidence: The confidence level of those two. It is 0.96 after `tune`.
     """
 
     threshold: float

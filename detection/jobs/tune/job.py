@@ -31,9 +31,9 @@ from detection.results.tuning import Tuning
 from detection.utils.errors import InputError, LimitError, NotInstalledError, muted_notices, notify
 
 MINUTES = 10.0
-# The best of many cases tends to have had luck with its threshold. Half the risk makes up for that:
-# see benchmarks/tuning.py.
-BOUND_CONFIDENCE = 0.975
+# The best of many cases tends to have had luck with its threshold. A higher level than this often
+# leaves a small dataset without any threshold: see benchmarks/tuning.py.
+BOUND_CONFIDENCE = 0.96
 _OF_CASES = {
     "eval.bound_confidence": BOUND_CONFIDENCE,
     "benchmark.at_threshold": True,
