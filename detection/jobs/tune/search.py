@@ -308,8 +308,7 @@ class Search:
         return [trial for trial in self.tried.values() if not trial.fault]
 
     def _fits(self, trial: Trial, slack: float = 1.0) -> bool:
-        questions = self.questions
-        return "under_ms" not in questions.limits or trial.p90_ms <= slack * questions.under_ms
+        return trial.fits(self.questions, slack)
 
     def _case_seconds(self, trial: Trial) -> float:
         images = len(trial.contender.shuffled)

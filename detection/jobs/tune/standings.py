@@ -27,9 +27,6 @@ class Standings:
     goal: Goal
     anchor: tuple[Trial, float] | None
 
-    def fits(self, trial: Trial) -> bool:
-        return "under_ms" not in self.questions.limits or trial.p90_ms <= self.questions.under_ms
-
     def is_hopeless(self, trial: Trial) -> bool:
         """Tells that it, and so any smaller input, is clearly too inaccurate to be chosen."""
         if self.questions.maximises == "speed":
@@ -44,7 +41,7 @@ class Standings:
 
     def survivors(self) -> list[Trial]:
         """Returns those that may yet be chosen, in the order in which they should become cases."""
-        trials = sorted(filter(self.fits, self.trials), key=lambda x: x.ms)
+        trials = sorted((x for x in self.trials if x.fits(self.questions)), key=lambda x: x.ms)
         left = [
             trial
             for place, trial in enumerate(trials)

@@ -27,6 +27,7 @@ from detection.evaluation.results import Results, tabulate_results
 from detection.jobs.job import Subject, above, with_limit
 from detection.jobs.scoring import Scoring
 from detection.jobs.sweep.cases import LABEL, Case, Planner
+from detection.results.leaderboard import Questions
 from detection.results.run import Run, stored_detections
 from detection.utils.arrays import Array
 from detection.utils.errors import InputError, muted_notices
@@ -111,6 +112,10 @@ class Trial:
     def p90_ms(self) -> float:
         """An estimate on the low side, since a few batches may include a disturbance."""
         return float(np.percentile(self.milliseconds, 75))
+
+    def fits(self, questions: Questions, slack: float = 1.0) -> bool:
+        """Tells that it is within the speed limit times `slack`, if there is one."""
+        return "under_ms" not in questions.limits or self.p90_ms <= slack * questions.under_ms
 
     def take_detections(self, run: Run) -> None:
         """Takes the detections of its case, which has run on all images."""

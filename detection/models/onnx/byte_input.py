@@ -10,7 +10,6 @@ from detection.models.onnx.reading import copy_of, rename_values
 from detection.processing.preprocessing import Preprocessing
 from detection.utils.errors import InputError
 
-INPUTS = ("float32", "uint8", "uint8-bgr")
 _PREPARED, _MARK = "prepared_images", "bytes"
 
 
