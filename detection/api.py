@@ -43,6 +43,7 @@ def evaluate(
     split: str | None = None,
     limit: int | None = None,
     batch_size: int | None = None,
+    tile: int | tuple[int, int] | None = None,
     classes: Sequence[str | int] | None = None,
     class_map: Mapping[str, str] | None = None,
     skip_bad: bool | None = None,
@@ -69,6 +70,7 @@ def evaluate(
             reproducible. Default: all images, as with 0.
         batch_size: Images per batch. Default: the detector's batch size. A detector from
             `Detector.from_callable` takes only one image at a time.
+        tile: Detect in tiles of this many pixels, or with 0 in none. Default: as the detector does.
         classes: The only classes to detect and score, by the model's names or labels. Default: the
             detector's.
         class_map: Maps the dataset's class names to the model's, where they differ, as in
@@ -108,7 +110,7 @@ def evaluate(
         "data": data, "split": split, "limit": limit, "batch_size": batch_size,
         "class_map": class_map, "skip_bad": skip_bad, "eval_max_detections": eval_max_detections,
         "workers": workers, "min_precision": min_precision, "min_recall": min_recall,
-        "label": label, "classes": classes,
+        "label": label, "classes": classes, "tile": tile,
     }  # fmt: skip
     given = _given("evaluate", keywords, settings)
     subject = Subject.of_detector(detector, given, is_benchmark=False)
@@ -136,6 +138,7 @@ def measure_latency(
     seconds: float | None = None,
     iterations: int | None = None,
     batch_size: int | None = None,
+    tile: int | tuple[int, int] | None = None,
     label: str | None = None,
     output: PathLike | None = None,
     force: bool = False,
@@ -155,6 +158,7 @@ def measure_latency(
             Default: 60.
         iterations: The number of batches to measure. Pass this or `seconds`, not both.
         batch_size: Images per batch. Default: the detector's batch size.
+        tile: Detect in tiles of this many pixels, or with 0 in none. Default: as the detector does.
         label: A name for the run in tables, comparisons and reports.
         output: A folder to save the run and its HTML report in. Default: nothing is saved.
         force: Overwrite an earlier run in `output`.
@@ -176,7 +180,7 @@ def measure_latency(
         raise InputError("measure_latency got both seconds and iterations. Give one of them.")
     keywords = {
         "data": data, "seconds": seconds, "iterations": iterations if seconds is None else 0,
-        "batch_size": batch_size, "workers": 0, "label": label,
+        "batch_size": batch_size, "workers": 0, "label": label, "tile": tile,
     }  # fmt: skip
     if iterations == 0:
         raise InputError("measure_latency: iterations must be 1 or more.")
@@ -321,6 +325,7 @@ def tune(
     split: str | None = None,
     limit: int | None = None,
     class_map: Mapping[str, str] | None = None,
+    tile: int | tuple[int, int] | None = None,
     threads: int | None = None,
     calibration: PathLike | None = None,
     download: bool = False,
@@ -349,6 +354,7 @@ def tune(
         split: The split of the dataset, such as "test". Default: its validation split.
         limit: Use a random sample of this many images. Default: as many as the time allows.
         class_map: Maps the dataset's class names to the model's, where they differ.
+        tile: The size of the tiles, or 0 for none. Default: searched, if many objects are tiny.
         threads: The CPU threads that the model may use. Default: one per core.
         calibration: Other images, on which int8 is calibrated. Default: the train split.
         download: Download a library's model if it is missing.
@@ -371,7 +377,7 @@ def tune(
     keywords = {
         "data": data, "classes": classes, "min_precision": min_precision, "min_recall": min_recall,
         "split": split, "limit": limit, "class_map": class_map, "threads": threads,
-        "calibration": calibration,
+        "calibration": calibration, "tile": tile,
     }  # fmt: skip
     given = _given("tune", keywords, settings)
     listed = list(models) if isinstance(models, list | tuple) else [models]

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from detection.config.idle import refuse_idle
 from detection.config.keywords import keyword_settings, typed_keywords
+from detection.config.settings import Settings
 from detection.data.class_names import display_names, given_class_names
 from detection.data.depth import PixelRange
 from detection.data.images import checked_image, decode_image, read_image, size_of, with_channels
@@ -31,13 +32,16 @@ from detection.processing.preprocessing import (
     Batch,
     BytePreprocessor,
     FloatPreprocessor,
+    Preprocessor,
     Resizer,
     check_input_size,
     make_batch,
 )
+from detection.processing.tile_merging import merge_tiles
+from detection.processing.tiles import Tile, Tiler
 from detection.runtimes.choice import choose_runtime, settled, start_runtime
 from detection.runtimes.memory import require_memory
-from detection.structures import Detections, Image, Size
+from detection.structures import BatchShape, Detections, Image, Size, Tiling
 from detection.utils.errors import InputError, collected_notices, naming_images
 from detection.utils.process_state import ProcessLock
 from detection.utils.progress import showing_progress
@@ -123,6 +127,7 @@ class Detector:
         threads: int | None = None,
         image_size: int | tuple[int, int] | None = None,
         resize: str | None = None,
+        tile: int | tuple[int, int] | None = None,
         batch_size: int | None = None,
         class_names: Sequence[str] | Mapping[int, str] | PathLike | None = None,
         classes: Sequence[str | int] | None = None,
@@ -162,7 +167,10 @@ class Detector:
                 `(width, height)`.
             resize: How images are resized to the input size: "letterbox", "rect", "stretch",
                 "short-side" or "none". See docs/measuring.md.
-            batch_size: Images per batch, for a call on a list of images and for `evaluate`.
+            tile: Detect in overlapping tiles of this many pixels, such as 640, so that a large
+                image's small objects are not shrunk away. 0 is no tiles. See docs/large-images.md.
+            batch_size: Images per batch, for a call on a list of images and for `evaluate`. With
+                tiles, it is the tiles per batch.
             class_names: The name of each label, for weights that hold no names: a list, a dict
                 from labels to names, or a file with one name per line.
             classes: The only classes to detect, by name or by label, such as `["person"]`. Their
@@ -171,8 +179,8 @@ class Detector:
                 the measured AP.
             iou: The IoU threshold of NMS. Of two boxes of one class that overlap by more than
                 this, the one with the lower score is removed. Default: 0.65.
-            max_detections: The maximum number of detections per image. Default: 300, which
-                `evaluate` raises if a labelled image has more objects.
+            max_detections: The maximum number of detections per image, or per tile. Default: 300,
+                which `evaluate` raises if a labelled image has more objects.
             calibration: A folder of images, or a dataset, for INT8 calibration.
             download: Download the published weights if they are missing.
             settings: Other config keys, as in `{"system.hint": "throughput"}`.
@@ -193,7 +201,7 @@ class Detector:
             "device": device and str(device), "image_size": image_size, "resize": resize,
             "batch_size": batch_size, "confidence": confidence, "iou": iou,
             "max_detections": max_detections, "calibration": calibration,
-            "model": model, "family": family, "head": head, "classes": classes,
+            "model": model, "family": family, "head": head, "classes": classes, "tile": tile,
             "class_names": None if class_names is None else given_class_names(class_names),
         }  # fmt: skip
         overrides = keyword_settings("Detector.load", keywords, settings)
@@ -215,6 +223,8 @@ class Detector:
         class_names: Sequence[str] | Mapping[int, str] | PathLike,
         *,
         name: str | None = None,
+        tile: int | tuple[int, int] | None = None,
+        settings: Mapping[str, Any] | None = None,
     ) -> "Detector":
         """Wraps your own detection function, so that it can be evaluated and timed.
 
@@ -230,6 +240,9 @@ class Detector:
             class_names: The name of each label: a list, a dict from labels to names, or a file
                 with one name per line. They are matched to the dataset's classes by name.
             name: The model's name in reports. Default: the function's name.
+            tile: Call the function on overlapping tiles of at most this many pixels, such as 640,
+                and merge its detections. See docs/large-images.md.
+            settings: Other config keys of the tiles, as in `{"tiles.overlap": 0.3}`.
 
         Returns:
             A detector for `evaluate` and `measure_latency`.
@@ -247,7 +260,13 @@ class Detector:
         if not callable(function):
             raise InputError(f"from_callable needs a function, not {type(function).__name__}.")
         name = name or getattr(function, "__name__", type(function).__name__).strip("<>")
-        return cls(CallableModel(function, given_class_names(class_names), str(name)))
+        given = keyword_settings("from_callable", {"tile": tile}, settings)
+        if others := [key for key in given if not key.startswith("tiles.")]:
+            raise InputError(f"from_callable takes only the settings of tiles, not {others[0]}.")
+        model = CallableModel(function, given_class_names(class_names), str(name))
+        model = model.with_settings(given)
+        refuse_idle(model.usage("load", typed_keywords({"tile": tile}, settings)))
+        return cls(model)
 
     @property
     def classes(self) -> int:
@@ -282,6 +301,16 @@ class Detector:
         self.decoder.thresholds = thresholds  # type: ignore[misc]
 
     @property
+    def tiling(self) -> Tiling | None:
+        """The `size`, `overlap`, `levels` and `merge_iou` of its tiles, or None without tiles."""
+        return self._settings.tiling
+
+    @property
+    def feeder(self) -> Preprocessor:
+        """What prepares images for `run`: the model's preprocessor, unless they get tiles."""
+        return Tiler(tiling, self.preprocessor) if (tiling := self.tiling) else self.preprocessor
+
+    @property
     def settings(self) -> dict[str, Any]:
         """A dict of every config key, with its current value for this detector."""
         names = {"model.n_classes": self.classes, "model.class_names": list(self.class_names or ())}
@@ -299,7 +328,12 @@ class Detector:
 
     @overload
     def __call__(
-        self, images: ImageSource, *, confidence: float | None = None, iou: float | None = None
+        self,
+        images: ImageSource,
+        *,
+        confidence: float | None = None,
+        iou: float | None = None,
+        tile: int | tuple[int, int] | None = None,
     ) -> Detections: ...
     @overload
     def __call__(
@@ -308,6 +342,7 @@ class Detector:
         *,
         confidence: float | None = None,
         iou: float | None = None,
+        tile: int | tuple[int, int] | None = None,
     ) -> list[Detections]: ...
     def __call__(
         self,
@@ -315,6 +350,7 @@ class Detector:
         *,
         confidence: float | None = None,
         iou: float | None = None,
+        tile: int | tuple[int, int] | None = None,
     ) -> Detections | list[Detections]:
         """Detects objects in one image, or in a list of images.
 
@@ -328,6 +364,7 @@ class Detector:
                 detector's, normally 0.001. The `detect` command uses 0.25.
             iou: The IoU threshold of NMS for this call. Default: the detector's, normally 0.65.
                 The `detect` command uses 0.45.
+            tile: The size of the tiles for this call, or 0 for none. Default: the detector's.
 
         Returns:
             `Detections`, sorted by descending score. Boxes are (N, 4) as x1, y1, x2, y2 in the
@@ -341,6 +378,10 @@ class Detector:
             found = detector("photo.jpg", confidence=0.25, iou=0.45)
             print(found.names, found.boxes, found.scores)
         """
+        if tile is not None:
+            given = keyword_settings("detector(...)", {"tile": tile})
+            tiled = self.with_tiles_of(self._settings.changed(given))
+            return tiled(images, confidence=confidence, iou=iou)
         decoder = self.decoder
         if confidence is not None or iou is not None:
             given = keyword_settings("detector(...)", {"confidence": confidence, "iou": iou})
@@ -401,12 +442,64 @@ class Detector:
             self.preprocessor, self.exported = model.preprocessor, model
             self.model, self._settings = model.info, model.settings
 
+    def with_tiles_of(self, settings: Settings) -> "Detector":
+        """Returns a detector with those tiles and batches of them. It may share this runtime."""
+        if settings.tiling is self.tiling is None:
+            return self
+        tiled, values = copy.copy(self), settings.as_dict()
+        keys = [key for key in values if key.startswith(("tiles.", "model.micro_batch_size"))]
+        tiled._settings = self._settings.changed({key: values[key] for key in keys})
+        return tiled
+
+    def input_shapes(self, batch: Batch) -> list[BatchShape]:
+        """Returns the shapes that the runtime will get for a batch, so that it can prepare them."""
+        if not isinstance(tiler := self.feeder, Tiler):
+            return [batch.images.shape]
+        (image,) = batch.images
+        batches = tiler.batches(size_of(image), self._tile_batch_size(tiler))
+        examples = {(size, len(tiles)): tiles[0] for size, tiles in batches}
+        blanks = (np.zeros((*tiler.seen_size(x)[::-1], 3), np.uint8) for x in examples.values())
+        shapes = (self.preprocessor(blank)[0].shape for blank in blanks)
+        return [(count, *shape) for (_, count), shape in zip(examples, shapes, strict=True)]
+
     def run(self, batch: Batch, decoder: Decoder | None = None) -> Outcome:
-        """Detects objects in a batch, and times each stage. Call it within `running`.
+        """Detects objects in a batch from `feeder`, and times each stage. Call it within `running`.
 
         A call, an evaluation and a benchmark all go through this method.
         """
-        decoder, start = decoder or self.decoder, time.perf_counter()
+        if isinstance(tiler := self.feeder, Tiler):
+            return self._run_tiles(batch, tiler, decoder or self.decoder)
+        return self._run(batch, decoder or self.decoder)
+
+    def _run_tiles(self, batch: Batch, tiler: Tiler, decoder: Decoder) -> Outcome:
+        """Runs one image. Cutting counts as preprocessing, and merging as postprocessing."""
+        (image,) = batch.images
+        found: dict[Tile, Detections] = {}
+        seconds = np.zeros(1 if self.runtime.is_whole_detector else 3)
+        for _, tiles in tiler.batches(size_of(image), self._tile_batch_size(tiler)):
+            start = time.perf_counter()
+            crops = [tiler.cut(image, tile) for tile in tiles]
+            seconds[0] += time.perf_counter() - start
+            outcome = self._run(make_batch(crops, range(len(crops)), self.preprocessor), decoder)
+            seconds += outcome.seconds
+            for tile, crop, detections in zip(tiles, crops, outcome.found, strict=True):
+                found[tile] = tile.located(detections, size_of(crop))
+        start, (merged, *others) = time.perf_counter(), found.values()
+        if others:
+            merged = merge_tiles(found, size_of(image), tiler.tiling)
+            merged = merged[merged.scores > self._least_score(decoder)]
+            if thresholds := decoder.thresholds:
+                merged = merged[: thresholds.max_detections * sum(x.scale == 1 for x in found)]
+        seconds[-1] += time.perf_counter() - start
+        return Outcome(batch.indices, [merged], seconds.tolist())
+
+    def _least_score(self, decoder: Decoder) -> float:
+        """Merging lowers some scores, so the threshold applies again."""
+        asked = decoder.thresholds.score if decoder.thresholds else decoder.confidence  # type: ignore[attr-defined]
+        return max(asked or -1, self.model.postprocessing.score or -1)
+
+    def _run(self, batch: Batch, decoder: Decoder) -> Outcome:
+        start = time.perf_counter()
         if isinstance(decoder, YoloDecoder | DistanceDecoder):
             outputs = self.runtime.above(batch.images, decoder.least_score)
         else:
@@ -436,6 +529,8 @@ class Detector:
         limit_torch_after_fork()
         # A callable runs on the threads that its author has set.
         with self._lock, using_threads(self._threads) if self._threads else nullcontext():
+            if isinstance(tiler := self.feeder, Tiler):
+                batch_size = self._tile_batch_size(tiler)
             if batch_size:
                 self.runtime.expect_batch_size(batch_size)
             yield
@@ -448,7 +543,7 @@ class Detector:
 
     def _detect(self, sources: Sequence[ImageSource], decoder: Decoder) -> list[Detections]:
         """Runs images of one input shape together, as soon as they fill a batch."""
-        batch_size = self._settings.model.micro_batch_size
+        batch_size, feeder = self._settings.model.micro_batch_size, self.feeder
         names = display_names(self.class_names, self.classes)
         pixel_range = PixelRange.of_setting(self._settings.dataset.pixel_range)
         found: dict[int, Detections] = {}
@@ -456,13 +551,17 @@ class Detector:
 
         def run(images: dict[int, Image]) -> None:
             with naming_images([_name_of(sources, index) for index in images]):
-                batch = make_batch(list(images.values()), list(images), self.preprocessor)
+                batch = make_batch(list(images.values()), list(images), feeder)
                 found.update(zip(images, self.run(batch, decoder).found, strict=True))
 
         with self.running(batch_size):
             for index, source in enumerate(sources):
                 image = _pixels_of(source, _name_of(sources, index), pixel_range)
-                shape = self.preprocessor.place(size_of(image)).canvas
+                if self.tiling:
+                    run({index: image})
+                    del image  # before the next is read
+                    continue
+                shape = feeder.place(size_of(image)).canvas
                 waiting[shape][index] = image
                 if len(waiting[shape]) >= self._list_batch_size(shape, batch_size):
                     run(waiting.pop(shape))
@@ -470,11 +569,15 @@ class Detector:
                 run(images)
         return [replace(found[index], class_names=names) for index in range(len(sources))]
 
+    def _tile_batch_size(self, tiler: Tiler) -> int:
+        configured = self._settings.model.micro_batch_size
+        return self._list_batch_size(self.preprocessor.place(tiler.tiling.size).canvas, configured)
+
     def _list_batch_size(self, shape: Size, configured: int) -> int:
         if self.model.batch_size:
             return max(self.model.batch_size, configured)
         fitting = min(_MOST_PIXELS // (shape.width * shape.height), _MOST_IMAGES)
-        return configured if configured > 1 else fitting
+        return configured if configured > 1 else max(fitting, 1)
 
 
 def _name_of(sources: Sequence[ImageSource], index: int) -> str:

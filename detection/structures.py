@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, SupportsIndex
+from typing import Any, Literal, NamedTuple, SupportsIndex
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -132,6 +132,11 @@ def as_size(size: int | list[int]) -> Size:
     return Size(size, size) if isinstance(size, int) else Size(*size)
 
 
+def size_as_setting(size: Size) -> int | list[int]:
+    """The inverse of `as_size`."""
+    return size.width if size.width == size.height else list(size)
+
+
 @dataclass(frozen=True)
 class Postprocessing:
     """What a model does to its boxes itself, and the thresholds that are fixed in it, if known."""
@@ -150,6 +155,24 @@ class Tuned:
 
     runtime: str
     precision: str
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How a large image is cut into tiles. The keys under `tiles.` explain the fields."""
+
+    size: Size
+    overlap: float
+    levels: int
+    merge_iou: float
+
+    def __str__(self) -> str:
+        return f"tiles of {self.size}"
+
+    def as_settings(self) -> dict[str, Any]:
+        """The same values under their config keys."""
+        values = vars(self) | {"size": size_as_setting(self.size)}
+        return {f"tiles.{name}": value for name, value in values.items()}
 
 
 BatchShape = tuple[int, ...]  # the batch's size, then the shape that a preprocessor gives

@@ -10,7 +10,7 @@ from detection.utils.errors import InputError
 from detection.utils.machine import usable_cores
 from detection.utils.threads import torch_threads_initializer
 
-_Loaded = tuple[Batch | None, dict[int, str]]
+Loaded = tuple[Batch | None, dict[int, str]]
 # What is loaded at a time: enough that few batches run on caches that loading has emptied.
 _CHUNK_IMAGES, _CHUNK_PIXELS = 128, 24_000_000
 
@@ -37,7 +37,7 @@ def load_batches(
     workers: int,
     *,
     overlap: bool = False,
-) -> Iterator[_Loaded]:
+) -> Iterator[Loaded]:
     """Yields for each planned batch its readable images, and the errors of the others by index.
 
     Args:
@@ -46,7 +46,7 @@ def load_batches(
             the caller waits, and are idle while it runs those, so its times are its own.
     """
 
-    def load(indices: Sequence[int]) -> _Loaded:
+    def load(indices: Sequence[int]) -> Loaded:
         images, unreadable = {}, {}
         for index in indices:
             try:
@@ -60,7 +60,7 @@ def load_batches(
     pool = ThreadPoolExecutor(max(workers, 1), "loader", torch_threads_initializer())
     try:
         if overlap and workers:
-            ahead: deque[Future[_Loaded]] = deque()
+            ahead: deque[Future[Loaded]] = deque()
             for indices in plan:
                 ahead.append(pool.submit(load, indices))
                 if len(ahead) > 2 * workers:
@@ -68,7 +68,9 @@ def load_batches(
             yield from map(Future.result, ahead)
             return
         for chunk in _chunks(samples, plan, resizer, workers):
-            yield from list((pool.map if workers else map)(load, chunk))
+            loaded = deque((pool.map if workers else map)(load, chunk))
+            while loaded:  # so that it holds no batch that has been run
+                yield loaded.popleft()
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -98,8 +98,9 @@ class Measurement:
         self.conditions = self.energy = None
 
     def _prepare(self, batch: Batch) -> None:
-        start = time.perf_counter()
-        self.detector.runtime.prepare(batch.images.shape)
+        shapes, start = self.detector.input_shapes(batch), time.perf_counter()
+        for shape in shapes:
+            self.detector.runtime.prepare(shape)
         self.compile_seconds += time.perf_counter() - start
 
     @property

@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import partial
 
 from detection.benchmark.journal import Journal
-from detection.benchmark.loader import load_batches, plan_batches
+from detection.benchmark.loader import Loaded, load_batches, plan_batches
 from detection.benchmark.measurement import Measurement
 from detection.config.options import VARYING_RESIZES
 from detection.data.dataset import Sample
@@ -25,6 +26,7 @@ _WINDOW_BATCHES, _WINDOW_SECONDS = 3, 0.25
 _SETTLED = 0.97  # of the window before
 FEWEST_BATCHES = 5
 IMAGES_IN_MEMORY = 16  # a benchmark cycles through this many
+_PIXELS_IN_MEMORY = 350_000_000
 
 
 def warm_up(run: Callable[[], float], fewest: int, seconds: float, cycle: int = 1) -> bool | None:
@@ -84,7 +86,7 @@ def accuracy_pass(
     done = replicas.broadcast(measurement.found.keys() | measurement.skipped.keys())
     plan = [
         indices
-        for indices in plan_batches(samples, detector.preprocessor, batch_size)
+        for indices in plan_batches(samples, detector.feeder, batch_size)
         if indices[0] not in done
     ]
     measurement.skipped |= {
@@ -108,7 +110,7 @@ def accuracy_pass(
                 if replicas.is_main:
                     measurement.add(outcome)
                 bar.update(len(outcome.indices) + len(outcome.skipped))
-    measurement.end(batches_are_alike=detector.preprocessor.mode not in (*VARYING_RESIZES, None))
+    measurement.end(batches_are_alike=detector.feeder.mode not in (*VARYING_RESIZES, None))
     measurement.join(replicas, local_outcomes)
     if replicas.is_main and not measurement.found:
         raise InputError(f"No image can be read. {next(iter(measurement.skipped.values()))}")
@@ -122,23 +124,36 @@ def _outcomes(
     info = detector.runtime.info
     busy = 1 if info.device != "cpu" else info.threads or usable_cores()  # a callable may take all
     overlap = (busy + workers) * world().local_size <= physical_cores()
+    if detector.tiling:  # reading is a small part of the time
+        workers = 0
     if workers and not overlap:  # the network's cores are idle while images are loaded
         workers = max(workers, busy)
-    batches = load_batches(samples, plan, detector.preprocessor, workers, overlap=overlap)
-    loaded = itertools.chain(batches, [(None, {})])
-    for (batch, unreadable), (following, _) in itertools.pairwise(loaded):
-        if batch is None:
-            yield Outcome(skipped=unreadable)
-            continue
-        with _naming(batch, samples):
-            if not measurement.warmup_batches:
-                # On a copy, since a callable may draw on its image.
-                measurement.warm_up(replace(batch, images=batch.images.copy()))
-                measurement.begin()
-            if following:
-                detector.runtime.announce(following.images)
-            outcome = measurement.run(batch)
-        yield replace(outcome, skipped=unreadable)
+    batches = load_batches(samples, plan, detector.feeder, workers, overlap=overlap)
+    if detector.tiling:  # its images may be so large that only one fits in memory
+        yield from map(partial(_outcome, measurement, samples), batches)
+    else:
+        for loaded, (following, _) in itertools.pairwise(itertools.chain(batches, [(None, {})])):
+            yield _outcome(measurement, samples, loaded, following)
+
+
+def _outcome(
+    measurement: Measurement,
+    samples: Sequence[Sample],
+    loaded: Loaded,
+    following: Batch | None = None,
+) -> Outcome:
+    (batch, unreadable), detector = loaded, measurement.detector
+    if batch is None:
+        return Outcome(skipped=unreadable)
+    with _naming(batch, samples):
+        if not measurement.warmup_batches:
+            width, height = detector.tiling.size if detector.tiling else (None, None)
+            # On a copy, since a callable may draw on its image.
+            measurement.warm_up(replace(batch, images=batch.images[:, :height, :width].copy()))
+            measurement.begin()
+        if following:
+            detector.runtime.announce(following.images)
+        return replace(measurement.run(batch), skipped=unreadable)
 
 
 def _keep(outcome: Outcome, journal: Journal | None, skip_bad: bool) -> None:
@@ -169,9 +184,16 @@ def spanning_shapes(samples: Sequence[Sample], preprocessor: Preprocessor) -> li
 
 
 def images_in_memory(samples: Sequence[Sample], batch_size: int) -> dict[int, Image]:
-    """Reads the first few readable images, and returns them by index."""
-    few = samples[: max(IMAGES_IN_MEMORY, batch_size)]
-    return {index: sample.read() for index, sample in enumerate(few) if not sample.fault}
+    """Reads the first few readable images, and returns them by index. Of huge ones, fewer."""
+    images: dict[int, Image] = {}
+    pixels = 0
+    for index, sample in enumerate(samples[: max(IMAGES_IN_MEMORY, batch_size)]):
+        if not sample.fault:
+            pixels += math.prod(sample.size)
+            if pixels > _PIXELS_IN_MEMORY and len(images) >= batch_size:
+                break
+            images[index] = sample.read()
+    return images
 
 
 def warmed_up(
@@ -182,14 +204,14 @@ def warmed_up(
     samples = samples[: max(images) + 1]
     plan = [
         list(itertools.islice(itertools.cycle(indices), batch_size))
-        for indices in plan_batches(samples, detector.preprocessor, batch_size)
+        for indices in plan_batches(samples, detector.feeder, batch_size)
     ]
     batches = (
-        make_batch([images[index] for index in indices], indices, detector.preprocessor)
+        make_batch([images[index] for index in indices], indices, detector.feeder)
         for indices in itertools.cycle(plan)
     )
-    shapes = {detector.preprocessor.place(sample.size).canvas for sample in samples}
-    cycle = len(plan) if len(shapes) > 1 else 1
+    shapes = {detector.feeder.place(sample.size).canvas for sample in samples}
+    cycle = len(plan) if len(shapes) > 1 and not detector.tiling else 1
 
     measurement = Measurement(detector)
     with progress_bar(desc="Warming up", unit="batch") as bar:

@@ -123,7 +123,7 @@ class Streams:
         """Runs a batch of queries. A short one is padded, to avoid compiling another shape."""
         chosen = itertools.cycle([self._images[query.index] for query in queries])
         indices, images = zip(*itertools.islice(chosen, self._batch_size), strict=True)
-        outcome = self._warm[detector].run(make_batch(images, indices, detector.preprocessor))
+        outcome = self._warm[detector].run(make_batch(images, indices, detector.feeder))
         real = slice(len(queries))
         with self._lock:
             self._measurement.add(

@@ -94,6 +94,12 @@ DETECTION_FLAGS = (
     Flag("--pre-nms-topk-k", "inference.pre_nms_topk_k", "N"),
     Flag("--nms-max-detections", "inference.nms_max_detections", "N"),
 )
+TILE_FLAGS = (
+    Flag("--tile", "tiles.size", "SIZE"),
+    Flag("--tile-overlap", "tiles.overlap", "FRACTION"),
+    Flag("--tile-levels", "tiles.levels", "N"),
+    Flag("--tile-iou", "tiles.merge_iou", "T"),
+)
 
 
 class _FullHelp(argparse.Action):

@@ -36,7 +36,5 @@ def run(args: argparse.Namespace) -> None:
     )
     print(*exported.lines, sep="\n")
     if exported.script:
-        print(
-            f"\nTo run it without yolometer, in ONNX Runtime or OpenVINO:\n\n{exported.script}",
-            end="",
-        )
+        where = "" if exported.has_tiles else " without yolometer, in ONNX Runtime or OpenVINO"
+        print(f"\nTo run it{where}:\n\n{exported.script}", end="")

@@ -140,7 +140,7 @@ DETECT = (
         help="The folder for the results. Default: a new folder under runs/."),
     Flag("--plot-threshold", "inference.plot_threshold", "T", aliases=("--threshold",),
         help="The confidence threshold, if --conf is not given. Default: 0.25."),
-    _NO_BATCHES,
+    replace(BATCH_SIZE, help="With --tile: tiles per batch."),
 )
 EXPORT = (
     Flag("--output", "output", "FILE",
@@ -242,6 +242,7 @@ COMMON_MEASURE = """
   --limit N           Use a reproducible random sample of N images.
   --imgsz SIZE        The input size: 640, or WIDTHxHEIGHT.
   --classes NAMES     Detect and score only these, such as person,car.
+  --tile SIZE         For large images: detect in tiles of this size, such as 640.
   --batch-size N      Images per batch. Default: 1.
   --runtime NAME      auto, native, eager, compile, onnxruntime, openvino or litert.
   --precision NAME    auto, fp32, fp16, mixed, bf16, int16 or int8.
@@ -261,6 +262,7 @@ COMMON_DETECT = """
   --conf T         The confidence threshold.
   --iou T          The IoU threshold of non-maximum suppression (NMS).
   --imgsz SIZE     The input size: 640, or WIDTHxHEIGHT.
+  --tile SIZE      For large images: detect in tiles of this size, such as 640.
   --runtime NAME   auto, native, eager, compile, onnxruntime, openvino or litert.
   --output DIR     The folder for the results. Default: a new folder under runs/.
 """

@@ -14,6 +14,7 @@ from detection.cli.arguments import (
     OTHER_MODEL_FLAGS,
     PIXEL_RANGE,
     RUNTIME_FLAGS,
+    TILE_FLAGS,
     CommandParser,
     Flag,
 )
@@ -54,7 +55,7 @@ examples:
     parser.add_flags("model", MODEL_FLAGS + OTHER_MODEL_FLAGS)
     parser.add_flags("data", flags.DATA + flags.LOADING)
     parser.add_flags("runtime", RUNTIME_FLAGS + INT8_FLAGS)
-    parser.add_flags("detection", DETECTION_FLAGS)
+    parser.add_flags("detection", DETECTION_FLAGS + TILE_FLAGS)
     parser.add_flags(flags.THRESHOLD_TITLE, flags.THRESHOLD)
     parser.add_flags("with --benchmark", flags.BENCHMARK)
     parser.add_flags(flags.GATES_TITLE, (*flags.AP_GATES, *flags.SPEED_GATES, flags.BASELINE))
@@ -79,7 +80,7 @@ def detect_parser() -> CommandParser:
     parser.add_flags("images", [PIXEL_RANGE])
     parser.add_flags("model", MODEL_FLAGS + OTHER_MODEL_FLAGS)
     parser.add_flags("runtime", RUNTIME_FLAGS + INT8_FLAGS)
-    parser.add_flags("detection", DETECTION_FLAGS)
+    parser.add_flags("detection", DETECTION_FLAGS + TILE_FLAGS)
     return parser
 
 
@@ -147,7 +148,7 @@ mine.yaml:
     parser.add_flags("model", MODEL_FLAGS + OTHER_MODEL_FLAGS)
     parser.add_flags("data", flags.DATA + flags.LOADING)
     parser.add_flags("runtime", RUNTIME_FLAGS + INT8_FLAGS)
-    parser.add_flags("detection", DETECTION_FLAGS)
+    parser.add_flags("detection", DETECTION_FLAGS + TILE_FLAGS)
     parser.add_flags(flags.THRESHOLD_TITLE, flags.THRESHOLD)
     parser.add_flags("timing", [flag for flag in flags.BENCHMARK if flag.sets is None])
     return parser
@@ -171,7 +172,7 @@ def tune_parser() -> CommandParser:
     parser.add_flags("model; a size that you give is not searched", MODEL_FLAGS + OTHER_MODEL_FLAGS)
     parser.add_flags("data", flags.DATA + flags.LOADING[:2])
     parser.add_flags("runtime; nor is a runtime or a precision", RUNTIME_FLAGS + INT8_FLAGS)
-    parser.add_flags("detection", DETECTION_FLAGS)
+    parser.add_flags("detection", DETECTION_FLAGS + TILE_FLAGS)
     return parser
 
 
@@ -268,7 +269,9 @@ def export_parser() -> CommandParser:
         help="float32 (the default) is normalised, with its channels first. uint8 is RGB or BGR "
         "bytes with the channels last (NHWC), as cameras and video decoders give them.",
     )
-    parser.add_flags("detection; the thresholds are for --outputs nms", DETECTION_FLAGS)
+    parser.add_flags(
+        "detection; the thresholds are for --outputs nms", DETECTION_FLAGS + TILE_FLAGS
+    )
     return parser
 
 

@@ -71,7 +71,8 @@ _RULES = (
     # What a command never reads.
     _Rule(("detect",), (*_OF_A_RUN, "eval.", *_DATA, "model.recomputation_ckpts"), _never,
         "on detect. Leave it out."),
-    _Rule(("detect", "align"), ("model.micro_batch_size",), _never,
+    _Rule(("align", "train"), ("tiles.",), _never, "here. Leave it out."),
+    _Rule(("detect", "align"), ("model.micro_batch_size",), lambda x: x.settings.tiling,
         "here: images are run one at a time. Leave it out."),
     _Rule(("export",), (*_OF_A_RUN, "eval.", *_DATA, *_RUNTIME, "system.runtime",
         "inference.plot_", "model.recomputation_ckpts"), _never, "on export. Leave it out."),
@@ -133,6 +134,8 @@ _RULES = (
         "on generated scenes. Give a dataset with --data."),
 
     # The model and its runtime.
+    _Rule((*_DETECTORS, *_CALLS, "export"), ("tiles.overlap", "tiles.levels", "tiles.merge_iou"),
+        lambda x: x.settings.tiling, "without tiles. Add --tile 640 (tile=640)."),
     _Rule((*_DETECTORS, "export"), ("int8.",), lambda x: x.settings.model.precision == "int8",
         "unless the model is quantised. Add --precision int8, or leave it out."),
     _Rule((*_DETECTORS, "export"), (_OBJECTNESS,),
@@ -161,7 +164,7 @@ _RULES = (
 
     # Exporting, aligning and training.
     _Rule(("export",), ("outputs", "input", "dynamic_batch", "dynamic_size",
-        "model.micro_batch_size", "inference.classes"), lambda x: x.exported == ".onnx",
+        "model.micro_batch_size", "inference.classes", "tiles."), lambda x: x.exported == ".onnx",
         "on this format: it only applies to .onnx."),
     _Rule(("export",), _THRESHOLDS, lambda x: x["outputs"] == "nms" or x.exported == ".weights",
         "on this file: only ONNX with --outputs nms holds thresholds."),

@@ -14,6 +14,7 @@ SECTIONS: dict[str, Any] = {
     "preprocess": options.PreprocessSettings,
     "decode": options.DecodeSettings,
     "inference": options.InferenceSettings,
+    "tiles": options.TileSettings,
     "dataset": options.DatasetSettings,
     "eval": options.EvalSettings,
     "int8": options.Int8Settings,

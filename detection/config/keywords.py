@@ -19,6 +19,7 @@ KEYS = {
     "threads": "system.threads",
     "image_size": "model.image_size",
     "resize": "inference.resize",
+    "tile": "tiles.size",
     "batch_size": "model.micro_batch_size",
     "class_names": "model.class_names",
     "classes": "inference.classes",

@@ -21,6 +21,8 @@ from detection.config.values import (
     ratio,
     share,
     text,
+    tile_overlap,
+    tile_size,
     url,
     value_range,
     whole,
@@ -135,7 +137,7 @@ class ModelSettings:
         "The input size in pixels: one side, or WIDTHxHEIGHT such as 640x384. Each must be a "
         "multiple of the network's largest stride.")
     input_channels: int = option(3, whole(1, 3), "3 for RGB, 1 for grey.")
-    micro_batch_size: int = option(1, whole(1, 65536), "Images per batch.")
+    micro_batch_size: int = option(1, whole(1, 65536), "Images per batch, or with tiles, tiles.")
     precision: str = option("auto",
         OneOf(("auto", "single", "half", "mixed", "bfloat16", "int16", "int8"), PRECISION_ALIASES),
         "The number format of the network. mixed is FP16 with FP32 heads. int16 runs on the "
@@ -264,14 +266,31 @@ class InferenceSettings:
     pre_nms_topk_k: int = option(0, whole(0),
         "Keep only this many boxes, by objectness, before NMS. 0 is no limit.")
     nms_max_detections: int | Literal["auto"] = option("auto", or_auto(whole(1)),
-        "The most detections per image. Default: auto, which is 300. If a labelled image has more "
-        "objects than that, it is twice their number.")
+        "The most detections per image, or per tile. Default: auto, which is 300. If a labelled "
+        "image or tile has more objects than that, it is twice their number.")
     plot_output: bool = option(False, boolean, "Draw detections on the images.")
     plot_step: int = option(1, whole(1), "Draw one image in this many.")
     plot_dir: str = option("", text,
         "The folder for the annotated images. Empty is plots/ in the run's folder.")
     plot_threshold: float = option(0.25, fraction,
         "The confidence threshold for annotated images and the report's confusion matrix.")
+
+
+@dataclass(frozen=True)
+class TileSettings:
+    """How a large image is cut into tiles, and their detections are merged."""
+
+    size: int | list[int] | Literal["auto"] = option("auto", or_auto(tile_size),
+        "Detect in tiles of this many of the image's pixels, such as 640, so that small objects "
+        "are not shrunk away. Each tile is resized to the input size. 0 is no tiles, and so is "
+        "auto, unless the model was exported with tiles.")
+    overlap: float = option(0.2, tile_overlap,
+        "The least overlap of neighbouring tiles, as a fraction of their side.")
+    levels: int = option(0, whole(0, 16),
+        "The most levels of tiles. Each has tiles twice as large as the one before, for larger "
+        "objects. 0 is as many as it takes to reach the whole image.")
+    merge_iou: float = option(0.5, fraction,
+        "Boxes of one class from different tiles are one object above this IoU.")
 
 
 @dataclass(frozen=True)

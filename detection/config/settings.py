@@ -11,6 +11,7 @@ from detection.config import options
 from detection.config.keys import OPTIONS, SECTIONS
 from detection.config.merging import ConfigValues, as_tree, flatten
 from detection.config.training_options import TrainingSettings
+from detection.structures import Tiling, as_size
 from detection.utils.distributed import world
 from detection.utils.errors import counted, notify
 from detection.utils.machine import physical_cores, usable_cores
@@ -27,6 +28,7 @@ class Settings:
     preprocess: options.PreprocessSettings
     decode: options.DecodeSettings
     inference: options.InferenceSettings
+    tiles: options.TileSettings
     dataset: options.DatasetSettings
     eval: options.EvalSettings
     int8: options.Int8Settings
@@ -63,6 +65,19 @@ class Settings:
         """The MLPerf scenario that is to be run, if any."""
         name = self.benchmark.scenario
         return name if self.is_benchmark and name != "none" else None
+
+    @property
+    def tiling(self) -> Tiling | None:
+        """How images are cut into tiles, or None if they are not."""
+        tiles = self.tiles
+        if tiles.size == "auto" or not tiles.size:
+            return None
+        return Tiling(as_size(tiles.size), tiles.overlap, tiles.levels, tiles.merge_iou)
+
+    @property
+    def images_per_batch(self) -> int:
+        """With tiles, the batch size counts tiles, and images are timed one by one."""
+        return 1 if self.tiling else self.model.micro_batch_size
 
     @property
     def asks_for_ap(self) -> bool:

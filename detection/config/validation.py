@@ -32,7 +32,7 @@ def validate_scenario(settings: Settings) -> None:
     """Refuses streams and batches that the benchmark's scenario cannot use."""
     if not settings.is_benchmark:
         return
-    benchmark, batch_size = settings.benchmark, settings.model.micro_batch_size
+    benchmark, batch_size = settings.benchmark, settings.images_per_batch
     if benchmark.streams > 1 and benchmark.scenario not in ("offline", "server"):
         raise InputError("--streams needs --scenario offline or --scenario server.")
     if 0 < settings.system.threads < benchmark.streams:

@@ -221,6 +221,26 @@ def image_size(value: Any) -> int | list[int]:
     return sides[0] if sides[0] == sides[-1] else sides
 
 
+def tile_size(value: Any) -> int | list[int]:
+    """Like `image_size`, or 0 for no tiles."""
+    if str(value).lower() in ("0", "none"):
+        return 0
+    try:
+        size = image_size(value)
+    except ValueError:
+        size = 0
+    if min(size if isinstance(size, list) else [size]) < 32:
+        raise ValueError("a side such as 640, or WIDTHxHEIGHT, from 32 to 16384, or 0 for no tiles")
+    return size
+
+
+def tile_overlap(value: Any) -> float:
+    """Without any overlap, the pieces of an object could not be told from its neighbours'."""
+    if not 0.05 <= (overlap := share(value)) <= 0.75:
+        raise ValueError("a number from 0.05 to 0.75")
+    return overlap
+
+
 def length(value: Any) -> float:
     side = positive(value)
     return int(side) if side.is_integer() else side

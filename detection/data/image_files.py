@@ -56,6 +56,7 @@ _FORMATS: dict[bytes, type[ImageFile]] = {
     b"P": PpmImagePlugin.PpmImageFile,
     b"\0": AvifImagePlugin.AvifImageFile,
 }
+_STRIP_PIXELS = 16_000_000
 _PNG_BIT_DEPTH = 24  # the byte's offset
 
 
@@ -122,7 +123,8 @@ def pillow_file(stream: IO[bytes], path: Path) -> ImageFile:
 def check_size(size: Size, path: Path) -> None:
     if size.width * size.height > MOST_PIXELS:
         raise InputError(
-            f"{path} is {size}, more than the limit of {MOST_PIXELS:,} pixels. Cut it into tiles."
+            f"{path} is {size}, more than the limit of {MOST_PIXELS:,} pixels. Split it into "
+            "several files."
         )
 
 
@@ -225,7 +227,13 @@ def pixels_of(image: PIL.Image.Image) -> NDArray[Any]:
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image)[:, :, None]
         return values.astype(values.dtype.newbyteorder("="), copy=False)
-    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+    width, height = image.size
+    if (rows := max(_STRIP_PIXELS // max(width, 1), 1)) >= height:
+        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+    pixels = np.empty((height, width, 3), np.uint8)  # at once, Pillow would hold two more copies
+    for top in range(0, height, rows):
+        pixels[top : top + rows] = pixels_of(image.crop((0, top, width, min(top + rows, height))))
+    return pixels
 
 
 def _by_opencv(stream: IO[bytes], flags: int, page: int = 0) -> NDArray[Any]:

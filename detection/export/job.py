@@ -28,7 +28,7 @@ from detection.utils.signatures import DEPLOYED
 from detection.utils.threads import using_threads
 
 _CONFIDENCE = "inference.class_conf_threshold"
-_OF_DETECTIONS = ("model.", "preprocess.", "decode.", "inference.", "int8.")
+_OF_DETECTIONS = ("model.", "preprocess.", "decode.", "inference.", "tiles.", "int8.")
 _HARMLESS = (_CONFIDENCE, "model.micro_batch_size", "model.fuse_batch_norm")
 
 
@@ -76,6 +76,8 @@ def run_export(
         )
     if suffix != ".onnx" and model.settings.inference.classes:
         notify(f"A {suffix} file keeps all the classes, so inference.classes is not applied.")
+    if suffix != ".onnx" and (tiling := model.settings.tiling):
+        notify(f"A {suffix} file does not hold the {tiling}. Give --tile when you run it.")
     require_measured_weights(config, given, model.info)
     tuned = model.tuned if "model.precision" not in given else None
     if suffix == ".onnx" and model.settings.model.precision == "int16":

@@ -14,7 +14,7 @@ from detection.export.onnx_check import check_onnx, check_tables, opencv_verdict
 from detection.export.onnx_model import OnnxForm, build_onnx, wrap_tables
 from detection.export.onnx_source import OnnxSource, onnx_source
 from detection.export.run_check import check_against_run
-from detection.export.script import script_for
+from detection.export.script import script_for, script_with_tiles
 from detection.export.table_source import table_source
 from detection.models.exported.own_export import OwnExport
 from detection.models.model import Model, wanted_labels
@@ -53,7 +53,8 @@ class Exported:
     """What there is to say of a file that was written."""
 
     lines: list[str]
-    script: str | None = None  # that runs it without yolometer
+    script: str | None = None  # that runs it
+    has_tiles: bool = False  # only then does the script need yolometer
 
 
 def export_onnx(
@@ -97,7 +98,7 @@ def export_onnx(
     description = OwnExport.of(target, {x.key: x.value for x in proto.metadata_props})
     assert description is not None
     class_names = [names[label] for label in labels] if labels else description.class_names
-    description = replace(description, class_names=class_names, tuned=tuned)
+    description = replace(description, class_names=class_names, tuned=tuned, tiles=settings.tiling)
     if options.input != "float32":
         description = _with_bytes(proto, description, options.input)
     onnx.helper.set_model_props(proto, description.as_metadata())
@@ -112,6 +113,12 @@ def export_onnx(
         numbered = (f"{number} {name}" for number, name in enumerate(class_names))
         lines.append(printable(f"Its classes are now {', '.join(numbered)}."))
     lines += [*_describe_outputs(description, form), *verdict]
+    if settings.tiling:
+        lines.append(
+            f"The graph takes one tile. yolometer cuts an image into {settings.tiling} for it, and "
+            "merges their detections."
+        )
+        return Exported(lines, script_with_tiles(target), has_tiles=True)
     if form.outputs != "nms":
         return Exported(lines)
     return Exported(lines, script_for(target, description, classes, channels, form.batch_size))

@@ -56,7 +56,8 @@ def check_against_run(path: Path, run: Run, model: Model, thresholds: Thresholds
         boxes, scores = corners_of(rows[:, 1:5], "xywh"), rows[:, 5].astype(np.float32)
         found = Detections(found.boxes, found.scores, categories[found.labels])
         expected = Detections(boxes, scores, rows[:, 6].astype(np.int64))
-        if len(found) >= thresholds.max_detections:  # unscored classes took some of the places
+        if len(found) >= thresholds.max_detections and not detector.tiling:
+            # unscored classes took some of the places
             expected = expected.above(found.scores.min())
         agreement.add(expected, found[found.labels >= 0])
     images = counted(len(chosen), "image")

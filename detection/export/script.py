@@ -59,11 +59,21 @@ def script_for(
     )
 
 
+def script_with_tiles(path: Path) -> str:
+    """Writes the program for a file with tiles, which are cut and merged outside its graph."""
+    return (
+        "import detection\n"
+        f'found = detection.Detector.load({str(path)!a})("photo.jpg")\n'
+        "for name, score, box in zip(found.names, found.scores, found.boxes):\n"
+        '    print(name, f"{score:.3f}", box.round(1))  # x1, y1, x2, y2\n'
+    )
+
+
 def as_program(script: str, path: Path) -> str:
     """Makes the script one that lies beside the file, and takes an image's path as its argument."""
     imports, rest = script.replace(ascii(str(path)), "file").split("\n", 1)
     beside = f"file = pathlib.Path(__file__).with_name({path.name!a})"
-    rest = rest.replace('imread("photo.jpg")', "imread(sys.argv[1])")
+    rest = rest.replace('("photo.jpg")', "(sys.argv[1])")
     return f"# Usage: python deploy.py IMAGE\n{imports}, pathlib, sys\n{beside}\n{rest}"
 
 

@@ -9,9 +9,11 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from detection.config.settings import Settings
+from detection.data.images import size_of
 from detection.detector import Detector
 from detection.jobs.job import Job
 from detection.processing.preprocessing import make_batch
+from detection.processing.tiles import tiles_of
 from detection.reporting.profile import PROFILE_FILES, write_profile
 from detection.reporting.tables import class_table
 from detection.results import folder as run_folder
@@ -57,7 +59,8 @@ def write_artifacts(job: Job, run: Run, profile_dir: str | None = None) -> Artif
             for index, name in names.items():
                 confident = found[index].above(job.settings.inference.plot_threshold)
                 image, captions = job.dataset.samples[index].read(), job.scoring.captions
-                write_picture(artifacts.plots / name, draw_detections(image, confident, captions))
+                image = draw_detections(image, confident, captions, job.detector.tiling)
+                write_picture(artifacts.plots / name, image)
     if artifacts.profile:
         with _replacing(artifacts.profile, PROFILE_FILES, "", run.stored_folder, "--profile-dir"):
             _write_layer_profile(job, artifacts.profile)
@@ -114,6 +117,8 @@ def _write_layer_profile(job: Job, folder: Path) -> None:
     """Times each layer on one batch, and writes a trace and a table."""
     detector, count = job.detector, job.settings.model.micro_batch_size
     image = next(sample for sample in job.dataset.samples if not sample.fault).read()
+    if detector.tiling:
+        image = tiles_of(size_of(image), detector.tiling)[0].of(image)
     batch = make_batch([image] * count, range(count), detector.preprocessor)
     summarize = detector.model.summarize
     layers = summarize(batch.placements[0].canvas) if summarize else []

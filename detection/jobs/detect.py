@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -85,6 +85,7 @@ def annotate_files(
                 "threshold": max(thresholds.score, built_in.score or 0),
                 "iou_threshold": thresholds.iou if built_in.nms == "yolometer" else built_in.iou,
                 "pixel_range": pixel_range,
+                "tiles": detector.tiling and asdict(detector.tiling),
                 "files": annotator.files,
                 "failures": failures,
             }
@@ -183,7 +184,8 @@ class _Annotator:
         found = self.detector(image)
         entry |= size_of(image)._asdict() | {"detections": self._describe(found)}
         self.files.append(entry)
-        write_picture(target, draw_detections(image, found, self.names))
+        image = draw_detections(image, found, self.names, self.detector.tiling)
+        write_picture(target, image)
         entry["output"] = target.name
 
     def _video(self, source: Path, target: Path, entry: dict[str, Any]) -> None:
@@ -214,7 +216,7 @@ class _Annotator:
             found = self.detector(frame)
             entry["frames"].append(self._describe(found))
             entry["frame_seconds"].append(round(seconds, 4))
-            writer.write(draw_detections(frame, found, self.names))
+            writer.write(draw_detections(frame, found, self.names, self.detector.tiling))
 
     def _describe(self, found: Detections) -> list[dict[str, Any]]:
         boxes = found.boxes.astype(float).round(2).tolist()

@@ -47,8 +47,8 @@ ANNOTATIONS, IMAGES = "the annotations' SHA-256", "the images' SHA-256"
 _EFFECTS: dict[Effect | None, tuple[str, ...]] = {
     Effect.DETECTIONS: (
         WEIGHTS, CFG, CALIBRATION, ANNOTATIONS,
-        "schema", "model.", "preprocess.", "decode.", "inference.", "int8.", "dataset.limit",
-        "system.seed",
+        "schema", "model.", "preprocess.", "decode.", "inference.", "tiles.", "int8.",
+        "dataset.limit", "system.seed",
     ),
     Effect.IMAGES: (IMAGES,),
     Effect.RUNTIME: ("system.", "model.precision", "model.pipeline_splits"),

@@ -20,7 +20,7 @@ from detection.evaluation.caps import LIMIT_KEY, STANDARD_LIMIT, detection_limit
 from detection.evaluation.coco_api import evaluator_for
 from detection.jobs.fingerprint import Fingerprint
 from detection.jobs.readings import read_on_labels
-from detection.jobs.scoring import Scoring, plan_scoring
+from detection.jobs.scoring import Scoring, plan_scoring, with_suggested_tile
 from detection.models.exported.model import ExportedModel
 from detection.models.exported.reading import READING_KEYS
 from detection.models.model import Model, ModelInfo, wanted_labels
@@ -36,8 +36,9 @@ if TYPE_CHECKING:  # it is slow to import
 # The keys that a job reads. The others were settled when its detector was loaded.
 _JOB_KEYS = (
     "dataset.", "eval.", "report.", "download.", "benchmark.", "inference.plot_",
-    "model.micro_batch_size", "system.num_workers", "system.seed", "inference.classes",
+    "model.micro_batch_size", "system.num_workers", "system.seed", "inference.classes", "tiles.",
 )  # fmt: skip
+_OF_RACE = ("dataset.class_map", "inference.classes", "tiles.size")
 _SCENARIO_KEYS = [f"benchmark.{x}" for x in ("scenario", "rate", "latency_bound_ms", "streams")]
 
 
@@ -92,7 +93,7 @@ class Subject:
     @property
     def max_images(self) -> int | None:
         """How many images the job reads, or None for all of the dataset's."""
-        batch_size = self.settings.model.micro_batch_size
+        batch_size = self.settings.images_per_batch
         return None if self.goes_over_dataset else max(IMAGES_IN_MEMORY, batch_size)
 
     def load(self) -> Detector:
@@ -127,7 +128,7 @@ class Subject:
         if model.info.class_names != self.info.class_names:  # assigned to the detector since
             return self
         of_job, of_model = (
-            {key: settings.as_dict()[key] for key in ("dataset.class_map", "inference.classes")}
+            {key: settings.as_dict()[key] for key in _OF_RACE}
             for settings in (self.settings, model.settings)
         )
         read = read_on_labels(model.with_settings(of_job), dataset).with_settings(of_model)
@@ -175,15 +176,16 @@ class Job:
         record = ModelRecord.of(subject.info, settings)
         scoring = plan_scoring(settings, subject.info, dataset)
         batch_size = settings.model.micro_batch_size
-        if not settings.is_benchmark:
+        if not (settings.is_benchmark or settings.tiling):
             batch_size = min(batch_size, len(dataset.samples))
         if batch_size > 1:
             subject.require_memory(batch_size)
-        detector = _with_classes(subject.load(), settings)
+        detector = _with_classes(subject.load(), settings).with_tiles_of(settings)
         for notice in detector.notices:
             notify(notice)
         if detector.calibration and scoring.skipped_because is None:
             _check_calibration(detector.calibration, dataset)
+        scoring = with_suggested_tile(scoring, settings, detector.preprocessor, dataset)
         return cls(settings, record, dataset, scoring, detector, subject.load).fitted()
 
     def fitted(self) -> "Job":
@@ -191,7 +193,7 @@ class Job:
 
         A raised limit goes into config.yaml, where `detect` and `export` find it.
         """
-        limit = detection_limit(self.dataset, self.settings.inference.nms_max_detections)
+        limit = detection_limit(self.dataset, self.settings)
         settings = self.settings.changed({LIMIT_KEY: limit} if limit > STANDARD_LIMIT else {})
         return replace(self, settings=settings, detector=with_limit(self.detector, settings))
 

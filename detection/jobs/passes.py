@@ -77,8 +77,8 @@ def run_benchmark(
         point = accuracy.operating_point if accuracy else None
         threshold = point.threshold if point else settings.inference.plot_threshold
         job = job.at_threshold(world().replicas.broadcast(threshold))
-        samples = tuple(spanning_shapes(samples, job.detector.preprocessor))
-    batch_size = settings.model.micro_batch_size
+        samples = tuple(spanning_shapes(samples, job.detector.feeder))
+    batch_size = settings.images_per_batch
     budget = Budget(wanted.warmup, wanted.iterations or None, wanted.seconds, wanted.settle_seconds)
     if settings.scenario is None:
         with job.detector.being_timed(batch_size):
@@ -105,11 +105,11 @@ def run_benchmark(
 def detect_in_dataset(job: Job, group: Group, kept: journal.Journal | None = None) -> Measurement:
     """Runs and times each image once, among the ranks of `group`. `kept` is the run's journal."""
     settings = job.settings
-    with job.detector.being_timed(settings.model.micro_batch_size):
+    with job.detector.being_timed(settings.images_per_batch):
         return accuracy_pass(
             job.detector,
             job.dataset.samples,
-            settings.model.micro_batch_size,
+            settings.images_per_batch,
             settings.system.num_workers,
             journal=kept,
             skip_bad=settings.dataset.skip_bad,

@@ -22,6 +22,7 @@ from detection.models.exported.reading import COLOURS, RESIZE, Finding
 from detection.models.model import Decoder, wanted_labels
 from detection.processing.nms import Thresholds
 from detection.processing.preprocessing import make_batch
+from detection.processing.small_objects import in_crops, tiny_fraction
 from detection.runtimes.choice import settled
 from detection.utils.cache import recall, remember
 from detection.utils.errors import InputError, counted, muted_notices, notify
@@ -58,6 +59,13 @@ def read_on_labels(model: ExportedModel, dataset: Dataset) -> ExportedModel:
     """Returns the model in the reading that the labelled images bear out."""
     if not (_labelled(dataset) and any(map(model.rivals, _LEAST_GAINS))):
         return model
+    # No reading finds objects that are shrunk away, so the race is on crops.
+    if tiling := model.settings.tiling:
+        dataset = in_crops(dataset, tiling.size)
+    elif (size := model.preprocessor.size) and tiny_fraction(
+        dataset, model.preprocessor, set(dataset.used_categories)
+    ):
+        dataset = in_crops(dataset, size)
     # The same images give the same verdict, so a repeated run need not race again.
     job = {
         "race": [model.info.weights_sha256, __version__, model.evidence.given],

@@ -1,6 +1,7 @@
 """Scoring a job's detections, and building the run's record."""
 
 import copy
+import statistics
 from dataclasses import dataclass, replace
 
 from detection.benchmark.measurement import Measurement, Timing
@@ -15,7 +16,8 @@ from detection.jobs.artifacts import write_report
 from detection.jobs.fingerprint import FIGURES
 from detection.jobs.job import Job
 from detection.jobs.scoring import Scoring
-from detection.results.record import DataRecord, ProtocolRecord, Record
+from detection.processing.tiles import tiles_of
+from detection.results.record import DataRecord, ProtocolRecord, Record, TilesRecord
 from detection.results.run import Contents
 from detection.utils.errors import ProgressNotice, counted, listing, notify
 from detection.utils.machine import peak_memory_mb
@@ -99,6 +101,7 @@ def make_record(job: Job, evaluation: Evaluation, timing: Timing, notes: list[st
         accuracy_from=evaluation.cached_run,
         latency_ms=measurement.latency,
         latency_note=_ONE_STAGE if runtime.is_whole_detector else None,
+        suggested_tile=job.scoring.suggested_tile,
         speed_hint=runtime.speed_hint(),
         batch_sizes=measurement.batch_sizes,
         images_per_second=(scenario or measurement).images_per_second,
@@ -139,12 +142,13 @@ def describe_protocol(job: Job, measurement: Measurement, *, scored: bool) -> Pr
         evaluator=job.evaluator if scored else None,
         image_size=preprocessor.size,
         resize=preprocessor.mode,
-        batch_size=job.settings.model.micro_batch_size,
+        batch_size=job.settings.images_per_batch,
         warmup_batches=measurement.warmup_batches,
         warmup_settled=measurement.warmup_settled,
         nms=model.postprocessing.nms,
         preprocessing=model.preprocessing,
         timed_threshold=timed.score if timed and timed != thresholds else None,
+        tiles=_describe_tiles(job),
     )
     if thresholds is None:
         return protocol
@@ -159,3 +163,11 @@ def describe_protocol(job: Job, measurement: Measurement, *, scored: bool) -> Pr
         pre_nms_topk_k=thresholds.max_boxes if uses_our_nms else None,
         nms_max_detections=min(limit, built_in.max_detections or limit),
     )
+
+
+def _describe_tiles(job: Job) -> TilesRecord | None:
+    if (tiling := job.detector.tiling) is None:
+        return None
+    sizes = [sample.size for sample in job.dataset.samples if not sample.fault]
+    counts = [len(tiles_of(size, tiling)) for size in sizes]
+    return TilesRecord(**vars(tiling), per_image=statistics.fmean(counts), most=max(counts))

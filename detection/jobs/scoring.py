@@ -1,7 +1,7 @@
 """Deciding, before any image is run, whether and how its detections will be scored."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from detection.config.options import GENERATED
 from detection.config.settings import Settings
@@ -18,6 +18,8 @@ from detection.evaluation.caps import (
 from detection.evaluation.class_matching import match_classes
 from detection.models.model import ModelInfo, wanted_labels
 from detection.processing.nms import Thresholds
+from detection.processing.preprocessing import Preprocessor
+from detection.processing.small_objects import TINY_PIXELS, tiny_fraction
 from detection.structures import Postprocessing
 from detection.utils.errors import InputError, notify
 
@@ -33,6 +35,7 @@ class Scoring:
     categories: dict[int, int]  # from a class to an index into `category_ids`
     category_ids: Sequence[Id]
     captions: Sequence[str]  # a name for each class
+    suggested_tile: int | None = None
 
 
 def plan_scoring(settings: Settings, model: ModelInfo, dataset: Dataset) -> Scoring:
@@ -83,6 +86,22 @@ def plan_scoring(settings: Settings, model: ModelInfo, dataset: Dataset) -> Scor
     return Scoring(skipped_because, match.method, match.categories, category_ids, captions)
 
 
+def with_suggested_tile(
+    scoring: Scoring, settings: Settings, preprocessor: Preprocessor, dataset: Dataset
+) -> Scoring:
+    """Says so if resizing leaves many objects only a few pixels, and adds a tile size to try."""
+    if scoring.skipped_because or settings.tiles.size != "auto" or not preprocessor.size:
+        return scoring
+    if not (tiny := tiny_fraction(dataset, preprocessor, set(scoring.categories.values()))):
+        return scoring
+    tile = max(preprocessor.size)
+    notify(
+        f"{100 * tiny:.0f} % of the objects are under {TINY_PIXELS} pixels across after resizing. "
+        f"Tiles may find them, at a cost in speed: measure --tile {tile} (tile={tile})."
+    )
+    return replace(scoring, suggested_tile=tile)
+
+
 def note_low_cap(dataset: Dataset, cap: int | str) -> None:
     """Says so if the user's own cap is below the number of objects."""
     if (
@@ -98,15 +117,14 @@ def note_low_cap(dataset: Dataset, cap: int | str) -> None:
 
 def _note_low_limit(settings: Settings, model: ModelInfo, dataset: Dataset) -> None:
     """Says so if the user's own limit, or the model's, is below the number of objects."""
-    given, most = settings.inference.nms_max_detections, most_objects(dataset)
-    limit, built_in = detection_limit(dataset, given), model.postprocessing.max_detections
+    given, most = settings.inference.nms_max_detections, most_objects(dataset, settings.tiling)
+    limit, built_in = detection_limit(dataset, settings), model.postprocessing.max_detections
+    crowded = f"{'a tile' if settings.tiling else 'an image'} has {most} objects"
     if built_in and built_in < min(most, limit):
-        notify(
-            f"{model.name} gives at most {built_in} detections, and an image has {most} objects."
-        )
+        notify(f"{model.name} gives at most {built_in} detections, and {crowded}.")
     elif not model.is_callable and given != "auto" and STANDARD_LIMIT <= limit < most:
         notify(
-            f"{LIMIT_KEY} is set to {limit}, and an image has {most} objects. "
+            f"{LIMIT_KEY} is set to {limit}, and {crowded}. "
             "--nms-max-detections auto keeps enough detections to find them all."
         )
 

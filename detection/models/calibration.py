@@ -14,6 +14,8 @@ from detection.data.formats.layouts import open_dataset
 from detection.data.inventory import Entry, without_copies
 from detection.evaluation.class_matching import match_classes
 from detection.processing.preprocessing import Preprocessor
+from detection.processing.small_objects import in_crops
+from detection.structures import Size
 from detection.utils.errors import InputError, counted, muted_notices, notify
 from detection.utils.extras import require
 
@@ -28,6 +30,7 @@ class Calibration:
     resizer: Preprocessor
     categories: dict[int, int] | None = None  # from a class to the dataset's; None if unlabelled
     max_loss: float | None = None  # as a fraction of the float model's accuracy
+    tile: Size | None = None  # the size of the crops that the dataset holds in place of its images
 
     @property
     def samples(self) -> list[Sample]:
@@ -46,7 +49,7 @@ class Calibration:
             "max_loss": self.max_loss,
             "labels": labels,
             "rewrites": _REVISION,
-        }
+        } | ({"tile": list(self.tile)} if self.tile else {})
 
 
 def build_calibration(settings: Settings, resizer: Preprocessor) -> Calibration:
@@ -76,7 +79,9 @@ def build_calibration(settings: Settings, resizer: Preprocessor) -> Calibration:
     if wanted.max_loss and dataset.used_categories:
         class_map = pairs_as_map(settings.dataset.class_map)
         categories = match_classes(names, model.n_classes, dataset, class_map).categories
-    return Calibration(dataset, resizer, categories, wanted.max_loss or None)
+    tile = settings.tiling.size if settings.tiling else None
+    dataset = in_crops(dataset, tile) if tile else dataset
+    return Calibration(dataset, resizer, categories, wanted.max_loss or None, tile)
 
 
 def _not_scored(entries: Sequence[Entry], settings: Settings) -> Sequence[Entry]:

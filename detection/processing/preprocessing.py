@@ -300,7 +300,7 @@ def make_batch(
     resized, placements = zip(*map(preprocessor, images), strict=True)
     # An image that needed no resizing is still the caller's own, and is copied.
     is_ready = len(resized) == 1 and not np.may_share_memory(resized[0], images[0])
-    is_ready = is_ready and resized[0].flags.carray
+    is_ready = (is_ready and resized[0].flags.carray) or getattr(preprocessor, "is_lazy", False)
     stacked = resized[0][None] if is_ready else np.stack(resized)
     return Batch(stacked, placements, tuple(indices), time.perf_counter() - start)
 

@@ -111,6 +111,12 @@ def format_commands(commands: dict[str, str]) -> str:
     return "\n".join(f"{COMMAND_TITLES[name]}:\n  {printable(x)}" for name, x in commands.items())
 
 
+def tile_command(run: Run) -> str | None:
+    """Returns the command that repeats a run with tiles, if it has many tiny objects."""
+    tile = run.record.suggested_tile
+    return f"{run.command} --tile {tile}" if tile and run.command and not run.history else None
+
+
 def format_next_steps(run: Run) -> str:
     """What to look at after a scored run, and how to deploy its model."""
     if (accuracy := run.record.accuracy) is None:
@@ -123,6 +129,10 @@ def format_next_steps(run: Run) -> str:
         worst and printable(f"  The most errors: {worst}"),
         f"{suspects_words(review)}. {SUSPECTS} has {counted(len(review.suspects), 'row')}.",
     ]
+    if command := tile_command(run):
+        lines.append(
+            f"To measure whether tiles find more of the small objects:\n  {printable(command)}"
+        )
     commands = format_commands(run.commands) if accuracy.operating_point else ""
     if commands and (model := run.record.model) and model.classes > len(accuracy.per_class):
         scored = counted(len(accuracy.per_class), "class", "classes")

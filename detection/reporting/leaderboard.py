@@ -179,7 +179,7 @@ def _model(entry: LeaderboardEntry) -> list[Cell]:
         return [None] * len(_MODEL)
     record = entry.run.record
     return [
-        record.protocol.input_size,
+        record.protocol.input_and_tiles,
         model.parameters and model.parameters / 1e6,
         model.file_bytes and model.file_bytes / 1e6,
         whose_nms(record),

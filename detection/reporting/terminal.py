@@ -91,6 +91,12 @@ def describe_setting(record: Record) -> dict[str, str]:
         lines["Protocol"] = _describe_protocol(protocol)
     elif protocol.nms == "model":
         lines["Protocol"] = "the model's own resizing, thresholds and NMS"
+    if tiles := protocol.tiles:
+        count = tiles.most if tiles.per_image == tiles.most else f"{tiles.per_image:.1f} on average"
+        lines["Tiles"] = (
+            f"{tiles.size}, overlapping by {100 * tiles.overlap:g} %; per image, {count}. The "
+            "protocol is a tile's, and the latency a whole image's"
+        )
     return lines
 
 

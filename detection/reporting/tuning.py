@@ -49,7 +49,7 @@ def format_choice(path: Path, run: Run, as_given: Run | None, questions: Questio
     point = run.operating_point()
     assert accuracy and runtime and model and p90  # noqa: PT018
     protocol = record.protocol
-    size = f" at {protocol.input_size}" if protocol.input_size else ""
+    size = f" at {protocol.input_and_tiles}" if protocol.input_and_tiles else ""
     size += " (rect)" * (protocol.resize == "rect")
     classes = run.settings["inference.classes"]
     lines = [

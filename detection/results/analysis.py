@@ -17,7 +17,7 @@ from detection.evaluation.matches import Matches
 from detection.evaluation.matching import IOU_THRESHOLDS
 from detection.evaluation.results import Results
 from detection.evaluation.weighted_ap import precision_curve
-from detection.results.drawing import as_jpeg, draw_suspect, draw_verdicts
+from detection.results.drawing import as_jpeg, draw_suspect, draw_verdicts, visible_part
 from detection.utils.errors import InputError
 from detection.utils.files import read_versioned, write_text
 
@@ -39,6 +39,7 @@ class WorstImage:
     missed: int
     wrong: int
     jpeg: bytes
+    crop: tuple[int, int, int, int] | None = None  # its corners, if it is not the whole image
 
 
 @dataclass(frozen=True)
@@ -98,12 +99,15 @@ def analyse(
 
 
 def _suspect_pictures(dataset: Dataset, suspects: Sequence[Suspect]) -> list[SuspectPicture]:
-    samples, pictures = {sample.id: sample for sample in dataset.samples}, []
-    for suspect in suspects:
+    samples, pictures = {sample.id: sample for sample in dataset.samples}, {}
+    for image_id in dict.fromkeys(suspect.image_id for suspect in suspects):
         with suppress(InputError):  # a results file can be scored without the images
-            picture = draw_suspect(samples[suspect.image_id].read(), suspect)
-            pictures.append(SuspectPicture(suspect, as_jpeg(picture)))
-    return pictures
+            image = samples[image_id].read()
+            for place, suspect in enumerate(suspects):
+                if suspect.image_id == image_id:
+                    pictures[place] = SuspectPicture(suspect, as_jpeg(draw_suspect(image, suspect)))
+            del image  # before the next is read
+    return [pictures[place] for place in sorted(pictures)]
 
 
 def _worst_images(
@@ -112,12 +116,15 @@ def _worst_images(
     worst = []
     for index, verdict in verdicts.items():
         sample = dataset.samples[index]
+        mistakes = [label.box for label in verdict.missed] + [row[1:5] for row in verdict.wrong]
+        part = visible_part(sample.size, mistakes)
         try:
-            picture = draw_verdicts(sample.read(), verdict, names)
+            picture = draw_verdicts(sample.read(), part, verdict, names)
         except InputError:  # a results file can be scored without the images
             continue
         counts = len(verdict.found), len(verdict.missed), len(verdict.wrong)
-        worst.append(WorstImage(sample.name, *counts, as_jpeg(picture)))
+        crop = None if part.size == sample.size else part[:4]
+        worst.append(WorstImage(sample.name, *counts, as_jpeg(picture), crop))
     return worst
 
 

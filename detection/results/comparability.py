@@ -10,7 +10,16 @@ _PROTOCOL = (
     "image_size", "resize", "batch_size", "obj_threshold", "class_conf_threshold",
     "iou_threshold", "pre_nms_topk_k", "nms_max_detections", "timed_threshold",
 )  # fmt: skip
-_OF_SOME = ("obj_threshold", "iou_threshold", "filter", "padding", "alignment")
+_OF_SOME = (
+    "obj_threshold",
+    "iou_threshold",
+    "filter",
+    "padding",
+    "alignment",
+    "tile overlap",
+    "tile levels",
+    "tile merge_iou",
+)
 _NMS = {"yolometer": "by yolometer", "model": "in the model", "none": "not needed (end to end)"}
 _SCENARIO = ("rate", "latency_bound_ms", "streams")
 
@@ -89,13 +98,18 @@ def protocol_differences(a: Record, b: Record) -> list[str]:
 
 
 def _protocol(record: Record) -> dict[str, object]:
-    protocol = record.protocol
+    protocol, tiles = record.protocol, record.protocol.tiles
     given = protocol.preprocessing  # None for YOLOv4, which takes the default, RGB/255
     pixels = replace(given or Preprocessing(), resize="none")  # this describes only the values
     padded = given if protocol.resize in ("letterbox", "rect") else None
     return {
         **{key: getattr(protocol, key) for key in _PROTOCOL},
         "image_size": protocol.input_size,
+        "tile size": tiles and str(tiles.size),
+        **{
+            f"tile {key}": tiles and getattr(tiles, key)
+            for key in ("overlap", "levels", "merge_iou")
+        },
         "preprocessing": f"({pixels})",
         "filter": given and given.filter,
         "padding": str(padded.padding) if padded else None,

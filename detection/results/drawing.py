@@ -7,12 +7,15 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
+from numpy.typing import ArrayLike
 
 from detection.data.images import with_channels
 from detection.data.own_pictures import marked_as_ours
 from detection.evaluation.diagnosis import Verdicts
 from detection.evaluation.label_suspects import Suspect
-from detection.structures import Detections, Image
+from detection.processing.tiles import Tile
+from detection.structures import Detections, Image, Size, Tiling
+from detection.utils.arrays import Array
 from detection.utils.errors import InputError, printable
 from detection.utils.files import atomic_path
 
@@ -20,6 +23,7 @@ _FONT = cv2.FONT_HERSHEY_SIMPLEX
 _Rectangle = tuple[int, int, int, int]  # left, top, right, bottom
 _FOUND, _RIGHT, _MISSED, _WRONG = (255, 255, 255), (60, 220, 120), (255, 210, 60), (255, 110, 230)
 _PAGE_SIDE, _MOST_CAPTIONS = 640, 8
+_VISIBLE, _MOST_CENTRES = 16, 500  # pixels across; boxes that a crop is chosen from
 _CROP = 400, 300  # width and height
 _FAR = 1 << 20  # OpenCV's coordinates have 32 bits
 
@@ -30,30 +34,51 @@ class _Mark(NamedTuple):
     caption: str = ""
 
 
-def draw_detections(image: Image, found: Detections, names: Sequence[str]) -> Image:
-    """An RGB copy with a box and a caption for each detection. Better ones lie on top."""
+def draw_detections(
+    image: Image, found: Detections, names: Sequence[str], tiling: Tiling | None = None
+) -> Image:
+    """An RGB copy with a box and a caption for each detection. Better ones lie on top.
+
+    With tiles, lines and captions are as thin as in one tile, so that they hide no small object.
+    """
     rows = zip(found.boxes.tolist(), found.labels.tolist(), found.scores, strict=True)
     marks = [
         _Mark(box, _colour(label), f"{names[label]} {score:.2f}") for box, label, score in rows
     ]
-    return _draw(image, marks)
+    return _draw(image, marks, max(tiling.size) if tiling else None)
 
 
-def draw_verdicts(image: Image, verdicts: Verdicts, names: Sequence[str]) -> Image:
-    """At a size for a page, with boxes in their verdict's colour and the largest mistakes named."""
-    scaled, scale = _fitted(image, (_PAGE_SIDE, _PAGE_SIDE))
+def visible_part(image: Size, boxes: ArrayLike, side: int = _PAGE_SIDE) -> Tile:
+    """Returns the whole image, unless these x, y, width, height would be too small to see in a
+    picture of this side. Then it returns a crop that shows as many of them as it can.
+    """
+    boxes, whole = np.reshape(boxes, (-1, 4))[:_MOST_CENTRES], Tile(0, 0, *image)
+    if not len(boxes):
+        return whole
+    width = max(np.median(np.sqrt(boxes[:, 2] * boxes[:, 3])) / _VISIBLE, 1) * side
+    if max(image) < 2 * width:
+        return whole
+    sides = np.minimum(image, (round(width), round(0.75 * width)))
+    centres = boxes[:, :2] + boxes[:, 2:] / 2
+    are_near = (abs(centres[:, None] - centres) < 0.4 * sides).all(axis=2)
+    corner = (centres[are_near.sum(axis=1).argmax()] - sides / 2).clip(0, image - sides).astype(int)
+    return Tile(*corner.tolist(), *(corner + sides).tolist())
+
+
+def draw_verdicts(image: Image, part: Tile, verdicts: Verdicts, names: Sequence[str]) -> Image:
+    """Draws a part of an image for a page, with a colour per verdict and large mistakes named."""
+    scaled, scale = fitted(part.of(image), (_PAGE_SIDE, _PAGE_SIDE))
 
     def mark(box: Sequence[float], colour: tuple[int, ...], caption: str = "") -> _Mark:
-        x, y, width, height = (side * scale for side in box)
-        return _Mark((x, y, x + width, y + height), colour, caption)
+        x, y, width, height = (side * scale for side in np.subtract(box, (*part[:2], 0, 0)))
+        is_seen = -width < x < scaled.shape[1] and -height < y < scaled.shape[0]
+        return _Mark((x, y, x + width, y + height), colour, caption * bool(is_seen))
 
     mistakes = [mark(label.box, _MISSED, names[label.category]) for label in verdicts.missed]
     mistakes += [
         mark(row[1:5], _WRONG, f"{names[int(row[6])]} {row[5]:.2f}") for row in verdicts.wrong
     ]
-    mistakes.sort(
-        key=lambda mistake: (mistake.box[0] - mistake.box[2]) * (mistake.box[3] - mistake.box[1])
-    )
+    mistakes.sort(key=lambda x: (not x.caption, (x.box[0] - x.box[2]) * (x.box[3] - x.box[1])))
     marks = mistakes[:_MOST_CAPTIONS] + [
         mistake._replace(caption="") for mistake in mistakes[_MOST_CAPTIONS:]
     ]
@@ -71,7 +96,7 @@ def draw_suspect(image: Image, suspect: Suspect) -> Image:
     sides = np.minimum(max(((high - low) * 1.4 / _CROP).max(), 0.2) * np.array(_CROP), limits)
     left, top = start = ((low + high - sides) / 2).clip(0, limits - sides).astype(int)
     width, height = np.ceil(sides).astype(int)
-    crop, scale = _fitted(image[top : top + height, left : left + width], _CROP)
+    crop, scale = fitted(image[top : top + height, left : left + width], _CROP)
     labelled, other = ((boxes - np.tile(start, 2)) * scale).tolist()
     if suspect.confidence is None:
         marks = [_Mark(other, _FOUND, suspect.other_class)]
@@ -82,7 +107,7 @@ def draw_suspect(image: Image, suspect: Suspect) -> Image:
     return _draw(crop, marks)
 
 
-def _fitted(image: Image, size: tuple[int, int]) -> tuple[Image, float]:
+def fitted(image: Image, size: tuple[int, int]) -> tuple[Image, float]:
     """Scales an image to fit a width and a height, in RGB. Returns it with the scale."""
     scale = min(size[0] / image.shape[1], size[1] / image.shape[0])
     scaled = cv2.resize(
@@ -93,10 +118,10 @@ def _fitted(image: Image, size: tuple[int, int]) -> tuple[Image, float]:
     return np.asarray(scaled, np.uint8), scale
 
 
-def _draw(image: Image, marks: Sequence[_Mark]) -> Image:
-    """Earlier marks lie on top."""
+def _draw(image: Image, marks: Sequence[_Mark], side: int | None = None) -> Image:
+    """Earlier marks lie on top. They suit a picture of at most this side."""
     picture = with_channels(image, 3).copy()
-    scale = max(max(picture.shape[:2]) / 640, 0.8)
+    scale = max(min(max(picture.shape[:2]), side or _FAR) / 640, 0.8)
     boxes = np.clip([mark.box for mark in marks], -_FAR, _FAR).round().astype(int).tolist()
     for box, mark in reversed(list(zip(boxes, marks, strict=True))):
         cv2.rectangle(picture, box[:2], box[2:], mark.colour, max(round(2 * scale), 1))
@@ -107,11 +132,14 @@ def _draw(image: Image, marks: Sequence[_Mark]) -> Image:
         for box, mark in zip(boxes, marks, strict=True)
         if mark.caption
     ]
-    taken: list[_Rectangle] = []
-    for box, mark in captioned:
+    taken = np.zeros((len(captioned), 4), int)
+    for row, (box, mark) in enumerate(captioned):
         (width, height), descent = cv2.getTextSize(mark.caption, _FONT, font_scale, weight)
-        taken.append(_place(box, width + 2 * margin, height + descent + margin, picture, taken))
-    for (_, mark), (left, top, right, bottom) in reversed(list(zip(captioned, taken, strict=True))):
+        size = width + 2 * margin, height + descent + margin
+        taken[row] = _place(box, *size, picture, taken[:row])
+    for (_, mark), (left, top, right, bottom) in zip(
+        captioned[::-1], taken[::-1].tolist(), strict=True
+    ):
         cv2.rectangle(picture, (left, top), (right - 1, bottom - 1), mark.colour, cv2.FILLED)
         origin = left + margin, bottom - 2 * margin
         cv2.putText(
@@ -141,9 +169,7 @@ def _colour(label: int) -> tuple[int, ...]:
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.62, 1.0))
 
 
-def _place(
-    box: Sequence[int], width: int, height: int, picture: Image, taken: list[_Rectangle]
-) -> _Rectangle:
+def _place(box: Sequence[int], width: int, height: int, picture: Image, taken: Array) -> _Rectangle:
     """The spot along the box's top or bottom edge where a caption covers least of the others."""
     options = []
     for top in (box[1] - height, box[1], box[3] - height, box[3]):
@@ -151,8 +177,6 @@ def _place(
             x = max(min(left, picture.shape[1] - width), 0)
             y = max(min(top, picture.shape[0] - height), 0)
             options.append((x, y, x + width, y + height))
-    return min(options, key=lambda option: sum(_overlap(option, other) for other in taken))
-
-
-def _overlap(a: _Rectangle, b: _Rectangle) -> int:
-    return max(min(a[2], b[2]) - max(a[0], b[0]), 0) * max(min(a[3], b[3]) - max(a[1], b[1]), 0)
+    spots = np.array(options)[:, None]
+    sides = np.minimum(spots[..., 2:], taken[:, 2:]) - np.maximum(spots[..., :2], taken[:, :2])
+    return options[sides.clip(min=0).prod(axis=2).sum(axis=1).argmin()]

@@ -23,7 +23,7 @@ from detection.evaluation.metrics import Accuracy
 from detection.models.model import CALLABLE, ModelInfo
 from detection.processing.preprocessing import Preprocessing
 from detection.runtimes.protocol import RuntimeInfo
-from detection.structures import Size
+from detection.structures import Size, Tiling
 from detection.utils.machine import instruction_sets, processor_name, usable_cores
 
 _OPTIONAL = (
@@ -165,6 +165,14 @@ class DataRecord:
 
 
 @dataclass(frozen=True)
+class TilesRecord(Tiling):
+    """How images were cut, and into how many tiles, of all levels."""
+
+    per_image: float  # the mean
+    most: int
+
+
+@dataclass(frozen=True)
 class ProtocolRecord:
     """How the detections were made and scored. What is not known is None."""
 
@@ -183,14 +191,21 @@ class ProtocolRecord:
     nms: str | None = None  # whose NMS applied: "yolometer", "model", or "none" if none is needed
     preprocessing: Preprocessing | None = None  # None for a YOLOv4 network and for a callable
     timed_threshold: float | None = None  # the benchmark's confidence threshold, if it had its own
+    tiles: TilesRecord | None = None  # the input size and the limits are then those of a tile
 
     @property
     def input_size(self) -> str | None:
         """The input size in words, or None where the model resizes images itself."""
-        if not self.image_size or self.resize != "short-side":
-            return self.image_size and str(self.image_size)
-        longest = self.preprocessing and self.preprocessing.long_side
-        return f"short side {min(self.image_size)}" + (f", long {longest}" if longest else "")
+        size = self.image_size and str(self.image_size)
+        if self.image_size and self.resize == "short-side":
+            longest = self.preprocessing and self.preprocessing.long_side
+            size = f"short side {min(self.image_size)}" + (f", long {longest}" if longest else "")
+        return size
+
+    @property
+    def input_and_tiles(self) -> str | None:
+        """Like `input_size`, with the size of any tiles."""
+        return ", ".join(str(x) for x in (self.input_size, self.tiles) if x) or None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -206,6 +221,7 @@ class Record:
     latency_ms: dict[str, Latency] | None = None
     latency_note: str | None = None  # why it has no stages
     speed_hint: str | None = None  # a setting that would be faster on this machine
+    suggested_tile: int | None = None  # a size of tiles to try, where many objects are tiny
     batch_sizes: list[int] = field(default_factory=list)  # of each latency sample
     images_per_second: float | None = None
     scenario: ScenarioResult | None = None

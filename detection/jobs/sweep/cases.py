@@ -34,7 +34,7 @@ _SPEED = Effect.BATCHING | Effect.THREADS | Effect.WORKERS | Effect.TIMING
 _WORDS = {
     "model.image_size": "size", "model.micro_batch_size": "batch", "system.runtime": "",
     "model.precision": "", "model.weights": "", "inference.resize": "", "dataset.path": "",
-    "benchmark.scenario": "", "model.source": "", MODEL: "", CONFIG: "",
+    "benchmark.scenario": "", "model.source": "", "tiles.size": "tile", MODEL: "", CONFIG: "",
 }  # fmt: skip
 
 

@@ -12,7 +12,7 @@ from detection.config.merging import ConfigValues
 from detection.config.options import SEEDED
 from detection.export.job import run_export
 from detection.export.onnx_file import OnnxOptions
-from detection.jobs.scoring import plan_scoring
+from detection.jobs.scoring import plan_scoring, with_suggested_tile
 from detection.jobs.sweep.cases import Case, Planner, labels_of
 from detection.jobs.sweep.file import SweepFile, with_models
 from detection.jobs.sweep.job import Sweep, SweepOptions, planned_sweep
@@ -40,6 +40,7 @@ _OF_CASES = {
     "benchmark.settle_seconds": 1.0,
     "report.html": False,
 }
+_NOT_BUILT_IN = ("inference.classes", "tiles.")
 _SHIPPING_SECONDS, _FEWEST_IMAGES = 20.0, 64
 _PASSES = 6  # over the dataset, which half of the time must allow
 
@@ -132,7 +133,7 @@ def run_tune(
     given = [(x.contender, result) for x, result in search.runs.items() if result and not x.changes]
     as_given = max(given, key=lambda pair: pair[0] is chosen.contender)[1] if given else None
     summary = format_choice(path, run, as_given, request.questions)
-    if (script := sweep.folder / shipping.SCRIPT).exists():
+    if (script := sweep.folder / shipping.SCRIPT).exists() and not run.record.protocol.tiles:
         summary += f"\n\n{format_script(script, search.slowdowns(chosen))}"
     return Tuning(path, run, as_given, sweep.folder, [], summary)
 
@@ -191,7 +192,7 @@ def _contender(
 ) -> Contender:
     model, _, overrides = planner.open(label, varied, common, flags)
     require_weights(model, {key: x for key, x in overrides.items() if x != SEEDED})
-    if model.settings.model.micro_batch_size > 1 or model.settings.scenario:
+    if model.settings.images_per_batch > 1 or model.settings.scenario:
         raise InputError(
             f"tune times one image at a time, and {label} runs in batches or in a scenario. Use "
             "sweep for that, or a model with a batch size of 1."
@@ -203,6 +204,8 @@ def _contender(
         raise InputError(
             f"tune needs the accuracy of {label}, and cannot measure it: {scoring.skipped_because}."
         )
+    with muted_notices():  # the search tries them itself
+        scoring = with_suggested_tile(scoring, subject.settings, model.preprocessor, dataset)
     case = planner.plan(label, varied, common, flags)
     if case is None or case.fault:
         raise InputError(str(case and case.fault))
@@ -225,7 +228,7 @@ def _as_onnx(
     if not path.is_file():
         show(f"Converting {contender.label} to ONNX")
         _, config, overrides = planner.open(label, contender.varied, {}, contender.flags)
-        overrides = {key: x for key, x in overrides.items() if key != "inference.classes"}
+        overrides = {key: x for key, x in overrides.items() if not key.startswith(_NOT_BUILT_IN)}
         run_export(config, overrides, "tune", path, typed={}, onnx=OnnxOptions("nms"))
     flags = {k: x for k, x in contender.flags.items() if k not in ("model.weights", "model.source")}
     with muted_notices():

@@ -74,7 +74,9 @@ class Search:
     def slowdowns(self, chosen: Trial) -> dict[str, float]:
         """How many times as long a trial's model took in each runtime, at the model's own size."""
         alike = [x for x in self._working() if x.contender is chosen.contender]
-        at_own_size = [x for x in alike if not x.changes.keys() & {space.SIZE, space.RESIZE}]
+        at_own_size = [
+            x for x in alike if not x.changes.keys() & {space.SIZE, space.RESIZE, space.TILE}
+        ]
         precision = chosen.changes.get(space.PRECISION)
         same = [x for x in at_own_size if x.changes.get(space.PRECISION) == precision]
         base = next((x.ms for x in same if x.runtime == chosen.runtime), None)
@@ -154,11 +156,7 @@ class Search:
 
     def _walk(self, line: Line, given: Trial, images: int, until: float) -> None:
         """Tries sizes up from a first guess until too slow, and down until too inaccurate."""
-        sides, own, failures = (
-            space.sides_of(line.contender),
-            max(space.own_size(line.contender)),
-            0,
-        )
+        sides, own, failures = line.sides(), max(space.own_size(line.contender)), 0
         has_limit = "under_ms" in self.questions.limits
         reach = own * math.sqrt(self.questions.under_ms / given.p90_ms) if has_limit else own
         start = max(sum(side <= min(reach, own) for side in sides) - 1, 0)
@@ -203,7 +201,7 @@ class Search:
         own = Line(contender, {}), max(space.own_size(contender))
         line, first = self._places.get(leader, own)
         line, seconds = replace(line, backend=backend), _QUANTISING_SECONDS
-        for side in [first, *(side for side in space.sides_of(contender) if side > first)][:3]:
+        for side in [first, *(side for side in line.sides() if side > first)][:3]:
             until = time.monotonic() + self._spare() - 2 * seconds  # exporting quantises it again
             if (trial := self._timed(contender, *line.at(side), until)) is None:
                 return

@@ -24,6 +24,7 @@ _FOR_DEPLOYMENT = (
     "preprocess.",
     "decode.",
     "inference.",
+    "tiles.",
     "dataset.pixel_range",
 )
 

@@ -1,4 +1,4 @@
-"""The settings that `tune` tries for a model: runtimes, precisions, input sizes and shapes."""
+"""The settings that `tune` tries for a model: runtimes, precisions, sizes, shapes and tiles."""
 
 import math
 from dataclasses import dataclass
@@ -13,14 +13,15 @@ from detection.engine.extension import usable_instruction_sets
 from detection.jobs.tune.trials import Contender
 from detection.models.model import Form, Model
 from detection.runtimes.choice import choose_runtime, is_on_cpu
-from detection.structures import Size
+from detection.structures import Size, size_as_setting
 from detection.utils.errors import InputError, muted_notices, notify
 from detection.utils.extras import is_installed, not_installed
 from detection.utils.machine import has_bfloat16, instruction_sets
 
-SIZE, RESIZE = "model.image_size", "inference.resize"
+SIZE, RESIZE, TILE = "model.image_size", "inference.resize", "tiles.size"
 RUNTIME, PRECISION = "system.runtime", "model.precision"
 _FACTORS = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1, 1.25, 1.5, 2)  # of the model's own size
+_TILE_FACTORS = (4, 3, 2, 1.5, 1)  # likewise
 _STEP, _SMALLEST = 32, 96
 _ALIKE, _MOST = 0.03, 0.9  # aspect ratios this close count as one, if this fraction has it
 _INT8_PRODUCTS = ("vnni", "amx_int8", "asimddp", "i8mm")
@@ -35,14 +36,34 @@ class Line:
     backend: ConfigValues
     aspect: float | None = None  # height over width of a fixed rectangle
     is_rect: bool = False  # each image gets its own rectangle
+    is_tiled: bool = False  # the input keeps its size, and that of the tiles varies
+
+    def sides(self) -> list[int]:
+        """Returns the long sides to try, ascending. More pixels than the images have add nothing.
+
+        With tiles, a side is that at which the whole image would have as much detail.
+        """
+        own, usual = max(own_size(self.contender)), _usual_side(self.contender)
+        if self.is_tiled:
+            return [round(usual / x) for x in _TILE_FACTORS if usual >= 1.5 * x * own]
+        if not _is_resizable(self.contender):
+            return [own]
+        largest = max(own, math.ceil(usual / _STEP) * _STEP)
+        sides = {min(round(own * factor / _STEP) * _STEP, largest) for factor in _FACTORS}
+        return sorted({own, *(side for side in sides if side >= _SMALLEST)})
 
     def at(self, side: int) -> tuple[ConfigValues, list[str]]:
         """Returns the changes for this long side, and the words for them."""
         own = own_size(self.contender)
+        if self.is_tiled:
+            factor = _usual_side(self.contender) / side
+            tile = size_as_setting(Size(*(round(x * factor / 16) * 16 for x in own)))
+            name = f"tiles of {tile if isinstance(tile, int) else 'x'.join(map(str, tile))}"
+            return {TILE: tile} | self.backend, [name, *backend_words(self.backend)]
         aspect = self.aspect or own.height / own.width
         short = math.ceil(round(side * min(aspect, 1 / aspect), 3) / _STEP) * _STEP
         size = own if side == max(own) and not self.aspect else _oriented(side, short, aspect)
-        changes: ConfigValues = {} if size == own else {SIZE: _as_setting(size)}
+        changes: ConfigValues = {} if size == own else {SIZE: size_as_setting(size)}
         words = [f"{size.width}x{size.height}" if len(set(size)) > 1 else str(size.width)]
         if self.is_rect:
             changes[RESIZE] = "rect"
@@ -60,15 +81,11 @@ def backend_words(backend: ConfigValues) -> list[str]:
     return list(filter(None, [precision and precision_name(precision), runtime]))
 
 
-def sides_of(contender: Contender) -> list[int]:
-    """Returns the long sides to try, ascending. More pixels than the images have add nothing."""
-    own = max(own_size(contender))
-    if not _is_resizable(contender):
-        return [own]
-    usual = np.median([max(sample.size) for sample in contender.dataset.samples])
-    largest = max(own, math.ceil(usual / _STEP) * _STEP)
-    sides = {min(round(own * factor / _STEP) * _STEP, largest) for factor in _FACTORS}
-    return sorted({own, *(side for side in sides if side >= _SMALLEST)})
+def _usual_side(contender: Contender) -> float:
+    """Returns the long side of what the model is given: an image, or a tile of it."""
+    usual = float(np.median([max(sample.size) for sample in contender.dataset.samples]))
+    tiling = contender.subject.settings.tiling
+    return min(usual, max(tiling.size)) if tiling else usual
 
 
 def between(low: int, high: int) -> list[int]:
@@ -78,9 +95,17 @@ def between(low: int, high: int) -> list[int]:
 
 
 def lines_of(contender: Contender, backend: ConfigValues) -> list[Line]:
-    """Returns the shapes to try. Images of one aspect ratio get a fixed rectangle that fits it."""
-    as_given, mode = Line(contender, backend), contender.subject.settings.inference.resize
-    if contender.fixes(RESIZE) or mode not in ("letterbox", "stretch"):
+    """Returns the shapes to try, after tiles if many objects are tiny."""
+    tiled = Line(contender, backend, is_tiled=True)
+    has_tiles = bool(contender.scoring.suggested_tile and tiled.sides())
+    return [tiled] * has_tiles + _shapes(contender, backend)
+
+
+def _shapes(contender: Contender, backend: ConfigValues) -> list[Line]:
+    """Images of one aspect ratio get a fixed rectangle that fits it."""
+    settings = contender.subject.settings
+    as_given, mode = Line(contender, backend), settings.inference.resize
+    if contender.fixes(RESIZE) or settings.tiling or mode not in ("letterbox", "stretch"):
         return [as_given]
     aspects = np.array([x.size.height / x.size.width for x in contender.dataset.samples])
     aspect, own = float(np.median(aspects)), own_size(contender)
@@ -185,7 +210,3 @@ def _is_resizable(contender: Contender) -> bool:
 
 def _oriented(long: int, short: int, aspect: float) -> Size:
     return Size(long, short) if aspect <= 1 else Size(short, long)
-
-
-def _as_setting(size: Size) -> int | list[int]:
-    return size.width if size.width == size.height else list(size)

@@ -256,7 +256,7 @@ class Trials:
 def _time_briefly(detector: Detector, contender: Contender) -> list[float]:
     """Returns the milliseconds of a few calls, at a threshold such as people deploy."""
     detector = above(detector, contender.subject.settings.inference.plot_threshold)
-    samples = spanning_shapes(contender.dataset.samples, detector.preprocessor)
+    samples = spanning_shapes(contender.dataset.samples, detector.feeder)
     with detector.being_timed(1):
         middle = samples[len(samples) // 2 :][:1]
         first = latency_pass(detector, middle, 1, Budget(1, _FEWEST_BATCHES, 0)).seconds["total"]

@@ -28,7 +28,7 @@ from detection.models.exported.reading import (
 from detection.models.model import Decoder, Model, ModelInfo
 from detection.processing.nms import Thresholds
 from detection.processing.preprocessing import FloatPreprocessor, Preprocessing
-from detection.structures import LayerSummary, Size
+from detection.structures import LayerSummary, Size, size_as_setting
 from detection.utils.cache import recall, remember
 from detection.utils.errors import InputError, listing, muted_notices, notify, shell_command
 
@@ -195,7 +195,7 @@ class ExportedModel(Model):
             | values
             | {
                 "model.family": family.name,
-                "model.image_size": size.width if size.width == size.height else list(size),
+                "model.image_size": size_as_setting(size),
                 "model.input_channels": file.channels,
                 "model.n_classes": classes,
                 "model.class_names": list(names or ()),

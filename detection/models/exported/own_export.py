@@ -8,7 +8,7 @@ import msgspec
 
 from detection.processing.nms import Thresholds
 from detection.processing.preprocessing import Preprocessing
-from detection.structures import DistanceHead, Head, Size, Tuned
+from detection.structures import DistanceHead, Head, Size, Tiling, Tuned
 from detection.utils.errors import InputError
 
 _KEY = "yolometer"
@@ -33,6 +33,7 @@ class OwnExport:
     classes: int | None = None  # where the outputs have no axis of them
     input: str = "float32"  # with bytes, the graph applies `preprocessing`'s arithmetic itself
     tuned: Tuned | None = None
+    tiles: Tiling | None = None  # the graph takes one of them
 
     @property
     def map_names(self) -> list[str]:
@@ -60,8 +61,7 @@ class OwnExport:
     def as_metadata(self) -> dict[str, str]:
         """Writes the oldest version that holds it, so that earlier releases open what they can."""
         fields = msgspec.to_builtins(self)
-        if self.tuned is None:
-            del fields["tuned"]
-        if self.preprocessing is None:
+        fields = {k: x for k, x in fields.items() if x or k not in ("tuned", "tiles")}
+        if self.preprocessing is self.tiles is None:
             fields = {"version": 1} | {k: x for k, x in fields.items() if k not in _SINCE_2}
         return {_KEY: msgspec.json.encode({"version": 2} | fields).decode()}

@@ -27,7 +27,7 @@ from detection.models.onnx.reading import StoredModel, read_onnx, widened
 from detection.models.onnx.resizing import FixedSizeError, at_one_size, stride_of, with_any_size
 from detection.processing.nms import Thresholds
 from detection.processing.preprocessing import ZERO_PADDING, BytePreprocessor, FloatPreprocessor
-from detection.structures import LayerSummary, Postprocessing, Size
+from detection.structures import LayerSummary, Postprocessing, Size, Tiling
 from detection.utils.cache import cached
 from detection.utils.errors import InputError, muted_notices, notify
 from detection.utils.files import user_path
@@ -49,6 +49,8 @@ class OnnxModel(ExportedModel):
         path, view = user_path(settings.model.weights), GraphView(stored.model)
         if (own := OwnExport.of(path, view.metadata)) and own.input != "float32":
             view = GraphView(without_byte_input(path, stored.model))
+        if own and own.tiles:
+            settings = _with_tiles(settings, own.tiles)
         self.tuned, wanted = own.tuned if own else None, settings.model.precision
         precision = _precision(path, view.precision, wanted)
         if self.tuned and wanted == "single":  # `auto` would be the precision that it was tuned in
@@ -244,6 +246,12 @@ class OnnxModel(ExportedModel):
 def open_model(settings: Settings, download: bool) -> OnnxModel:
     with using_threads(settings.thread_count()):  # recognising a file takes a trial run
         return OnnxModel(settings, read_onnx(user_path(settings.model.weights)))
+
+
+def _with_tiles(settings: Settings, tiles: Tiling) -> Settings:
+    """Applies the tiles that a file was exported with, except where the user has set others."""
+    given = settings.given - ({"tiles.size"} if settings.tiles.size == "auto" else set())
+    return settings.changed({k: x for k, x in tiles.as_settings().items() if k not in given})
 
 
 def _precision(path: Path, stored: str, wanted: str) -> str:
