@@ -43,7 +43,8 @@ def write_case(folder: Path, images: int) -> None:
         write_results(folder / name, found.round(4), range(images), range(CLASSES))
     content = {
         "images": [
-            {"id": n, "file_name": f"{n}.jpg", "width": 640, "height": 480} for n in range(images)
+            {"id": n, "file_name": f"{n % 3}/{n}.jpg", "width": 640, "height": 480, "camera": n % 8}
+            for n in range(images)
         ],
         "categories": [{"id": n, "name": f"class {n}"} for n in range(CLASSES)],
         "annotations": [

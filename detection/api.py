@@ -17,6 +17,7 @@ from typing import Any
 from detection.config.idle import Usage, refuse_idle
 from detection.config.keywords import keyword_settings, typed_keywords
 from detection.config.merging import ConfigValues
+from detection.config.options import OF_CALLABLE
 from detection.config.reading import with_absolute_paths
 from detection.config.values import Parser, fraction, positive, share
 from detection.data.class_names import given_class_names
@@ -50,6 +51,9 @@ def evaluate(
     eval_max_detections: int | None = None,
     min_precision: float | None = None,
     min_recall: float | None = None,
+    slices: PathLike | None = None,
+    corrupt: str | None = None,
+    reference: Detector | PathLike | None = None,
     workers: int | None = None,
     download: bool = False,
     label: str | None = None,
@@ -83,6 +87,12 @@ def evaluate(
             those with at least this precision. See `Run.operating_point`.
         min_recall: From 0 to 1. Choose the confidence threshold with the best precision among
             those with at least this recall. With both minimums or neither, F1 is maximised.
+        slices: A CSV file with a row for each image, by whose columns `Run.slices` also goes.
+        corrupt: Measure under a bad condition: "dark", "blur", "noise" or "jpeg". "dark:1" to
+            "dark:5" sets the severity, which is 3 by default. See docs/failures.md.
+        reference: A detector, or a model as for `Detector.load`, whose confident detections take
+            the place of labels. `data` may then be any images or a video, and the run has
+            `agreement` instead of `ap`.
         workers: The number of threads that read and resize images. With 0, the calling thread
             does it.
         download: Download any missing files of COCO val2017.
@@ -110,10 +120,13 @@ def evaluate(
         "data": data, "split": split, "limit": limit, "batch_size": batch_size,
         "class_map": class_map, "skip_bad": skip_bad, "eval_max_detections": eval_max_detections,
         "workers": workers, "min_precision": min_precision, "min_recall": min_recall,
-        "label": label, "classes": classes, "tile": tile,
+        "label": label, "classes": classes, "tile": tile, "slices": slices, "corrupt": corrupt,
+        "reference": OF_CALLABLE if isinstance(reference, Detector) else reference,
     }  # fmt: skip
     given = _given("evaluate", keywords, settings)
     subject = Subject.of_detector(detector, given, is_benchmark=False)
+    if isinstance(reference, Detector):
+        subject = replace(subject, reference=reference)
     refuse_idle(Usage("evaluate", typed_keywords(keywords, settings), subject.settings))
     if resume and (output is None or force):
         raise InputError(
@@ -207,6 +220,8 @@ def score(
     eval_max_detections: int | None = None,
     min_precision: float | None = None,
     min_recall: float | None = None,
+    slices: PathLike | None = None,
+    reference: PathLike | None = None,
     label: str | None = None,
     output: PathLike | None = None,
     force: bool = False,
@@ -247,6 +262,8 @@ def score(
             those with at least this precision. See `Run.operating_point`.
         min_recall: From 0 to 1. Choose the confidence threshold with the best precision among
             those with at least this recall. With both minimums or neither, F1 is maximised.
+        slices: A CSV file with a row for each image, by whose columns `Run.slices` also goes.
+        reference: A model whose confident detections take the place of labels, as in `evaluate`.
         label: A name for the run in tables, comparisons and reports.
         output: A folder to save the run and its HTML report in. Default: nothing is saved.
         force: Overwrite an earlier run in `output`.
@@ -267,7 +284,8 @@ def score(
     keywords = {
         "data": data, "split": split, "limit": limit, "class_map": class_map, "skip_bad": skip_bad,
         "eval_max_detections": eval_max_detections, "min_precision": min_precision,
-        "min_recall": min_recall, "label": label, "classes": classes,
+        "min_recall": min_recall, "label": label, "classes": classes, "slices": slices,
+        "reference": reference,
     }  # fmt: skip
     given = _given("score", keywords, settings)
     merged = scoring_settings(inherited_settings(results, given), given)
@@ -325,6 +343,8 @@ def tune(
     split: str | None = None,
     limit: int | None = None,
     class_map: Mapping[str, str] | None = None,
+    reference: PathLike | None = None,
+    corrupt: str | None = None,
     tile: int | tuple[int, int] | None = None,
     threads: int | None = None,
     calibration: PathLike | None = None,
@@ -354,6 +374,8 @@ def tune(
         split: The split of the dataset, such as "test". Default: its validation split.
         limit: Use a random sample of this many images. Default: as many as the time allows.
         class_map: Maps the dataset's class names to the model's, where they differ.
+        reference: A model whose confident detections take the place of labels, as in `evaluate`.
+        corrupt: Tune for a bad condition, as in `evaluate`.
         tile: The size of the tiles, or 0 for none. Default: searched, if many objects are tiny.
         threads: The CPU threads that the model may use. Default: one per core.
         calibration: Other images, on which int8 is calibrated. Default: the train split.
@@ -377,7 +399,7 @@ def tune(
     keywords = {
         "data": data, "classes": classes, "min_precision": min_precision, "min_recall": min_recall,
         "split": split, "limit": limit, "class_map": class_map, "threads": threads,
-        "calibration": calibration, "tile": tile,
+        "calibration": calibration, "tile": tile, "reference": reference, "corrupt": corrupt,
     }  # fmt: skip
     given = _given("tune", keywords, settings)
     listed = list(models) if isinstance(models, list | tuple) else [models]

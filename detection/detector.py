@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
@@ -37,8 +38,7 @@ from detection.processing.preprocessing import (
     check_input_size,
     make_batch,
 )
-from detection.processing.tile_merging import merge_tiles
-from detection.processing.tiles import Tile, Tiler
+from detection.processing.tiler import Tiler
 from detection.runtimes.choice import choose_runtime, settled, start_runtime
 from detection.runtimes.memory import require_memory
 from detection.structures import BatchShape, Detections, Image, Size, Tiling
@@ -308,7 +308,13 @@ class Detector:
     @property
     def feeder(self) -> Preprocessor:
         """What prepares images for `run`: the model's preprocessor, unless they get tiles."""
-        return Tiler(tiling, self.preprocessor) if (tiling := self.tiling) else self.preprocessor
+        if (tiling := self.tiling) is None:
+            return self.preprocessor
+        shape, wanted = (
+            self.preprocessor.place(tiling.size).canvas,
+            self._settings.model.micro_batch_size,
+        )
+        return Tiler(tiling, self.preprocessor, self._list_batch_size(shape, wanted))
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -442,6 +448,23 @@ class Detector:
             self.preprocessor, self.exported = model.preprocessor, model
             self.model, self._settings = model.info, model.settings
 
+    def above(self, confidence: float) -> "Detector":
+        """Returns a copy on the same runtime that keeps only scores above `confidence`."""
+        stricter = copy.copy(self)
+        stricter.decoder = self.decoder.with_thresholds(confidence, None)
+        return stricter
+
+    def with_limit(self, limit: int | str) -> "Detector":
+        """Returns a detector that keeps this many detections, or all it can. It may be a copy."""
+        thresholds = self.thresholds
+        if thresholds is None or isinstance(limit, str) or limit == thresholds.max_detections:
+            return self
+        limit = min(limit, self.model.postprocessing.max_detections or limit)
+        fitted = copy.copy(self)
+        fitted.decoder = copy.copy(self.decoder)
+        fitted.thresholds = replace(thresholds, max_detections=limit)
+        return fitted
+
     def with_tiles_of(self, settings: Settings) -> "Detector":
         """Returns a detector with those tiles and batches of them. It may share this runtime."""
         if settings.tiling is self.tiling is None:
@@ -453,52 +476,26 @@ class Detector:
 
     def input_shapes(self, batch: Batch) -> list[BatchShape]:
         """Returns the shapes that the runtime will get for a batch, so that it can prepare them."""
-        if not isinstance(tiler := self.feeder, Tiler):
-            return [batch.images.shape]
-        (image,) = batch.images
-        batches = tiler.batches(size_of(image), self._tile_batch_size(tiler))
-        examples = {(size, len(tiles)): tiles[0] for size, tiles in batches}
-        blanks = (np.zeros((*tiler.seen_size(x)[::-1], 3), np.uint8) for x in examples.values())
-        shapes = (self.preprocessor(blank)[0].shape for blank in blanks)
-        return [(count, *shape) for (_, count), shape in zip(examples, shapes, strict=True)]
+        if isinstance(tiler := self.feeder, Tiler):
+            return tiler.input_shapes(batch.placements[0].original)
+        return [batch.images.shape]
 
     def run(self, batch: Batch, decoder: Decoder | None = None) -> Outcome:
         """Detects objects in a batch from `feeder`, and times each stage. Call it within `running`.
 
         A call, an evaluation and a benchmark all go through this method.
         """
-        if isinstance(tiler := self.feeder, Tiler):
-            return self._run_tiles(batch, tiler, decoder or self.decoder)
-        return self._run(batch, decoder or self.decoder)
+        decoder = decoder or self.decoder
+        if not isinstance(tiler := self.feeder, Tiler):
+            return Outcome(batch.indices, *self._run(batch, decoder))
+        (image,), thresholds = batch.images, decoder.thresholds
+        asked = thresholds.score if thresholds else getattr(decoder, "confidence", None)
+        least = max(asked or 0, self.model.postprocessing.score or 0)
+        limit = thresholds.max_detections if thresholds else None
+        found, seconds = tiler.detect(image, partial(self._run, decoder=decoder), least, limit)
+        return Outcome(batch.indices, [found], seconds)
 
-    def _run_tiles(self, batch: Batch, tiler: Tiler, decoder: Decoder) -> Outcome:
-        """Runs one image. Cutting counts as preprocessing, and merging as postprocessing."""
-        (image,) = batch.images
-        found: dict[Tile, Detections] = {}
-        seconds = np.zeros(1 if self.runtime.is_whole_detector else 3)
-        for _, tiles in tiler.batches(size_of(image), self._tile_batch_size(tiler)):
-            start = time.perf_counter()
-            crops = [tiler.cut(image, tile) for tile in tiles]
-            seconds[0] += time.perf_counter() - start
-            outcome = self._run(make_batch(crops, range(len(crops)), self.preprocessor), decoder)
-            seconds += outcome.seconds
-            for tile, crop, detections in zip(tiles, crops, outcome.found, strict=True):
-                found[tile] = tile.located(detections, size_of(crop))
-        start, (merged, *others) = time.perf_counter(), found.values()
-        if others:
-            merged = merge_tiles(found, size_of(image), tiler.tiling)
-            merged = merged[merged.scores > self._least_score(decoder)]
-            if thresholds := decoder.thresholds:
-                merged = merged[: thresholds.max_detections * sum(x.scale == 1 for x in found)]
-        seconds[-1] += time.perf_counter() - start
-        return Outcome(batch.indices, [merged], seconds.tolist())
-
-    def _least_score(self, decoder: Decoder) -> float:
-        """Merging lowers some scores, so the threshold applies again."""
-        asked = decoder.thresholds.score if decoder.thresholds else decoder.confidence  # type: ignore[attr-defined]
-        return max(asked or -1, self.model.postprocessing.score or -1)
-
-    def _run(self, batch: Batch, decoder: Decoder) -> Outcome:
+    def _run(self, batch: Batch, decoder: Decoder) -> tuple[list[Detections], Sequence[float]]:
         start = time.perf_counter()
         if isinstance(decoder, YoloDecoder | DistanceDecoder):
             outputs = self.runtime.above(batch.images, decoder.least_score)
@@ -510,9 +507,7 @@ class Detector:
             found = decoder(outputs, batch.placements)
         network = self.runtime.device_seconds or middle - start
         stages = batch.preprocess_seconds, network, time.perf_counter() - middle
-        return Outcome(
-            batch.indices, found, (network,) if self.runtime.is_whole_detector else stages
-        )
+        return found, (network,) if self.runtime.is_whole_detector else stages
 
     @contextmanager
     def running(self, batch_size: int | None = None) -> Iterator[None]:
@@ -530,7 +525,7 @@ class Detector:
         # A callable runs on the threads that its author has set.
         with self._lock, using_threads(self._threads) if self._threads else nullcontext():
             if isinstance(tiler := self.feeder, Tiler):
-                batch_size = self._tile_batch_size(tiler)
+                batch_size = tiler.batch_size
             if batch_size:
                 self.runtime.expect_batch_size(batch_size)
             yield
@@ -568,10 +563,6 @@ class Detector:
             for images in waiting.values():
                 run(images)
         return [replace(found[index], class_names=names) for index in range(len(sources))]
-
-    def _tile_batch_size(self, tiler: Tiler) -> int:
-        configured = self._settings.model.micro_batch_size
-        return self._list_batch_size(self.preprocessor.place(tiler.tiling.size).canvas, configured)
 
     def _list_batch_size(self, shape: Size, configured: int) -> int:
         if self.model.batch_size:

@@ -11,18 +11,40 @@ from typing import Any
 
 import detection
 from detection.evaluation.operating_points import OperatingPoint
+from detection.results.changes import SliceChange
 from detection.results.comparison import ApChange, Ratio
 
 # Types that users receive, but do not import.
-RETURNED_TYPES = (OperatingPoint, ApChange, Ratio)
+RETURNED_TYPES = (OperatingPoint, ApChange, SliceChange, Ratio)
 # Members without an underscore that only the program itself uses. All others are listed.
 INTERNAL = {
     "ApChange": {"of"},
     "Comparison": {"of"},
-    "Detector": {"adopt", "being_timed", "run", "running"},
+    "Detector": {
+        "above",
+        "with_limit",
+        "adopt",
+        "being_timed",
+        "feeder",
+        "input_shapes",
+        "run",
+        "running",
+        "with_tiles_of",
+    },
     "OperatingPoint": {"goal"},
     "Ratio": {"of"},
-    "Run": {"analysis", "contents", "history", "matches", "review", "stored_folder", "written_to"},
+    "Run": {
+        "analysis",
+        "contents",
+        "gallery",
+        "located_matches",
+        "sliced",
+        "history",
+        "matches",
+        "review",
+        "stored_folder",
+        "written_to",
+    },
 }
 # Type aliases mean nothing to a reader who has not seen the source, so they are spelled out.
 _ALIASES = {

@@ -77,3 +77,18 @@ def test_a_comparison_keeps_its_fields(cli):
     assert now.keys() >= stored.keys()
     assert now["accuracy"]["ap"] == stored["accuracy"]["ap"]
     assert now["latency"].keys() >= stored["latency"].keys()
+
+
+@pytest.mark.parametrize("folder", ["whole", "of_onnx", "finished", "analysed"])
+def test_a_run_of_either_release_gets_slices_while_its_dataset_is_there(cli, folder):
+    rows = [row for row in Run.open(folder).slices() if row["by"] == "objects"]
+    assert [(row["name"], row["images"]) for row in rows] == [("0", 1), ("1", 2), ("2 to 3", 2)]
+    assert (
+        json.loads(cli("compare", folder, folder, "--format", "json").out)["objects"]["lost"] == []
+    )
+
+
+def test_a_comparison_says_what_it_lacks_without_the_dataset(cli):
+    shutil.rmtree("squares")
+    result = cli("compare", "whole", "whole")
+    assert (result.status, "lost and gained cannot be listed" in result.out) == (0, True)

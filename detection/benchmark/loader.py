@@ -1,11 +1,12 @@
 """Batches of resized images, prepared by a few threads."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from detection.data.dataset import Sample
 from detection.processing.preprocessing import Batch, Preprocessor, Resizer, make_batch
+from detection.structures import Image
 from detection.utils.errors import InputError
 from detection.utils.machine import usable_cores
 from detection.utils.threads import torch_threads_initializer
@@ -37,6 +38,7 @@ def load_batches(
     workers: int,
     *,
     overlap: bool = False,
+    on_image: Callable[[int, Image], None] = lambda *_: None,
 ) -> Iterator[Loaded]:
     """Yields for each planned batch its readable images, and the errors of the others by index.
 
@@ -44,6 +46,7 @@ def load_batches(
         workers: Threads that read and resize. 0 does that on the calling thread.
         overlap: Let them work while the caller does. Otherwise they load a chunk of batches while
             the caller waits, and are idle while it runs those, so its times are its own.
+        on_image: Gets each image with its index, outside the timed stages.
     """
 
     def load(indices: Sequence[int]) -> Loaded:
@@ -53,6 +56,8 @@ def load_batches(
                 images[index] = samples[index].read()
             except InputError as error:
                 unreadable[index] = str(error)
+            else:
+                on_image(index, images[index])
         batch = make_batch(list(images.values()), list(images), resizer) if images else None
         return batch, unreadable
 

@@ -8,9 +8,10 @@ from detection.benchmark.conditions import Conditions, Watch
 from detection.benchmark.energy import Energy, open_meters
 from detection.benchmark.loadgen_log import ScenarioResult
 from detection.benchmark.statistics import Latency, RankFigures
+from detection.data.image_statistics import ImageStatistics
 from detection.detector import Detector, Outcome
 from detection.processing.preprocessing import Batch
-from detection.structures import Detections
+from detection.structures import Detections, Image
 from detection.utils.distributed import Group
 from detection.utils.machine import usable_cores
 
@@ -22,6 +23,7 @@ class Measurement:
     detector: Detector
     found: dict[int, Detections] = field(default_factory=dict)  # by the index of the image
     skipped: dict[int, str] = field(default_factory=dict)
+    image_statistics: dict[int, ImageStatistics] = field(default_factory=dict)
     batch_sizes: list[int] = field(default_factory=list)
     seconds: dict[str, list[float]] = field(default_factory=dict)  # by stage
     compile_seconds: float = 0.0
@@ -70,6 +72,10 @@ class Measurement:
         """Runs a batch. The time to compile for its shape counts apart."""
         self._prepare(batch)
         return self.detector.run(batch)
+
+    def look_at(self, index: int, image: Image) -> None:
+        """Notes what slices need of an image, while it is in memory."""
+        self.image_statistics[index] = ImageStatistics.of(image)
 
     def add(self, outcome: Outcome) -> None:
         self.skipped |= outcome.skipped

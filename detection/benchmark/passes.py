@@ -74,6 +74,7 @@ def accuracy_pass(
     journal: Journal | None = None,
     skip_bad: bool = False,
     replicas: Group = ALONE,
+    title: str = "Detecting",
 ) -> Measurement:
     """Runs and times each image once. What the journal holds is taken from there.
 
@@ -98,7 +99,7 @@ def accuracy_pass(
     first = len(measurement.found) + len(measurement.skipped)
     with progress_bar(
         hidden=not replicas.is_main,
-        desc="Detecting",
+        desc=title,
         initial=first,
         total=len(samples),
         unit="image",
@@ -128,7 +129,9 @@ def _outcomes(
         workers = 0
     if workers and not overlap:  # the network's cores are idle while images are loaded
         workers = max(workers, busy)
-    batches = load_batches(samples, plan, detector.feeder, workers, overlap=overlap)
+    batches = load_batches(
+        samples, plan, detector.feeder, workers, overlap=overlap, on_image=measurement.look_at
+    )
     if detector.tiling:  # its images may be so large that only one fits in memory
         yield from map(partial(_outcome, measurement, samples), batches)
     else:

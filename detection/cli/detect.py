@@ -11,10 +11,14 @@ from detection.data.media import find_media
 from detection.jobs.detect import annotate_files
 from detection.models.naming import is_named_like_a_model, with_model
 from detection.models.opening import open_model, require_weights
-from detection.results.deployment import require_measured_weights
-from detection.utils.errors import InputError, listing, printable
+from detection.results.deployment import require_measured_weights, run_thresholds
+from detection.results.folder import RECORD
+from detection.results.run import Run
+from detection.utils.errors import InputError, listing, notify, printable
 from detection.utils.files import user_path
 from detection.utils.progress import print_above_bars
+
+_CONFIDENCE = "inference.class_conf_threshold"
 
 
 def run(args: argparse.Namespace) -> None:
@@ -23,6 +27,13 @@ def run(args: argparse.Namespace) -> None:
     for name in list(filter(is_named_like_a_model, names)):
         config, overrides = with_model(name, config, overrides)
         names.remove(name)
+        is_free = overrides.keys().isdisjoint({_CONFIDENCE, "inference.plot_threshold"})
+        if is_free and (user_path(name) / RECORD).is_file():
+            overrides = run_thresholds(Run.open(name).record) | overrides
+            if _CONFIDENCE in overrides:
+                notify(
+                    f"Using the confidence threshold that the run chose, {overrides[_CONFIDENCE]}."
+                )
     if not names:
         raise InputError("Give detect an image, a video, a folder or a pattern. See detect --help.")
     sources = find_media(names)

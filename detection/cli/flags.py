@@ -101,7 +101,14 @@ DATA = (
     Flag("--limit", "dataset.limit", "N"),
     Flag("--skip-bad", "dataset.skip_bad", sets=True),
     Flag("--eval-max-detections", "eval.max_detections", "N"),
+    Flag("--slices", "dataset.slices", "CSV"),
+    Flag("--reference", "dataset.reference", "MODEL"),
 )
+CORRUPT = Flag("--corrupt", "dataset.corruption", "NAME[:1-5]")
+CORRUPTIONS = Flag("--corrupt", "corrupt", "NAME[:1-5],...",
+    help="Measure under dark, blur, noise or jpeg. A list or a range of severities, as in "
+    "dark:1-5,blur:1-5, makes a case of each and of the clean images, and draws AP against "
+    "severity.")
 THRESHOLD = (
     Flag("--min-precision", "eval.min_precision", "P"),
     Flag("--min-recall", "eval.min_recall", "R"),
@@ -240,6 +247,8 @@ COMMON_MEASURE = """
   --download          Download published weights or COCO val2017, if they are missing.
   --data PATH         A COCO, YOLO or VOC dataset: its folder, JSON file or data.yaml.
   --limit N           Use a reproducible random sample of N images.
+  --reference MODEL   Without labels: measure agreement with this model on images or video.
+  --corrupt NAME      Measure under a bad condition: dark, blur, noise or jpeg.
   --imgsz SIZE        The input size: 640, or WIDTHxHEIGHT.
   --classes NAMES     Detect and score only these, such as person,car.
   --tile SIZE         For large images: detect in tiles of this size, such as 640.
@@ -282,6 +291,7 @@ COMMON_SWEEP = """
   --weights FILE       One model, for a FILE that varies only its settings.
   --data PATH          A COCO, YOLO or VOC dataset: its folder, JSON file or data.yaml.
   --limit N            Use a reproducible random sample of N images.
+  --corrupt NAME:1-5   Draw AP against the severity of dark, blur, noise or jpeg.
   --seconds S          Time each case for this long. Default: 60.
   --under-ms MS        Recommend only a case whose p90 latency is within this.
   --min-ap AP          Recommend the fastest case with at least this AP.
@@ -291,6 +301,7 @@ COMMON_SWEEP = """
 """
 COMMON_TUNE = """
   --data PATH          Labelled images like those that it will meet.
+  --reference MODEL    Without labels: keep agreement with this model on images or video.
   --classes NAMES      Detect only these, such as person,car.
   --fps N              At least this many frames a second (p90). Or --under-ms MS.
   --min-precision P    At least this precision on new images, such as 0.9.
@@ -303,7 +314,7 @@ COMMON_TUNE = """
   --output DIR         The folder for deploy.onnx. Give it again to resume.
 """
 COMMON_COMPARE = """
-  --format NAME             text, json or markdown.
+  --format NAME             text, json, markdown or html.
   --max-ap-drop AP          Fail with exit status 1 if AP fell by more. 0.01 is one point.
   --max-slowdown FRACTION   Fail if the median latency grew significantly, and by more.
   --min-ap AP               Fail if B's AP is lower.

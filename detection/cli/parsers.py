@@ -43,7 +43,6 @@ def measure_parser() -> CommandParser:
 
 examples:
   yolometer best.pt --data data.yaml
-  yolometer yolov8n.onnx --data data.yaml --precision int16
   yolometer hf:facebook/detr-resnet-50 --download --data data.yaml
   yolometer --config yolov4_p5.yaml --download
   yolometer --config yolov4_p5.yaml --benchmark
@@ -53,7 +52,7 @@ examples:
     parser.add_argument("--version", action="version", version=f"yolometer {__version__}")
     parser.add_flags("job", flags.JOB)
     parser.add_flags("model", MODEL_FLAGS + OTHER_MODEL_FLAGS)
-    parser.add_flags("data", flags.DATA + flags.LOADING)
+    parser.add_flags("data", (*flags.DATA, flags.CORRUPT, *flags.LOADING))
     parser.add_flags("runtime", RUNTIME_FLAGS + INT8_FLAGS)
     parser.add_flags("detection", DETECTION_FLAGS + TILE_FLAGS)
     parser.add_flags(flags.THRESHOLD_TITLE, flags.THRESHOLD)
@@ -146,7 +145,7 @@ mine.yaml:
         "With a FILE, each of its cases runs on each model.",
     )
     parser.add_flags("model", MODEL_FLAGS + OTHER_MODEL_FLAGS)
-    parser.add_flags("data", flags.DATA + flags.LOADING)
+    parser.add_flags("data", (*flags.DATA, flags.CORRUPTIONS, *flags.LOADING))
     parser.add_flags("runtime", RUNTIME_FLAGS + INT8_FLAGS)
     parser.add_flags("detection", DETECTION_FLAGS + TILE_FLAGS)
     parser.add_flags(flags.THRESHOLD_TITLE, flags.THRESHOLD)
@@ -170,7 +169,7 @@ def tune_parser() -> CommandParser:
     parser.add_flags("goal", flags.GOAL + flags.THRESHOLD)
     parser.add_flags("job", flags.TUNE)
     parser.add_flags("model; a size that you give is not searched", MODEL_FLAGS + OTHER_MODEL_FLAGS)
-    parser.add_flags("data", flags.DATA + flags.LOADING[:2])
+    parser.add_flags("data", (*flags.DATA, flags.CORRUPT, *flags.LOADING[:2]))
     parser.add_flags("runtime; nor is a runtime or a precision", RUNTIME_FLAGS + INT8_FLAGS)
     parser.add_flags("detection", DETECTION_FLAGS + TILE_FLAGS)
     return parser
@@ -186,15 +185,16 @@ def compare_parser() -> CommandParser:
         """examples:
   yolometer compare runs/fp32 runs/int8
   yolometer compare runs/main runs/branch --max-ap-drop 0.005 --max-slowdown 10%
-  yolometer compare runs/main runs/branch --format markdown > comparison.md""",
+  yolometer compare runs/main runs/branch --format html > comparison.html""",
         flags.COMMON_COMPARE,
     )
     noise = "Differences in latency below this count as timing noise. Default: 10%."
     parser.add_flags("comparison", [Flag("--noise", "noise", "FRACTION", help=noise)]).add_argument(
         "--format",
-        choices=("text", "json", "markdown"),
+        choices=("text", "json", "markdown", "html"),
         default="text",
-        help="markdown suits a pull request, and json a script. Both include the gates' verdicts.",
+        help="markdown suits a pull request, and json a script. html is one page with pictures of "
+        "what changed. All include the gates' verdicts.",
     )
     parser.add_flags(flags.GATES_TITLE, flags.AP_GATES + flags.SPEED_GATES)
     return parser

@@ -14,7 +14,14 @@ from detection.config.merging import ConfigValues, checked
 from detection.config.reading import find_config
 from detection.config.values import positive
 from detection.jobs.sweep.cases import LABEL, Case, plan_cases
-from detection.jobs.sweep.file import SweepFile, read_model, read_sweep, with_models
+from detection.jobs.sweep.file import (
+    CORRUPTION,
+    SweepFile,
+    read_model,
+    read_sweep,
+    with_corruptions,
+    with_models,
+)
 from detection.jobs.sweep.job import TIME_LIMIT, SweepOptions, planned_sweep
 from detection.jobs.sweep.models import MODEL
 from detection.models.naming import CONFIG
@@ -62,9 +69,9 @@ def _file_and_flags(args: argparse.Namespace) -> tuple[SweepFile, ConfigValues]:
     given = key_value_pairs(more_pairs) | key_value_pairs(files[1:] + pairs)
     flags = checked(args.overrides | given, COMMAND_LINE)
     flags |= {CONFIG: str(find_config(args.config))} if args.config else {}
-    if not models:
-        return file, flags
-    return with_models(file, [read_model(word, short_names()) for word in models], flags)
+    if models:
+        file, flags = with_models(file, [read_model(word, short_names()) for word in models], flags)
+    return with_corruptions(file, args.corrupt, flags) if args.corrupt else (file, flags)
 
 
 def split_at_keys(words: list[str]) -> tuple[list[str], list[str]]:
@@ -82,7 +89,7 @@ def short_names() -> dict[str, str]:
     """In a sweep's file, a flag's name may stand for its config key."""
     actions = parsers.sweep_parser()._option_string_actions
     names = {flag[2:]: action.dest for flag, action in actions.items() if action.nargs != 0}
-    more = {"batch": "model.micro_batch_size", "label": LABEL}
+    more = {"batch": "model.micro_batch_size", "label": LABEL, "corrupt": CORRUPTION}
     return {name: key for name, key in names.items() if key in OPTIONS and name != MODEL} | more
 
 

@@ -60,7 +60,15 @@ _THRESHOLDS = (_OBJECTNESS, _CONFIDENCE, _IOU, _TOP_K, "inference.nms_max_detect
 _RUNTIME = ("system.provider", "system.hint", "system.instruction_set")
 _OF_A_RUN = ("benchmark.", "report.", "training.", "model.mode", "system.num_workers", *_PLOTS)
 _OUTCOMES = (*_GATES, *_EXTRAS, "output", "force", "benchmark.", "eval.", "report.", *_PLOTS)
-_DATA = ("dataset.path", "dataset.split", "dataset.limit", "dataset.scenes")
+_CONDITIONS = ("dataset.reference", "dataset.corruption", "dataset.slices")
+_DATA = (
+    "dataset.path",
+    "dataset.split",
+    "dataset.limit",
+    "dataset.scenes",
+    "dataset.frames",
+    *_CONDITIONS,
+)
 _OF_FILES = (
     "dataset.split", "dataset.pixel_range", "dataset.voc_origin", "dataset.long_labels",
     "dataset.box_format", "dataset.ignore_field",
@@ -71,7 +79,7 @@ _RULES = (
     # What a command never reads.
     _Rule(("detect",), (*_OF_A_RUN, "eval.", *_DATA, "model.recomputation_ckpts"), _never,
         "on detect. Leave it out."),
-    _Rule(("align", "train"), ("tiles.",), _never, "here. Leave it out."),
+    _Rule(("align", "train"), ("tiles.", *_CONDITIONS), _never, "here. Leave it out."),
     _Rule(("detect", "align"), ("model.micro_batch_size",), lambda x: x.settings.tiling,
         "here: images are run one at a time. Leave it out."),
     _Rule(("export",), (*_OF_A_RUN, "eval.", *_DATA, *_RUNTIME, "system.runtime",
@@ -122,6 +130,8 @@ _RULES = (
         lambda x: x.settings.eval.metrics, "with --no-eval, which computes no AP."),
     _Rule(("sweep",), ("min_ap",), lambda x: x.settings.eval.metrics,
         "with --no-eval, which computes no AP."),
+    _Rule(_RUNS, ("dataset.reference", "dataset.slices"), lambda x: x.settings.asks_for_ap,
+        "where no AP is computed. Leave out --no-eval, or add --with-accuracy to --benchmark."),
     _Rule(_RUNS, ("eval.",), lambda x: x.settings.asks_for_ap,
         "on a benchmark, which computes no AP: add --with-accuracy."),
     _Rule(_RUNS, ("benchmark.at_threshold",), lambda x: x.settings.asks_for_ap,

@@ -7,6 +7,7 @@ from detection.config.values import (
     OneOf,
     boolean,
     confidence_level,
+    corruption,
     finite,
     fraction,
     image_size,
@@ -307,8 +308,8 @@ class DatasetSettings:
 
     path: str = option("", text,
         "The dataset: a folder (COCO, YOLO, VOC or an unzipped Roboflow export), a COCO JSON "
-        f"file, a data.yaml, a Darknet .data file or a list of images. `{GENERATED}` means "
-        "synthetic scenes.")
+        "file, a data.yaml, a Darknet .data file, a list of images or a video. "
+        f"`{GENERATED}` means synthetic scenes.")
     split: str = option("", text,
         "The dataset split, such as test. Default: the validation split.")
     class_map: list[str] = option([], name_pairs,
@@ -338,6 +339,17 @@ class DatasetSettings:
     test: ScoredSplitSettings = field(kw_only=True)
     limit: int = option(0, whole(0),
         "Use a reproducible random sample of this many images. 0 means all.")
+    frames: int = option(300, whole(1, 100_000),
+        "The most frames that are taken from a video. They are evenly spaced.")
+    reference: str = option("", text,
+        "A model whose confident detections take the place of labels. The run then measures "
+        "agreement with that model, and needs only images or a video.")
+    corruption: str = option("", corruption,
+        "Measure under a bad condition: dark, blur, noise or jpeg. NAME:1 to NAME:5 sets the "
+        "severity, which is 3 by default.")
+    slices: str = option("", text,
+        "A CSV file with a row for each image. One column names the image, and the results are "
+        "sliced by each of the others, such as the camera or the weather.")
     scenes: int = option(32, whole(1, 1_000_000), "Number of generated scenes.")
 
 
@@ -364,6 +376,9 @@ class EvalSettings:
     bound_confidence: float = option(0.95, confidence_level,
         "The confidence level of those lower bounds. tune uses 0.96, to allow for choosing "
         "the best of many cases.")
+    image_statistics: bool | Literal["auto"] = option("auto", or_auto(boolean),
+        "Slice the results by brightness and sharpness. auto does, unless over 1,000 images would "
+        "have to be read only for this, as when a results file is scored.")
     backend: str = option("hotcoco", OneOf(("hotcoco", "pycocotools")),
         "The library that computes the COCO metrics. Both give the same numbers; hotcoco is much "
         "faster.")

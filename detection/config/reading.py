@@ -1,5 +1,6 @@
 """Finding a config file and reading it into settings."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from detection.config import graphcore
 from detection.config.keys import OPTIONS
 from detection.config.merging import ConfigValues, checked
 from detection.config.options import GENERATED, OF_CALLABLE, SEEDED
-from detection.utils.errors import InputError, suggestion
+from detection.utils.errors import InputError, notify, suggestion
 from detection.utils.files import read_text, read_yaml, user_path
 from detection.utils.locations import COCO_NAMES, CONFIGS
 
@@ -19,9 +20,12 @@ _PATH_KEYS = (
     "model.darknet_cfg",
     "model.class_name_path",
     "dataset.path",
+    "dataset.slices",
+    "dataset.reference",
     "int8.calibration",
     "training.data",
 )
+_OF_ONE_DATASET = ("dataset.reference", "dataset.corruption", "dataset.slices")
 
 
 def find_config(name: str | Path) -> Path:
@@ -66,9 +70,10 @@ def with_located_paths(settings: ConfigValues, folder: Path) -> ConfigValues:
     """Resolves relative paths against the folder of the config that names them."""
     located = dict(settings)
     for key, name in paths_in(settings):
-        # A bundled config means its own files, whatever the working folder holds.
-        is_bundled = folder == CONFIGS and (CONFIGS / name).exists()
-        located[key] = str(CONFIGS / name if is_bundled else locate(name, folder))
+        # A bundled config and that of `tune` mean their own files, whatever the working folder has.
+        is_own = folder == CONFIGS or name in ("deploy.tflite", "deploy.xml")
+        is_there = is_own and (folder / name).exists()
+        located[key] = str(folder / name if is_there else locate(name, folder))
     return located
 
 
@@ -81,7 +86,30 @@ def with_absolute_paths(settings: ConfigValues) -> ConfigValues:
 def paths_in(settings: ConfigValues) -> list[tuple[str, str]]:
     """The keys that name a file or folder to read, with their values."""
     given = ((key, settings.get(key, "")) for key in _PATH_KEYS)
-    return [(key, name) for key, name in given if name not in ("", SEEDED, GENERATED, OF_CALLABLE)]
+    return [
+        (key, name)
+        for key, name in given
+        if name not in ("", SEEDED, GENERATED, OF_CALLABLE)
+        # The reference may also be a library's model, or a bundled config.
+        and (key != "dataset.reference" or not _is_named_model(name))
+    ]
+
+
+def _is_named_model(name: str) -> bool:
+    is_bundled = any(map(os.path.isfile, (CONFIGS / name, CONFIGS / f"{name}.yaml")))
+    is_name = name.startswith(("hf:", "torchvision:")) or is_bundled
+    return is_name and not os.path.lexists(user_path(name))
+
+
+def for_data_of(stored: ConfigValues, given: ConfigValues) -> ConfigValues:
+    """Leaves out what stored settings say of their own dataset, if another is given."""
+    path, other = stored.get("dataset.path"), given.get("dataset.path")
+    if not (path and other) or user_path(path).resolve() == user_path(other).resolve():
+        return stored
+    dropped = [key for key in _OF_ONE_DATASET if stored.get(key) and key not in given]
+    if dropped:
+        notify(f"The config's {' and '.join(dropped)} is for its own data, and is not applied.")
+    return stored | dict.fromkeys(dropped, "")
 
 
 def dotted(tree: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

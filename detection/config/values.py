@@ -241,6 +241,21 @@ def tile_overlap(value: Any) -> float:
     return overlap
 
 
+CORRUPTIONS, SEVERITIES = ("dark", "blur", "noise", "jpeg"), range(1, 6)
+
+
+def corruption(value: Any) -> str:
+    """Reads NAME or NAME:SEVERITY, and always gives the severity. `none` is empty."""
+    name, colon, severity = ("" if value is None else str(value)).strip().lower().partition(":")
+    if name in ("", "none") and not colon:
+        return ""
+    if name not in CORRUPTIONS or (colon and severity.strip() not in map(str, SEVERITIES)):
+        names, is_several = ", ".join(CORRUPTIONS), {",", "-"} & set(name + severity)
+        hint = " (`sweep` takes several)" if is_several else ""
+        raise ValueError(f"{names} or none, with one severity from :1 to :5{hint}")
+    return f"{name}:{severity.strip() or 3}"
+
+
 def length(value: Any) -> float:
     side = positive(value)
     return int(side) if side.is_integer() else side

@@ -57,7 +57,7 @@ def check_dataset(
     samples, sized = [], []
     for entry in progress_bar(entries, desc="Checking", unit="image", delay=1):
         size, read = entry.size or _NOMINAL_SIZE, partial(read_image, entry.path, entry.size)
-        sample = Sample(entry.id, entry.name, size, (), read, path=entry.path)
+        sample = Sample(entry.id, entry.name, size, (), read, path=entry.path, fields=entry.fields)
         is_opened = needs_images or _must_be_opened(entry, inventory)
         sample = _check_image(entry, sample, seen, needs_images) if is_opened else sample
         seen[findings.UNREAD_LABELS] += [entry.unread_labels] if entry.unread_labels else []

@@ -1,8 +1,8 @@
 """A checked dataset, in the one form that every dataset format ends in."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Protocol, TypeVar
 
@@ -10,6 +10,8 @@ from detection.data.depth import Levels, PixelRange
 from detection.structures import Image, Size
 
 Id = int | str
+Fields = Mapping[str, object]
+"""What else is known of an image, such as its camera: text, numbers, or lists of tags."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class Sample:
     coverage: Coverage | None = None  # None if every object of every category is labelled
     levels: Levels | None = None  # of an image with more than 8 bits per channel
     file_digest: str = ""  # of such an image, whose `digest` also covers its pixel range
+    fields: Fields = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,19 @@ class Finding:
     kind: str
     count: int
     examples: list[str]
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A model whose detections above a confidence threshold take the place of labels."""
+
+    name: str
+    weights_sha256: str | None
+    threshold: float
+    block_images: int  # this many neighbouring images are so alike that they count as one
+
+    def __str__(self) -> str:
+        return f"{self.name} above a confidence of {self.threshold:g}"
 
 
 @dataclass(frozen=True)
@@ -90,6 +106,9 @@ class Dataset:
     other_image_names: tuple[str, ...] = ()  # in the order of `other_image_ids`
     pixel_range: PixelRange | None = None  # None if no image has more than 8 bits per channel
     is_training_split: bool = False  # by its name, or by the file that describes the dataset
+    reference: Reference | None = None  # whose detections the annotations are
+    corruption: str = ""  # that is applied when an image is read, such as dark:3
+    given_fields: tuple[str, ...] = ()  # those of the images' fields that the user asks for
 
     @property
     def is_federated(self) -> bool:

@@ -26,15 +26,19 @@ def build_dataset(
     max_images: int | None = None,
     needs_images: bool = True,
     download: bool = False,
+    has_labels: bool = True,
 ) -> Dataset:
     """Reads, samples and checks the dataset. `download` fetches what is missing of COCO val2017.
 
-    With `max_images`, any that many images will do, so none is downloaded for it.
+    With `max_images`, any that many images will do, so none is downloaded for it. Without
+    `has_labels`, any that it has are left out.
     """
     wanted, seed = settings.dataset, settings.system.seed
     is_optional = bool(max_images) and not wanted.path
     download = download and not is_optional
     inventory = None if wanted.path == GENERATED else open_inventory(settings, download)
+    if inventory and not has_labels:
+        inventory = inventory.without_labels()
     entries = inventory.entries if inventory else ()
     if is_optional:  # a limited download leaves only some of them
         entries = tuple(entry for entry in entries if entry.path.is_file())
@@ -69,6 +73,7 @@ def label_options(settings: Settings) -> LabelOptions:
     return LabelOptions(
         has_keypoints={"keypoints": True, "polygons": False}.get(wanted.long_labels),
         voc_origin=None if wanted.voc_origin == "auto" else int(wanted.voc_origin),
+        frames=wanted.frames,
         ignore_field=wanted.ignore_field,
         box_format=None if wanted.box_format == "auto" else wanted.box_format,
     )

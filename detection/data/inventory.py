@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from detection.data.dataset import Annotation, Category, Coverage, Id
+from detection.data.dataset import Annotation, Category, Coverage, Fields, Id
 from detection.structures import Size
 from detection.utils.files import sha256_of
 
@@ -21,6 +21,7 @@ class Entry:
     in_fractions: bool = False  # boxes are fractions of the image's sides
     label_file: Path | None = None
     unread_labels: str | None = None  # why a file that may hold its labels was not read
+    fields: Fields = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,14 @@ class Inventory:
     source: str = ""  # with the split, it opens the same images again
     split: str = ""
     is_training_split: bool = False
+
+    def without_labels(self) -> "Inventory":
+        """Keeps only the images, and what is known of them."""
+        entries = (Entry(x.id, x.name, x.path, x.size, fields=x.fields) for x in self.entries)
+        layout = self.layout if self.format == "video" else ""
+        return Inventory(
+            self.format, layout, tuple(entries), None, source=self.source, split=self.split
+        )
 
 
 def without_copies(entries: Sequence[Entry], others: Iterable[Path]) -> tuple[Entry, ...]:

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from detection.structures import Image, Size
 from detection.utils.errors import InputError, counted
 from detection.utils.process_state import environment_with
 
+KEPT = "The detections in those are kept. "
 _USUAL_RATE = 25.0
 _MOST_FAILED_READS = 300  # in a row, after which a video has ended
 _LEADING_FRAMES = 4  # of a copied stream, that may refer to a frame before its start
@@ -58,14 +59,18 @@ class Video:
         self.announced_frames = max(int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT)), 0)
 
     def __iter__(self) -> Iterator[tuple[Image, float]]:
+        return ((frame, seconds) for _, frame, seconds in self.frames(lambda _: True))
+
+    def frames(self, is_wanted: Callable[[int], bool]) -> Iterator[tuple[int, Image, float]]:
+        """Yields only some frames, each after its number from 0. The others are not converted."""
         frames, has_gap = 0, False
         for failed_reads in _grabs(self._capture):
-            has_frame, frame = self._capture.retrieve()
+            has_frame, frame = self._capture.retrieve() if is_wanted(frames) else (True, None)
             has_gap |= not has_frame or bool(failed_reads and frames)
-            if has_frame:
-                frames += 1
-                seconds = self._capture.get(cv2.CAP_PROP_POS_MSEC) / 1000
-                yield np.asarray(cv2.cvtColor(frame, cv2.COLOR_BGR2RGB), np.uint8), seconds
+            if has_frame and frame is not None:
+                pixels = np.asarray(cv2.cvtColor(frame, cv2.COLOR_BGR2RGB), np.uint8)
+                yield frames, pixels, self._capture.get(cv2.CAP_PROP_POS_MSEC) / 1000
+            frames += has_frame
         if not frames:
             raise InputError(
                 f"{self._path} is not a video, is damaged, or has a codec that OpenCV lacks. "
@@ -126,6 +131,7 @@ class Animation:
 
 def _cut_short(path: Path, frames: int) -> InputError:
     return InputError(
-        f"{path} is truncated or damaged: only {counted(frames, 'frame')} could be read. The "
-        "detections in those are kept. Copy or record it again."
+        f"{path} is truncated or damaged: only {counted(frames, 'frame')} could be read. "
+        + KEPT
+        + "Copy or record it again."
     )

@@ -5,6 +5,7 @@ to a COCO evaluator does, makes confidence intervals about a fifth too narrow.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,16 +48,23 @@ def resampling_weights(images: int, resamples: int = RESAMPLES) -> NDArray[np.ui
     return np.hstack([np.ones((images, 1), bool), draw_weights(images, count), halves])
 
 
-def interval_of(values: Array, *, runs_high: bool = False) -> Interval:
+def t_over_z(freedom: Any, z: float) -> Any:
+    """Approximates Student's quantile over the normal one, by Fisher's expansion."""
+    return 1 + (z**2 + 1) / (4 * freedom) + (5 * z**4 + 16 * z**2 + 3) / (96 * freedom**2)
+
+
+def interval_of(values: Array, *, runs_high: bool = False, blocks: Array | None = None) -> Interval:
     """Returns the 95 % confidence interval of a metric, from its `resampling_weights` values.
 
     Where most classes have one or two objects, draws with replacement vary too little, and halves
     vary as much as new samples do. AP on a small subset is also biased upward, by about three times
     what halving the subset adds, and `runs_high` extends the interval downward by that much.
-    benchmarks/coverage_of_intervals.py measures both.
+    benchmarks/coverage_of_intervals.py measures both. `blocks` of images may be so few that
+    their spread is itself uncertain.
     """
     estimate, (drawn, halves) = float(values[0]), np.split(values[1:], 2)
     margin = 1.96 * float(max(np.nanstd(drawn, ddof=1), np.nanstd(halves, ddof=1)))
+    margin *= 1 if blocks is None else t_over_z(max(len(np.unique(blocks)) - 1, 1), 1.96)
     bias = max(float(np.nanmean(halves)) - estimate, 0.0) if runs_high else 0.0
     excess = _EXCESS_PER_HALVING * bias
     return estimate - margin - excess, estimate + margin
@@ -68,6 +76,7 @@ def resampled_ap(matches: Matches, resamples: int = RESAMPLES) -> Array:
     Runs on the same images get the same columns, so `interval_of` the difference between two
     results is the confidence interval that `paired_change` gives.
     """
+    matches = matches.independent
     return mean_ap(class_ap(matches, resampling_weights(matches.images, resamples)))
 
 
@@ -75,7 +84,8 @@ def ap_interval(matches: Matches, resamples: int = RESAMPLES) -> Interval | None
     """Returns the 95 % confidence interval of AP, or None with too few labelled images."""
     if len(np.unique(matches.objects[:, 0])) < FEWEST_IMAGES:
         return None
-    low, high = interval_of(resampled_ap(matches, resamples), runs_high=True)
+    values = resampled_ap(matches, resamples)
+    low, high = interval_of(values, runs_high=True, blocks=matches.blocks)
     return max(low, 0.0), min(high, 1.0)
 
 
@@ -95,11 +105,13 @@ def paired_change(
     first: Matches, second: Matches, resamples: int = RESAMPLES
 ) -> tuple[Change, dict[int, Change]]:
     """Returns the change in AP, overall and per category, by a paired bootstrap over images."""
-    weights = resampling_weights(first.images, resamples)
-    before, after = class_ap(first, weights), class_ap(second, weights)
+    weights = resampling_weights(first.independent.images, resamples)
+    before, after = class_ap(first.independent, weights), class_ap(second.independent, weights)
 
     def change(differences: Array, images: int) -> Change:
-        interval = interval_of(differences) if images >= FEWEST_IMAGES else None
+        interval = (
+            interval_of(differences, blocks=first.blocks) if images >= FEWEST_IMAGES else None
+        )
         return Change(float(differences[0]), interval)
 
     def images_with(category: int) -> int:

@@ -91,27 +91,36 @@ class Diagnosis:
         self, dataset: Dataset, results: Results, categories: Collection[int], cap: int
     ) -> None:
         self._matching = Matching(dataset, results, categories, cap)
+        self.dataset = dataset
 
     def losses(self) -> list[ErrorCost]:
         return losses(self._matching)
 
     def confusion(self, threshold: float) -> list[tuple[int, int, int]]:
-        """Returns the confusion matrix's non-zero cells: true category, detected one, count.
-
-        For this, detections are matched to objects whatever their classes.
-        """
-        matching, rows = self._matching, self._shown(threshold)
-        found = matching.found[rows[np.argsort(-matching.results[rows, 5], kind="stable")]]
-        objects = matching.labels.boxes[matching.overall.is_wanted]
-        pairs, is_missed = Overlaps.of(found, objects, 0.5), np.ones(len(objects), bool)
-        paired, taken = assign(pairs, found.image, IOU_THRESHOLDS[:1], is_missed, ~is_missed)
-        is_matched = taken[:, 0] != UNMATCHED
-        truths, labels = np.full(len(found), NOTHING), taken[is_matched, 0]
-        truths[paired[is_matched]], is_missed[labels] = objects.category[labels], False
-        counts = Counter(zip(truths.tolist(), found.category.tolist(), strict=True))
-        counts.update((category, NOTHING) for category in objects.category[is_missed].tolist())
+        """Returns the confusion matrix's non-zero cells: true category, detected one, count."""
+        matching, (rows, truths, seen) = self._matching, self.truths(threshold)
+        missed = matching.labels.boxes.category[matching.overall.is_wanted][seen < 0]
+        counts = Counter(zip(truths.tolist(), matching.found.category[rows].tolist(), strict=True))
+        counts.update((category, NOTHING) for category in missed.tolist())
         order = sorted(counts, key=lambda cell: [(index == NOTHING, index) for index in cell])
         return [(*cell, counts[cell]) for cell in order]
+
+    def truths(self, threshold: float) -> tuple[Array, Array, Array]:
+        """Matches detections to objects whatever their classes, for the confusion matrix.
+
+        Returns:
+            The detections' rows in `Matches`, and the category of each one's object or NOTHING.
+            Then for each object, the score of its detection or -1.
+        """
+        matching, rows = self._matching, self._shown(threshold)
+        rows = rows[np.argsort(-matching.results[rows, 5], kind="stable")]
+        found, objects = matching.found[rows], matching.labels.boxes[matching.overall.is_wanted]
+        pairs, is_wanted = Overlaps.of(found, objects, 0.5), np.ones(len(objects), bool)
+        paired, taken = assign(pairs, found.image, IOU_THRESHOLDS[:1], is_wanted, ~is_wanted)
+        paired, labels = paired[taken[:, 0] != UNMATCHED], taken[taken != UNMATCHED]
+        truths, seen = np.full(len(found), NOTHING), np.full(len(objects), -1.0)
+        truths[paired], seen[labels] = objects.category[labels], matching.results[rows[paired], 5]
+        return rows, truths, seen
 
     def verdicts(self, threshold: float, images: Sequence[int]) -> dict[int, Verdicts]:
         """Matches detections to objects in these images, without crowds or difficult objects."""

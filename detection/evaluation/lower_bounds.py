@@ -11,6 +11,7 @@ from statistics import NormalDist
 
 import numpy as np
 
+from detection.evaluation.bootstrap import t_over_z
 from detection.utils.arrays import Array
 
 _RISK = 0.05
@@ -65,7 +66,7 @@ class Proportion:
             + value**2 * total(count**2 - count_before**2)
         )
         freedom = np.maximum(images - 1, 1)
-        variance = scatter * images / freedom * _t_over_z(freedom, z) ** 2
+        variance = scatter * images / freedom * t_over_z(freedom, z) ** 2
         binomial = size * value * (1 - value)
         design_effect = np.divide(variance, binomial, np.ones(len(ends)), where=binomial > 0)
         # At worst, all trials of an image have the same outcome.
@@ -102,8 +103,3 @@ def _running_totals(image: Array, counts: Array) -> Array:
     sums, totals = counts[order].cumsum(), np.empty(len(image), np.int64)
     totals[order] = sums - np.append(0, sums)[np.searchsorted(image[order], image[order])]
     return totals
-
-
-def _t_over_z(freedom: Array, z: float) -> Array:
-    """Approximates Student's quantile over the normal one, by Fisher's expansion."""
-    return 1 + (z**2 + 1) / (4 * freedom) + (5 * z**4 + 16 * z**2 + 3) / (96 * freedom**2)

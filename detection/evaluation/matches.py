@@ -2,7 +2,7 @@
 
 import zipfile
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from detection.data.dataset import Dataset
 from detection.evaluation.matching import ANY_AREA, BITS, Matching
 from detection.evaluation.matching import IOU_THRESHOLDS as IOU_THRESHOLDS
+from detection.evaluation.neighbours import blocks_of
 from detection.evaluation.results import Results
 from detection.utils.arrays import Array
 from detection.utils.errors import InputError
@@ -36,11 +37,19 @@ class Matches:
     objects: NDArray[np.int32]  # (N, 2): image and category of each object that is scored
     categories: NDArray[np.int32]  # those that are scored
     images: int
+    blocks: NDArray[np.int64] | None = None  # of each image, if neighbouring ones are alike
+    # Where things are, as x, y, width, height. Files of releases before 0.3.0 lack these three.
+    box: NDArray[np.float32] | None = None
+    object_box: NDArray[np.float32] | None = None
+    object_score: NDArray[np.float64] | None = None  # of what finds it at IoU 0.5, or else -1
 
     @classmethod
     def of(cls, matching: Matching) -> "Matches":
         found, labels, outcomes = matching.found, matching.labels.boxes, matching.overall
         objects = np.column_stack([labels.image, labels.category])[outcomes.is_wanted]
+        object_score, is_hit = np.full(len(labels), -1.0), outcomes.right & 1 == 1
+        object_score[outcomes.label[is_hit]] = matching.results[is_hit, 5]
+        starts, ends = np.vsplit(labels.corners[:, outcomes.is_wanted], 2)
         return cls(
             image=found.image.astype(np.int32),
             category=found.category.astype(np.int32),
@@ -50,7 +59,20 @@ class Matches:
             objects=objects.astype(np.int32),
             categories=np.array(matching.categories, np.int32),
             images=len(matching.dataset.samples),
+            blocks=blocks_of(matching.dataset),
+            box=matching.results[:, 1:5].astype(np.float32),
+            object_box=np.vstack([starts, ends - starts]).T.astype(np.float32),
+            object_score=object_score[outcomes.is_wanted],
         )
+
+    @property
+    def independent(self) -> "Matches":
+        """The same matches with each block of alike images as one image, for resampling."""
+        if (blocks := self.blocks) is None:
+            return self
+        objects = np.column_stack([blocks[self.objects[:, 0]], self.objects[:, 1]])
+        image, count = blocks[self.image].astype(np.int32), int(blocks.max()) + 1
+        return replace(self, image=image, objects=objects, images=count, blocks=None)
 
     def span(self, category: int) -> slice:
         return slice(*np.searchsorted(self.category, np.array([category, category + 1], np.int32)))
@@ -71,7 +93,8 @@ def match_detections(
 
 def write_matches(path: Path, matches: Matches) -> None:
     with atomic_path(path) as partial:
-        np.savez(partial, version=VERSION, **vars(matches))
+        arrays = {name: x for name, x in vars(matches).items() if x is not None}
+        np.savez(partial, version=VERSION, **arrays)
 
 
 def read_matches(path: Path) -> Matches:
@@ -79,7 +102,7 @@ def read_matches(path: Path) -> Matches:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
             if stored["version"] > VERSION:
                 raise InputError(f"{path} was written by a later release. Upgrade yolometer.")
-            arrays = {field.name: stored[field.name] for field in fields(Matches)}
+            arrays = {x.name: stored[x.name] for x in fields(Matches) if x.name in stored}
         return Matches(images=int(arrays.pop("images")), **arrays)
     except (OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
         raise InputError(

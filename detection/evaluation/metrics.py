@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -73,6 +73,17 @@ class Accuracy:
     federated: bool = False  # scored by LVIS's rules, under which max_detections is per image
 
 
+@dataclass(frozen=True)
+class Agreement(Accuracy):
+    """The same metrics against a reference model's detections. They say nothing of the truth.
+
+    Precision and recall are those of the operating point.
+    """
+
+    precision: float | None = None
+    recall: float | None = None
+
+
 def evaluate(
     dataset: Dataset,
     results: Results,
@@ -123,6 +134,7 @@ def evaluate_with_matches(
         note = " ".join(filter(None, [cut, strays])) or None
     except UnreachableError as error:
         point, note = None, str(error)
+        note = note.replace("Label about", "Use about") if dataset.reference else note
     accuracy = Accuracy(
         ap=_mean(precision[..., _ALL]),
         ap50=_mean(precision[_IOU_50, ..., _ALL]),
@@ -140,11 +152,16 @@ def evaluate_with_matches(
         images=len(dataset.samples),
         max_detections=cap,
         per_class=per_class,
-        ap_interval=ap_interval(matches) if dataset.other_image_ids else None,
+        ap_interval=ap_interval(matches) if dataset.other_image_ids or dataset.reference else None,
         operating_point=point,
         operating_point_note=note,
         federated=dataset.is_federated,
     )
+    if dataset.reference:
+        agreement = Agreement(**vars(accuracy))
+        if point:
+            agreement = replace(agreement, precision=point.precision, recall=point.recall)
+        return agreement, matches
     return accuracy, matches
 
 
@@ -154,7 +171,7 @@ def _note_on_unlabelled_classes(
     """AP leaves out a class without objects, but each detection of it is a false positive."""
     kept = matches.category[matches.score >= point.threshold]
     strays = Counter(kept[~np.isin(kept, list(dataset.used_categories))].tolist())
-    if strays.total() < max(_FEWEST_STRAYS, point.false_positives / 5):
+    if dataset.reference or strays.total() < max(_FEWEST_STRAYS, point.false_positives / 5):
         return None
     names = listing([dataset.categories[index].name for index, _ in strays.most_common()], 3)
     return (

@@ -159,7 +159,9 @@ def operating_point(matches: Matches, goal: Goal) -> OperatingPoint:
     if not len(hits):
         reason = "No confidence threshold can be recommended: no detection is a true positive."
         raise UnreachableError(" ".join(filter(None, [reason, score_cut_note(matches)])))
-    evidence = _proportions(matches, counts, kept, goal.confidence) if goal.minimums else ()
+    evidence = (
+        _proportions(matches.independent, counts, kept, goal.confidence) if goal.minimums else ()
+    )
     bounds = [proportion.bound for proportion in evidence]
     if (best := goal.best(hits, kept, objects, bounds)) is None:
         shortfall = _shortfall(goal, matches.images, *evidence)
@@ -173,7 +175,7 @@ def operating_point(matches: Matches, goal: Goal) -> OperatingPoint:
         grid = np.unique(
             [lowest, *np.quantile(thresholds, np.linspace(0, 1, _RESAMPLED_THRESHOLDS))]
         )
-        drawn_hits, drawn_kept, drawn_objects = _resample(matches, counts, grid)
+        drawn_hits, drawn_kept, drawn_objects = _resample(matches.independent, counts, grid)
         # Objects of one image succeed and fail together, which Wilson's interval does not know.
         at = int(np.searchsorted(grid, lowest))
         precision = _widened(precision, drawn_hits[:, at] / drawn_kept[:, at].clip(min=1))
@@ -343,6 +345,7 @@ def rounded_down(figure: float) -> str:
 
 def resampled_recall(matches: Matches, min_precision: float, resamples: int) -> Array:
     """Computes the best recall at a measured precision, under each of `resampling_weights`."""
+    matches = matches.independent
     rows = np.flatnonzero(matches.ignored & 1 == 0)
     rows = rows[np.argsort(-matches.score[rows], kind="stable")]
     image, is_hit = matches.image[rows], matches.right[rows] & 1 == 1

@@ -120,7 +120,7 @@ def _as_in_run(
     model: Model, run: Run, given: ConfigValues, onnx: OnnxOptions, tuned: Tuned | None
 ) -> tuple[Model, Run | None, Tuned | None]:
     """Gives a model its run's threshold. The run is returned only if its detections still apply."""
-    accuracy, runtime = run.record.accuracy, run.record.runtime
+    accuracy, runtime = run.record.scores, run.record.runtime
     if runtime and runtime.device.lower() == "cpu" and "model.precision" not in given:
         is_portable = runtime.name in ("native", "onnxruntime", "openvino")
         tuned = Tuned(runtime.name, runtime.precision) if is_portable else tuned
@@ -141,6 +141,8 @@ def _as_in_run(
     if accuracy.operating_point is None:
         why = accuracy.operating_point_note or "It is from a release that chose none."
         raise InputError(f"The run in {run.folder} has no threshold. {why} Or give --conf.")
+    if corruption := run.record.data.corruption:
+        notify(f"The run chose its threshold under {corruption}. For another, give --conf.")
     return model.with_settings({_CONFIDENCE: accuracy.operating_point.threshold}), run, tuned
 
 

@@ -100,11 +100,13 @@ def write_report(run: Run) -> None:
     from detection.reporting.page import write_run_report  # Matplotlib is slow to import
 
     folder = run.stored_folder
-    with manifest.writing(folder, run_folder.ANALYSIS, run_folder.CLASSES, run_folder.REPORT):
-        if run.record.accuracy:
+    names = run_folder.ANALYSIS, run_folder.GALLERY, run_folder.CLASSES, run_folder.REPORT
+    with manifest.writing(folder, *names):
+        if run.record.scores:
             if run.contents:
                 write_analysis(folder / run_folder.ANALYSIS, run.analysis)
-            class_table(run.record.accuracy).write_csv(folder / run_folder.CLASSES)
+                run.gallery.write(folder)
+            class_table(run.record.scores).write_csv(folder / run_folder.CLASSES)
         write_run_report(folder / run_folder.REPORT, run)
 
 

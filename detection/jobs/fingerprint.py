@@ -42,20 +42,21 @@ FIGURES = ~(Effect.WORKERS | Effect.PLOTS | Effect.TRAINING)
 _LONGEST_VALUE = 32  # that a message quotes
 WEIGHTS, CFG, CALIBRATION = "the weights' SHA-256", "the cfg's SHA-256", "the calibration"
 ANNOTATIONS, IMAGES = "the annotations' SHA-256", "the images' SHA-256"
+SLICES = "the slices' SHA-256"
 
 # By label, or by the start of a config key. The longest match counts.
 _EFFECTS: dict[Effect | None, tuple[str, ...]] = {
     Effect.DETECTIONS: (
         WEIGHTS, CFG, CALIBRATION, ANNOTATIONS,
         "schema", "model.", "preprocess.", "decode.", "inference.", "tiles.", "int8.",
-        "dataset.limit", "system.seed",
+        "dataset.limit", "dataset.corruption", "system.seed",
     ),
     Effect.IMAGES: (IMAGES,),
     Effect.RUNTIME: ("system.", "model.precision", "model.pipeline_splits"),
     Effect.BATCHING: ("model.micro_batch_size", "system.hint"),
     Effect.THREADS: ("system.threads",),
     Effect.WORKERS: ("system.num_workers",),
-    Effect.SCORING: ("eval.", "dataset.class_map", "dataset.skip_bad"),
+    Effect.SCORING: (SLICES, "eval.", "dataset.class_map", "dataset.skip_bad"),
     Effect.TIMING: ("benchmark.",),
     Effect.PLOTS: ("inference.plot_",),
     Effect.TRAINING: ("training.",),
@@ -112,6 +113,9 @@ class Fingerprint:
             ANNOTATIONS: dataset.annotations_digest(),
             IMAGES: dataset.images_digest(),
         }
+        if settings.dataset.slices:
+            fields = ascii([sample.fields for sample in dataset.samples])
+            contents[SLICES] = hashlib.sha256(fields.encode()).hexdigest()
         entries = cls.of_model(settings, model).entries | fitted_caps(settings, dataset)
         return cls(entries | as_json(contents))
 

@@ -6,15 +6,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from detection.benchmark.datasets import dataset_to_score
 from detection.benchmark.passes import IMAGES_IN_MEMORY
 from detection.config.keys import OPTIONS
 from detection.config.merging import ConfigValues
 from detection.config.options import GENERATED, OF_CALLABLE
+from detection.config.reading import for_data_of
 from detection.config.settings import Settings
 from detection.data.class_names import labels_in_use
+from detection.data.corruptions import uncorrupted
 from detection.data.dataset import Dataset
 from detection.data.deep_images import refuse_two_ranges
-from detection.data.factory import build_dataset
 from detection.detector import Detector
 from detection.evaluation.caps import LIMIT_KEY, STANDARD_LIMIT, detection_limit
 from detection.evaluation.coco_api import evaluator_for
@@ -49,6 +51,7 @@ class Subject:
     settings: Settings  # the job's
     info: ModelInfo
     source: Model | Detector
+    reference: Detector | None = None  # a loaded one, in place of `dataset.reference`
 
     @classmethod
     def of_model(cls, model: Model) -> "Subject":
@@ -74,7 +77,8 @@ class Subject:
             )
         plain = {key: OPTIONS[key].default for key in (*_SCENARIO_KEYS, "benchmark.accuracy")}
         mode = {"model.mode": "test_inference" if is_benchmark else "test"}
-        info, settings = detector.model, Settings.of(detector.settings | plain | mode | given)
+        info, own = detector.model, for_data_of(detector.settings, given)
+        settings = Settings.of(own | plain | mode | given)
         if not info.is_callable:
             batch_size = fitted_batch_size(info, settings, is_given=True)
             return cls(settings.changed({"model.micro_batch_size": batch_size}), info, detector)
@@ -106,8 +110,12 @@ class Subject:
             labels_in_use(self.info.class_names, self.info.classes),
         )
         names = [captions[label] for label in labels]
-        return build_dataset(
-            self.settings, class_names=names, max_images=self.max_images, download=download
+        return dataset_to_score(
+            self.settings,
+            names,
+            max_images=self.max_images,
+            download=download,
+            reference=self.reference,
         )
 
     def with_dataset(self, download: bool = False) -> tuple["Subject", Dataset]:
@@ -123,7 +131,8 @@ class Subject:
         model = source.exported if isinstance(source, Detector) else source
         if not isinstance(model, ExportedModel) or dataset.format == GENERATED:
             return self
-        if not (self.settings.asks_for_ap or model.open_keys):
+        # A reference may itself be misread, so it only settles what nothing else does.
+        if not ((self.settings.asks_for_ap and not dataset.reference) or model.open_keys):
             return self
         if model.info.class_names != self.info.class_names:  # assigned to the detector since
             return self
@@ -131,7 +140,9 @@ class Subject:
             {key: settings.as_dict()[key] for key in _OF_RACE}
             for settings in (self.settings, model.settings)
         )
-        read = read_on_labels(model.with_settings(of_job), dataset).with_settings(of_model)
+        read = read_on_labels(model.with_settings(of_job), uncorrupted(dataset)).with_settings(
+            of_model
+        )
         if not isinstance(source, Detector):
             return Subject.of_model(read)
         source.adopt(read)
@@ -195,19 +206,24 @@ class Job:
         """
         limit = detection_limit(self.dataset, self.settings)
         settings = self.settings.changed({LIMIT_KEY: limit} if limit > STANDARD_LIMIT else {})
-        return replace(self, settings=settings, detector=with_limit(self.detector, settings))
+        return replace(
+            self,
+            settings=settings,
+            detector=self.detector.with_limit(settings.inference.nms_max_detections),
+        )
 
     def at_threshold(self, confidence: float) -> "Job":
         """Returns the job with copies of its detectors that keep only scores above this."""
         return replace(
             self,
-            detector=above(self.detector, confidence),
-            load=lambda: above(self.another_detector(), confidence),
+            detector=self.detector.above(confidence),
+            load=lambda: self.another_detector().above(confidence),
         )
 
     def another_detector(self) -> Detector:
         assert self.load is not None
-        return with_limit(_with_classes(self.load(), self.settings), self.settings)
+        detector = _with_classes(self.load(), self.settings)
+        return detector.with_limit(self.settings.inference.nms_max_detections)
 
     @cached_property
     def evaluator(self) -> str:
@@ -243,25 +259,3 @@ def _with_classes(detector: Detector, settings: Settings) -> Detector:
     narrowed.decoder = copy.copy(detector.decoder)
     narrowed.decoder.labels = wanted
     return narrowed
-
-
-def above(detector: Detector, confidence: float) -> Detector:
-    """Returns a copy on the same runtime that keeps only scores above `confidence`."""
-    stricter = copy.copy(detector)
-    stricter.decoder = detector.decoder.with_thresholds(confidence, None)
-    return stricter
-
-
-def with_limit(detector: Detector, settings: Settings) -> Detector:
-    """Returns a detector that keeps as many detections as the settings say, or as it can.
-
-    That may be a copy on the same runtime: the caller's detector is left as it is.
-    """
-    limit, thresholds = settings.inference.nms_max_detections, detector.thresholds
-    if thresholds is None or limit == "auto" or limit == thresholds.max_detections:
-        return detector
-    limit = min(limit, detector.model.postprocessing.max_detections or limit)
-    fitted = copy.copy(detector)
-    fitted.decoder = copy.copy(detector.decoder)
-    fitted.thresholds = replace(thresholds, max_detections=limit)
-    return fitted

@@ -168,10 +168,10 @@ def _run_with_cached_detections(
     job: Job, folder: Path, notes: list[str], cached_run: Run, give_up: GiveUp | None
 ) -> Run:
     source = cached_run.stored_folder
-    timing = run_benchmark(job, _emptied(folder, job), give_up, cached_run.record.accuracy)
+    timing = run_benchmark(job, _emptied(folder, job), give_up, cached_run.record.scores)
     run_folder.write_settings(folder, job.settings.as_dict(), job.dataset)
     run_folder.copy_detections(source, folder)
-    evaluation = Evaluation(cached_run.record.data, cached_run.record.accuracy, None, source.name)
+    evaluation = Evaluation(cached_run.record.data, cached_run.record.scores, None, source.name)
     record = make_record(job, evaluation, timing, notes)
     run_folder.write_record(folder, record)
     return Run(folder, record)

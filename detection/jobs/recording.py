@@ -77,6 +77,7 @@ def evaluate_detections(job: Job, measurement: Measurement) -> Evaluation:
         category_ids=scoring.category_ids,
         matches=matches,
         found=measurement.found,
+        image_statistics=measurement.image_statistics,
         write_report=write_report if settings.report.html else None,
     )
     return Evaluation(describe_data(dataset, scoring, measurement), accuracy, contents)
@@ -137,8 +138,9 @@ def describe_protocol(job: Job, measurement: Measurement, *, scored: bool) -> Pr
     """Describes the resizing and the thresholds that the detector really applied."""
     detector, timed = job.detector, measurement.detector.thresholds
     preprocessor, thresholds, model = detector.preprocessor, detector.thresholds, detector.model
+    measure = "agreement" if job.dataset.reference else "accuracy"
     protocol = ProtocolRecord(
-        mode="benchmark" if job.settings.is_benchmark else "accuracy",
+        mode="benchmark" if job.settings.is_benchmark else measure,
         evaluator=job.evaluator if scored else None,
         image_size=preprocessor.size,
         resize=preprocessor.mode,

@@ -10,12 +10,13 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
+from detection.benchmark.datasets import dataset_to_score
 from detection.config.merging import ConfigValues
+from detection.config.reading import for_data_of
 from detection.config.settings import Settings
 from detection.config.values import pairs_as_map
 from detection.data.class_names import places_of, plain_name
 from detection.data.dataset import Dataset, Id
-from detection.data.factory import build_dataset
 from detection.data.merging import with_merged_categories
 from detection.evaluation.class_matching import categories_to_score
 from detection.evaluation.coco_api import evaluator_for
@@ -50,6 +51,7 @@ _SECTIONS = (
     "inference.plot_threshold",
     "inference.classes",
 )
+_CORRUPTION = "dataset.corruption"
 _MINIMUMS = {"eval.min_precision", "eval.min_recall"}
 
 
@@ -69,7 +71,7 @@ def has_same_labels(run: Run, dataset: Dataset) -> bool:
 
 def with_knowledge_of(run: Run, context: Context, dataset: Dataset) -> Context:
     """Adds what the run's ids stand for, since another dataset may give them other meanings."""
-    given, accuracy = context.conventions, run.record.accuracy
+    given, accuracy = context.conventions, run.record.scores
     exact = {"boxes": "xywh"}
     if has_same_labels(run, dataset):
         exact |= {"images": "ids"} | ({"categories": "ids"} if accuracy else {})
@@ -82,10 +84,8 @@ def with_knowledge_of(run: Run, context: Context, dataset: Dataset) -> Context:
 
 def unscored_by(run: Run, dataset: Dataset) -> list[str]:
     """Names the dataset's categories that the run has no detections for, and could have none."""
-    assert run.record.accuracy
-    scored: dict[Id, str] = {
-        x.category_id: plain_name(x.name) for x in run.record.accuracy.per_class
-    }
+    assert run.record.scores
+    scored: dict[Id, str] = {x.category_id: plain_name(x.name) for x in run.record.scores.per_class}
     names, before = {plain_name(x.name) for x in dataset.categories}, set(scored.values())
     renamed = {category_id for category_id, name in scored.items() if name not in names}
     return [
@@ -99,7 +99,7 @@ def _files(run: Run) -> list[tuple[WrittenId, str]]:
     """Lists the id and the file of each of the run's images, as far as they can still be found."""
     with suppress(InputError), muted_notices(), showing_progress(False):
         names = class_names_of(run)
-        dataset = build_dataset(Settings.of(run.settings), class_names=names, needs_images=False)
+        dataset = dataset_to_score(Settings.of(run.settings), names, needs_images=False)
         if has_same_labels(run, dataset):
             return [(x.id, str(x.path.absolute()) if x.path else x.name) for x in dataset.samples]
     with suppress(InputError):
@@ -109,7 +109,7 @@ def _files(run: Run) -> list[tuple[WrittenId, str]]:
 
 def scoring_settings(base: ConfigValues, overrides: ConfigValues) -> Settings:
     """Keeps the keys that scoring reads. An override of any other key is refused."""
-    if foreign := [key for key in overrides if not key.startswith(_SECTIONS)]:
+    if foreign := [key for key in overrides if not key.startswith(_SECTIONS) or key == _CORRUPTION]:
         raise InputError(f"{foreign[0]} has no effect on scoring a file. Leave it out.")
     settings = Settings.of(_read_by_scoring(base), overrides)
     if not settings.dataset.path:
@@ -128,7 +128,7 @@ def inherited_settings(source: ResultsSource, overrides: ConfigValues) -> Config
     if not (isinstance(source, str | os.PathLike) and user_path(source).is_dir()):
         return {}
     stored, replaced = (
-        Run.open(source).settings,
+        for_data_of(Run.open(source).settings, overrides),
         {"dataset.class_map", "inference.classes"},
     )  # the record has their outcome
     if overrides.keys() & _MINIMUMS:
@@ -191,7 +191,7 @@ def _open_earlier_run(folder: Path, output: Path | None) -> Run:
     run = Run.open(folder)
     if output and output.resolve() == folder.resolve():
         raise InputError(f"{output} is the run to score, and would be lost. Give another --output.")
-    if run.record.accuracy is None:
+    if run.record.scores is None:
         raise InputError(
             f"{folder} has no accuracy: {run.record.accuracy_note}. Measure it with accuracy, or "
             f"score its {run_folder.DETECTIONS} if it has one."
@@ -224,10 +224,13 @@ def _score(
         )
     elif earlier:
         class_names = class_names_of(earlier)
+    writer = run_that_wrote(source) if isinstance(source, Path) else None
+    if writer and writer.record.data.corruption:  # whatever labels it is scored against
+        settings = settings.changed({_CORRUPTION: writer.record.data.corruption})
     stored = _read_by_scoring(settings.as_dict())
     if class_names:  # they also name the classes of a dataset that does not
         stored |= {"model.n_classes": len(class_names), "model.class_names": class_names}
-    dataset = build_dataset(settings, class_names=class_names, needs_images=False)
+    dataset = dataset_to_score(settings, class_names, needs_images=False)
     if earlier and not settings.dataset.class_map:  # its detections are of the classes as merged
         pairs = earlier.settings["dataset.class_map"]
         if (merged := with_merged_categories(dataset, pairs_as_map(pairs))) is not dataset:

@@ -24,6 +24,7 @@ from detection.structures import Postprocessing
 from detection.utils.errors import InputError, notify
 
 _LEAST_USUAL_IOU = 0.45  # Darknet's own
+TRY_TILES = "Tiles may find them, at a cost in speed"
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,10 @@ def plan_scoring(settings: Settings, model: ModelInfo, dataset: Dataset) -> Scor
             pairs_as_map(settings.dataset.class_map),
             wanted,
         )
-    except InputError:
+    except InputError as error:
+        if dataset.reference:
+            whose = f"The dataset's classes are those of the reference, {dataset.reference.name}."
+            raise InputError(f"{error} {whose}") from None
         if skipped_because is None and dataset.format != GENERATED:
             raise
         reason = (
@@ -73,9 +77,10 @@ def plan_scoring(settings: Settings, model: ModelInfo, dataset: Dataset) -> Scor
         return Scoring(reason, None, {label: label for label in labels}, labels, captions)
     if skipped_because is None:
         if dataset.used_categories.isdisjoint(match.categories.values()):
+            subject = "The reference detects" if dataset.reference else "These images have"
             raise InputError(
-                "These images have no object of any class that is to be scored. Check --classes "
-                "and --class-map, or raise --limit."
+                f"{subject} no object of any class that is to be scored. Check --classes and "
+                "--class-map, or raise --limit."
             )
         note_low_cap(dataset, settings.eval.max_detections)
         _note_low_limit(settings, model, dataset)
@@ -97,7 +102,7 @@ def with_suggested_tile(
     tile = max(preprocessor.size)
     notify(
         f"{100 * tiny:.0f} % of the objects are under {TINY_PIXELS} pixels across after resizing. "
-        f"Tiles may find them, at a cost in speed: measure --tile {tile} (tile={tile})."
+        f"{TRY_TILES}: measure --tile {tile} (tile={tile})."
     )
     return replace(scoring, suggested_tile=tile)
 
@@ -175,8 +180,8 @@ def _reason_not_to_score(settings: Settings, model: ModelInfo, dataset: Dataset)
         return "this is a latency benchmark"
     if not settings.eval.metrics:
         return "scoring is switched off (--no-eval)"
-    if dataset.format == GENERATED and not model.class_names:
+    if dataset.format == GENERATED and not (model.class_names or dataset.reference):
         return "the model is not known to be trained on generated scenes; give --data"
     if not any(sample.annotations for sample in dataset.samples):
-        return "the images have no annotations"
+        return "the images have no annotations; --reference MODEL measures agreement without any"
     return None

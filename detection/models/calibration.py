@@ -58,7 +58,7 @@ def build_calibration(settings: Settings, resizer: Preprocessor) -> Calibration:
     if not wanted.calibration:
         raise InputError(
             "INT8 needs images to calibrate on, separate from the evaluation images. Give "
-            "--calibration a folder of about 100 images."
+            "--calibration a folder of about 100 images, or a video."
         )
     require("int8", "nncf")
     try:

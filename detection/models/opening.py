@@ -16,7 +16,13 @@ from detection.config.keys import (
 )
 from detection.config.merging import ConfigValues, changed_keys, checked
 from detection.config.options import OF_CALLABLE, SEEDED
-from detection.config.reading import DEFAULT_CONFIG, find_config, read_config, with_absolute_paths
+from detection.config.reading import (
+    DEFAULT_CONFIG,
+    find_config,
+    for_data_of,
+    read_config,
+    with_absolute_paths,
+)
 from detection.config.settings import Settings
 from detection.config.validation import validate_scenario
 from detection.data.class_names import read_class_names
@@ -90,7 +96,7 @@ def open_model(
     """
     from_user = checked(overrides, origin)
     path = find_config(config or DEFAULT_CONFIG)
-    from_file = read_config(path)
+    from_file = for_data_of(read_config(path), from_user)
     if not (to_train or from_user.get("model.weights") or from_user.get("model.source")):
         from_file = _after_training(path, from_file)
     source = Settings.of(from_file | from_user).model.source

@@ -1,15 +1,11 @@
 """Cutting a large image into overlapping tiles, at several levels of detail."""
 
 import math
-from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
 
-import cv2
 import numpy as np
 
-from detection.data.images import size_of
-from detection.processing.preprocessing import Placement, Preprocessor
 from detection.structures import Detections, Image, Size, Tiling
 
 # A level is left out if the whole image is less than this much larger than one of its tiles.
@@ -63,50 +59,3 @@ def _spans(length: int, tile: int, overlap: float) -> list[tuple[int, int]]:
     steps = math.ceil((length - tile) / math.floor(tile * (1 - overlap)))
     starts = (step * (length - tile) // steps for step in range(steps + 1))
     return [(start, start + tile) for start in starts]
-
-
-@dataclass(frozen=True)
-class Tiler:
-    """Takes a preprocessor's place: it passes images on whole, and cuts them when they are run.
-
-    So only one batch of tiles exists at a time, however large the image is.
-    """
-
-    tiling: Tiling
-    preprocessor: Preprocessor  # the model's, for each tile
-    mode = size = None
-    is_lazy = True  # so a batch holds the image itself, and not a copy
-
-    def place(self, original: Size) -> Placement:
-        return Placement(original, original, original)
-
-    def __call__(self, image: Image) -> tuple[Image, Placement]:
-        return image, self.place(size_of(image))
-
-    def seen_size(self, tile: Tile) -> Size:
-        """A coarse tile is shrunk to the size of the finest, or of the input if that is larger."""
-        size, scale = tile.size, tile.scale
-        if self.preprocessor.size and scale > 1:
-            resized = self.preprocessor.place(size).resized
-            scale = min(scale, *(side / to for side, to in zip(size, resized, strict=True)))
-        return Size(*(max(round(side / max(scale, 1)), 1) for side in size))
-
-    def cut(self, image: Image, tile: Tile) -> Image:
-        """Returns the tile as the model is to see it."""
-        pixels, size = tile.of(image), self.seen_size(tile)
-        if size == tile.size:
-            return pixels
-        shrunk = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
-        return np.asarray(shrunk, np.uint8).reshape(size.height, size.width, -1)
-
-    def batches(self, image: Size, batch_size: int) -> list[tuple[Size, list[Tile]]]:
-        """Groups an image's tiles into batches. Each comes with its input size."""
-        by_shape: dict[Size, list[Tile]] = {}
-        for tile in tiles_of(image, self.tiling):
-            shape = self.preprocessor.place(self.seen_size(tile)).canvas
-            by_shape.setdefault(shape, []).append(tile)
-        return [
-            (shape, tiles[start : start + batch_size])
-            for shape, tiles in by_shape.items()
-            for start in range(0, len(tiles), batch_size)
-        ]

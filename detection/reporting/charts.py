@@ -119,7 +119,7 @@ def pareto_frontier(axes: Axes, leaderboard: Leaderboard) -> None:
         axes.annotate(number, place, ha="center", va="center_baseline", color="white", size=8)
     aps = [point.ap or 0.0 for point in points]
     margin = max(0.15 * (max(aps) - min(aps)), 0.01)  # or rounding would look like a difference
-    axes.set(ylabel="AP", ylim=(min(aps) - margin, max(aps) + margin))
+    axes.set(ylabel=points[0].run.record.data.ap_name, ylim=(min(aps) - margin, max(aps) + margin))
     axes.set_xlabel("Total latency: median ms per image")
     _log_axis_if_wide(axes, [point.ms for point in points])
     axes.margins(x=0.12)
@@ -237,3 +237,13 @@ def series(
     axes.set_xlabel(xlabel)
     axes.set_ylim(bottom=0)
     axes.figure.legend(loc="outside upper right", ncols=3)
+
+
+@_chart
+def by_severity(axes: Axes, cases: Mapping[str, Mapping[int, float]]) -> None:
+    lines = [axes.plot(*zip(*sorted(aps.items()), strict=True), "o-")[0] for aps in cases.values()]
+    axes.figure.legend(lines, list(map(_short, cases)), loc="outside upper right", ncols=2)
+    axes.margins(y=0.15)
+    axes.xaxis.set_major_locator(ticker.MultipleLocator(1))
+    axes.set(xlabel="Severity", ylabel="AP")
+    axes.set_ylim(bottom=0)

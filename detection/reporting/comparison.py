@@ -1,4 +1,4 @@
-"""What `compare` prints: text, Markdown or JSON."""
+"""What `compare` prints: text, Markdown, JSON or a web page."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -6,14 +6,15 @@ from dataclasses import asdict
 
 from detection.evaluation.bootstrap import FEWEST_IMAGES
 from detection.reporting.tables import Cell, Column, Table, as_markdown
+from detection.results.changes import ObjectChanges, SliceChange
 from detection.results.comparability import whose_nms
 from detection.results.comparison import LEAST_AP_CHANGE, ApChange, Comparison
 from detection.results.gates import GateResult
 from detection.results.run import Run
 from detection.results.timing_noise import NOISE_BETWEEN_RUNS
-from detection.utils.errors import printable
+from detection.utils.errors import counted, printable
 
-_MOST_CLASSES = 8
+_MOST_ROWS, _MOST_ON_A_PAGE, _MOST_OBJECTS = 8, 100, 5
 _INTERVAL = "95 % confidence interval"
 _Section = list[str | Table]  # its first line is a verdict
 
@@ -53,7 +54,24 @@ def as_json(comparison: Comparison, gates: Sequence[GateResult] = ()) -> str:
     return json.dumps(content, indent=2, allow_nan=False)
 
 
-FORMATS = {"text": as_text, "markdown": as_markdown_page, "json": as_json}
+def as_html(comparison: Comparison, gates: Sequence[GateResult] = ()) -> str:
+    """Writes one self-contained page, in ASCII, so that any shell's redirection keeps it."""
+    from detection.reporting.change_pictures import pictures_of
+    from detection.reporting.page import rendered  # Matplotlib is slow to import
+
+    page = rendered(
+        "comparison.html",
+        names=_names(comparison),
+        gates=gates,
+        changes_words=_changes_words,
+        comparison=comparison,
+        sections=list(_sections(comparison, _MOST_ON_A_PAGE)),
+        pictures=pictures_of(comparison),
+    )
+    return page.encode("ascii", "xmlcharrefreplace").decode()
+
+
+FORMATS = {"text": as_text, "markdown": as_markdown_page, "json": as_json, "html": as_html}
 
 
 def _names(comparison: Comparison) -> dict[str, str]:
@@ -61,26 +79,28 @@ def _names(comparison: Comparison) -> dict[str, str]:
     return {x: f"{run.label or run.folder} ({run.record.subject})" for x, run in runs.items()}
 
 
-def _sections(comparison: Comparison) -> Iterator[_Section]:
+def _sections(comparison: Comparison, most: int = _MOST_ROWS) -> Iterator[_Section]:
     if differences := comparison.protocol_differences:
         yield [
             f"The protocols differ: {'; '.join(differences)}.",
             "In each pair, A comes first. These differences also affect the figures below.",
         ]
-    yield _accuracy(comparison)
+    yield _accuracy(comparison, most)
     if comparison.ap:
+        yield from filter(None, [_slices(comparison, most)])
         yield _operating_points(comparison)
+        yield _objects(comparison, most if most > _MOST_ROWS else _MOST_OBJECTS)
     yield _latency(comparison)
 
 
-def _accuracy(comparison: Comparison) -> _Section:
+def _accuracy(comparison: Comparison, most: int) -> _Section:
     if comparison.ap is None:
         return [comparison.accuracy_verdict]
     # A class with few objects jumps by chance, so those that surely moved come first.
     moved = [row for row in comparison.per_class if abs(row.change) >= LEAST_AP_CHANGE]
     moved.sort(key=lambda row: (not row.significant, -abs(row.change)))
     rows = [_row(comparison.ap.name, comparison.ap)]
-    rows += [_row(f"{row.name} ({row.objects})", row) for row in moved[:_MOST_CLASSES]]
+    rows += [_row(f"{row.name} ({row.objects})", row) for row in moved[:most]]
     titles = ("A", "B", "B - A", _INTERVAL)
     table = Table([Column("AP", ""), *(Column(title, "", 4) for title in titles)], rows)
     notes = [
@@ -90,7 +110,57 @@ def _accuracy(comparison: Comparison) -> _Section:
     return [comparison.accuracy_verdict, table, *(notes if moved else ())]
 
 
-def _row(title: str, ap: ApChange) -> list[Cell]:
+def _slices(comparison: Comparison, most: int) -> _Section:
+    moved = sorted((x for x in comparison.slices if x.significant), key=lambda x: -abs(x.change))
+    if not moved:
+        is_tested = any(x.interval for x in comparison.slices)
+        return ["No slice of the images moved significantly."] * is_tested
+    columns = [Column("AP", ""), *(Column(x, "", 4) for x in ("A", "B", "B - A", _INTERVAL))]
+    rows = [_row(f"{x.by} {x.name}, {counted(x.images, 'image')}", x) for x in moved[:most]]
+    return [
+        f"{counted(len(moved), 'slice')} of the images moved significantly:",
+        Table(columns, rows),
+    ]
+
+
+def _changes_words(changes: ObjectChanges) -> str:
+    return (
+        f"B lost {counted(len(changes.lost), 'object')}, gained {len(changes.gained):,}, and has "
+        f"{counted(len(changes.new_false_positives), 'new false positive')}, each run at its own "
+        "threshold."
+    )
+
+
+def _objects(comparison: Comparison, most: int) -> _Section:
+    if (changes := comparison.objects) is None:
+        return [f"What was lost and gained cannot be listed. {comparison.details_obstacle}"]
+    columns = [Column(x, "") for x in ("Image", "Box")] + [
+        Column(f"Score in {x}", "", 2) for x in "AB"
+    ]
+    tables = [
+        Table(
+            [Column(title, ""), *columns],
+            [
+                [
+                    x.class_name,
+                    x.file_name,
+                    "{:.0f}, {:.0f}, {:.0f}, {:.0f}".format(*x.box),
+                    x.baseline_score,
+                    x.candidate_score,
+                ]
+                for x in boxes[:most]
+            ],
+        )
+        for title, boxes in (
+            ("Lost", changes.lost),
+            ("New false positive", changes.new_false_positives),
+        )
+        if boxes
+    ]
+    return [_changes_words(changes), *tables]
+
+
+def _row(title: str, ap: ApChange | SliceChange) -> list[Cell]:
     interval = ap.interval and "{:+.4f} to {:+.4f}".format(*ap.interval)
     return [title, ap.baseline, ap.candidate, f"{ap.change:+.4f}", interval]
 
@@ -99,7 +169,7 @@ def _operating_points(comparison: Comparison) -> _Section:
     rows: list[list[Cell]] = []
     notes = []
     for letter, run in (("A", comparison.baseline), ("B", comparison.candidate)):
-        accuracy = run.record.accuracy
+        accuracy = run.record.scores
         assert accuracy is not None
         if point := accuracy.operating_point:
             figures = point.precision, point.recall, point.f1, point.false_positives_per_image

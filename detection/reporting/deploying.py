@@ -11,6 +11,7 @@ from detection.evaluation.label_suspects import (
 )
 from detection.evaluation.metrics import Accuracy
 from detection.evaluation.operating_points import OperatingPoint, rounded_down
+from detection.reporting.slices import format_slices
 from detection.reporting.tables import Column, Table
 from detection.results.deployment import SOURCE
 from detection.results.folder import IMAGES, SUSPECTS
@@ -63,7 +64,7 @@ def operating_point_caveats(accuracy: Accuracy, point: OperatingPoint) -> list[s
     lines = [bounds_words(point)] if point.goal.minimums else []
     if point.recall_interval[1] - point.recall_interval[0] > _WIDE_INTERVAL:
         objects = counted(point.objects, "object")
-        lines.append(f"With only {objects}, this is uncertain. Label more images to be sure.")
+        lines.append(f"With only {objects}, this is uncertain. Score more images to be sure.")
     elif point.precision_interval[1] - point.precision_interval[0] > _WIDE_INTERVAL:
         kept = counted(point.true_positives + point.false_positives, "detection")
         lines.append(f"With only {kept} above the threshold, the precision is uncertain.")
@@ -119,22 +120,27 @@ def tile_command(run: Run) -> str | None:
 
 def format_next_steps(run: Run) -> str:
     """What to look at after a scored run, and how to deploy its model."""
-    if (accuracy := run.record.accuracy) is None:
+    if (accuracy := run.record.scores) is None:
         return ""
     review = run.review
     worst = ", ".join(f"{x.file_name} ({x.errors})" for x in review.worst_images()[:3])
     stand_in = "" if accuracy.operating_point else ", which is used only for this count"
+    has_labels = not run.record.data.reference
     lines = [
+        *format_slices(run.sliced),
         f"{failing_images_words(review)}{stand_in}. See {IMAGES}.",
-        worst and printable(f"  The most errors: {worst}"),
-        f"{suspects_words(review)}. {SUSPECTS} has {counted(len(review.suspects), 'row')}.",
+        worst
+        and printable(f"  {'The most errors' if has_labels else 'They differ most in'}: {worst}"),
+        has_labels
+        * f"{suspects_words(review)}. {SUSPECTS} has {counted(len(review.suspects), 'row')}.",
     ]
     if command := tile_command(run):
         lines.append(
             f"To measure whether tiles find more of the small objects:\n  {printable(command)}"
         )
     commands = format_commands(run.commands) if accuracy.operating_point else ""
-    if commands and (model := run.record.model) and model.classes > len(accuracy.per_class):
+    model, has_all = run.record.model, not run.settings["inference.classes"]
+    if commands and has_all and model and model.classes > len(accuracy.per_class):
         scored = counted(len(accuracy.per_class), "class", "classes")
         commands += f"\nThe figures cover {scored}. The model still detects any others that it has."
     return "\n\n".join(filter(None, ["\n".join(filter(None, lines)), commands]))

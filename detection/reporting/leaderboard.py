@@ -2,6 +2,7 @@
 
 import statistics
 import textwrap
+from dataclasses import replace
 from functools import lru_cache
 
 from detection.benchmark.statistics import median_interval
@@ -52,7 +53,7 @@ SHOWN = ("case", "frontier", *(column.key for column in _FIGURES), "choice")
 _FACTS = ("input_size", "parameters_millions", "file_mb", "precision", "runtime", "nms")
 _USUAL_SCORE_CUT = 0.01  # up to here, a threshold costs next to no AP
 LEGEND = (
-    "A star marks the Pareto frontier: no faster case is as accurate. ms/image is the median "
+    "A star marks the Pareto frontier: no faster case has its AP. ms/image is the median "
     "total latency, including preprocessing and NMS. ms low and ms high are its 95 % confidence "
     "interval. p90 is the 90th percentile per batch (the maximum, with under 10 batches), or per "
     "query in an MLPerf scenario. A tie means no significant difference from the recommended case."
@@ -72,6 +73,8 @@ def leaderboard_table(leaderboard: Leaderboard) -> Table:
         *(Column(key, key) for key in keys),
         *_AT_THRESHOLD,
     ]
+    if any(entry.run and entry.run.record.agreement for entry in leaderboard.entries):
+        columns[2] = replace(columns[2], title="Agreement AP")
     notes = dict(remarks(leaderboard))
     rows: list[list[Cell]] = [
         [
@@ -119,7 +122,7 @@ def ties_in_words(choice: Recommendation) -> list[str]:
 
 def threshold_in_words(choice: Recommendation) -> str | None:
     """The recommended case's operating point, or why it has none."""
-    if not (accuracy := choice.point and choice.point.run.record.accuracy):
+    if not (accuracy := choice.point and choice.point.run.record.scores):
         return None
     point, note = accuracy.operating_point, accuracy.operating_point_note
     if point is None:
@@ -169,7 +172,7 @@ def _shown(leaderboard: Leaderboard) -> tuple[str, ...]:
 
 
 def _at_threshold(entry: LeaderboardEntry) -> list[Cell]:
-    accuracy = entry.run.record.accuracy if entry.run else None
+    accuracy = entry.run.record.scores if entry.run else None
     point = accuracy.operating_point if accuracy else None
     return [point.threshold, point.precision, point.recall] if point else [None] * 3
 
@@ -193,8 +196,8 @@ def _figures(entry: LeaderboardEntry) -> list[Cell]:
     record, times = entry.run.record, entry.run.ms_per_image()
     runtime = record.runtime
     return [
-        entry.run.ap,
-        record.accuracy.ap50 if record.accuracy else None,
+        entry.run.record.ap,
+        record.scores.ap50 if record.scores else None,
         statistics.median(times) if times else None,
         *(median_interval(times) or (None, None)),
         entry.run.p90_ms,
@@ -203,7 +206,7 @@ def _figures(entry: LeaderboardEntry) -> list[Cell]:
         *((runtime.name, runtime.precision, runtime.threads) if runtime else [None] * 3),
         str(entry.run.folder or ""),
         describe_setting(record)["Data"],
-        *((record.accuracy and record.accuracy.ap_interval) or (None, None)),
+        *((record.scores and record.scores.ap_interval) or (None, None)),
     ]
 
 
@@ -214,9 +217,12 @@ def remarks(leaderboard: Leaderboard) -> list[tuple[str, str]]:
         notes = [f"Failed: {entry.failure}"] if entry.failure else []
         if reason := leaderboard.unranked.get(entry):
             notes.append(f"Not ranked with the others, because {reason}.")
-        if entry.run and entry.run.ap is not None and entry.run.record.data.training_split:
+        if entry.run and entry.run.record.ap is not None and entry.run.record.data.training_split:
             notes.append("Its AP is on the training split.")
-        if entry.run and entry.run.ap is not None and whose_nms(entry.run.record) == "model":
+        corruption = entry.run and entry.run.record.data.corruption
+        if corruption and corruption not in entry.label:
+            notes.append(f"Its AP is under {corruption}.")
+        if entry.run and entry.run.record.ap is not None and whose_nms(entry.run.record) == "model":
             protocol = entry.run.record.protocol
             if (cut := protocol.class_conf_threshold or 0) > _USUAL_SCORE_CUT:
                 notes.append(f"It drops scores under {cut:g}, which lowers its AP.")
@@ -236,17 +242,28 @@ def remarks(leaderboard: Leaderboard) -> list[tuple[str, str]]:
     return listed
 
 
+def severity_tables(leaderboard: Leaderboard) -> list[Table]:
+    """For each corruption, the cases' AP by severity."""
+    tables = []
+    for name, cases in leaderboard.by_severity().items():
+        levels = sorted({level for aps in cases.values() for level in aps})
+        columns = [Column(f"{name}:{x}" if x else "Clean", "", 4) for x in levels]
+        rows: list[list[Cell]] = [[case, *map(aps.get, levels)] for case, aps in cases.items()]
+        tables.append(Table([Column(f"AP under {name}", ""), *columns], rows))
+    return tables
+
+
 def scope_of(leaderboard: Leaderboard) -> list[tuple[str, str]]:
     """What the ranked cases' figures are of."""
     best = (leaderboard.frontier or leaderboard.points)[-1:]
     scope = []
     for record in (point.run.record for point in best):
-        scope.append(("Data", describe_setting(record)["Data"]))
-        if record.accuracy and (interval := record.accuracy.ap_interval):
+        scope += [x for x in describe_setting(record).items() if x[0] in ("Data", "Reference")]
+        if record.scores and (interval := record.scores.ap_interval):
             scope.append(
                 ("The best AP's 95 % confidence interval", "{:.4f} to {:.4f}".format(*interval))
             )
-        if record.accuracy and (caveat := few_objects_caveat(record, record.accuracy)):
+        if record.scores and (caveat := few_objects_caveat(record, record.scores)):
             scope.append(("Note", caveat))
     return scope
 
@@ -264,6 +281,7 @@ def format_leaderboard(
         lines(scope_of(leaderboard)),
         shown_table(leaderboard).as_text(markdown=True) if markdown else _for_terminal(leaderboard),
         textwrap.fill(LEGEND, 80),
+        *(table.as_text(markdown=markdown) for table in severity_tables(leaderboard)),
         lines(remarks(leaderboard)),
         "\n".join(map(item, ties_in_words(recommendation_of(leaderboard)))),
         _format_recommendation(

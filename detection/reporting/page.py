@@ -1,17 +1,19 @@
 """report.html: one file that holds all it needs, for a run or for several."""
 
 import base64
+import json
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jinja2
-from markupsafe import Markup
+import msgspec
+from markupsafe import Markup, escape
 
 from detection._version import __version__
 from detection.evaluation.diagnosis import NOTHING
-from detection.reporting import charts, deploying, tables, terminal
+from detection.reporting import charts, deploying, slices, tables, terminal
 from detection.reporting.charts import ERROR_TYPES
 from detection.reporting.leaderboard import (
     LEGEND,
@@ -28,6 +30,7 @@ from detection.results.leaderboard import Leaderboard
 from detection.results.machines import Machines
 from detection.results.review import Review
 from detection.results.run import Run
+from detection.results.slices import Slices
 from detection.utils.errors import InputError, notify, printable, without_credentials
 from detection.utils.files import write_text
 
@@ -49,6 +52,7 @@ class ConfusionTable:
     """A row per true class and a column per predicted class. The last of each is background."""
 
     names: list[str]
+    categories: list[int]  # of each row and column
     rows: list[list[Count]]
     others: int  # classes that share the row and the column before the last
     pairs: list[tuple[str, str, int]]  # the most confused, of all classes
@@ -81,11 +85,13 @@ class ConfusionTable:
             NOTHING: "background",
         }
         pairs = [(names[a], names[b], count) for a, b, count in confused[:_MOST_PAIRS]]
-        return cls([names[category] for category in order], rows, others, pairs)
+        return cls([names[category] for category in order], order, rows, others, pairs)
 
 
 def write_run_report(path: Path, run: Run) -> None:
-    _write(path, "run.html", run=run, analysis=_analysis(run))
+    analysis = _analysis(run)
+    explorer = _explorer(run, analysis) if analysis and _slices(run) else None
+    _write(path, "run.html", run=run, analysis=analysis, explorer=explorer)
 
 
 def write_leaderboard_report(
@@ -148,7 +154,7 @@ def write_machines_report(path: Path, machines: Machines, command: str) -> None:
 
 def _analysis(run: Run) -> Analysis | None:
     try:
-        return run.analysis if run.record.accuracy else None
+        return run.analysis if run.record.scores else None
     except InputError as error:
         notify(f"The report lacks curves and example images. {error}")
         return None
@@ -156,7 +162,7 @@ def _analysis(run: Run) -> Analysis | None:
 
 def _review(run: Run) -> Review | None:
     """Returns None for a run of release 0.1.0, which has none stored."""
-    accuracy = run.record.accuracy
+    accuracy = run.record.scores
     try:
         return (
             run.review
@@ -166,6 +172,31 @@ def _review(run: Run) -> Review | None:
     except InputError as error:
         notify(f"The report lacks the failing images and the suspected labels. {error}")
         return None
+
+
+def _slices(run: Run) -> Slices | None:
+    try:
+        return run.sliced if _review(run) else None
+    except InputError as error:
+        notify(f"The report lacks the slices. {error}")
+        return None
+
+
+def _explorer(run: Run, analysis: Analysis) -> Markup | None:
+    """Returns what explorer.js shows, as the value of an attribute."""
+    try:
+        content = msgspec.to_builtins(run.gallery)
+    except InputError as error:
+        notify(f"The report lacks the examples to explore. {error}")
+        return None
+    for picture in content["pictures"]:
+        picture["name"] = _as_text(picture["name"])
+    content["names"] = list(map(_as_text, analysis.names))
+    content["confusion_threshold"] = analysis.threshold
+    # In single quotes, JSON's own need no escaping.
+    return Markup(escape(json.dumps(content, separators=(",", ":")))).replace(
+        Markup("&#34;"), Markup('"')
+    )
 
 
 def _data_url(content: bytes, kind: str = "svg+xml") -> str:
@@ -179,6 +210,10 @@ def _as_text(value: Any) -> Any:
 
 
 def _write(path: Path, template: str, **context: Any) -> None:
+    write_text(path, rendered(template, **context))
+
+
+def rendered(template: str, **context: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -193,8 +228,10 @@ def _write(path: Path, template: str, **context: Any) -> None:
         charts=charts,
         deploying=deploying,
         review_of=_review,
+        slices_of=_slices,
+        slices=slices,
         tables=tables,
         terminal=terminal,
         confusion_table=ConfusionTable.of,
     )
-    write_text(path, environment.get_template(template).render(context, version=__version__))
+    return environment.get_template(template).render(context, version=__version__)

@@ -24,13 +24,13 @@ if TYPE_CHECKING:
 
 def format_record(record: Record, *, per_class: bool) -> str:
     blocks = [format_facts(describe_setting(record))]
-    if record.accuracy is None:
+    if record.scores is None:
         blocks.append(f"Accuracy is not measured: {record.accuracy_note}.")
     else:
-        blocks.append(_accuracy(record, record.accuracy))
+        blocks.append(_accuracy(record, record.scores))
         if per_class:
-            blocks.append(_per_class(record.accuracy))
-        blocks += filter(None, [format_operating_point(record.accuracy)])
+            blocks.append(_per_class(record.scores))
+        blocks += filter(None, [format_operating_point(record.scores)])
     if record.latency_ms:
         blocks.append(_latency(record, record.latency_ms))
     if record.scenario:
@@ -83,6 +83,8 @@ def describe_setting(record: Record) -> dict[str, str]:
     data = record.data
     images = f"a subset: {data.images} of {data.total_images}" if data.subset else data.images
     lines["Data"] = f"{data.name} ({images} {'image' if data.total_images == 1 else 'images'})"
+    if data.reference:
+        lines["Reference"] = f"the detections of {data.reference} stand for labels"
     if data.layout:
         lines["Layout"] = f"split {data.split}; {data.layout}" if data.split else data.layout
     if protocol.preprocessing:
@@ -199,7 +201,9 @@ def coco_figures(accuracy: Accuracy) -> dict[str, float | None]:
 
 
 def _accuracy(record: Record, accuracy: Accuracy) -> str:
-    title = f"Accuracy on {counted(accuracy.images, 'image')}"
+    data = record.data
+    title = f"Agreement with {printable(data.reference.name)}" if data.reference else "Accuracy"
+    title += f" on {counted(accuracy.images, 'image')}{data.under_corruption}"
     title += " of the training split" if record.data.training_split else ""
     title += ", a subset" if record.data.subset else ""
     title += ", generated scenes" if record.data.format == "generated" else ""
@@ -226,6 +230,11 @@ def accuracy_caveats(record: Record, accuracy: Accuracy) -> list[str]:
         lines.append(
             f"  AR{cap} {_figure(accuracy.ar_max, 4)}. AP and the ARs by size take {cap} "
             f"detections per image and class, not COCO's {STANDARD_CAP}."
+        )
+    if (reference := record.data.reference) and reference.block_images > 1:
+        lines.append(
+            f"  Neighbouring images are alike, so confidence intervals count "
+            f"{reference.block_images} in a row as one."
         )
     if caveat := few_objects_caveat(record, accuracy):
         lines.append(caveat)

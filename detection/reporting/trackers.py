@@ -128,7 +128,7 @@ def track_run(names: Sequence[str], run: Run) -> None:
 
 
 def log_run(trackers: Sequence[Tracker], run: Run) -> None:
-    pictures = _pictures(run) if trackers and run.record.accuracy else {}
+    pictures = _pictures(run) if trackers and run.record.scores else {}
     for tracker in trackers:
         tracker.log(_figures(run))
         if pictures:
@@ -141,12 +141,15 @@ def _figures(run: Run) -> dict[str, float]:
         "images_per_second": record.images_per_second,
         "peak_memory_mb": record.peak_memory_mb,
     }
-    split = "training_split/" if record.data.training_split else ""
-    if record.accuracy:
-        figures |= {
-            f"{split}accuracy/{name}": x for name, x in coco_figures(record.accuracy).items()
-        }
-    if point := record.accuracy and record.accuracy.operating_point:
+    data = record.data
+    split = "training_split/" * data.training_split + (
+        f"{data.corruption}/" if data.corruption else ""
+    )
+    if record.scores:
+        group = f"{split}{data.measure.lower()}"
+        figures |= {f"{group}/{name}": x for name, x in coco_figures(record.scores).items()}
+    split += "agreement/" * bool(data.reference)
+    if point := record.scores and record.scores.operating_point:
         names = "threshold", "precision", "recall", "f1", "false_positives_per_image"
         figures |= {f"{split}operating_point/{name}": getattr(point, name) for name in names}
     for stage, latency in (record.latency_ms or {}).items():

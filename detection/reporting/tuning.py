@@ -45,7 +45,7 @@ def format_miss(leaderboard: Leaderboard) -> str:
 def format_choice(path: Path, run: Run, as_given: Run | None, questions: Questions) -> str:
     """What to ship, what it achieves, what it gains, and the code that runs it."""
     record = run.record
-    accuracy, runtime, model, p90 = record.accuracy, record.runtime, record.model, run.p90_ms
+    accuracy, runtime, model, p90 = record.scores, record.runtime, record.model, run.p90_ms
     point = run.operating_point()
     assert accuracy and runtime and model and p90  # noqa: PT018
     protocol = record.protocol
@@ -60,13 +60,21 @@ def format_choice(path: Path, run: Run, as_given: Run | None, questions: Questio
         f"  Speed      p90 {p90:.1f} ms, or {1000 / p90:.1f} frames a second, on "
         + counted(runtime.threads or 1, "thread"),
     ]
-    precision = rounded_down(point.precision_bound or point.precision_interval[0])
-    recall = rounded_down(point.recall_bound or point.recall_interval[0])
+    for name, value, bound, interval in (
+        ("Precision", point.precision, point.precision_bound, point.precision_interval),
+        ("Recall", point.recall, point.recall_bound, point.recall_interval),
+    ):
+        # With under 20 images, the interval takes their objects as independent, which they are not.
+        least = interval[0] if bound is None and point.threshold_interval else bound
+        promise = f"at least {rounded_down(least or 0)} on new images"
+        promise = "the images are too few to tell for new ones" if least is None else promise
+        lines.append(f"  {name:<10} {value:.3f} here, and {promise}")
     lines += [
-        f"  Precision  {point.precision:.3f} here, and at least {precision} on new images",
-        f"  Recall     {point.recall:.3f} here, and at least {recall} on new images",
-        f"  AP         {accuracy.ap:.4f} on {counted(record.data.images, 'image')}",
+        f"  AP         {accuracy.ap:.4f} on {counted(record.data.images, 'image')}"
+        + record.data.under_corruption,
     ]
+    if reference := record.data.reference:
+        lines.append(f"  These three are agreement with {reference}.")
     if as_given and (gain := _gain(run, as_given)):
         lines.append(f"  Gain       {gain}")
     if questions.maximises == "speed" and not (questions.limits or point.min_recall):
@@ -97,7 +105,7 @@ def format_script(script: Path, slowdowns: Mapping[str, float]) -> str:
 def _gain(run: Run, as_given: Run) -> str | None:
     if as_given.label == run.label:
         return "none: nothing that was tried beats the model as given"
-    before, after = as_given.record.accuracy, run.record.accuracy
+    before, after = as_given.record.scores, run.record.scores
     if not (before and after and after.operating_point and as_given.p90_ms and run.p90_ms):
         return None
     changes = [

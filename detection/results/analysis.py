@@ -10,12 +10,12 @@ import msgspec
 import numpy as np
 
 from detection.data.dataset import Dataset
+from detection.data.images import size_of
 from detection.evaluation.diagnosis import Diagnosis, Verdicts, most_mistaken
 from detection.evaluation.error_types import ErrorCost
 from detection.evaluation.label_suspects import Suspect
 from detection.evaluation.matches import Matches
 from detection.evaluation.matching import IOU_THRESHOLDS
-from detection.evaluation.results import Results
 from detection.evaluation.weighted_ap import precision_curve
 from detection.results.drawing import as_jpeg, draw_suspect, draw_verdicts, visible_part
 from detection.utils.errors import InputError
@@ -62,20 +62,18 @@ class Analysis:
 
 
 def analyse(
-    dataset: Dataset,
-    results: Results,
+    diagnosis: Diagnosis,
     matches: Matches,
-    cap: int,
     threshold: float,
     suspects: Sequence[Suspect] = (),
 ) -> Analysis:
     """Works out the curves, errors and worst images at `threshold`, and draws the suspects."""
+    dataset = diagnosis.dataset
     names = [category.name for category in dataset.categories]
     objects = np.bincount(matches.objects[:, 1])
     commonest = [index for index in np.argsort(-objects, kind="stable").tolist() if objects[index]]
     curves = {index: precision_curve(matches, index) for index in commonest}
     means = np.mean(list(curves.values()), axis=0).round(4) if curves else None
-    diagnosis = Diagnosis(dataset, results, matches.categories.tolist(), cap)
     mistaken = most_mistaken(matches, threshold)
     worst = [index for index in mistaken if not dataset.samples[index].fault][:_WORST_IMAGES]
     return Analysis(
@@ -117,13 +115,15 @@ def _worst_images(
     for index, verdict in verdicts.items():
         sample = dataset.samples[index]
         mistakes = [label.box for label in verdict.missed] + [row[1:5] for row in verdict.wrong]
-        part = visible_part(sample.size, mistakes)
         try:
-            picture = draw_verdicts(sample.read(), part, verdict, names)
+            size = size_of(image := sample.read())
         except InputError:  # a results file can be scored without the images
             continue
+        part = visible_part(size, mistakes)
+        picture = draw_verdicts(image, part, verdict, names)
+        del image  # before the next is read
         counts = len(verdict.found), len(verdict.missed), len(verdict.wrong)
-        crop = None if part.size == sample.size else part[:4]
+        crop = None if part.size == size else part[:4]
         worst.append(WorstImage(sample.name, *counts, as_jpeg(picture), crop))
     return worst
 

@@ -26,12 +26,16 @@ _SCENARIO = ("rate", "latency_bound_ms", "streams")
 
 def accuracy_obstacle(a: Record, b: Record) -> str | None:
     """Says why two runs' AP cannot be compared, or returns None if it can."""
-    if a.accuracy is None or b.accuracy is None or None in (a.accuracy.ap, b.accuracy.ap):
-        which = "neither run has" if a.accuracy is b.accuracy else "only one run has"
+    if a.scores is None or b.scores is None or None in (a.scores.ap, b.scores.ap):
+        which = "neither run has" if a.scores is b.scores else "only one run has"
         return f"{which} an AP ({a.accuracy_note or b.accuracy_note or 'there are no objects'})"
+    if (a.agreement is None) != (b.agreement is None):
+        return "one is scored against labels, and the other against a reference model"
     have_same_objects = a.data.objects_sha256 and a.data.objects_sha256 == b.data.objects_sha256
     if a.data.annotations_sha256 != b.data.annotations_sha256 and not have_same_objects:
         in_a, in_b = (f"{data.images} images of {data.name}" for data in (a.data, b.data))
+        if in_a == in_b and a.data.reference:
+            return f"the references' detections differ: {a.data.reference}, and {b.data.reference}"
         if in_a == in_b:
             return f"the data differ: the annotations or the sample of {a.data.source} changed"
         return f"the data differ: {in_a}, and {in_b}"
@@ -40,13 +44,13 @@ def accuracy_obstacle(a: Record, b: Record) -> str | None:
         return "the data differ: the annotations are the same, but the image files are not"
     scored = [
         {row.category_id for row in accuracy.per_class if row.objects}
-        for accuracy in (a.accuracy, b.accuracy)
+        for accuracy in (a.scores, b.scores)
     ]
     if scored[0] != scored[1]:
         return f"they score different classes ({len(scored[0])} and {len(scored[1])})"
-    if a.accuracy.federated != b.accuracy.federated:
+    if a.scores.federated != b.scores.federated:
         return "only one is scored by LVIS's federated rules"
-    if (caps := (a.accuracy.max_detections, b.accuracy.max_detections))[0] != caps[1]:
+    if (caps := (a.scores.max_detections, b.scores.max_detections))[0] != caps[1]:
         return f"they score up to {caps[0]} and {caps[1]} detections per image and class"
     return None
 
@@ -84,12 +88,14 @@ def whose_nms(record: Record) -> str | None:
 
 def protocol_differences(a: Record, b: Record) -> list[str]:
     """Lists the settings that differ. They may be the very thing that is compared."""
+    conditions = [record.data.corruption or "none" for record in (a, b)]
+    of_images = ["corruption {} and {}".format(*conditions)] * (len(set(conditions)) > 1)
     if "score" in (a.protocol.mode, b.protocol.mode):
-        return []
+        return of_images
     if a.is_of_callable != b.is_of_callable:
-        return ["one of the models does its own resizing and NMS"]
+        return [*of_images, "one of the models does its own resizing and NMS"]
     in_a, in_b = _protocol(a), _protocol(b)
-    return [
+    return of_images + [
         f"{key} {in_a[key] or 'none'} and {in_b[key] or 'none'}"
         for key in in_a
         # What only one side's family has is no difference in the settings.

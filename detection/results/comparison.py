@@ -3,10 +3,12 @@
 import json
 import statistics
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any
 
 from detection.benchmark.statistics import median_ratio
 from detection.evaluation.bootstrap import FEWEST_IMAGES, Change, Interval, paired_change
+from detection.results.changes import ObjectChanges, SliceChange, slice_changes
 from detection.results.comparability import (
     accuracy_obstacle,
     latency_obstacle,
@@ -15,7 +17,7 @@ from detection.results.comparability import (
 from detection.results.run import Run
 from detection.results.timing_noise import NOISE_BETWEEN_RUNS as NOISE_BETWEEN_RUNS
 from detection.results.timing_noise import TimingNoise
-from detection.utils.errors import counted, printable
+from detection.utils.errors import InputError, counted, printable
 
 LEAST_AP_CHANGE = 5e-5  # below the last decimal that is shown
 
@@ -145,10 +147,43 @@ class Comparison:
         )
 
     @property
+    def objects(self) -> ObjectChanges | None:
+        """The boxes in `lost`, `gained` and `new_false_positives`, each run at its own threshold.
+
+        None if the accuracy cannot be compared, or `details_obstacle` is set. A box has
+        `image_id`, `file_name`, `class_name`, `box` (x1, y1, x2, y2), `baseline_score` and
+        `candidate_score`.
+        """
+        return self._details[0]
+
+    @property
+    def slices(self) -> list[SliceChange]:
+        """The change in AP on each slice of the images. Empty where `objects` is None."""
+        return self._details[1]
+
+    @property
+    def details_obstacle(self) -> str | None:
+        """Why `objects` and `slices` are missing: a run of an earlier release lacks its dataset."""
+        return self._details[2]
+
+    @cached_property
+    def _details(self) -> tuple[ObjectChanges | None, list[SliceChange], str | None]:
+        runs = self.baseline, self.candidate
+        try:
+            return (
+                (ObjectChanges.of(*runs), slice_changes(*runs), None)
+                if self.ap
+                else (None, [], None)
+            )
+        except InputError as error:
+            return None, [], str(error)
+
+    @property
     def accuracy_verdict(self) -> str:
         """One sentence that says whether B is significantly more or less accurate than A."""
+        a, b = self.baseline.record.data, self.candidate.record.data
         if self.ap is None:
-            return f"Accuracy is not comparable: {printable(self.accuracy_obstacle or '')}."
+            return f"{a.measure} is not comparable: {printable(self.accuracy_obstacle or '')}."
         if abs(self.ap.change) < LEAST_AP_CHANGE:
             verdict = "no difference"
         elif self.ap.interval is None:
@@ -158,10 +193,16 @@ class Comparison:
         elif not self.ap.significant:
             verdict = "no significant difference"
         else:
-            verdict = f"B is significantly {'more' if self.ap.interval[0] > 0 else 'less'} accurate"
+            more = "more" if self.ap.interval[0] > 0 else "less"
+            verdict = f"B is significantly {more} accurate"
+            verdict = f"B agrees significantly {more}" if a.reference else verdict
         images = counted(self.baseline.matches.images, "image")
-        is_training = any(x.record.data.training_split for x in (self.baseline, self.candidate))
-        return f"Accuracy on {images}{' of the training split' * is_training}: {verdict}."
+        images += " of the training split" * (a.training_split or b.training_split)
+        if a.corruption == b.corruption:
+            images += a.under_corruption
+        else:
+            images += f", A{a.under_corruption or ' clean'} and B{b.under_corruption or ' clean'}"
+        return f"{a.measure} on {images}: {verdict}."
 
     @property
     def latency_verdict(self) -> str:
@@ -211,12 +252,15 @@ class Comparison:
             "baseline": _described(self.baseline),
             "candidate": _described(self.candidate),
             "protocol_differences": self.protocol_differences,
-            "accuracy": {
+            "accuracy": None,
+            self.baseline.record.data.measure.lower(): {
                 "comparable": self.ap is not None,
                 "verdict": self.accuracy_verdict,
                 "ap": self.ap and asdict(self.ap),
                 "per_class": [asdict(change) for change in self.per_class],
             },
+            "objects": self.objects and self.objects.to_dict(),
+            "slices": [asdict(change) for change in self.slices],
             "latency": {
                 "comparable": bool(stages),
                 "verdict": self.latency_verdict,
@@ -245,11 +289,12 @@ class Comparison:
 
 
 def _described(run: Run) -> dict[str, Any]:
-    point = run.record.accuracy and run.record.accuracy.operating_point
+    point = run.record.scores and run.record.scores.operating_point
     return {
         "label": run.label,
         "subject": run.record.subject,
         "training_split": run.record.data.training_split,
+        "corruption": run.record.data.corruption,
         "folder": run.folder and str(run.folder),
         "operating_point": point and asdict(point),
     }
@@ -261,10 +306,10 @@ def _ap_changes(a: Run, b: Run) -> list[ApChange]:
     before, after = (
         dict(zip(run.matches.categories.tolist(), accuracy.per_class, strict=True))
         for run in (a, b)
-        if (accuracy := run.record.accuracy)
+        if (accuracy := run.record.scores)
     )
     return [
-        ApChange.of("all classes", len(a.matches.objects), (a.ap, b.ap), overall),
+        ApChange.of("all classes", len(a.matches.objects), (a.record.ap, b.record.ap), overall),
         *(
             ApChange.of(before[i].name, before[i].objects, (before[i].ap, after[i].ap), change)
             for i, change in by_category.items()

@@ -12,6 +12,24 @@ from detection.utils.files import read_versioned, user_path
 from detection.utils.signatures import DEPLOYED
 
 SOURCE = "IMAGES"  # stands for the user's images or videos
+_FLAGS = {
+    "inference.class_conf_threshold": "--conf",
+    "inference.obj_threshold": "--obj-threshold",
+    "inference.iou_threshold": "--iou",
+}
+
+
+def run_thresholds(record: Record) -> dict[str, float | None]:
+    """Returns the settings that give a run's operating point, or none if it has no such point."""
+    if not (point := record.scores and record.scores.operating_point):
+        return {}
+    protocol = record.protocol
+    values: dict[str, float | None] = {"inference.class_conf_threshold": point.threshold}
+    if protocol.nms == "yolometer":  # detect's own defaults differ, and would move the figures
+        if (protocol.obj_threshold or 0) > point.threshold:
+            values["inference.obj_threshold"] = protocol.obj_threshold
+        values["inference.iou_threshold"] = protocol.iou_threshold
+    return values
 
 
 def deployment_commands(folder: Path, record: Record) -> dict[str, str]:
@@ -20,18 +38,14 @@ def deployment_commands(folder: Path, record: Record) -> dict[str, str]:
     A TFLite or OpenVINO file has no `export`. Scored results and callables have neither.
     Without an operating point, the commands keep their own default thresholds.
     """
-    model, protocol = record.model, record.protocol
+    model = record.model
     if not (model and model.weights_sha256) or record.is_of_callable:
         return {}
     best = folder / "best.safetensors"  # it needs no config
     is_training = (folder / "history.json").is_file() and best.is_file()
     words = ["--weights", str(best)] if is_training else ["--config", str(folder / CONFIG)]
-    if point := record.accuracy and record.accuracy.operating_point:
-        words += ["--conf", str(point.threshold)]
-        if protocol.nms == "yolometer":  # detect's own defaults differ, and would move the figures
-            if (protocol.obj_threshold or 0) > point.threshold:
-                words += ["--obj-threshold", str(protocol.obj_threshold)]
-            words += ["--iou", str(protocol.iou_threshold)]
+    point = record.scores and record.scores.operating_point
+    words += [x for key, value in run_thresholds(record).items() for x in (_FLAGS[key], str(value))]
     commands = {"detect": ["detect", SOURCE, *words]}
     if model.weights_format not in ("tflite", "openvino"):
         source = [str(folder)] if point else words

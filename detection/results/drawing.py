@@ -25,6 +25,7 @@ _FOUND, _RIGHT, _MISSED, _WRONG = (255, 255, 255), (60, 220, 120), (255, 210, 60
 _PAGE_SIDE, _MOST_CAPTIONS = 640, 8
 _VISIBLE, _MOST_CENTRES = 16, 500  # pixels across; boxes that a crop is chosen from
 _CROP = 400, 300  # width and height
+_CROP_MARKS = 900  # a page shows crops small, so their captions are large
 _FAR = 1 << 20  # OpenCV's coordinates have 32 bits
 
 
@@ -45,7 +46,7 @@ def draw_detections(
     marks = [
         _Mark(box, _colour(label), f"{names[label]} {score:.2f}") for box, label, score in rows
     ]
-    return _draw(image, marks, max(tiling.size) if tiling else None)
+    return _draw(image, marks, min(max(tiling.size), max(image.shape)) if tiling else None)
 
 
 def visible_part(image: Size, boxes: ArrayLike, side: int = _PAGE_SIDE) -> Tile:
@@ -89,7 +90,26 @@ def draw_verdicts(image: Image, part: Tile, verdicts: Verdicts, names: Sequence[
 
 def draw_suspect(image: Image, suspect: Suspect) -> Image:
     """Crops around a suspected label, and draws it with the detection or label against it."""
-    boxes = np.array([suspect.box, suspect.other_box])
+    if suspect.confidence is None:
+        marks = [_Mark(suspect.other_box, _FOUND, suspect.other_class)]
+    else:
+        marks = [
+            _Mark(suspect.other_box, _WRONG, f"{suspect.other_class} {suspect.confidence:.2f}")
+        ]
+    if suspect.label is not None:
+        marks.append(_Mark(suspect.box, _MISSED, f"label: {suspect.label}"))
+    return _draw_around(image, np.array([suspect.box, suspect.other_box]), marks)
+
+
+def draw_change(
+    image: Image, box: Sequence[float], is_missed: bool, found: Sequence[tuple[Array, bool, str]]
+) -> Image:
+    """Crops around a box, and draws detections: their corners, verdicts and captions."""
+    marks = [_Mark(x.tolist(), _RIGHT if is_hit else _WRONG, text) for x, is_hit, text in found]
+    return _draw_around(image, np.array([box]), [_Mark(box, _MISSED)] * is_missed + marks)
+
+
+def _draw_around(image: Image, boxes: Array, marks: Sequence[_Mark]) -> Image:
     low, high = boxes[:, :2].min(axis=0), boxes[:, 2:].max(axis=0)
     limits = np.array(image.shape[1::-1])
     # The crop has the picture's shape and some context, and is moved to lie within the image.
@@ -97,14 +117,8 @@ def draw_suspect(image: Image, suspect: Suspect) -> Image:
     left, top = start = ((low + high - sides) / 2).clip(0, limits - sides).astype(int)
     width, height = np.ceil(sides).astype(int)
     crop, scale = fitted(image[top : top + height, left : left + width], _CROP)
-    labelled, other = ((boxes - np.tile(start, 2)) * scale).tolist()
-    if suspect.confidence is None:
-        marks = [_Mark(other, _FOUND, suspect.other_class)]
-    else:
-        marks = [_Mark(other, _WRONG, f"{suspect.other_class} {suspect.confidence:.2f}")]
-    if suspect.label is not None:
-        marks.append(_Mark(labelled, _MISSED, f"label: {suspect.label}"))
-    return _draw(crop, marks)
+    marks = [x._replace(box=(x.box - np.tile(start, 2)) * scale) for x in marks]
+    return _draw(crop, marks, _CROP_MARKS)
 
 
 def fitted(image: Image, size: tuple[int, int]) -> tuple[Image, float]:
@@ -119,9 +133,9 @@ def fitted(image: Image, size: tuple[int, int]) -> tuple[Image, float]:
 
 
 def _draw(image: Image, marks: Sequence[_Mark], side: int | None = None) -> Image:
-    """Earlier marks lie on top. They suit a picture of at most this side."""
+    """Earlier marks lie on top. They are as large as on a picture of this side."""
     picture = with_channels(image, 3).copy()
-    scale = max(min(max(picture.shape[:2]), side or _FAR) / 640, 0.8)
+    scale = max((side or max(picture.shape[:2])) / 640, 0.8)
     boxes = np.clip([mark.box for mark in marks], -_FAR, _FAR).round().astype(int).tolist()
     for box, mark in reversed(list(zip(boxes, marks, strict=True))):
         cv2.rectangle(picture, box[:2], box[2:], mark.colour, max(round(2 * scale), 1))
@@ -148,9 +162,9 @@ def _draw(image: Image, marks: Sequence[_Mark], side: int | None = None) -> Imag
     return picture
 
 
-def as_jpeg(picture: Image) -> bytes:
+def as_jpeg(picture: Image, quality: int = 80) -> bytes:
     bgr = cv2.cvtColor(picture, cv2.COLOR_RGB2BGR)
-    return np.asarray(cv2.imencode(".jpg", bgr, [cv2.IMWRITE_JPEG_QUALITY, 80])[1]).tobytes()
+    return np.asarray(cv2.imencode(".jpg", bgr, [cv2.IMWRITE_JPEG_QUALITY, quality])[1]).tobytes()
 
 
 def write_picture(path: Path, picture: Image) -> None:

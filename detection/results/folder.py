@@ -26,9 +26,10 @@ from detection.utils.signatures import has_signature
 RECORD, CONFIG, DETECTIONS = "result.json", "config.yaml", "detections.json"
 MATCHES, ANALYSIS, REPORT, CLASSES = "matches.npz", "analysis.json", "report.html", "classes.csv"
 REVIEW, IMAGES, SUSPECTS = "review.json", "images.csv", "suspected_labels.csv"
+SLICES, SLICE_TABLE, GALLERY = "slices.json", "slices.csv", "gallery.json"
 PLOTS, SWEEP, CHOICE = "plots", "sweep.json", "choice"
-SCORES = (MATCHES, REVIEW, IMAGES, SUSPECTS)
-_DATA_FILES = (RECORD, journal.NAME, CONFIG, DETECTIONS, *SCORES, ANALYSIS)
+SCORES = (MATCHES, REVIEW, IMAGES, SUSPECTS, SLICES, SLICE_TABLE)
+_DATA_FILES = (RECORD, journal.NAME, CONFIG, DETECTIONS, *SCORES, ANALYSIS, GALLERY)
 RUN_FILES = (*_DATA_FILES, REPORT, CLASSES)
 
 
@@ -171,7 +172,7 @@ def write_settings(folder: Path, settings: ConfigValues, dataset: Dataset) -> No
 
 def copy_detections(source: Path, target: Path) -> None:
     """Copies a run's detections, and what was worked out from them."""
-    copy_files(source, target, (DETECTIONS, ANALYSIS, *SCORES))
+    copy_files(source, target, (DETECTIONS, ANALYSIS, GALLERY, *SCORES))
 
 
 def copy_files(source: Path, target: Path, names: Sequence[str]) -> None:

@@ -96,7 +96,7 @@ def require_able_to_fail(gates: Gates, baseline: Run | None = None) -> None:
 
 def missed_minimums(run: Run) -> str | None:
     """Says why no threshold meets a scored run's --min-precision and --min-recall, if none does."""
-    accuracy = run.record.accuracy
+    accuracy = run.record.scores
     if not accuracy or accuracy.operating_point or not accuracy.operating_point_note:
         return None
     return accuracy.operating_point_note if Goal.of(Settings.of(run.settings)).minimums else None
@@ -120,7 +120,7 @@ def check_minimums(run: Run) -> list[GateResult]:
     """Returns a verdict if the run has no threshold for its --min-precision and --min-recall."""
     if missed := missed_minimums(run):
         return [GateResult(False, missed)]
-    if run.record.accuracy:
+    if run.record.scores:
         return []
     settings = Settings.of(run.settings)
     flags = " and ".join(f"--min-{name}" for name in Goal.of(settings).minimums)
@@ -142,15 +142,11 @@ def _unchecked(reason: str) -> GateResult:
 
 
 def _ap(run: Run, least: float) -> GateResult:
-    if run.ap is None:
+    if run.record.ap is None:
         reason = run.record.accuracy_note or "the images hold no object of the model's classes"
         return _unchecked(f"--min-ap cannot be checked, because {run.folder} has no AP: {reason}.")
-    text = f"{_ap_name(run)} is {run.ap:.4f}. The minimum is {least:g} (--min-ap)."
-    return GateResult(run.ap >= least, text)
-
-
-def _ap_name(run: Run) -> str:
-    return "AP on the training split" if run.record.data.training_split else "AP"
+    text = f"{run.record.data.ap_name} is {run.record.ap:.4f}. The minimum is {least:g} (--min-ap)."
+    return GateResult(run.record.ap >= least, text)
 
 
 def _p90(run: Run, most: float) -> GateResult:
@@ -171,12 +167,12 @@ def _of_times(is_within: bool | Doubt, text: str) -> GateResult:
 
 
 def _drop_fault(baseline: Run, most: float) -> str | None:
-    if baseline.ap is None:
+    if baseline.record.ap is None:
         reason = baseline.record.accuracy_note or "the images hold no object of the model's classes"
         return f"--max-ap-drop cannot be checked, because {baseline.folder} has no AP: {reason}."
-    if most >= baseline.ap:
+    if most >= (ap := baseline.record.ap):
         return (
-            f"--max-ap-drop {most:g} can never fail, since the baseline's AP is {baseline.ap:.4f}. "
+            f"--max-ap-drop {most:g} can never fail, since the baseline's AP is {ap:.4f}. "
             "Give a smaller drop: one point of AP is 0.01."
         )
     return None
@@ -189,9 +185,9 @@ def _ap_drop(baseline: Run, run: Run, most: float) -> GateResult:
         )
     if fault := _drop_fault(baseline, most):
         return _unchecked(fault)
-    before, after = baseline.ap or 0.0, run.ap or 0.0
+    before, after = baseline.record.ap or 0.0, run.record.ap or 0.0
     text = (
-        f"{_ap_name(run)} went from {before:.4f} to {after:.4f}. The minimum AP is "
+        f"{run.record.data.ap_name} went from {before:.4f} to {after:.4f}. The minimum AP is "
         f"{before - most:.4f} (baseline {before:.4f} minus {most:g})."
     )
     return GateResult(before - after <= most, text)

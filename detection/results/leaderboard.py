@@ -1,6 +1,7 @@
 """Several runs side by side, and their Pareto frontier."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -51,11 +52,11 @@ class Point:
     @property
     def recall(self) -> float:
         """That at its operating point, or 0 without one."""
-        accuracy = self.run.record.accuracy
+        accuracy = self.run.record.scores
         return accuracy.operating_point.recall if accuracy and accuracy.operating_point else 0.0
 
     def __str__(self) -> str:
-        ap = "" if self.ap is None else f"AP {self.ap:.4f}, "
+        ap = "" if self.ap is None else f"{self.run.record.data.ap_name} {self.ap:.4f}, "
         return f"{self.entry.label} ({ap}{self.ms:.2f} ms per image, p90 {self.p90_ms:.2f} ms)"
 
 
@@ -73,11 +74,15 @@ class Leaderboard:
             elif run.p90_ms is None:
                 self.unranked[entry] = "a results file that was only scored has no times"
                 del runs[entry]
-        if any(run.ap is not None for run in runs.values()):
+        # A model is chosen under one condition: the clean images, or else the first.
+        conditions = [run.record.data.corruption for run in runs.values()]
+        ranked = None if None in conditions else next(iter(conditions), None)
+        runs = {x: run for x, run in runs.items() if run.record.data.corruption == ranked}
+        if any(run.record.ap is not None for run in runs.values()):
             runs = self._largest_group(runs, accuracy_obstacle)
         runs = self._largest_group(runs, latency_obstacle)
         self.points = [
-            Point(entry, run.ap, statistics.median(run.ms_per_image()), run.p90_ms or 0.0)
+            Point(entry, run.record.ap, statistics.median(run.ms_per_image()), run.p90_ms or 0.0)
             for entry, run in runs.items()
         ]
         self.points.sort(key=lambda point: (point.ms, -(point.ap or 0)))
@@ -92,6 +97,21 @@ class Leaderboard:
                 frontier.append(point)
         return frontier
 
+    def by_severity(self) -> dict[str, dict[str, dict[int, float]]]:
+        """Returns each case's AP by severity, for each corruption. Severity 0 is clean images."""
+        aps: dict[str, dict[tuple[str, int], float]] = defaultdict(dict)
+        for entry in self.entries:
+            if entry.run and (ap := entry.run.record.ap) is not None:
+                corruption = entry.run.record.data.corruption or ""
+                name, _, severity = corruption.partition(":")
+                words = [word for word in entry.label.split(", ") if word != corruption]
+                aps[name][", ".join(words) or "as given", int(severity or 0)] = ap
+        clean, curves = aps.pop("", {}), dict[str, dict[str, dict[int, float]]]()
+        for name, points in aps.items():
+            for (case, level), ap in (clean | points).items():
+                curves.setdefault(name, {}).setdefault(case, {})[level] = ap
+        return {x: cases for x, cases in curves.items() if max(map(len, cases.values())) > 1}
+
     def answers(self) -> list[tuple[str, str]]:
         """Names the best under each limit by the measured figures, without regard to ties."""
         if not self.frontier:
@@ -104,7 +124,7 @@ class Leaderboard:
         nearest = min(self.points, key=lambda point: point.p90_ms)
         return [
             (
-                f"The most accurate under {under_ms:g} ms at p90",
+                f"The best AP under {under_ms:g} ms at p90",
                 str(accurate) if accurate else f"none. The nearest is {nearest}",
             ),
             (f"The fastest that keeps {100 * keep:g} % of the best AP", str(fastest)),
@@ -119,7 +139,7 @@ class Leaderboard:
 
         def weight(a: Record) -> tuple[int, int]:
             """Of equally large groups, the one that covers more objects is ranked."""
-            objects = sum(row.objects for row in a.accuracy.per_class) if a.accuracy else 0
+            objects = sum(row.objects for row in a.scores.per_class) if a.scores else 0
             return sum(obstacle(a, b) is None for b in records), objects
 
         typical = max(records, key=weight)

@@ -20,17 +20,17 @@ class Row:
 
     @property
     def ap(self) -> float | None:
-        return next(iter(self.runs.values())).ap
+        return next(iter(self.runs.values())).record.ap
 
     def takes(self, machine: str, label: str, run: Run) -> bool:
         """Tells that a run is of this case. A name alone may stand for other weights or data."""
         first = next(iter(self.runs.values()))
         if label != self.label or machine in self.runs or _subject(first) != _subject(run):
             return False
-        if first.ap is None or run.ap is None:
-            return first.ap == run.ap
+        if first.record.ap is None or run.record.ap is None:
+            return first.record.ap == run.record.ap
         is_same_data = accuracy_obstacle(first.record, run.record) is None
-        return is_same_data and abs(first.ap - run.ap) <= _SAME_AP
+        return is_same_data and abs(first.record.ap - run.record.ap) <= _SAME_AP
 
 
 @dataclass(frozen=True)

@@ -195,7 +195,7 @@ def _nearest(points: Sequence[Point], questions: Questions) -> list[str]:
         reasons.append(f"The lowest p90 is that of {min(points, key=lambda x: x.p90_ms)}.")
     missing = [point for point in points if missed_minimums(point.run)]
     if questions.limits - {"under_ms"} or missing:
-        reasons.append(f"The most accurate is {max(points, key=_ap)}.")
+        reasons.append(f"The best AP is that of {max(points, key=_ap)}.")
     return reasons
 
 
@@ -210,10 +210,10 @@ def _rule(questions: Questions, chosen: Point, best: Point, among: str) -> str:
     if questions.maximises or questions.limits & {"min_ap", "keep"}:
         return f"{among}, none is significantly faster."
     if _ap(chosen) >= _ap(best):
-        return f"{among}, it has the best AP. Any clearly faster case is less accurate."
+        return f"{among}, it has the best AP. Any clearly faster case has a lower one."
     is_near = _ap(chosen) >= questions.keep * _ap(best)
     near = f"within {100 * (1 - questions.keep):g} % of" if is_near else "tied with"
-    return f"{among}, its AP is {near} the best. No case that is as accurate is clearly faster."
+    return f"{among}, its AP is {near} the best. No case with such an AP is clearly faster."
 
 
 def _complexity(point: Point) -> dict[str, float]:

@@ -18,8 +18,8 @@ from detection.benchmark.energy import Energy
 from detection.benchmark.loadgen_log import ScenarioResult
 from detection.benchmark.statistics import Latency, RankFigures
 from detection.config.settings import Settings
-from detection.data.dataset import Dataset, Finding
-from detection.evaluation.metrics import Accuracy
+from detection.data.dataset import Dataset, Finding, Reference
+from detection.evaluation.metrics import Accuracy, Agreement
 from detection.models.model import CALLABLE, ModelInfo
 from detection.processing.preprocessing import Preprocessing
 from detection.runtimes.protocol import RuntimeInfo
@@ -125,13 +125,30 @@ class DataRecord:
     # For a dataset without class names: the annotations' digest without those of the model.
     objects_sha256: str | None = None
     training_split: bool = False  # a model that learnt these images scores better on them
+    corruption: str | None = None  # that the images were measured under, such as dark:3
+    reference: Reference | None = None  # the model whose detections stood for labels
 
     @property
     def name(self) -> str:
         """What summaries call the data."""
-        if self.format == "generated":
-            return f"generated scenes, {self.source}"
-        return f"the training split of {self.source}" if self.training_split else self.source
+        name = f"the training split of {self.source}" if self.training_split else self.source
+        name = f"generated scenes, {self.source}" if self.format == "generated" else name
+        return name + self.under_corruption
+
+    @property
+    def under_corruption(self) -> str:
+        return f" under {self.corruption}" if self.corruption else ""
+
+    @property
+    def measure(self) -> str:
+        """What a heading calls the metrics."""
+        return "Agreement" if self.reference else "Accuracy"
+
+    @property
+    def ap_name(self) -> str:
+        """What AP is called, with whatever keeps it from being the accuracy on such images."""
+        name = "Agreement AP" if self.reference else "AP"
+        return name + " on the training split" * self.training_split + self.under_corruption
 
     @classmethod
     def of(
@@ -155,6 +172,8 @@ class DataRecord:
             images_sha256=dataset.images_digest(),
             objects_sha256=unnamed.annotations_digest() if unnamed else None,
             training_split=dataset.is_training_split,
+            corruption=dataset.corruption or None,
+            reference=dataset.reference,
             class_matching=class_matching,
             unscored_categories=list(unscored),
             findings=list(dataset.findings),
@@ -176,7 +195,7 @@ class TilesRecord(Tiling):
 class ProtocolRecord:
     """How the detections were made and scored. What is not known is None."""
 
-    mode: str  # "accuracy", "benchmark" or "score"
+    mode: str  # "accuracy", "agreement", "benchmark" or "score"
     evaluator: str | None
     image_size: Size | None = None
     resize: str | None = None
@@ -216,6 +235,7 @@ class Record:
     label: str | None = None  # the user's name for the run
     created: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
     accuracy: Accuracy | None
+    agreement: Agreement | None = None  # with `data.reference`, in place of accuracy
     accuracy_note: str | None = None  # why accuracy is None
     accuracy_from: str | None = None  # the case of a sweep whose detections these are
     latency_ms: dict[str, Latency] | None = None
@@ -242,6 +262,26 @@ class Record:
     progress_notices: list[str] = field(
         default_factory=list
     )  # those of them that say what was done
+
+    def __post_init__(self) -> None:
+        if isinstance(self.accuracy, Agreement):  # so that it is never stored as accuracy
+            note = "it was compared with a reference model, and not with labels"
+            for name, value in {
+                "agreement": self.accuracy,
+                "accuracy": None,
+                "accuracy_note": note,
+            }.items():
+                object.__setattr__(self, name, value)
+
+    @property
+    def scores(self) -> Accuracy | None:
+        """The accuracy, or else the agreement."""
+        return self.accuracy or self.agreement
+
+    @property
+    def ap(self) -> float | None:
+        """The AP of either."""
+        return self.scores.ap if self.scores else None
 
     @property
     def is_of_callable(self) -> bool:

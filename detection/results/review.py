@@ -45,7 +45,8 @@ class Review:
                 best = operating_point(matches, Goal())
         balanced = best.threshold if best else None
         threshold = point.threshold if point else balanced or last_resort
-        suspects = suspect_labels(dataset, results, matches.categories.tolist(), balanced)
+        scored, has_labels = matches.categories.tolist(), not dataset.reference
+        suspects = suspect_labels(dataset, results, scored, balanced) if has_labels else []
         return cls(VERSION, threshold, image_errors(dataset, matches, threshold), suspects)
 
     @classmethod

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -10,14 +11,16 @@ from typing import Any
 
 import numpy as np
 
+from detection.benchmark.datasets import dataset_to_score
 from detection.config.keywords import keyword_settings
 from detection.config.merging import ConfigValues, flatten
 from detection.config.reading import read_config
 from detection.config.settings import Settings
 from detection.data.dataset import Dataset, Id
-from detection.data.factory import build_dataset
+from detection.data.image_statistics import ImageStatistics
+from detection.evaluation.diagnosis import Diagnosis
 from detection.evaluation.matches import Matches, match_detections, write_matches
-from detection.evaluation.metrics import Accuracy
+from detection.evaluation.metrics import Accuracy, Agreement
 from detection.evaluation.operating_points import (
     Goal,
     OperatingPoint,
@@ -32,10 +35,12 @@ from detection.results import summary
 from detection.results.analysis import Analysis, analyse, read_analysis
 from detection.results.deployment import deployment_commands
 from detection.results.folder import ANALYSIS, CONFIG, DETECTIONS, MATCHES, RECORD, REVIEW
+from detection.results.gallery import Gallery
 from detection.results.history import NAME as HISTORY
 from detection.results.history import History
 from detection.results.record import Record
 from detection.results.review import Review
+from detection.results.slices import Slices
 from detection.results.stored_matches import read_verified_matches, require_figures
 from detection.structures import Detections
 from detection.utils import manifest
@@ -57,6 +62,7 @@ class Contents:
     matches: Matches | None  # None if it was not scored
     found: Mapping[int, Detections] = field(default_factory=dict)  # by the index of the image
     write_report: Callable[["Run"], object] | None = None  # rendering lies above this package
+    image_statistics: Mapping[int, ImageStatistics] = field(default_factory=dict)
 
     def write_detections(self, folder: Path, *, keeping: Path | None = None) -> None:
         """Writes detections.json, unless that is the file `keeping`, and matches.npz."""
@@ -166,9 +172,11 @@ class Run:
             run_folder.write_settings(folder, self.contents.settings, self.contents.dataset)
         self.contents.write_detections(folder, keeping=keeping)
         stored = Run(folder, self.record, self.contents)
-        if self.record.accuracy:
+        if self.record.scores:
             with manifest.writing(folder, REVIEW, run_folder.IMAGES, run_folder.SUSPECTS):
                 stored.review.write(folder)
+            with manifest.writing(folder, run_folder.SLICES, run_folder.SLICE_TABLE):
+                stored.sliced.write(folder)
         run_folder.write_record(folder, self.record)
         return stored
 
@@ -197,7 +205,7 @@ class Run:
         Example:
             pandas.DataFrame(run.per_class()).sort_values("ap")
         """
-        accuracy = self.record.accuracy
+        accuracy = self.record.scores
         return [asdict(entry) for entry in accuracy.per_class] if accuracy else []
 
     def operating_point(
@@ -254,7 +262,27 @@ class Run:
             `true_positives`, `false_positives`, `false_negatives`, `precision`, `recall` and
             `threshold`.
         """
-        return [asdict(row) for row in self.review.images] if self.record.accuracy else []
+        return [asdict(row) for row in self.review.images] if self.record.scores else []
+
+    def slices(self) -> list[dict[str, Any]]:
+        """Returns the accuracy by folder, brightness, sharpness, size and any field of the images.
+
+        These are the rows of slices.csv. See docs/failures.md.
+
+        Returns:
+            One dict per slice, or an empty list if the run was not scored. The keys are `by` (such
+            as "folder"), `name`, `images`, `objects`, `ap`, `ap_low` and `ap_high` (its 95 %
+            confidence interval), `precision` and `recall` (at the threshold of `per_image`), and
+            `deficit`, which is above 0 only if the slice is significantly worse than the other
+            images. Rows by "object_size" have only a recall.
+
+        Raises:
+            InputError: If the run is from an earlier release, and its dataset has moved or changed.
+
+        Example:
+            worse = [row for row in run.slices() if row["deficit"]]
+        """
+        return [asdict(row) for row in self.sliced.rows] if self.record.scores else []
 
     def suspected_labels(self) -> list[dict[str, Any]]:
         """Returns the ground-truth labels that may be wrong or missing, most suspect first.
@@ -268,7 +296,7 @@ class Run:
             0 to 1) and `label` (the labelled class). `other_class`, `other_x1` to `other_y2` and
             `confidence` describe the detection, or the duplicate label, that is the evidence.
         """
-        return [asdict(row) for row in self.review.suspects] if self.record.accuracy else []
+        return [asdict(row) for row in self.review.suspects] if self.record.scores else []
 
     def __repr__(self) -> str:
         return summary.as_text(self.record, self.folder)
@@ -280,6 +308,11 @@ class Run:
     def ap(self) -> float | None:
         """COCO AP (mAP at IoU 0.50:0.95), from 0 to 1. None if the run has no accuracy."""
         return self.record.accuracy.ap if self.record.accuracy else None
+
+    @property
+    def agreement(self) -> Agreement | None:
+        """The `ap`, `precision` and `recall` against a `reference` model, or None without one."""
+        return self.record.agreement
 
     @property
     def p90_ms(self) -> float | None:
@@ -388,13 +421,37 @@ class Run:
         return matches
 
     @cached_property
+    def located_matches(self) -> Matches:
+        """The matches with their boxes. For an earlier release's run, they need the dataset."""
+        if self.matches.box is not None:
+            return self.matches
+        path = self.stored_folder / DETECTIONS
+        return require_figures(match_detections(*self._scored), self._accuracy, path)
+
+    @cached_property
+    def sliced(self) -> Slices:
+        """The slices and their metrics. If not saved, they are computed from the dataset."""
+        if not self.contents and (self.stored_folder / run_folder.SLICES).is_file():
+            return Slices.read(self._own_folder())
+        seen = self.contents.image_statistics if self.contents else {}
+        wanted, threshold = self._typed_settings.eval.image_statistics, self.review.threshold
+        return Slices.of(self._scored[0], self.located_matches, threshold, seen, wanted)
+
+    @cached_property
+    def gallery(self) -> Gallery:
+        """The report's examples. If not saved, they are drawn from the dataset."""
+        if not self.contents and (self.stored_folder / run_folder.GALLERY).is_file():
+            return Gallery.read(self._own_folder())
+        diagnosis, thresholds = self._diagnosis, (self.review.threshold, self.analysis.threshold)
+        return Gallery.of(diagnosis, self.located_matches, self.sliced, *thresholds)
+
+    @cached_property
     def analysis(self) -> Analysis:
         """The report's curves and errors. If not saved, they are computed from the dataset."""
         if not self.contents and (self.stored_folder / ANALYSIS).is_file():
             return read_analysis(self._own_folder() / ANALYSIS)
-        dataset, results, _, cap = self._scored
         threshold = self._typed_settings.inference.plot_threshold
-        return analyse(dataset, results, self.matches, cap, threshold, self.review.suspects)
+        return analyse(self._diagnosis, self.matches, threshold, self.review.suspects)
 
     @cached_property
     def review(self) -> Review:
@@ -404,6 +461,10 @@ class Run:
         dataset, results, _, _ = self._scored
         threshold = self._typed_settings.inference.plot_threshold
         return Review.of(dataset, results, self.matches, self._accuracy, threshold)
+
+    @cached_property
+    def _diagnosis(self) -> Diagnosis:
+        return Diagnosis(*self._scored)
 
     @cached_property
     def _typed_settings(self) -> Settings:
@@ -428,11 +489,11 @@ class Run:
 
     @property
     def _accuracy(self) -> Accuracy:
-        if self.record.accuracy is None:
+        if self.record.scores is None:
             raise InputError(
                 f"{self.folder or 'The run'} has no accuracy: {self.record.accuracy_note}."
             )
-        return self.record.accuracy
+        return self.record.scores
 
     @cached_property
     def _scored(self) -> tuple[Dataset, Results, list[int], int]:
@@ -444,34 +505,43 @@ class Run:
         ]
         return dataset, results, categories, accuracy.max_detections
 
-    def _read_again(self, with_images: bool) -> tuple[Dataset, Results]:
-        folder = self._own_folder()
-        try:
-            names = class_names_of(self)
-            with muted_notices(), showing_progress(False):  # the run has given its notices
-                settings = self._typed_settings
-                dataset = build_dataset(settings, class_names=names, needs_images=with_images)
-                if with_images and dataset.images_digest() != self.record.data.images_sha256:
-                    raise InputError(f"The images of {dataset.source} have changed since the run.")
-                if dataset.annotations_digest() != self.record.data.annotations_sha256:
-                    raise InputError(f"{dataset.source} has changed since the run.")
-                # Scored into its own folder, the user's file is kept as it was written.
-                scored, path = self.record.results, folder / DETECTIONS
-                is_kept = scored and scored.sha256 == sha256_of(path)
-                context = Context(Conventions()) if is_kept else None
-                return dataset, read_results(path, dataset, context)
-        except InputError as error:
-            raise InputError(
-                f"The run in {self.folder} needs its dataset for this, but cannot use it. {error} "
-                "Set dataset.path in the run's config.yaml to the dataset that it was run on."
-            ) from None
+
+@contextmanager
+def _reading_again(run: Run) -> Iterator[None]:
+    try:
+        with muted_notices(), showing_progress(False):  # the run has given its notices
+            yield
+    except InputError as error:
+        raise InputError(
+            f"The run in {run.folder} needs its dataset for this, but cannot use it. {error} "
+            "Set dataset.path in the run's config.yaml to the dataset that it was run on."
+        ) from None
+
+
+def stored_dataset(run: Run, *, with_images: bool = False) -> Dataset:
+    """Returns a run's dataset. Raises InputError if that has changed."""
+    if run.contents:
+        return run.contents.dataset
+    settings, data = run._typed_settings, run.record.data
+    with _reading_again(run):
+        dataset = dataset_to_score(settings, class_names_of(run), needs_images=with_images)
+        if with_images and dataset.images_digest() != data.images_sha256:
+            raise InputError(f"The images of {dataset.source} have changed since the run.")
+        if dataset.annotations_digest() != data.annotations_sha256:
+            raise InputError(f"{dataset.source} has changed since the run.")
+    return dataset
 
 
 def stored_detections(run: Run, *, with_images: bool = False) -> tuple[Dataset, Results]:
     """Returns a run's dataset and its detections. Raises InputError if that has changed."""
     if run.contents:
         return run.contents.dataset, run.contents.results
-    return run._read_again(with_images)
+    scored, path = run.record.results, run._own_folder() / DETECTIONS
+    dataset = stored_dataset(run, with_images=with_images)
+    with _reading_again(run):
+        # Scored into its own folder, the user's file is kept as it was written.
+        is_kept = scored and scored.sha256 == sha256_of(path)
+        return dataset, read_results(path, dataset, Context(Conventions()) if is_kept else None)
 
 
 def class_names_of(run: Run) -> list[str] | None:

@@ -35,16 +35,17 @@ def few_objects_caveat(record: Record, accuracy: Accuracy) -> str | None:
 
 def _rows(record: Record, folder: Path | None) -> Iterator[tuple[str, str]]:
     yield "Run", record.title
-    data, accuracy = record.data, record.accuracy
+    data, accuracy = record.data, record.scores
     count = f"{data.images} of {data.total_images}" if data.subset else data.images
     yield "Data", f"{data.name} ({count} {'image' if data.total_images == 1 else 'images'})"
     if accuracy is None or accuracy.ap is None:
         yield "Accuracy", f"not measured: {record.accuracy_note or 'there are no objects'}"
     else:
-        text = f"AP {accuracy.ap:.4f}"
+        text = f"AP {accuracy.ap:.4f}{data.under_corruption}"
+        text += f" with {data.reference.name}" if data.reference else ""
         if accuracy.ap_interval:
             text += " (95 % confidence interval {:.4f} to {:.4f})".format(*accuracy.ap_interval)
-        yield "Accuracy", f"{text}, AP50 {accuracy.ap50:.4f}, AP75 {accuracy.ap75:.4f}"
+        yield data.measure, f"{text}, AP50 {accuracy.ap50:.4f}, AP75 {accuracy.ap75:.4f}"
     if point := accuracy and accuracy.operating_point:
         yield "Threshold", str(point)
     if accuracy and accuracy.ap is not None and accuracy.operating_point_note:

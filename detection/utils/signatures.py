@@ -15,6 +15,8 @@ _INTERNAL = {
     "matches.npz": rb"\APK.{28}version\.npy",
     "analysis.json": _SCHEMA + rb'"threshold":',
     "review.json": _SCHEMA + rb'"threshold":',
+    "slices.json": _SCHEMA + rb'"threshold":',
+    "gallery.json": _SCHEMA + rb'"threshold":',
     "history.json": _SCHEMA + rb'"epochs": \[',
     "sweep.json": _SCHEMA + rb'"title": "Sweep: ',
 }
@@ -25,6 +27,7 @@ _SIGNATURES = _INTERNAL | {
     "classes.csv": rb"\Aclass,objects,ap,ap50,precision,recall,f1,threshold\r?\n",
     "images.csv": rb"\Aimage_id,file_name,objects,true_positives,[a-z_,]*,threshold\r?\n",
     "suspected_labels.csv": rb"\Aimage_id,file_name,kind,x1,[a-z_,12]*,confidence\r?\n",
+    "slices.csv": rb"\Aby,name,images,objects,ap,[a-z_,]*\r?\n",
     "sweep.csv": rb"\Acase,frontier,ap,ap50,",
     "sweep.md": rb"(\A|\n)\| Case +\| +\| +AP \|",
     "*.safetensors": rb'\A.{8}\{"__metadata__":\{("format":"pt",)?"yolometer',
@@ -40,8 +43,8 @@ _SIGNATURES = _INTERNAL | {
 _RUN = (
     "result.json", "journal.jsonl", "config.yaml", "detections.json", "matches.npz",
     "analysis.json", "review.json", "report.html", "classes.csv", "images.csv",
-    "suspected_labels.csv", DEPLOYED, f"plots/{PLOT}", "loadgen/**/mlperf_log_*",
-    "tensorboard/events.out.tfevents.*",
+    "suspected_labels.csv", "slices.json", "slices.csv", "gallery.json", DEPLOYED,
+    f"plots/{PLOT}", "loadgen/**/mlperf_log_*", "tensorboard/events.out.tfevents.*",
 )  # fmt: skip
 _CHECKPOINTS = ("best.safetensors", "last.safetensors", "epoch[0-9][0-9][0-9][0-9].safetensors")
 # A user may have copied a checkpoint or a report anywhere. It only counts beside the first file.

@@ -3,6 +3,7 @@ import yaml
 
 from detection import InputError
 from detection.config.keys import OPTIONS
+from detection.config.reading import read_config
 from detection.data.class_names import read_class_names
 from detection.models.opening import open_model
 
@@ -137,3 +138,11 @@ def test_a_faulty_file_is_named(tmp_path, content, message):
     (tmp_path / "bad.yaml").write_bytes(content)
     with pytest.raises(InputError, match=f"bad.yaml.*{message}"):
         open_model("bad.yaml", {}, "test")
+
+
+def test_a_tuned_config_means_the_model_beside_it(tmp_path):
+    (shop := tmp_path / "shop").mkdir()
+    for folder in (tmp_path, shop):
+        (folder / "deploy.tflite").touch()
+    (shop / "deploy.yaml").write_text("model: {weights: deploy.tflite}")
+    assert read_config(shop / "deploy.yaml")["model.weights"] == str(shop / "deploy.tflite")

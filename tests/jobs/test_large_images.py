@@ -96,6 +96,8 @@ def test_a_call_detect_and_an_export_give_the_detections_of_the_run(cli, mosaics
 
     words = shlex.split(run.commands["detect"].replace("IMAGES", str(photo)))[1:]
     (entry,) = json.loads((cli(*words).folder / "detections.json").read_text())["files"]
+    again = json.loads((cli("detect", run.folder, photo).folder / "detections.json").read_text())
+    assert again["files"] == [entry]
     exported = cli("export", run.folder, "--output", "deploy.onnx")
     deployed = Detector.load("deploy.onnx")
     script = exported.out.split("To run it:")[1].replace("photo.jpg", str(photo))

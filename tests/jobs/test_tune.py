@@ -226,7 +226,10 @@ def contender(sizes, size=640, resize="letterbox", fixed=()):
     settings = Settings.of({"model.image_size": size, "inference.resize": resize})
     subject = SimpleNamespace(settings=settings, source=SimpleNamespace(forms=Form.GRAPH))
     return SimpleNamespace(
-        subject=subject, dataset=SimpleNamespace(samples=samples), fixes=lambda key: key in fixed
+        scoring=SimpleNamespace(suggested_tile=None),
+        subject=subject,
+        dataset=SimpleNamespace(samples=samples),
+        fixes=lambda key: key in fixed,
     )
 
 
@@ -242,9 +245,9 @@ def test_the_shapes_follow_the_images(monkeypatch):
     assert first([(640, 480), (480, 640)]) == {space.RESIZE: "rect"}
     assert first([(640, 480), (480, 640)], resize="stretch") == first([(500, 500)]) == {}
     assert first([(1920, 1080)], fixed=[space.RESIZE]) == {}
-    assert space.sides_of(contender([(640, 480)])) == list(range(192, 641, 64))
-    assert space.sides_of(contender([(1920, 1080)]))[-3:] == [800, 960, 1280]
-    assert space.sides_of(contender([(1920, 1080)], fixed=[space.SIZE])) == [640]
+    assert space.Line(contender([(640, 480)]), {}).sides() == list(range(192, 641, 64))
+    assert space.Line(contender([(1920, 1080)]), {}).sides()[-3:] == [800, 960, 1280]
+    assert space.Line(contender([(1920, 1080)], fixed=[space.SIZE]), {}).sides() == [640]
 
 
 def matches_of(is_hit, images):

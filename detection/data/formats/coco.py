@@ -31,6 +31,7 @@ _LARGEST_AREA = 1e10  # COCO's evaluation leaves out any larger object
 _Parsed = TypeVar("_Parsed")
 _MOST_CONFIRMATIONS = 1000  # comparing each box with its outline would be slow
 _FEDERATED = ("neg_category_ids", "not_exhaustive_category_ids")
+_OF_FILE = {"id", "file_name", "width", "height", "coco_url", "flickr_url", *_FEDERATED}
 
 
 class CocoObject(NamedTuple):
@@ -233,7 +234,14 @@ def _image(image: dict[str, Any]) -> Entry:
     size = Size(*(int(pixels(image.get(side) or 0, side)) for side in ("width", "height")))
     is_by_url = image.get("coco_url") and not image.get("file_name")
     name = portable(_text(image, "coco_url" if is_by_url else "file_name"))
-    return Entry(as_id(image["id"]), name, Path(), size if min(size) > 0 else None)
+    nested = (x for x in image.values() if isinstance(x, dict))  # as Roboflow's `extra`
+    fields = {
+        key: value
+        for part in (*nested, image)
+        for key, value in part.items()
+        if key not in _OF_FILE and not isinstance(value, dict)
+    }
+    return Entry(as_id(image["id"]), name, Path(), size if min(size) > 0 else None, fields=fields)
 
 
 def _coverage(image: dict[str, Any], category_index: dict[str, int]) -> Coverage | None:

@@ -20,8 +20,10 @@ from detection.data.formats.splits import (
     split_at,
     split_in,
 )
+from detection.data.formats.videos import read_videos
 from detection.data.images import is_image_name
 from detection.data.inventory import Inventory
+from detection.data.media import is_video
 from detection.utils.errors import InputError, counted
 from detection.utils.files import read_text
 
@@ -85,6 +87,8 @@ def _in_file(path: Path, options: LabelOptions) -> list[Split]:
         return descriptions.darknet_splits(path, options)
     if is_image_name(path.name):
         return [Split("", path, partial(read_labelled_images, [path], path.parent, options))]
+    if is_video(path):
+        return [Split("", path, partial(read_videos, [path], options.frames))]
     if suffix in (".zip", ".gz", ".tar", ".tgz", ".7z", ".rar"):
         raise InputError(f"{path} is an archive. Unpack it, and give --data its folder.")
     is_coco = suffix == ".json" or _mentions_images(path)
@@ -111,6 +115,8 @@ def _in_folder(folder: Path, options: LabelOptions) -> Iterator[list[Split]]:
     lists = [f for root in roots for f in with_suffix(root, ".txt") if split_in(f.stem)]
     yield [descriptions.list_split(f, options) for f in lists if descriptions.is_image_list(f)]
     yield _bare_splits(folder, options) or _bare_splits(image_folder_for(folder), options)
+    videos = [file for file in children(folder) if is_video(file) and file.is_file()]
+    yield [Split("", folder, partial(read_videos, videos, options.frames))] if videos else []
 
 
 def _coco_split(file: Path, options: LabelOptions) -> Split:

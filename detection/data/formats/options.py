@@ -22,6 +22,7 @@ class LabelOptions:
     suffixes: tuple[str, str] = (".xml", ".txt")  # where an image has both, the first is read
     has_keypoints: bool | None = None  # None infers it
     voc_origin: int | None = None  # None infers it
+    frames: int = 300  # the most that are taken from a video
     ignore_field: str = ""
     names_file: Path | None = None
     class_count: ClassCount | None = None

@@ -17,7 +17,7 @@ from detection.config.reading import paths_in
 from detection.data.dataset import Dataset
 from detection.jobs.fingerprint import Effect, Fingerprint
 from detection.jobs.job import Subject
-from detection.jobs.sweep.file import SweepFile
+from detection.jobs.sweep.file import CORRUPTION, SweepFile
 from detection.jobs.sweep.models import MODEL, with_model_opened
 from detection.models.model import Model
 from detection.models.naming import CONFIG, is_of_library
@@ -34,7 +34,8 @@ _SPEED = Effect.BATCHING | Effect.THREADS | Effect.WORKERS | Effect.TIMING
 _WORDS = {
     "model.image_size": "size", "model.micro_batch_size": "batch", "system.runtime": "",
     "model.precision": "", "model.weights": "", "inference.resize": "", "dataset.path": "",
-    "benchmark.scenario": "", "model.source": "", "tiles.size": "tile", MODEL: "", CONFIG: "",
+    "benchmark.scenario": "", "model.source": "", "tiles.size": "tile",
+    CORRUPTION: "", MODEL: "", CONFIG: "",
 }  # fmt: skip
 
 
@@ -103,7 +104,7 @@ def _label(case: ConfigValues, depth: int = 0) -> str:
     if name := words.pop(LABEL, ""):  # a matrix may make several cases of it
         words = {MODEL: name} | {k: x for k, x in words.items() if depth and k not in files}
     parts = [f"{_WORDS.get(key, key.rpartition('.')[2])} {x}".strip() for key, x in words.items()]
-    return ", ".join(dict.fromkeys(parts)) or "as given"
+    return ", ".join(dict.fromkeys(filter(None, parts))) or "as given"
 
 
 def labels_of(cases: Sequence[ConfigValues]) -> list[str]:

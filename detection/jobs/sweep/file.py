@@ -25,6 +25,7 @@ from detection.utils.errors import InputError, notify, suggestion
 from detection.utils.files import read_yaml, user_path
 from detection.utils.locations import CONFIGS
 
+CORRUPTION = "dataset.corruption"
 _SECTIONS = ("schema", CONFIG, "settings", "matrix", "cases")
 _MOST_CASES = 10_000
 _NAMING_A_MODEL = {MODEL, "model.weights", "model.source"}
@@ -114,6 +115,29 @@ def with_models(
     return replace(sweep, common=common | shared, cases=crossed), without(flags, set(shared))
 
 
+def with_corruptions(
+    sweep: SweepFile, words: str, flags: ConfigValues
+) -> tuple[SweepFile, ConfigValues]:
+    """Applies --corrupt. One condition is a flag, and several each make a case, as `none` does."""
+    names = [
+        checked({CORRUPTION: x}, "--corrupt")[CORRUPTION] for x in _conditions(words.split(","))
+    ]
+    if len(names) == 1:
+        return sweep, flags | {CORRUPTION: names[0]}
+    cases = [x | {CORRUPTION: name} for x in sweep.cases for name in dict.fromkeys(["", *names])]
+    return replace(sweep, cases=cases), flags
+
+
+def _conditions(words: Sequence[Any]) -> list[Any]:
+    """Expands ranges of severities, such as dark:1-5."""
+    names = []
+    for word in words:
+        found = re.fullmatch(r"\s*(\w+):([1-5])-([1-5])\s*", str(word))
+        severities = range(int(found[2]), int(found[3]) + 1) if found else ()
+        names += [f"{found[1]}:{x}" for x in severities] if found and severities else [word]
+    return names
+
+
 def _find(name: str) -> Path:
     """A path, or a bundled sweep by its name or by the path that it has in a checkout."""
     given, bundled = user_path(name), CONFIGS / "sweeps"
@@ -169,7 +193,8 @@ class _Reader:
             raise InputError(
                 f"{self.origin}: {key} has no values in the matrix. List some, as [1, 2]."
             )
-        return values if isinstance(values, list) else [values]
+        values = values if isinstance(values, list) else [values]
+        return _conditions(values) if key == CORRUPTION else values
 
     def cases(self, section: Any) -> list[ConfigValues]:
         """One case, or one for each installed runtime."""

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from detection.benchmark import journal
 from detection.jobs.processes import InputsChangedError, Request, run_in_child
+from detection.jobs.scoring import TRY_TILES
 from detection.jobs.sweep.cases import Case
 from detection.jobs.sweep.folder import (
     FAILURE,
@@ -138,13 +139,14 @@ class Sweep:
     def _pass_on_notices(self, entries: Sequence[LeaderboardEntry]) -> None:
         """Gives the cases' notices once each. One that holds for only some of them names those."""
         labels: dict[str, list[str]] = defaultdict(list)
+        has_tiles = any(entry.run and entry.run.record.protocol.tiles for entry in entries)
         for case, entry in zip(self.cases, entries, strict=True):
             # The table tells which cases were timed in doubtful conditions.
             conditions = entry.run and entry.run.record.conditions
             known = [*case.notices, *(conditions.warnings() if conditions else ())]
             known += entry.run.record.progress_notices if entry.run else ()
             for notice in entry.run.notices if entry.run else ():
-                if notice not in known:
+                if notice not in known and not (has_tiles and TRY_TILES in notice):
                     labels[notice].append(case.label)
         finished = sum(entry.run is not None for entry in entries)
         for notice, cases in labels.items():
@@ -194,7 +196,7 @@ class Sweep:
 
     def _start(self, case: Case, folder: Path) -> None:
         alike = (self.finished(x) for x in self.cases if x.accuracy_key == case.accuracy_key)
-        cached_run = next((run for run in alike if run and run.record.accuracy), None)
+        cached_run = next((run for run in alike if run and run.record.scores), None)
         request = Request(
             config=case.config,
             overrides=case.overrides,

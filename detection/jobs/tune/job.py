@@ -17,7 +17,7 @@ from detection.jobs.sweep.cases import Case, Planner, labels_of
 from detection.jobs.sweep.file import SweepFile, with_models
 from detection.jobs.sweep.job import Sweep, SweepOptions, planned_sweep
 from detection.jobs.sweep.models import MODEL
-from detection.jobs.tune import shipping
+from detection.jobs.tune import shipping, space
 from detection.jobs.tune.search import Search
 from detection.jobs.tune.trials import Contender, Trials
 from detection.models.exported.model import ExportedModel
@@ -117,7 +117,12 @@ def run_tune(
             raise InputError("No model can be run. Fix the reasons above.")
         leaderboard, chosen = sweep.finish(), search.chosen()
         if search.was_cut_short:
-            notify("The time ran out before all was tried. Run it again to search further.")
+            has_tiles = any(space.TILE in trial.changes for trial in search.tried.values())
+            is_owed = contenders[0].scoring.suggested_tile and not has_tiles
+            what = (
+                "tiles were tried, which these small objects need" if is_owed else "all was tried"
+            )
+            notify(f"The time ran out before {what}. Run it again to search further.")
         if has_report:
             sweep.write_report(leaderboard)
         on_cases(leaderboard, sweep.folder)

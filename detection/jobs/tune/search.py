@@ -58,9 +58,9 @@ class Search:
         # It is only a yardstick, so a slow one must not take the search's time.
         is_cheap = self._case_seconds(given[0]) < _FOR_AS_GIVEN * (self.deadline - time.monotonic())
         run = self._run_case(given[0]) if is_cheap or given[0].has_case else None
-        if run and run.ap is not None:
+        if run and run.record.ap is not None:
             given[0].take_detections(run)
-            self._anchor = given[0], run.ap
+            self._anchor = given[0], run.record.ap
         self._explore(given, _FINALISTS + 1)
         if self.was_cut_short:  # the finalists may have left time for more
             self.was_cut_short = False
@@ -90,7 +90,9 @@ class Search:
             until = time.monotonic() + _FOR_WALKING * self._spare() / (len(given) - place)
             if self._fits(trial) or "keep" in self.questions.limits:
                 self.trials.score(trial, images)
-            for backend in self._backends(trial, (time.monotonic() + until) / 2):
+            # Where tiles decide the accuracy, the choice of runtime must leave time for them.
+            part = 0.2 if trial.contender.scoring.suggested_tile else 0.5
+            for backend in self._backends(trial, part * until + (1 - part) * time.monotonic()):
                 for line in space.lines_of(trial.contender, backend):
                     self._walk(line, trial, images, until)
         self._try_int8(images)
@@ -274,7 +276,7 @@ class Search:
             self._run_case(accurate, is_optional=bool(self.runs))
 
     def _is_good(self, run: Run) -> bool:
-        accuracy, has_limit = run.record.accuracy, "under_ms" in self.questions.limits
+        accuracy, has_limit = run.record.scores, "under_ms" in self.questions.limits
         is_fast = not has_limit or has_headroom(run.p90_ms or math.inf, self.questions)
         return bool(is_fast and accuracy and accuracy.operating_point)
 

@@ -72,7 +72,7 @@ def ship(folder: Path, case: Run, *, has_report: bool) -> tuple[Run, Path]:
 
 def _keep(folder: Path, run: Run, suffixes: tuple[str, ...]) -> list[str]:
     """Copies a file that cannot hold the settings, and writes them beside it. Names both."""
-    accuracy, source = run.record.accuracy, Path(run.settings["model.weights"])
+    accuracy, source = run.record.scores, Path(run.settings["model.weights"])
     assert accuracy is not None
     assert accuracy.operating_point is not None
     for suffix in suffixes:

@@ -22,9 +22,10 @@ from detection.detector import Detector
 from detection.evaluation.bootstrap import resampled_ap
 from detection.evaluation.caps import CAP_KEY, LIMIT_KEY, fitted_caps
 from detection.evaluation.matches import Matches, match_detections
+from detection.evaluation.neighbours import blocks_of
 from detection.evaluation.operating_points import resampled_recall
 from detection.evaluation.results import Results, tabulate_results
-from detection.jobs.job import Subject, above, with_limit
+from detection.jobs.job import Subject
 from detection.jobs.scoring import Scoring
 from detection.jobs.sweep.cases import LABEL, Case, Planner
 from detection.results.leaderboard import Questions
@@ -128,7 +129,12 @@ class Trial:
         subset = replace(contender.dataset, samples=contender.shuffled[:images])
         cap = fitted_caps(contender.subject.settings, contender.dataset)[CAP_KEY]
         categories = set(contender.scoring.categories.values())
-        return match_detections(subset, self.results[self.results[:, 0] < images], categories, cap)
+        results = self.results[self.results[:, 0] < images]
+        matches = match_detections(subset, results, categories, cap)
+        blocks = blocks_of(contender.dataset)  # which follow the dataset's own order
+        if blocks is not None:
+            blocks = np.unique(blocks[contender.order[:images]], return_inverse=True)[1]
+        return replace(matches, blocks=blocks)
 
     def ap(self, images: int) -> Array:
         """Returns its AP on the first images, and then in resamples that all trials share."""
@@ -230,7 +236,7 @@ class Trials:
             if calibration and any(sample.digest in scored for sample in calibration.samples):
                 raise InputError("Its calibration images are the ones that it is scored on.")
             limit = fitted_caps(subject.settings, dataset)[LIMIT_KEY]
-            detector = with_limit(subject.load(), subject.settings.changed({LIMIT_KEY: limit}))
+            detector = subject.load().with_limit(limit)
             self._loaded = trial, detector
         return self._loaded[1]
 
@@ -255,7 +261,7 @@ class Trials:
 
 def _time_briefly(detector: Detector, contender: Contender) -> list[float]:
     """Returns the milliseconds of a few calls, at a threshold such as people deploy."""
-    detector = above(detector, contender.subject.settings.inference.plot_threshold)
+    detector = detector.above(contender.subject.settings.inference.plot_threshold)
     samples = spanning_shapes(contender.dataset.samples, detector.feeder)
     with detector.being_timed(1):
         middle = samples[len(samples) // 2 :][:1]
