@@ -242,7 +242,7 @@ def _score(
         settings.eval.max_detections,
     )
     note_low_cap(dataset, cap)
-    table = _tabulate(source, dataset, settings, class_names, ids, earlier)
+    table = _tabulate(source, dataset, settings, class_names, ids, earlier, writer)
     names = [category.name for category in dataset.categories]
     if wanted := places_of(settings.inference.classes, names, "dataset"):
         table = _narrowed(table, wanted, dataset)
@@ -282,6 +282,7 @@ def _tabulate(
     class_names: Sequence[str] | None,
     ids: Conventions,
     earlier: Run | None,
+    writer: Run | None,
 ) -> _Table:
     class_map = pairs_as_map(settings.dataset.class_map)
     if _is_by_file_name(source):
@@ -292,7 +293,7 @@ def _tabulate(
     scored = categories_to_score(dataset, absent | class_map)
     context = Context(ids, set(range(len(dataset.categories))).difference(scored), class_map)
     if isinstance(source, Path):
-        if writer := run_that_wrote(source):
+        if writer:
             context = with_knowledge_of(writer, context, dataset)
         results = read_results(source, dataset, context)
     else:

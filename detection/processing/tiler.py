@@ -13,7 +13,7 @@ from detection.processing.tile_merging import merge_tiles
 from detection.processing.tiles import Tile, tiles_of
 from detection.structures import BatchShape, Detections, Image, Size, Tiling
 
-Run = Callable[[Batch], tuple[Sequence[Detections], Sequence[float]]]
+RunBatch = Callable[[Batch], tuple[Sequence[Detections], Sequence[float]]]
 """Detects objects in a batch, and also returns the seconds of each stage."""
 
 
@@ -37,7 +37,7 @@ class Tiler:
         return image, self.place(size_of(image))
 
     def detect(
-        self, image: Image, run: Run, threshold: float, per_tile: int | None
+        self, image: Image, run: RunBatch, threshold: float, per_tile: int | None
     ) -> tuple[Detections, list[float]]:
         """Returns the merged detections, and the seconds of each of `run`'s stages.
 

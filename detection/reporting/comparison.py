@@ -16,6 +16,7 @@ from detection.utils.errors import counted, printable
 
 _MOST_ROWS, _MOST_ON_A_PAGE, _MOST_OBJECTS = 8, 100, 5
 _INTERVAL = "95 % confidence interval"
+_AP_COLUMNS = [Column("AP", ""), *(Column(x, "", 4) for x in ("A", "B", "B - A", _INTERVAL))]
 _Section = list[str | Table]  # its first line is a verdict
 
 
@@ -101,8 +102,7 @@ def _accuracy(comparison: Comparison, most: int) -> _Section:
     moved.sort(key=lambda row: (not row.significant, -abs(row.change)))
     rows = [_row(comparison.ap.name, comparison.ap)]
     rows += [_row(f"{row.name} ({row.objects})", row) for row in moved[:most]]
-    titles = ("A", "B", "B - A", _INTERVAL)
-    table = Table([Column("AP", ""), *(Column(title, "", 4) for title in titles)], rows)
+    table = Table(_AP_COLUMNS, rows)
     notes = [
         "Below the first row are the classes that moved most, with their numbers of objects.",
         f"A confidence interval needs {FEWEST_IMAGES} images with the class.",
@@ -115,11 +115,10 @@ def _slices(comparison: Comparison, most: int) -> _Section:
     if not moved:
         is_tested = any(x.interval for x in comparison.slices)
         return ["No slice of the images moved significantly."] * is_tested
-    columns = [Column("AP", ""), *(Column(x, "", 4) for x in ("A", "B", "B - A", _INTERVAL))]
     rows = [_row(f"{x.by} {x.name}, {counted(x.images, 'image')}", x) for x in moved[:most]]
     return [
         f"{counted(len(moved), 'slice')} of the images moved significantly:",
-        Table(columns, rows),
+        Table(_AP_COLUMNS, rows),
     ]
 
 

@@ -18,6 +18,7 @@ from detection.evaluation.matches import Matches
 from detection.evaluation.matching import IOU_THRESHOLDS
 from detection.evaluation.weighted_ap import precision_curve
 from detection.results.drawing import as_jpeg, draw_suspect, draw_verdicts, visible_part
+from detection.results.folder import DERIVED_FILE_FIX
 from detection.utils.errors import InputError
 from detection.utils.files import read_versioned, write_text
 
@@ -133,5 +134,4 @@ def write_analysis(path: Path, analysis: Analysis) -> None:
 
 
 def read_analysis(path: Path) -> Analysis:
-    fix = "Delete it: it is worked out again from the dataset."
-    return read_versioned(path, Analysis, VERSION, fix)
+    return read_versioned(path, Analysis, VERSION, DERIVED_FILE_FIX)

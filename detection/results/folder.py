@@ -31,6 +31,7 @@ PLOTS, SWEEP, CHOICE = "plots", "sweep.json", "choice"
 SCORES = (MATCHES, REVIEW, IMAGES, SUSPECTS, SLICES, SLICE_TABLE)
 _DATA_FILES = (RECORD, journal.NAME, CONFIG, DETECTIONS, *SCORES, ANALYSIS, GALLERY)
 RUN_FILES = (*_DATA_FILES, REPORT, CLASSES)
+DERIVED_FILE_FIX = "Delete it: it is worked out again from the dataset."
 
 
 def run_files(*, report: bool) -> tuple[str, ...]:

@@ -18,7 +18,7 @@ from detection.evaluation.diagnosis import NOTHING, Diagnosis
 from detection.evaluation.matches import Matches
 from detection.processing.tiles import Tile
 from detection.results.drawing import as_jpeg, fitted, visible_part
-from detection.results.folder import GALLERY
+from detection.results.folder import DERIVED_FILE_FIX, GALLERY
 from detection.results.slices import Slices
 from detection.utils.arrays import Array
 from detection.utils.errors import InputError
@@ -105,8 +105,7 @@ class Gallery:
 
     @classmethod
     def read(cls, folder: Path) -> "Gallery":
-        fix = "Delete it: it is worked out again from the dataset."
-        return read_versioned(folder / GALLERY, cls, VERSION, fix)
+        return read_versioned(folder / GALLERY, cls, VERSION, DERIVED_FILE_FIX)
 
     def write(self, folder: Path) -> None:
         write_text(folder / GALLERY, json.dumps(msgspec.to_builtins(self)))

@@ -13,7 +13,7 @@ from detection.evaluation.matches import Matches
 from detection.evaluation.metrics import Accuracy
 from detection.evaluation.operating_points import Goal, UnreachableError, operating_point
 from detection.evaluation.results import Results
-from detection.results.folder import IMAGES, REVIEW, SUSPECTS
+from detection.results.folder import DERIVED_FILE_FIX, IMAGES, REVIEW, SUSPECTS
 from detection.utils.files import read_versioned, write_csv, write_text
 
 VERSION = 1
@@ -51,8 +51,7 @@ class Review:
 
     @classmethod
     def read(cls, folder: Path) -> "Review":
-        fix = "Delete it: it is worked out again from the dataset."
-        return read_versioned(folder / REVIEW, cls, VERSION, fix)
+        return read_versioned(folder / REVIEW, cls, VERSION, DERIVED_FILE_FIX)
 
     def write(self, folder: Path) -> None:
         write_text(folder / REVIEW, json.dumps(asdict(self)))

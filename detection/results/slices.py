@@ -14,7 +14,7 @@ from detection.data.image_statistics import ImageStatistics
 from detection.evaluation.matches import Matches
 from detection.evaluation.slice_metrics import SliceMetrics, slice_metrics
 from detection.evaluation.slicing import MEASURED, Slice, slices_of
-from detection.results.folder import SLICE_TABLE, SLICES
+from detection.results.folder import DERIVED_FILE_FIX, SLICE_TABLE, SLICES
 from detection.utils.errors import InputError
 from detection.utils.files import read_versioned, write_csv, write_text
 
@@ -53,8 +53,7 @@ class Slices:
 
     @classmethod
     def read(cls, folder: Path) -> "Slices":
-        fix = "Delete it: it is worked out again from the dataset."
-        return read_versioned(folder / SLICES, cls, VERSION, fix)
+        return read_versioned(folder / SLICES, cls, VERSION, DERIVED_FILE_FIX)
 
     def write(self, folder: Path) -> None:
         write_text(folder / SLICES, json.dumps(msgspec.to_builtins(self)))
